@@ -1,0 +1,77 @@
+from functools import cache
+
+import pytest
+
+import tomlens
+from tests import samples, tiny
+
+CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """A new tiny model, for tests that change it."""
+
+    def build(architecture, kind="bridge", dtype="float32", **tokenizer_options):
+        folder = tmp_path_factory.mktemp(architecture)
+        if kind == "hooked":
+            return tiny.make_hooked(architecture, folder)
+        tiny.save_model(architecture, folder, **tokenizer_options)
+        return tomlens.load_model(folder, dtype=dtype)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def shared(build):
+    return cache(build)
+
+
+@pytest.fixture(scope="session", params=CLASSES)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=tiny.ARCHITECTURES)
+def any_model(request, shared, kind):
+    return shared(request.param, kind)
+
+
+@pytest.fixture
+def model(shared, kind):
+    """Llama, with grouped-query attention."""
+    return shared("llama", kind)
+
+
+@pytest.fixture
+def no_passes(model):
+    """Fails the test if the model runs at all."""
+
+    def refuse(*_):
+        pytest.fail("the model ran before the input was refused")
+
+    handle = model.embed.register_forward_pre_hook(refuse)
+    yield
+    handle.remove()
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return tomlens.load_model("gpt2")
+
+
+@pytest.fixture(scope="session")
+def results(shared):
+    """One result of each kind and shape."""
+    model, pairs = shared("llama", "bridge"), samples.transfers(8)
+    heads = tomlens.patch(model, pairs, "head")
+    return {
+        "heads": heads,
+        "tokens": tomlens.patch(model, pairs, "resid"),
+        "layers": tomlens.patch(model, pairs, "mlp", at="last"),
+        "heads by span": tomlens.patch(model, pairs, "v", at="spans", layers=[0, 2]),
+        "ceiling": tomlens.patch(model, samples.UNEQUAL, "resid"),
+        "difference": heads - tomlens.patch(model, tomlens.stories.control(pairs, "other"), "head"),
+        "evaluation": tomlens.evaluate(model, pairs),
+        "validation": tomlens.validate(model, [(1, 0), (2, 3)], pairs, n_random=3),
+    }

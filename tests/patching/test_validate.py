@@ -1,0 +1,76 @@
+import pytest
+from numpy.testing import assert_allclose
+
+import tomlens
+from tests import by_hand
+from tests.samples import EQUAL, transfers
+from tomlens import TomlensError, TomlensWarning
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+def test_heads_are_patched_together_on_both_sides(model, engine):
+    heads, pair = [(0, 1), (1, 2), (1, 3)], EQUAL[1]
+    result = tomlens.validate(model, heads, [pair], n_random=2, engine=engine)
+    chosen = result.to_frame(per_pair=True).iloc[0]
+    sides = {"clean": (pair.clean, pair.corrupt), "corrupt": (pair.corrupt, pair.clean)}
+    for side, (target, source) in sides.items():
+        hooks = [
+            by_hand.write(
+                "head", layer, head, [17], by_hand.read(model, source, "head", layer)[-1:]
+            )
+            for layer, head in heads
+        ]
+        expected = by_hand.score(model, target, pair, hooks)
+        assert_allclose(chosen[f"edited_{side}"], expected, atol=1e-4)
+        right = expected > 0 if side == "clean" else expected < 0
+        assert result.to_frame().set_index("set").loc["chosen", side] == right
+
+
+@pytest.mark.parametrize("at", ["each", "spans", "cue"])
+@pytest.mark.parametrize("ablation", [None, "mean"])
+def test_a_cell_keeps_its_site_and_position(model, at, ablation):
+    pairs = transfers(4)
+    sweep = tomlens.patch(model, pairs, "v", at=at, direction="noise", ablation=ablation)
+    (cell,) = sweep.top(1)
+    with pytest.warns(TomlensWarning, match="no held-out test"):
+        result = tomlens.validate(model, [cell], pairs, ablation=ablation, n_random=1)
+    table = result.to_frame(per_pair=True).query("set == 'chosen'")
+    expected = sweep.scores.sel(dict(zip(sweep.effect.dims, cell, strict=True)))
+    assert_allclose(table["edited_clean"], expected, atol=1e-4)
+
+
+def test_random_sets_are_other_heads_of_the_same_layers(model):
+    table = tomlens.validate(model, [(0, 1), (2, 0), (2, 3)], EQUAL).to_frame()
+    sets = [set(names.split(", ")) for names in table["heads"][2:]]
+    assert len(sets) == 20
+    assert {name for names in sets for name in names} == {"0.0", "0.2", "0.3", "2.1", "2.2"}
+    assert all(sorted(name[0] for name in names) == ["0", "2", "2"] for names in sets)
+
+
+def test_cells_that_are_not_heads_are_refused(model):
+    with pytest.raises(TomlensError, match="not a head"):
+        tomlens.validate(model, tomlens.patch(model, EQUAL, "resid").top(2), EQUAL)
+
+
+def test_a_token_column_needs_the_same_layout(model):
+    cells = tomlens.patch(model, EQUAL, "head", at="each").top(2)
+    with pytest.raises(TomlensError, match="do not have the column"):
+        tomlens.validate(model, cells, transfers(2))
+
+
+@pytest.mark.pretrained
+def test_gpt2s_copying_heads_hold_on_new_stories_and_its_idle_heads_do_not(gpt2):
+    template = tomlens.Pair(
+        "{name} has a {thing1}. {name} drops the",
+        "{name} has a {thing2}. {name} drops the",
+        "{thing1}",
+        "{thing2}",
+    )
+    words = {"name": ["Anna", "Ben", "Sam"], "thing": ["key", "coin", "ring", "pen", "book"]}
+    train, test = tomlens.split(tomlens.stories.from_template(template, words, n=16))
+    sweep = tomlens.patch(gpt2, train, "head")
+    best = tomlens.validate(gpt2, sweep.top(5), test)
+    assert best.verdict.startswith("The heads matter more")
+    assert best.effect.low > 0.3
+    idle = sorted(sweep.top(144), key=lambda cell: abs(cell.effect))[:5]
+    assert "not shown to matter" in tomlens.validate(gpt2, idle, test).verdict

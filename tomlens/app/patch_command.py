@@ -1,0 +1,84 @@
+"""What `tomlens patch` does once its arguments are read."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from tomlens.app.page import Section, render_page
+from tomlens.engine.adapter import Model
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensWarning
+from tomlens.evaluation.accuracy import evaluate
+from tomlens.patching.sweeps import patch
+from tomlens.results.result import Result
+from tomlens.results.storage import write_atomically
+from tomlens.stories.generators import NON_MENTAL, control
+from tomlens.stories.pair import Pair
+
+
+def run(
+    model: Model,
+    pairs: list[Pair],
+    format: Format,
+    seed: int,
+    out: Path,
+    say: Callable[[str], None],
+) -> None:
+    def keep(name: str, result: Result, show: bool = True) -> None:
+        """At once, so that an interrupt loses only the step under way."""
+        result.save(out / f"{name}.tomlens")
+        result.to_csv(out / f"{name}.csv")
+        if show:
+            say(f"\n{result!r}")
+
+    evaluation = evaluate(model, pairs, format=format, seed=seed)
+    keep("evaluation", evaluation)
+    with warnings.catch_warnings():
+        # Each result prints these as its notes, and evaluate has named any slower engine.
+        warnings.simplefilter("ignore", TomlensWarning)
+        heads = patch(model, pairs, "head", at="last", format=format, seed=seed)
+        keep("heads", heads)
+        photos = patch(model, control(pairs, NON_MENTAL), "head", format=format, seed=seed)
+        specific = heads - photos
+        keep("heads_minus_photograph", specific)
+        resid = patch(model, pairs, "resid", at="spans", format=format, seed=seed)
+        keep("resid", resid, show=False)
+
+    pair = pairs[0]
+    introduction = [
+        evaluation.verdict,
+        f"First pair, clean: {pair.clean} → {pair.answer}",
+        f"First pair, corrupt: {pair.corrupt} → {pair.foil}",
+    ]
+    sections = [
+        Section(
+            "Behaviour",
+            "A heatmap means little unless the model does the task, and passes its controls.",
+            [evaluation.plot()],
+            evaluation,
+        ),
+        Section(
+            "The residual stream, by span",
+            "Each cell runs the corrupt prompt with one span's residual stream taken from the "
+            "clean one. 1 restores the whole gap.",
+            [resid.plot(), resid.plot("layers")],
+            resid,
+        ),
+        Section(
+            "Heads, at the last token",
+            "The same for each head's output.",
+            [heads.plot(), heads.plot("top", control=photos)],
+            heads,
+        ),
+        Section(
+            "What is specific to belief",
+            "Heads that only copy the answer matter for an outdated photograph too. Here that "
+            "control is subtracted.",
+            [specific.plot()],
+            specific,
+        ),
+    ]
+    page = render_page(
+        f"{(pair.meta or {})['task']} on {heads.record['model']}", introduction, sections
+    )
+    say(f"\nHeatmaps: {write_atomically(out / 'index.html', page.encode())}")

@@ -1,0 +1,1 @@
+"""The only code that knows TransformerLens: models, tokens, edits and the runners."""

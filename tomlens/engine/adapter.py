@@ -1,0 +1,153 @@
+"""One view of a TransformerBridge or a HookedTransformer."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tomlens.engine.sites import HOOKS, PER_HEAD
+from tomlens.errors import TomlensError, is_whole_number
+
+# TransformerLens 4 has no HookedTransformer to name in a union.
+Model = Any
+Hook = Callable[[Tensor], Tensor | None]
+
+
+class Adapter:
+    """Sizes, hooks and plain passes of a model. Made anew for each call, so it is never stale."""
+
+    def __init__(self, model: Model) -> None:
+        classes = {cls.__name__ for cls in type(model).__mro__}
+        if not classes & {"TransformerBridge", "HookedTransformer"}:
+            raise TomlensError(
+                f"The model is a {type(model).__name__}, not a TransformerBridge or a "
+                "HookedTransformer. Get one with tomlens.load_model(name)."
+            )
+        self.model = model
+        self.is_bridge = "TransformerBridge" in classes
+        self.cfg = cfg = model.cfg
+        self.n_layers: int = cfg.n_layers
+        self.n_heads: int = cfg.n_heads
+        ungrouped = not self.is_bridge and cfg.ungroup_grouped_query_attention
+        self.n_kv_heads: int = cfg.n_heads if ungrouped else cfg.n_key_value_heads or cfg.n_heads
+        self.architecture: str | None = (
+            cfg.architecture if self.is_bridge else cfg.original_architecture
+        )
+        # A bridge keeps the Hugging Face model outside its own module tree.
+        roots = [model, model.original_model] if self.is_bridge else [model]
+        self.modules: list[nn.Module] = list(dict.fromkeys(chain(*(r.modules() for r in roots))))
+        weights = [w for module in self.modules for w in module.parameters(recurse=False)]
+        self.devices = list(dict.fromkeys(weight.device for weight in weights))
+        self.device = next((d for d in self.devices if d.type != "meta"), torch.device("cpu"))
+        self.dtype = max((w for w in weights if w.is_floating_point()), key=Tensor.numel).dtype
+
+    def heads(self, site: str) -> int | None:
+        """How many heads a site has; None where it is not split by head."""
+        if site not in PER_HEAD:
+            return None
+        return self.n_kv_heads if site in ("k", "v") else self.n_heads
+
+    def resolve_layers(self, layers: int | Iterable[int] | None) -> list[int]:
+        if layers is None:
+            return list(range(self.n_layers))
+        chosen = list(layers) if isinstance(layers, Iterable) else [layers]
+        for layer in chosen:
+            if not is_whole_number(layer) or not 0 <= layer < self.n_layers:
+                raise TomlensError(
+                    f"Unknown layer {layer!r}. This model has layers 0 to {self.n_layers - 1}."
+                )
+        if not chosen:
+            raise TomlensError("layers is empty. Name at least one, or leave it out for all.")
+        return sorted({int(layer) for layer in chosen})
+
+    def indices(self, values: Any) -> Int[Tensor, "..."]:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+    def run(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Float[Tensor, "batch pos _"]:
+        # Without a mask, TransformerLens takes a BOS that is also the pad token for padding.
+        return self.model(tokens, attention_mask=torch.ones_like(tokens), **options)
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No dropout and no graph. Not inference_mode: buffers made in it break later gradients."""
+        training = [module for module in self.modules if module.training]
+        try:
+            for module in training:
+                object.__setattr__(module, "training", False)
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                object.__setattr__(module, "training", True)
+
+    @contextmanager
+    def hooked(self, hooks: dict[tuple[str, int], Hook]) -> Iterator[None]:
+        """Attach a hook to each (site, layer), and afterwards remove these and no others."""
+        attached = []
+        silent = set(hooks)
+
+        def attach(key: tuple[str, int]) -> None:
+            def fire(activation: Tensor, hook: Any) -> Tensor | None:
+                silent.discard(key)
+                return hooks[key](activation)
+
+            point = self._hook_point(*key)
+            point.add_hook(fire)
+            attached.append((point, point.fwd_hooks[-1]))
+
+        try:
+            for key in hooks:
+                attach(key)
+            yield
+        finally:
+            for point, handle in attached:
+                handle.hook.remove()
+                point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
+        if silent:
+            site, layer = min(silent)
+            raise TomlensError(
+                f"The hook of site {site!r} never fired in layer {layer} of this model. "
+                "Choose another site."
+            )
+
+    def _hook_point(self, site: str, layer: int) -> Any:
+        name = f"blocks.{layer}.{HOOKS[site]}"
+        point = self.model.hook_dict.get(name)
+        if point is None:
+            raise TomlensError(f"This model has no {name} for site {site!r}. Choose another site.")
+        return point
+
+    def has_user_hooks(self) -> bool:
+        for module in self.modules:
+            for hook in chain(module._forward_hooks.values(), module._forward_pre_hooks.values()):
+                # Both libraries wire their own modules with hooks. TransformerLens also wraps the
+                # user's in a function of its own, but only on hook points.
+                package = str(getattr(hook, "__module__", "")).partition(".")[0]
+                is_wiring = package in ("transformer_lens", "transformers")
+                if not is_wiring or type(module).__name__ == "HookPoint":
+                    return True
+        return False
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records of the model."""
+        if self.is_bridge:
+            revision = getattr(self.model.original_model.config, "_commit_hash", None)
+            processed = bool(getattr(self.model, "_weights_processed", False))
+            processing = "compatibility mode" if processed else "none"
+        else:
+            revision = None
+            # A HookedTransformer keeps no note of its processing; folded norms show in their type.
+            folded = str(self.cfg.normalization_type).endswith("Pre")
+            processing = "norms folded" if folded else "norms not folded"
+        return {
+            "model": self.cfg.model_name,
+            "model_class": "TransformerBridge" if self.is_bridge else "HookedTransformer",
+            "revision": revision,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": self.device.type,
+            "weight_processing": processing,
+        }

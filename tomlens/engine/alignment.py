@@ -1,0 +1,62 @@
+"""Which token of the clean prompt stands for which token of the corrupt one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from tomlens.engine.tokens import TokenPair
+
+Link = tuple[int, int]  # clean position, corrupt position
+
+
+@dataclass(frozen=True)
+class Alignment:
+    links: list[Link]
+    # What has tokens left over, in words; empty where every token has a partner.
+    unequal: list[str]
+
+
+def match_ends(clean: Sequence[int], corrupt: Sequence[int]) -> list[Link]:
+    return list(zip(reversed(clean), reversed(corrupt), strict=False))[::-1]
+
+
+def align(pair: TokenPair) -> Alignment:
+    """The last tokens match, then the named spans, then whatever lies between them."""
+    clean, corrupt = pair.clean, pair.corrupt
+    free = set(range(len(clean) - 1)), set(range(len(corrupt) - 1))
+    links = [(len(clean) - 1, len(corrupt) - 1)]
+    unequal = []
+
+    def match(what: str, left: Sequence[int], right: Sequence[int]) -> None:
+        left, right = [p for p in left if p in free[0]], [p for p in right if p in free[1]]
+        links.extend(match_ends(left, right))
+        free[0].difference_update(left)
+        free[1].difference_update(right)
+        if len(left) != len(right):
+            unequal.append(f"{what} has {len(left)} tokens in clean and {len(right)} in corrupt")
+
+    # Shortest first, so that a span inside another keeps its own partner.
+    for name in sorted(clean.spans, key=lambda name: len(clean.spans[name])):
+        match(f"span {name!r}", clean.spans[name], corrupt.spans[name])
+
+    for left, right in _gaps(sorted(links), free):
+        # Stretches of one length match in order, as they do in plain position-wise patching.
+        if len(left) == len(right):
+            match("", left, right)
+            continue
+        tokens = [clean.item.prompt[p] for p in left], [corrupt.item.prompt[p] for p in right]
+        for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
+            match("a stretch that differs", left[a:b], right[c:d])
+    return Alignment(sorted(links), unequal)
+
+
+def _gaps(links: list[Link], free: tuple[set[int], set[int]]) -> list[tuple[list[int], list[int]]]:
+    """The free tokens before each link. Where spans change places, all of them are one gap."""
+    left, right = sorted(free[0]), sorted(free[1])
+    if [b for _, b in links] != sorted(b for _, b in links):
+        return [(left, right)]
+    gaps, (a0, b0) = [], (-1, -1)
+    for a, b in links:
+        gaps.append((list(range(a0 + 1, a)), list(range(b0 + 1, b))))
+        a0, b0 = a, b
+    return [([p for p in a if p in free[0]], [p for p in b if p in free[1]]) for a, b in gaps]

@@ -1,0 +1,93 @@
+"""Which runner serves a model, and the check that the fast one has to pass first."""
+
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Runner
+from tomlens.engine.fast.parts import ARCHITECTURES
+from tomlens.engine.fast.runner import FastRunner
+from tomlens.engine.metrics import Readout
+from tomlens.engine.reference import ReferenceRunner
+from tomlens.engine.sites import HOOKS
+from tomlens.errors import TomlensError, warn
+
+# For each model: the state that it was checked in, and what the check found wrong.
+_checked: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionary()
+
+
+def choose_runner(adapter: Adapter, engine: str) -> Runner:
+    if engine == "reference":
+        return ReferenceRunner(adapter)
+    obstacle = _obstacle(adapter)
+    if obstacle is None:
+        return FastRunner(adapter)
+    if engine == "fast":
+        raise TomlensError(
+            f"The fast engine cannot serve this model: {obstacle}. Use engine='reference'."
+        )
+    warn(f"Using the slower reference engine: {obstacle}.")
+    return ReferenceRunner(adapter)
+
+
+def _obstacle(adapter: Adapter) -> str | None:
+    # A HookedTransformer built from a config names no architecture; the check decides.
+    if adapter.architecture not in ARCHITECTURES and (adapter.is_bridge or adapter.architecture):
+        return f"its architecture, {adapter.architecture}, is not one that the fast engine knows"
+    if adapter.devices != [adapter.device]:
+        return "its layers are offloaded, or spread over several devices"
+    if adapter.has_user_hooks():
+        return "it has hooks of yours attached, and those expect whole sequences"
+    if adapter.is_bridge:
+        rope = getattr(adapter.model.original_model.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return "its rotary embedding changes with the length of the batch"
+
+    # The fast runner copies no weights, so only a change of structure calls for a new check.
+    state = (tuple(map(id, adapter.modules)), adapter.describe())
+    if adapter.model not in _checked or _checked[adapter.model][0] != state:
+        _checked[adapter.model] = state, _disagreement(adapter)
+    return _checked[adapter.model][1]
+
+
+def _disagreement(adapter: Adapter) -> str | None:
+    """Compare a sample of the logits of a few passes that between them edit every site."""
+    vocab, length = adapter.cfg.d_vocab, min(6, adapter.cfg.n_ctx)
+    tokens = [(1009 + 211 * index) % vocab for index in range(2 * length)]
+    answers = ((0,), (1,))
+    source = Item((tokens[0], *tokens[length + 1 :]), answers)
+    target = Item(tuple(tokens[:length]), answers)
+    late = tuple(range(length // 2, length))
+
+    def copy(site: str, layer: int) -> Edit:
+        return Edit(site, layer, 0 if adapter.heads(site) else None, late, Copy(source, late))
+
+    inner = [site for site in HOOKS if not site.startswith("resid")]
+    middle = adapter.n_layers // 2
+    passes = [
+        Pass(target, tuple(copy(site, middle) for site in inner)),
+        Pass(target, (Edit("resid", middle, None, late[:1], Copy(source, late[:1])),)),
+        Pass(target),
+    ]
+
+    def centred(token: int, out: Readout) -> Tensor:
+        return out.logits[:, token] - out.logits.mean(-1)
+
+    def logits(runner: Runner) -> np.ndarray:
+        sample = [partial(centred, token) for token in range(0, vocab, max(1, vocab // 32))]
+        return runner.score([Job(target, passes)], sample, lambda _: None)[0]
+
+    try:
+        fast = logits(FastRunner(adapter))
+        reference = logits(ReferenceRunner(adapter))
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        return f"its modules are not laid out as the fast engine expects ({error})"
+    error_share = np.linalg.norm(fast - reference) / (np.linalg.norm(reference) + 1e-12)
+    # Rounding alone reaches about 1e-4 in float32 (Pythia) and 3e-2 in bfloat16.
+    tolerance = 1e-3 if adapter.dtype.itemsize >= 4 else 0.1
+    if not error_share <= tolerance:
+        return f"in a check, its logits differed from the reference's by {error_share:.2%}"
+    return None

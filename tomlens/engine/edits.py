@@ -1,0 +1,120 @@
+"""What a runner is asked to do, as plain data: items, the edits of a pass, and jobs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from tomlens.engine.metrics import Metric
+from tomlens.errors import TomlensError
+
+Tokens = tuple[int, ...]
+Positions = tuple[int, ...]
+# One token's value at a site: [d_model], or [head, d_head], or [head, key] for a pattern.
+Values = Float[Tensor, "pos *site"]
+
+
+@dataclass(frozen=True)
+class Item:
+    """A prompt, and the continuations to score after it: the answer, then the foil."""
+
+    prompt: Tokens
+    answers: tuple[Tokens, ...] = ()
+
+    @property
+    def last(self) -> int:
+        return len(self.prompt) - 1
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The values that an unedited run of `item` has at `positions`."""
+
+    item: Item
+    positions: Positions
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """Overwrite a site at prompt positions, in one head or (with None) in all of it.
+
+    A tensor holds the whole site, all heads, at each position; a number fills it.
+    """
+
+    site: str
+    layer: int
+    head: int | None
+    positions: Positions
+    new: Copy | Values | float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.new, Copy):
+            return
+        if len(self.new.positions) != len(self.positions):
+            raise TomlensError(
+                f"An edit copies {len(self.new.positions)} tokens into {len(self.positions)}. "
+                "Align the two spans first."
+            )
+        if self.site == "pattern" and self.new.positions != self.positions:
+            raise TomlensError("An attention pattern can only be copied to the same positions.")
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One run of an item under any number of edits, which must not overlap."""
+
+    item: Item
+    edits: tuple[Edit, ...] = ()
+
+    def __post_init__(self) -> None:
+        written: dict[tuple[str, int, int], list[int | None]] = {}
+        for edit in self.edits:
+            for position in edit.positions:
+                if not 0 <= position <= self.item.last:
+                    raise TomlensError(f"An edit at position {position} lies outside the prompt.")
+                heads = written.setdefault((edit.site, edit.layer, position), [])
+                if heads and (edit.head is None or None in heads or edit.head in heads):
+                    raise TomlensError(
+                        f"Two edits write to {edit.site!r} in layer {edit.layer} at position "
+                        f"{position}. Remove one of them."
+                    )
+                heads.append(edit.head)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """The passes of one pair. `clean` is the run that a divergence is measured from."""
+
+    clean: Item
+    passes: Sequence[Pass]
+
+
+Scores = Float[np.ndarray, "passes metric"]
+Progress = Callable[[int], object]
+
+
+class Runner(Protocol):
+    name: str
+
+    def score(
+        self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
+    ) -> list[Scores]:
+        """The scores of each job. Jobs are taken lazily, and `progress` is told of passes done."""
+
+    def read(
+        self,
+        items: Sequence[Item],
+        site: str,
+        layers: Sequence[int],
+        receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+    ) -> None:
+        """Hand each item's index and unedited values to `receive`, which keeps what it needs."""
+
+
+def fit_keys(pattern: Float[Tensor, "*query key"], keys: int) -> Float[Tensor, "*query keys"]:
+    """Pad or cut pattern rows to a number of keys. Keys after the query hold only zeros."""
+    return functional.pad(pattern, (0, keys - pattern.shape[-1]))

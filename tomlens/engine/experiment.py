@@ -1,0 +1,133 @@
+"""What every method does around its own edits: check, tokenize, run, and keep the record."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from tqdm.auto import tqdm
+
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.choice import choose_runner
+from tomlens.engine.edits import Job, Pass, Runner, Scores
+from tomlens.engine.metrics import Metric, logit_diff, resolve_metric
+from tomlens.engine.prompt_format import Format, resolve_format
+from tomlens.engine.reference import ReferenceRunner
+from tomlens.engine.tokens import Encoder, TokenPair
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.stories.pair import Pair, group_labels, to_json
+
+# The columns of scores: the chosen metric, and the logit difference that decides right and wrong.
+METRIC, MARGIN = 0, 1
+# The rows of a pair's scores: its two unedited runs, then the method's passes.
+CLEAN, CORRUPT, EDITED = 0, 1, slice(2, None)
+# Seconds before a progress bar appears, so that short runs leave none.
+BAR_DELAY = 1
+
+
+class Experiment:
+    """Making one runs nothing, so that all input can be checked before the first pass."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        format: Format | None,
+        engine: str,
+        progress: bool,
+        metric: str | Metric = "logit_diff",
+        seed: int = 0,
+    ) -> None:
+        self.adapter = Adapter(model)
+        self.encoder = Encoder(self.adapter, resolve_format(format))
+        self.metric_name, self._metric = resolve_metric(metric)
+        check_choice("engine", engine, ("auto", "fast", "reference"))
+        check_count("seed", seed, least=0)
+        self.seed = int(seed)
+        self._engine, self._progress = engine, progress
+        self._noise = 0.0
+
+    @cached_property
+    def runner(self) -> Runner:
+        return choose_runner(self.adapter, self._engine)
+
+    def bar(self, label: str, total: int, unit: str) -> tqdm:
+        return tqdm(
+            desc=label,
+            total=total,
+            unit=unit,
+            delay=BAR_DELAY,
+            leave=False,
+            disable=not self._progress,
+        )
+
+    def check_writable(self, pair: TokenPair, site: str, layers: Sequence[int]) -> None:
+        if isinstance(self.runner, ReferenceRunner):
+            self.runner.check_writable(pair.clean.item, site, layers)
+
+    def score(
+        self,
+        label: str,
+        pairs: Sequence[TokenPair],
+        edited: Iterable[Sequence[Pass]] | None = None,
+        n_edited: int = 0,
+    ) -> Scores:
+        """Scores over pair, row and column. `edited` gives `n_edited` passes for each pair."""
+        jobs = (
+            Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item), *passes])
+            for pair, passes in zip(pairs, edited or [()] * len(pairs), strict=True)
+        )
+        first = next(jobs)
+        metrics = [self._metric, logit_diff]
+        with self.bar(label, len(pairs) * (2 + n_edited), " passes") as bar:
+            scores = np.stack(self.runner.score(chain([first], jobs), metrics, bar.update))
+        for pair, of_pair in zip(pairs, scores, strict=True):
+            if not np.isfinite(of_pair).all():
+                raise TomlensError(
+                    f"In {pair.name}: a score is not finite. In float16 that is usually overflow: "
+                    "load the model in bfloat16 or float32. Otherwise check the metric."
+                )
+        if self.adapter.dtype.itemsize < 4:
+            self._measure_noise(first, scores[0])
+        return scores
+
+    def _measure_noise(self, job: Job, scores: Scores) -> None:
+        """How far rounding alone moves a score: the same passes, in a batch of another shape."""
+        sample = np.unique(np.linspace(0, len(job.passes) - 1, 8).astype(int))
+        again = Job(job.clean, [job.passes[index] for index in sample])
+        runner = ReferenceRunner(self.adapter, copies=3)
+        moved = runner.score([again], [self._metric], lambda _: None)[0][:, 0]
+        self._noise = max(self._noise, float(np.abs(moved - scores[sample, METRIC]).max()))
+
+    def record(self, pairs: Sequence[Pair], **arguments: Any) -> dict[str, Any]:
+        stimuli = "\n".join(map(to_json, pairs)).encode()
+        packages = ("tomlens", "torch", "transformer-lens", "transformers")
+        return {
+            **self.adapter.describe(),
+            "format": asdict(self.encoder.format) | {"bos": bool(self.encoder.bos)},
+            "stimuli_hash": hashlib.sha256(stimuli).hexdigest(),
+            "versions": {package: version(package) for package in packages},
+            "seed": self.seed,
+            "engine": self.runner.name,
+            "metric": self.metric_name,
+            "rounding_noise": self._noise if self.adapter.dtype.itemsize < 4 else None,
+            "arguments": arguments,
+        }
+
+
+def unedited_data(pairs: Sequence[Pair], scores: Scores) -> xr.Dataset:
+    """What every result holds of the unedited runs."""
+    return xr.Dataset(
+        {
+            "clean": ("pair", scores[:, CLEAN, METRIC]),
+            "corrupt": ("pair", scores[:, CORRUPT, METRIC]),
+            "clean_margin": ("pair", scores[:, CLEAN, MARGIN]),
+            "corrupt_margin": ("pair", scores[:, CORRUPT, MARGIN]),
+        },
+        coords={"pair": np.arange(len(pairs)), "group": ("pair", group_labels(pairs))},
+    )

@@ -1,0 +1,1 @@
+"""The fast runner: the numbers of the reference, without computing what no edit can change."""

@@ -1,0 +1,108 @@
+"""Attention in which many cells read one copy of the keys and values that they share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from tomlens.engine.edits import fit_keys
+from tomlens.engine.fast.parts import Block, Rotation, soft_capped
+
+Heads = Float[Tensor, "row head d_head"]
+Weights = Float[Tensor, "kv_head cell query key"]
+
+
+@dataclass
+class Group:
+    """Cells that compute the same tokens of one text, after the same unedited prefix."""
+
+    rows: Int[Tensor, "cell own"]
+    prefix: Int[Tensor, " shared"]
+    # Positions of the prefix, then of a cell's own tokens.
+    positions: Int[Tensor, " key"]
+    # 0 for the prompt; the answer and the foil are branches that must not see each other.
+    branches: Int[Tensor, " key"]
+    _hidden: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def hidden(self, window: int | None) -> Bool[Tensor, "own key"]:
+        if window not in self._hidden:
+            own = slice(len(self.prefix), None)
+            distance = self.positions[own, None] - self.positions
+            apart = (self.branches != 0) & (self.branches[own, None] != self.branches)
+            hidden = (distance < 0) | apart
+            self._hidden[window] = hidden if window is None else hidden | (distance >= window)
+        return self._hidden[window]
+
+
+def rotate(x: Heads, rotation: Rotation | None) -> Heads:
+    if rotation is None:
+        return x
+    cos, sin = (table[: len(x)] for table in rotation)
+    width = cos.shape[-1]
+    first, second = x[..., :width].chunk(2, dim=-1)
+    turned = (x[..., :width] * cos).addcmul_(torch.cat([-second, first], dim=-1), sin).to(x.dtype)
+    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
+
+
+def attend(
+    block: Block,
+    qkv: tuple[Heads, Heads, Heads],
+    unedited: tuple[Heads, Heads],
+    active: Sequence[tuple[Group, int]],
+    tap_pattern: Callable[[Tensor], Tensor] | None,
+) -> Heads:
+    """The z of every row. `active` gives each group with the number of its cells that run."""
+    q, k, v = qkv
+    members = [(group, group.rows[:cells]) for group, cells in active]
+    weights = [_weights(block, q, k, unedited[0], group, rows) for group, rows in members]
+
+    if tap_pattern is not None:
+        pattern = q.new_zeros(*q.shape[:2], max(w.shape[-1] for w in weights))
+        for (_, rows), w in zip(members, weights, strict=True):
+            pattern[rows] = fit_keys(_by_row(w, rows), pattern.shape[-1])
+        pattern = tap_pattern(pattern)
+        weights = [
+            _by_kv_head(pattern[..., : w.shape[-1]], rows, len(w))
+            for (_, rows), w in zip(members, weights, strict=True)
+        ]
+
+    z = torch.empty_like(q)
+    for (group, rows), w in zip(members, weights, strict=True):
+        shared, kv_heads = len(group.prefix), len(w)
+        own = _by_kv_head(v, rows, kv_heads)
+        mixed = w[..., shared:] * own if rows.shape[1] == 1 else w[..., shared:] @ own
+        values = unedited[1][group.prefix].transpose(0, 1)
+        mixed += (w[..., :shared].flatten(1, 2) @ values).view_as(mixed)
+        z[rows] = _by_row(mixed, rows)
+    return z
+
+
+def _weights(
+    block: Block, q: Heads, k: Heads, unedited_k: Heads, group: Group, rows: Tensor
+) -> Weights:
+    kv_heads, (cells, n_own) = k.shape[1], rows.shape
+    queries, keys = _by_kv_head(q, rows, kv_heads), _by_kv_head(k, rows, kv_heads)
+    # A batch of one-row products is far slower than the same sums done elementwise.
+    own = (queries * keys).sum(-1, keepdim=True) if n_own == 1 else queries @ keys.mT
+    shared = queries.flatten(1, 2) @ unedited_k[group.prefix].permute(1, 2, 0)
+    scores = torch.cat([shared.unflatten(1, queries.shape[1:3]), own], dim=-1).mul_(block.scale)
+    scores = soft_capped(scores, block.soft_cap)
+    by_token = scores.view(kv_heads, cells, n_own, -1, scores.shape[-1])
+    by_token.masked_fill_(group.hidden(block.window)[:, None], -torch.inf)
+    return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+
+
+def _by_kv_head(
+    x: Float[Tensor, "row head d"], rows: Int[Tensor, "cell own"], kv_heads: int
+) -> Float[Tensor, "kv_head cell query d"]:
+    """Gather a group's rows. Heads that share keys become further queries of one product."""
+    picked = x.unflatten(1, (kv_heads, -1)).transpose(0, 1).index_select(1, rows.flatten())
+    return picked.view(kv_heads, len(rows), -1, x.shape[-1])
+
+
+def _by_row(
+    x: Float[Tensor, "kv_head cell query d"], rows: Int[Tensor, "cell own"]
+) -> Float[Tensor, "cell own head d"]:
+    return x.unflatten(2, (rows.shape[1], -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)

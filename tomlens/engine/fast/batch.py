@@ -1,0 +1,154 @@
+"""Many cells run as one batch of rows, each joining at its own layer."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.edits import Copy, Item, Values, fit_keys
+from tomlens.engine.fast.attention import Group
+from tomlens.engine.fast.block import KEYS, from_heads, up_to_heads
+from tomlens.engine.fast.cells import (
+    AFTER_HEADS,
+    BLOCK_END,
+    BLOCK_START,
+    Cell,
+    past_last_attention,
+)
+from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.unedited import Unedited
+
+
+@dataclass
+class _Writes:
+    """All edits of one site and layer, gathered so that copies take one indexing call."""
+
+    whole: list[tuple[int, int]] = field(default_factory=list)  # row, source node
+    per_head: list[tuple[int, int, int]] = field(default_factory=list)  # row, source node, head
+    given: list[tuple[list[int], int | None, Values | float]] = field(default_factory=list)
+
+
+class Batch:
+    """Cells are laid out in order of entry, so the rows that run are always the first ones."""
+
+    def __init__(self, parts: Parts, unedited: Unedited, cells: Sequence[Cell]) -> None:
+        self.parts, self.unedited = parts, unedited
+        self.indices = parts.adapter.indices
+        self.cells = sorted(cells, key=lambda cell: cell.entry)
+        self.entries = [cell.entry for cell in self.cells]
+
+        slots = [unedited.tree.slots[cell.item] for cell in self.cells]
+        own = [nodes[cell.start :] for nodes, cell in zip(slots, self.cells, strict=True)]
+        n_scored = [len(nodes) - c.item.last for nodes, c in zip(slots, self.cells, strict=True)]
+        self.nodes = self.indices([node for nodes in own for node in nodes])
+        # Where each cell's rows begin: among all rows, and once only scored rows are left.
+        self.offsets = [0, *accumulate(map(len, own))]
+        self.scored_offsets = [0, *accumulate(n_scored)]
+        ends = zip(self.offsets[1:], n_scored, strict=True)
+        self.scored = self.indices([row for end, n in ends for row in range(end - n, end)])
+        self.writes = self._gather_writes()
+
+    def run(self) -> dict[Cell, Float[Tensor, "place d_model"]]:
+        """The final normed residual of each cell at its scored places."""
+        parts, values = self.parts, self.unedited.values
+        positions = self.indices(self.unedited.tree.positions)
+        rotation = parts.rotation(positions[self.nodes])
+        groups = self._groups(positions)
+
+        resid = z = None
+        for layer in range(self.entries[0][0], len(parts.blocks)):
+            resid = self._join(resid, "resid", layer, BLOCK_START)
+            if resid is not None:
+                running = bisect_right(self.entries, (layer, BLOCK_START))
+                counts = [(group, bisect_left(members, running)) for group, members in groups]
+                active = [(group, count) for group, count in counts if count]
+                shared = values[KEYS, layer], values["v", layer]
+                resid = self("resid", layer, resid)
+                z = up_to_heads(parts, layer, resid, rotation, active, shared, self)
+                if layer == len(parts.blocks) - 1:
+                    scored = self.scored[: self.scored_offsets[running]]
+                    resid, z = resid[scored], z[scored]
+            resid = self._join(resid, "resid", layer, AFTER_HEADS)
+            z = self._join(z, "head", layer, AFTER_HEADS)
+            if resid is not None and z is not None:
+                resid = from_heads(parts, layer, resid, z, self)
+            resid = self._join(resid, "resid_post", layer, BLOCK_END)
+            if resid is not None:
+                resid = self("resid_post", layer, resid)
+
+        assert resid is not None, "every cell has joined by the end of the last block"
+        normed = parts.final_norm(resid).tensor_split(self.scored_offsets[1:-1])
+        return dict(zip(self.cells, normed, strict=True))
+
+    def wants(self, site: str, layer: int) -> bool:
+        return (site, layer) in self.writes
+
+    def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
+        writes = self.writes.get((site, layer))
+        if writes is None:
+            return values
+
+        def fitted(new: Tensor) -> Tensor:
+            return (fit_keys(new, values.shape[-1]) if site == "pattern" else new).to(values)
+
+        if writes.whole:
+            rows, nodes = self.indices(writes.whole).T
+            values[rows] = fitted(self.unedited.values[site, layer][nodes])
+        if writes.per_head:
+            rows, nodes, heads = self.indices(writes.per_head).T
+            values[rows, heads] = fitted(self.unedited.values[site, layer][nodes, heads])
+        for given_rows, head, new in writes.given:
+            part = slice(None) if head is None else head
+            values[given_rows, part] = fitted(new[:, part]) if isinstance(new, Tensor) else new
+        return values
+
+    def _join(self, rows: Tensor | None, site: str, layer: int, stage: int) -> Tensor | None:
+        """Append the unedited values of the cells that enter here."""
+        first = self.offsets[bisect_left(self.entries, (layer, stage))]
+        end = self.offsets[bisect_right(self.entries, (layer, stage))]
+        if first == end:
+            return rows
+        joining = self.unedited.values[site, layer][self.nodes[first:end]]
+        return joining if rows is None else torch.cat([rows, joining])
+
+    def _groups(self, positions: Tensor) -> list[tuple[Group, list[int]]]:
+        """Each attention group, with the indices of its cells."""
+        members: dict[tuple[Item, int], list[int]] = defaultdict(list)
+        for index, cell in enumerate(self.cells):
+            if cell.entry <= (len(self.parts.blocks) - 1, BLOCK_START):
+                members[cell.item, cell.start].append(index)
+        groups = []
+        for (item, start), cells in members.items():
+            slots = self.indices(self.unedited.tree.slots[item])
+            rows = self.indices([range(self.offsets[i], self.offsets[i + 1]) for i in cells])
+            branches = [0] * len(item.prompt)
+            for branch, answer in enumerate(item.answers, start=1):
+                branches += [branch] * (len(answer) - 1)
+            group = Group(rows, slots[:start], positions[slots], self.indices(branches))
+            groups.append((group, cells))
+        return groups
+
+    def _gather_writes(self) -> dict[tuple[str, int], _Writes]:
+        gathered: dict[tuple[str, int], _Writes] = defaultdict(_Writes)
+        for index, cell in enumerate(self.cells):
+            for edit in cell.edits:
+                if past_last_attention(edit, len(self.parts.blocks)):
+                    rows = [self.scored_offsets[index]]
+                else:
+                    rows = [self.offsets[index] + p - cell.start for p in edit.positions]
+                writes = gathered[edit.site, edit.layer]
+                if not isinstance(edit.new, Copy):
+                    writes.given.append((rows, edit.head, edit.new))
+                    continue
+                source = self.unedited.tree.slots[edit.new.item]
+                links = zip(rows, (source[p] for p in edit.new.positions), strict=True)
+                if edit.head is None:
+                    writes.whole.extend(links)
+                else:
+                    writes.per_head.extend((row, node, edit.head) for row, node in links)
+        return gathered

@@ -1,0 +1,51 @@
+"""One block over rows of tokens, in two halves, with a tap at each site."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.fast.attention import Group, Heads, attend, rotate
+from tomlens.engine.fast.parts import Parts, Rotation
+
+Resid = Float[Tensor, "row d_model"]
+# Keys as attention uses them: normed and rotated, unlike site "k".
+KEYS = "keys"
+
+
+class Tap(Protocol):
+    """Sees each site's values in turn, to record them or to edit them in place."""
+
+    def __call__(self, site: str, layer: int, values: Tensor) -> Tensor: ...
+
+    def wants(self, site: str, layer: int) -> bool: ...
+
+
+def up_to_heads(
+    parts: Parts,
+    layer: int,
+    resid: Resid,
+    rotation: Rotation | None,
+    active: Sequence[tuple[Group, int]],
+    unedited: tuple[Heads, Heads] | None,
+    tap: Tap,
+) -> Heads:
+    """With no `unedited` keys and values, prefixes are rows of this same batch."""
+    block, adapter = parts.blocks[layer], parts.adapter
+    normed = block.attn_norm(resid)
+    q = tap("q", layer, block.q(normed).reshape(len(resid), adapter.n_heads, -1))
+    k = tap("k", layer, block.k(normed).reshape(len(resid), adapter.n_kv_heads, -1))
+    v = tap("v", layer, block.v(normed).reshape(len(resid), adapter.n_kv_heads, -1))
+    q = rotate(block.q_norm(q), rotation)
+    k = tap(KEYS, layer, rotate(block.k_norm(k), rotation))
+    tap_pattern = (lambda p: tap("pattern", layer, p)) if tap.wants("pattern", layer) else None
+    return attend(block, (q, k, v), unedited or (k, v), active, tap_pattern)
+
+
+def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, tap: Tap) -> Resid:
+    block = parts.blocks[layer]
+    attn = block.attn_out_norm(block.o(tap("head", layer, z).flatten(1)))
+    mid = resid + tap("attn", layer, attn)
+    mlp = block.mlp_out_norm(block.mlp(block.mlp_norm(resid if parts.parallel else mid)))
+    return mid.add_(tap("mlp", layer, mlp))

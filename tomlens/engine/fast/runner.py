@@ -1,0 +1,153 @@
+"""Cuts jobs into pieces that fill the matrix kernels and fit the memory budget, and scores them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.adapter import Adapter
+from tomlens.engine.edits import Copy, Item, Job, Progress, Scores
+from tomlens.engine.fast.batch import Batch
+from tomlens.engine.fast.cells import Cell, attention_needs, plan
+from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.tree import TokenTree
+from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.metrics import Metric, Readout, measure
+
+T = TypeVar("T")
+
+
+class FastRunner:
+    name = "fast"
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.parts = Parts(adapter)
+        # A CPU's kernels are full at a few hundred rows, and larger batches leave its cache.
+        on_cpu = adapter.device.type == "cpu"
+        self.max_nodes, self.max_rows = (192, 1536) if on_cpu else (4096, 16384)
+        # Numbers that each of the unedited run, a batch and the logits may hold.
+        self.budget = 2**26 if on_cpu else 2**28
+
+    def score(
+        self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
+    ) -> list[Scores]:
+        scores = []
+        with self.adapter.inference():
+            for chunk, tree in self._chunks(jobs, _items):
+                scores += self._score_chunk(chunk, tree, metrics, progress)
+        return scores
+
+    def read(
+        self,
+        items: Sequence[Item],
+        site: str,
+        layers: Sequence[int],
+        receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+    ) -> None:
+        prompts = [Item(item.prompt) for item in items]
+        wanted = [(site, layer) for layer in layers]
+        with self.adapter.inference():
+            for chunk, tree in self._chunks(range(len(items)), lambda index: [prompts[index]]):
+                values = Unedited(self.parts, tree, wanted).values
+                for index in chunk:
+                    nodes = tree.slots[prompts[index]]
+                    stacked = torch.stack([values[key][nodes] for key in wanted])
+                    receive(index, stacked[..., : len(nodes)] if site == "pattern" else stacked)
+
+    def _chunks(
+        self, work: Iterable[T], items_of: Callable[[T], Iterable[Item]]
+    ) -> Iterator[tuple[list[T], TokenTree]]:
+        stored_per_node = 5 * self.adapter.n_layers * self.adapter.cfg.d_model
+        full = min(self.max_nodes, self.budget // stored_per_node)
+        chunk, tree = [], TokenTree()
+        for piece in work:
+            chunk.append(piece)
+            for item in items_of(piece):
+                tree.add(item)
+            if len(tree) >= full:
+                yield chunk, tree
+                chunk, tree = [], TokenTree()
+        if chunk:
+            yield chunk, tree
+
+    def _score_chunk(
+        self, jobs: list[Job], tree: TokenTree, metrics: Sequence[Metric], progress: Progress
+    ) -> list[Scores]:
+        n_layers = self.adapter.n_layers
+        # Each cell, with its job and its place in the job.
+        homes = {
+            plan(run, tree, n_layers): (job, index)
+            for job in jobs
+            for index, run in enumerate(job.passes)
+        }
+        cells, final = list(homes), ("resid_post", n_layers - 1)
+        wanted = {final, *attention_needs(cells, n_layers), *(n for c in cells for n in c.needs())}
+        unedited = Unedited(self.parts, tree, wanted)
+
+        def clean_logits(job: Job) -> Float[Tensor, " vocab"]:
+            resid = unedited.values[final][None, tree.slots[job.clean][job.clean.last]]
+            return self.parts.logits(self.parts.final_norm(resid), None)[0]
+
+        scores = {job: np.empty((len(job.passes), len(metrics)), np.float32) for job in jobs}
+        for batch in self._batches(cells, tree):
+            normed = Batch(self.parts, unedited, batch).run()
+            together = defaultdict(list)
+            for cell in batch:
+                together[homes[cell][0], cell.item].append(cell)
+            for (job, item), members in together.items():
+                rows = torch.stack([normed[cell] for cell in members])
+                measured = self._measure(item, rows, metrics, partial(clean_logits, job))
+                scores[job][[homes[cell][1] for cell in members]] = measured
+            progress(len(batch))
+        return [scores[job] for job in jobs]
+
+    def _batches(self, cells: list[Cell], tree: TokenTree) -> Iterator[list[Cell]]:
+        """Cells that share a prefix stay together, so that a batch has few attention groups."""
+        cfg = self.adapter.cfg
+        longest = max(map(len, tree.slots.values()))
+        per_row = 8 * cfg.d_model + 4 * (cfg.d_mlp or 4 * cfg.d_model) + 3 * cfg.n_heads * longest
+        full = min(self.max_rows, self.budget // per_row)
+        order = {item: index for index, item in enumerate(tree.slots)}
+        batch: list[Cell] = []
+        rows = 0
+        for cell in sorted(cells, key=lambda cell: (order[cell.item], cell.start, cell.entry)):
+            size = len(tree.slots[cell.item]) - cell.start
+            if batch and rows + size > full:
+                yield batch
+                batch, rows = [], 0
+            batch.append(cell)
+            rows += size
+        yield batch
+
+    def _measure(
+        self,
+        item: Item,
+        normed: Float[Tensor, "cell place d_model"],
+        metrics: Sequence[Metric],
+        clean_logits: Callable[[], Float[Tensor, " vocab"]],
+    ) -> Scores:
+        def logits_at(rows: Tensor, places: slice, tokens: list[int] | None) -> Tensor:
+            return self.parts.logits(rows[:, places], tokens)
+
+        # A metric may hold a few tensors as large as the logits.
+        step = max(1, self.budget // (4 * normed.shape[1] * self.parts.vocab))
+        pieces = [
+            measure(
+                metrics, Readout(item.answers, partial(logits_at, rows), clean_logits), len(rows)
+            )
+            for rows in normed.split(step)
+        ]
+        return np.concatenate(pieces)
+
+
+def _items(job: Job) -> Iterator[Item]:
+    yield job.clean
+    for run in job.passes:
+        yield run.item
+        yield from (edit.new.item for edit in run.edits if isinstance(edit.new, Copy))

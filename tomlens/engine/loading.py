@@ -1,0 +1,94 @@
+"""Models by name or from a folder, and what loading one will cost."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+
+from tomlens.engine.adapter import Model
+from tomlens.errors import TomlensError, check_choice
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_model(
+    name: str | PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    revision: str | None = None,
+    hooked: bool = False,
+) -> Model:
+    """Load a model from huggingface.co or a folder, as a TransformerBridge on unprocessed weights.
+
+    `hooked=True` gives a HookedTransformer instead, which needs TransformerLens 3.9.
+    """
+    name = str(name)
+    check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
+    dtype = DTYPES[str(dtype).removeprefix("torch.")]
+    if hooked and not version("transformer-lens").startswith("3."):
+        raise TomlensError(
+            "TransformerLens 4 has no HookedTransformer. Leave out hooked=True, or install "
+            "tomlens with its extra 'hooked'."
+        )
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise TomlensError(f"Cannot use device {device!r} ({_gist(error)}). Try 'cpu'.") from None
+    _config(name, revision)
+
+    options = {"device": device, "dtype": dtype} | ({"revision": revision} if revision else {})
+    try:
+        if hooked:
+            from transformer_lens import HookedTransformer
+
+            return HookedTransformer.from_pretrained_no_processing(name, **options).eval()
+        return TransformerBridge.boot_transformers(name, **options).eval()
+    except (OSError, ValueError) as error:
+        raise TomlensError(
+            f"Cannot load model {name!r}: {_gist(error)} It must be a causal language model "
+            "that TransformerLens supports, with its weights and tokenizer."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Footprint:
+    parameters: int
+    # Bytes of weights that are not yet on this machine.
+    download: int
+
+
+def footprint(name: str) -> Footprint:
+    """Reads only the model's configuration."""
+    config = _config(name, None)
+    try:
+        with torch.device("meta"):
+            parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    except ValueError:
+        raise TomlensError(f"{name!r} is not a causal language model. Choose another.") from None
+    weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    if Path(name).is_dir() or any(
+        isinstance(try_to_load_from_cache(name, w), str) for w in weights
+    ):
+        return Footprint(parameters, 0)
+    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    return Footprint(parameters, parameters * stored.itemsize)
+
+
+def _config(name: str, revision: str | None) -> PretrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise TomlensError(
+            f"Unknown model {name!r}. Give the name of a model on huggingface.co, such as 'gpt2', "
+            f"or a folder written by save_pretrained. ({_gist(error)})"
+        ) from None
+
+
+def _gist(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0][:300]

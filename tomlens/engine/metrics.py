@@ -1,0 +1,124 @@
+"""From a model's logits to one score per pass."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.errors import TomlensError, check_choice
+
+# Logits at a slice of the scored places, for the given tokens or (None) the whole vocabulary.
+# The places are the last prompt token, the answer less its last token, and the foil less its last.
+LogitsAt = Callable[[slice, list[int] | None], Float[Tensor, "batch place token"]]
+
+
+class Readout:
+    """What a metric may read of a batch of passes over one prompt, in float32.
+
+    `answer` and `foil` are token ids. Everything else is computed when first read.
+    """
+
+    def __init__(
+        self,
+        answers: Sequence[tuple[int, ...]],
+        logits_at: LogitsAt,
+        clean_logits: Callable[[], Float[Tensor, " vocab"]],
+    ) -> None:
+        self.answer, self.foil = answers
+        self._logits_at = logits_at
+        self._clean_logits = clean_logits
+
+    @cached_property
+    def logits(self) -> Float[Tensor, "batch vocab"]:
+        """The logits at the last prompt token."""
+        return self._logits_at(slice(0, 1), None)[:, 0]
+
+    @cached_property
+    def clean_logits(self) -> Float[Tensor, " vocab"]:
+        """The logits at the last token of the unedited clean prompt."""
+        return self._clean_logits()
+
+    @property
+    def answer_logprobs(self) -> Float[Tensor, "batch answer_token"]:
+        return self._logprobs(self.answer, self._later[0])
+
+    @property
+    def foil_logprobs(self) -> Float[Tensor, "batch foil_token"]:
+        return self._logprobs(self.foil, self._later[1])
+
+    def _logprobs(self, tokens: tuple[int, ...], later: Tensor) -> Float[Tensor, "batch token"]:
+        return torch.cat([self.logits.log_softmax(-1)[:, tokens[0], None], later], dim=1)
+
+    @cached_property
+    def _first_difference(self) -> Float[Tensor, " batch"]:
+        # The normaliser cancels, so two rows of the unembedding are enough.
+        logits = self._logits_at(slice(0, 1), [self.answer[0], self.foil[0]])[:, 0]
+        return logits[:, 0] - logits[:, 1]
+
+    @cached_property
+    def _later(self) -> tuple[Tensor, ...]:
+        """Log-probabilities of the tokens after the first: of the answer, and of the foil."""
+        tokens = [*self.answer[1:], *self.foil[1:]]
+        if tokens:
+            logprobs = self._logits_at(slice(1, None), None).log_softmax(-1)
+            picked = logprobs[:, :, tokens].diagonal(dim1=1, dim2=2)
+        else:
+            picked = self._first_difference[:, None][:, :0]
+        return picked.tensor_split([len(self.answer) - 1], dim=1)
+
+
+Metric = Callable[[Readout], Float[Tensor, " batch"]]
+
+
+def logit_diff(out: Readout) -> Float[Tensor, " batch"]:
+    answer, foil = out._later
+    return out._first_difference + answer.sum(1) - foil.sum(1)
+
+
+def mean_logit_diff(out: Readout) -> Float[Tensor, " batch"]:
+    return out.answer_logprobs.mean(1) - out.foil_logprobs.mean(1)
+
+
+def first_token(out: Readout) -> Float[Tensor, " batch"]:
+    return out._first_difference
+
+
+def probability(out: Readout) -> Float[Tensor, " batch"]:
+    return out.answer_logprobs.sum(1).exp()
+
+
+def kl(out: Readout) -> Float[Tensor, " batch"]:
+    clean = out.clean_logits.log_softmax(-1)
+    return (clean.exp() * (clean - out.logits.log_softmax(-1))).sum(-1)
+
+
+METRICS: dict[str, Metric] = {
+    metric.__name__: metric
+    for metric in (logit_diff, mean_logit_diff, first_token, probability, kl)
+}
+
+
+def resolve_metric(metric: str | Metric) -> tuple[str, Metric]:
+    if callable(metric):
+        return getattr(metric, "__name__", type(metric).__name__), metric
+    check_choice("metric", metric, METRICS)
+    return metric, METRICS[metric]
+
+
+def measure(
+    metrics: Sequence[Metric], out: Readout, batch: int
+) -> Float[np.ndarray, "batch metric"]:
+    columns = []
+    for metric in metrics:
+        scores = metric(out)
+        if not isinstance(scores, Tensor) or scores.shape != (batch,):
+            got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise TomlensError(
+                f"The metric must return a tensor with one score for each of the {batch} rows of "
+                f"its readout, but returned {got}."
+            )
+        columns.append(scores.float().cpu().numpy())
+    return np.stack(columns, axis=1)

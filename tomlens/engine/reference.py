@@ -1,0 +1,128 @@
+"""The reference runner: plain hooks and one full pass per set of edits. Good for any model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.adapter import Adapter
+from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Progress, Scores, Values, fit_keys
+from tomlens.engine.metrics import Metric, Readout, measure
+from tomlens.errors import TomlensError
+
+
+class ReferenceRunner:
+    """Runs each text alone, so nothing is padded. `copies` only changes the batch's shape."""
+
+    name = "reference"
+
+    def __init__(self, adapter: Adapter, copies: int = 1) -> None:
+        self.adapter = adapter
+        self.copies = copies
+
+    def score(
+        self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
+    ) -> list[Scores]:
+        with self.adapter.inference():
+            return [self._score_job(job, metrics, progress) for job in jobs]
+
+    def read(
+        self,
+        items: Sequence[Item],
+        site: str,
+        layers: Sequence[int],
+        receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+    ) -> None:
+        with self.adapter.inference():
+            for index, item in enumerate(items):
+                values = self._record(item, [(site, layer) for layer in layers])
+                stacked = [values[site, layer].to(self.adapter.device) for layer in layers]
+                receive(index, torch.stack(stacked))
+
+    def check_writable(self, item: Item, site: str, layers: Sequence[int]) -> None:
+        """Some architectures fire a hook and then ignore its result: every effect would be 0."""
+        edits = tuple(Edit(site, layer, None, (item.last,), float("nan")) for layer in layers)
+        with self.adapter.inference():
+            plain, edited = (self._logits(Pass(Item(item.prompt), e), {}) for e in ((), edits))
+        if torch.equal(plain, edited):
+            raise TomlensError(
+                f"What is written to site {site!r} does not reach this model's output. "
+                "Choose another site, or remove any hook of your own that overwrites it."
+            )
+
+    def _score_job(self, job: Job, metrics: Sequence[Metric], progress: Progress) -> Scores:
+        wanted = defaultdict(set)
+        for run in job.passes:
+            for edit in run.edits:
+                if isinstance(edit.new, Copy):
+                    wanted[edit.new.item].add((edit.site, edit.layer))
+        sources = {item: self._record(item, keys) for item, keys in wanted.items()}
+        clean_logits = cache(lambda: self._logits(Pass(job.clean), {})[0, 0])
+
+        scores = []
+        for run in job.passes:
+            logits_at = partial(_select, self._logits(run, sources))
+            scores.append(measure(metrics, Readout(run.item.answers, logits_at, clean_logits), 1))
+            progress(1)
+        return np.concatenate(scores)
+
+    def _record(self, item: Item, keys: Iterable[tuple[str, int]]) -> dict[tuple[str, int], Values]:
+        values = {}
+
+        def keep(key: tuple[str, int], activation: Tensor) -> None:
+            values[key] = self._by_position(key[0], activation)[0].clone()
+
+        with self.adapter.hooked({key: partial(keep, key) for key in keys}):
+            self.adapter.run(self.adapter.indices([item.prompt] * self.copies))
+        return values
+
+    def _logits(
+        self, run: Pass, sources: dict[Item, dict[tuple[str, int], Values]]
+    ) -> Float[Tensor, "1 place vocab"]:
+        edits = defaultdict(list)
+        for edit in run.edits:
+            edits[edit.site, edit.layer].append(edit)
+
+        def write(key: tuple[str, int], activation: Tensor) -> Tensor:
+            edited = activation.clone(memory_format=torch.contiguous_format)
+            view = self._by_position(key[0], edited)
+            for edit in edits[key]:
+                new = edit.new
+                if isinstance(new, Copy):
+                    new = sources[new.item][key][list(new.positions)]
+                head = slice(None) if edit.head is None else edit.head
+                if isinstance(new, Tensor):
+                    new = fit_keys(new, view.shape[-1]) if edit.site == "pattern" else new
+                    new = new.to(view)[:, head]
+                view[:, list(edit.positions), head] = new
+            return edited
+
+        # An answer's last token is only predicted, so one-token answers need just the prompt.
+        item = run.item
+        scored: list[Tensor] = []
+        for branch in [answer[:-1] for answer in item.answers if answer[:-1]] or [()]:
+            with self.adapter.hooked({key: partial(write, key) for key in edits}):
+                logits = self.adapter.run(
+                    self.adapter.indices([item.prompt + branch] * self.copies)
+                )
+            scored.append(logits[:1, len(item.prompt) if scored else item.last :])
+        return torch.cat(scored, dim=1).float()
+
+    def _by_position(self, site: str, activation: Tensor) -> Float[Tensor, "batch pos *site"]:
+        """A view of a hook's tensor. Some architectures flatten the batch or the heads."""
+        if site == "pattern":
+            return activation.transpose(1, 2)
+        heads = self.adapter.heads(site)
+        if heads is None:
+            return activation.view(self.copies, -1, activation.shape[-1])
+        return activation if activation.ndim == 4 else activation.unflatten(-1, (heads, -1))
+
+
+def _select(
+    logits: Float[Tensor, "batch place vocab"], places: slice, tokens: list[int] | None
+) -> Float[Tensor, "batch places token"]:
+    return logits[:, places] if tokens is None else logits[:, places][..., tokens]

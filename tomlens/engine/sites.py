@@ -1,0 +1,19 @@
+"""The places in a block where an activation can be read or edited."""
+
+HOOKS = {
+    "resid": "hook_resid_pre",
+    "resid_post": "hook_resid_post",
+    "attn": "hook_attn_out",
+    "mlp": "hook_mlp_out",
+    "head": "attn.hook_z",
+    "q": "attn.hook_q",
+    "k": "attn.hook_k",
+    "v": "attn.hook_v",
+    "pattern": "attn.hook_pattern",
+}
+PER_HEAD = ("head", "q", "k", "v", "pattern")
+
+
+def layer_axis(site: str, layers: list[int]) -> tuple[str, list[int], dict[str, str]]:
+    """An xarray coordinate that names its site: layer 3 of "resid" is layer 2 of "resid_post"."""
+    return "layer", layers, {"site": site, "hook": HOOKS[site].removeprefix("attn.")}

@@ -1,0 +1,143 @@
+"""Pairs as tokens: prompts, answers, and the tokens of each span."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from tomlens.engine.adapter import Adapter
+from tomlens.engine.edits import Item, Positions, Tokens
+from tomlens.engine.prompt_format import Format, render
+from tomlens.errors import TomlensError
+from tomlens.stories.pair import Pair, Range, name_pair, span_ranges, split_shared_words
+
+# A sentence ends at a line break, or at a stop (with any closing marks) that a space follows.
+_SENTENCE = re.compile(r"\S.*?(?:[.!?][\"'”’)\]]*(?=\s)|[。！？]|$)", re.MULTILINE)
+_OPEN_ENDED = re.compile(r"(\s|[(\[{“‘]|(^|\s)[\"'])\Z")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    item: Item
+    spans: dict[str, Positions]
+    sentences: list[Positions]
+
+    def __len__(self) -> int:
+        return len(self.item.prompt)
+
+
+@dataclass(frozen=True)
+class TokenPair:
+    clean: Prompt
+    corrupt: Prompt
+    name: str
+
+
+class Encoder:
+    def __init__(self, adapter: Adapter, format: Format) -> None:
+        self.cfg, self.format = adapter.cfg, format
+        self.tokenizer = adapter.model.tokenizer
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise TomlensError(
+                "This model has no tokenizer that gives character offsets. "
+                "Give it a Hugging Face fast tokenizer."
+            )
+        self.bos = self.cfg.default_prepend_bos if format.bos is None else format.bos
+        if format.bos and self.tokenizer.bos_token is None:
+            raise TomlensError("This model's tokenizer has no BOS token. Use bos=False.")
+
+    def pairs(self, pairs: Sequence[Pair]) -> list[TokenPair]:
+        encoded = []
+        for index, pair in enumerate(pairs):
+            name, ranges = name_pair(index, pair), span_ranges(pair)
+            try:
+                clean, corrupt = (
+                    self.prompt(text, {n: r[side] for n, r in ranges.items()}, pair)
+                    for side, text in enumerate((pair.clean, pair.corrupt))
+                )
+                if clean.item.prompt == corrupt.item.prompt:
+                    raise TomlensError("both prompts have identical tokens. Change one of them.")
+            except TomlensError as error:
+                raise TomlensError(f"In {name}: {error}") from None
+            encoded.append(TokenPair(clean, corrupt, name))
+        return encoded
+
+    def prompt(self, prompt: str, spans: dict[str, Range], pair: Pair | None = None) -> Prompt:
+        """With a pair, the prompt ends where the pair's two answers part."""
+        text, shift = render(self.format, self.tokenizer, prompt)
+        if pair is None:
+            tokens, offsets = self._encode(text)
+            item = Item(tokens)
+        else:
+            item, offsets = self._with_answers(text, pair.answer, pair.foil)
+
+        if not item.prompt:
+            raise TomlensError("the prompt has no tokens of its own. Make it longer.")
+        length = len(item.prompt) + max((len(answer) - 1 for answer in item.answers), default=0)
+        if length > self.cfg.n_ctx:
+            raise TomlensError(
+                f"the text is {length} tokens, longer than the model's context of "
+                f"{self.cfg.n_ctx}. Shorten it."
+            )
+
+        def covering(start: int, end: int) -> Positions:
+            # The space before a word belongs to the word's token, not to the span before it.
+            inner = prompt[start:end]
+            start, end = start + shift, start + shift + len(inner.rstrip(" ") or inner)
+            return tuple(i for i, (a, b) in enumerate(offsets) if a < end and b > start)
+
+        positions = {name: covering(*where) for name, where in spans.items()}
+        for name, covered in positions.items():
+            if not covered:
+                raise TomlensError(f"span {name!r} covers no token of the prompt. Widen it.")
+        sentences = [covering(*found.span()) for found in _SENTENCE.finditer(prompt)]
+        return Prompt(item, positions, sentences)
+
+    def words(self, prompt: Prompt) -> list[str]:
+        return self.tokenizer.batch_decode([[token] for token in prompt.item.prompt])
+
+    def _with_answers(self, text: str, answer: str, foil: str) -> tuple[Item, list[Range]]:
+        shared, rests = split_shared_words(answer, foil)
+        text = text.rstrip(" ")
+        if shared:
+            text = _join(text, shared)
+            wholes = [text + rest for rest in rests]
+        else:
+            wholes = [_join(text, rest) for rest in rests]
+        (first, offsets), (second, _) = map(self._encode, wholes)
+        # A token that reaches past the prompt, or that differs with the answer, is the answer's.
+        in_prompt = (
+            a == b and end <= len(text)
+            for a, b, (_, end) in zip(first, second, offsets, strict=False)
+        )
+        length = len(list(takewhile(bool, in_prompt)))
+        answers = first[length:], second[length:]
+        if answers[0] == answers[1] or not all(answers):
+            raise TomlensError("the answer and the foil have the same tokens. Make them differ.")
+        return Item(first[:length], answers), offsets[:length]
+
+    def _encode(self, text: str) -> tuple[Tokens, list[Range]]:
+        """As `model.to_tokens`, but with offsets, one BOS at most, and no truncation."""
+        bos = self.tokenizer.bos_token
+        add_bos = self.bos and bos is not None and not text.startswith(bos)
+        # Where the tokenizer adds none, TransformerLens writes BOS into the text. That is not
+        # the same: SentencePiece then gives the first word no leading space.
+        lead = bos if add_bos and not self.cfg.tokenizer_prepends_bos else ""
+        encoded = self.tokenizer(
+            lead + text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        tokens = tuple(encoded["input_ids"])
+        offsets = [(start - len(lead), end - len(lead)) for start, end in encoded["offset_mapping"]]
+        if add_bos and not lead:
+            return (self.tokenizer.bos_token_id, *tokens), [(0, 0), *offsets]
+        return tokens, offsets
+
+
+def _join(text: str, answer: str) -> str:
+    """A space between them, unless writing would have none there."""
+    unspaced_script = any(unicodedata.east_asian_width(c) in "WF" for c in text[-1:])
+    is_hangul = "가" <= text[-1:] <= "힣"
+    closes = not answer.strip(".,;:!?")
+    attached = _OPEN_ENDED.search(text) or closes or (unspaced_script and not is_hangul)
+    return text + ("" if attached else " ") + answer

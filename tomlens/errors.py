@@ -1,0 +1,38 @@
+"""What tomlens raises and warns with."""
+
+import inspect
+import warnings
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+
+class TomlensError(ValueError):
+    """Input that tomlens cannot use. The message names the item and the remedy."""
+
+
+class TomlensWarning(UserWarning):
+    """A result that is easy to misread, or a slower way of getting it."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in tomlens the cause lies."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("tomlens."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TomlensWarning, stacklevel=level)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        listed = ", ".join(map(repr, choices))
+        raise TomlensError(f"Unknown {name} {value!r}. Choose one of: {listed}.")
+
+
+def is_whole_number(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if not is_whole_number(value) or value < least:
+        raise TomlensError(f"{name} must be a whole number of at least {least}, not {value!r}.")

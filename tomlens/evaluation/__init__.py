@@ -1,0 +1,1 @@
+"""Whether a model does a task, and for the right reason."""

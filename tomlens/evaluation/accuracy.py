@@ -1,0 +1,72 @@
+"""Score pairs and their controls with no edits."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment, unedited_data
+from tomlens.engine.metrics import Metric
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError
+from tomlens.results.evaluation import Evaluation
+from tomlens.stories.pair import Pair, check_pairs, group_labels
+
+
+def evaluate(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    controls: Mapping[str, Iterable[Pair]] | Literal[False] | None = None,
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Evaluation:
+    """Can the model do the task, and for the right reason? See `.verdict`.
+
+    Args:
+        controls: Your own controls by name, run beside those that the pairs carry (a name that
+            both have is yours). False runs none.
+        metric: What the gap is measured in. Right and wrong always go by log p(answer) against
+            log p(foil). The other arguments are those of `patch`.
+    """
+    pairs = check_pairs(pairs)
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, metric=metric, seed=seed
+    )
+    encoded = experiment.encoder.pairs(pairs)
+    named = {}
+    for name, given in _controls(pairs, controls).items():
+        try:
+            checked = check_pairs(given)
+            named[name] = checked, experiment.encoder.pairs(checked)
+        except TomlensError as error:
+            raise TomlensError(f"Control {name!r}: {error}") from None
+
+    scores = experiment.score("evaluate", encoded)
+    parts = {}
+    for name, (checked, tokens) in named.items():
+        data = unedited_data(checked, experiment.score(f"control {name}", tokens))
+        parts[name] = Evaluation(data, checked, experiment.record(checked))
+    record = experiment.record(pairs, controls=list(named))
+    return Evaluation(unedited_data(pairs, scores), pairs, record, parts)
+
+
+def _controls(
+    pairs: list[Pair], given: Mapping[str, Iterable[Pair]] | Literal[False] | None
+) -> dict[str, Iterable[Pair]]:
+    if given is False:
+        return {}
+    if given is not None and not (
+        isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+    ):
+        raise TomlensError("controls must be a dict from names to lists of pairs, or False.")
+    carried = defaultdict(list)
+    for pair, group in zip(pairs, group_labels(pairs), strict=True):
+        for name, control in (pair.controls or {}).items():
+            is_ungrouped = isinstance(control, Pair) and control.group is None
+            carried[name].append(replace(control, group=group) if is_ungrouped else control)
+    return {**carried, **(given or {})}

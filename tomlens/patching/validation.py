@@ -1,0 +1,164 @@
+"""`validate`: chosen heads together, on held-out stories, against random heads."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.columns import check_strict, choose_columns, count_unpatched
+from tomlens.engine.edits import Pass
+from tomlens.engine.experiment import EDITED, MARGIN, METRIC, Experiment, unedited_data
+from tomlens.engine.metrics import Metric
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError, check_choice, check_count, is_whole_number
+from tomlens.patching.rules import SIDES, Rule
+from tomlens.results.cells import Cell, label
+from tomlens.results.validation import Validation
+from tomlens.stories.pair import Pair, check_pairs, group_labels, scenarios
+
+
+class _Head(NamedTuple):
+    site: str
+    layer: int
+    head: int
+    at: str
+    position: int | str | None
+
+
+def validate(
+    model: Model,
+    heads: Iterable[Cell | tuple[int, int]],
+    pairs: Iterable[Pair],
+    *,
+    at: str | None = None,
+    ablation: str | None = None,
+    n_random: int = 20,
+    align: str = "end",
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Validation:
+    """Do these heads matter on new stories, more than random heads of the same layers?
+
+    Args:
+        heads: `sweep.top(k)` of a per-head sweep, or a list of `(layer, head)`.
+        at: "last", "all" or a span's name. By default a sweep's cells keep their own positions,
+            and plain heads are edited at the last token.
+        ablation: "zero", "mean" or "resample"; by default each prompt gets the other's values.
+        n_random: How many random sets to compare with. The other arguments are those of `patch`.
+    """
+    pairs = check_pairs(pairs)
+    check_count("n_random", n_random)
+    check_choice("align", align, ("end", "strict"))
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, metric=metric, seed=seed
+    )
+    if not isinstance(heads, Iterable) or not (given := list(heads)):
+        raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
+    chosen = list(dict.fromkeys(_resolve(cell, at, experiment.adapter) for cell in given))
+    encoded, groups = experiment.encoder.pairs(pairs), group_labels(pairs)
+
+    rules, notes = {}, _leaks(given, pairs)
+    linked = all(cell._linked for cell in given if isinstance(cell, Cell))
+    for site, place in dict.fromkeys((head.site, head.at) for head in chosen):
+        columns = choose_columns(encoded, place, linked=linked)
+        if ablation is None and (align == "strict" or site == "pattern"):
+            check_strict(encoded, columns, same_positions=site == "pattern")
+        if ablation is None and count_unpatched(encoded, columns):
+            notes.append("Prompts differ in length, so some tokens are left unpatched.")
+        notes += columns.notes
+        rules[site, place] = Rule(experiment, encoded, groups, columns, site, ablation)
+    for cell in given:
+        if isinstance(cell, Cell) and at is None:
+            _check_column(cell, rules[cell.site, cell.at].columns.names)
+
+    rng = np.random.default_rng(experiment.seed)
+    sets = [chosen, *(_random_like(chosen, experiment.adapter, rng) for _ in range(n_random))]
+
+    def passes(index: int) -> list[Pass]:
+        runs = []
+        for members in sets:
+            for side in SIDES:
+                edits = []
+                for site, layer, head, place, position in members:
+                    rule = rules[site, place]
+                    column = 0 if position is None else rule.columns.names.index(position)
+                    edits += rule.edits(index, side, column, layer, [head])
+                runs.append(Pass(rule.item(index, side), tuple(edits)))
+        return runs
+
+    for rule in rules.values():
+        rule.prepare(sorted({head.layer for head in chosen if head.site == rule.site}))
+    scores = experiment.score("validate", encoded, map(passes, range(len(pairs))), 2 * len(sets))
+
+    data = unedited_data(pairs, scores)
+    edited = scores[:, EDITED].reshape(len(pairs), len(sets), len(SIDES), -1)
+    for index, side in enumerate(SIDES):
+        data[f"edited_{side}"] = ("pair", "set"), edited[:, :, index, METRIC]
+        data[f"edited_{side}_margin"] = ("pair", "set"), edited[:, :, index, MARGIN]
+    data.coords["set"] = ["chosen", *(f"random {n}" for n in range(1, len(sets)))]
+    names = [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
+    data.coords["heads"] = "set", names
+    arguments = {"heads": [head._asdict() for head in chosen], "ablation": ablation}
+    record = experiment.record(pairs, **arguments, n_random=int(n_random), align=align)
+    return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})._warned()
+
+
+def _resolve(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter) -> _Head:
+    if at in ("each", "spans"):
+        raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
+    if isinstance(cell, Cell):
+        if cell.head is None:
+            raise TomlensError(f"{cell!r} is not a head. Take the cells of a per-head sweep.")
+        head = _Head(cell.site, cell.layer, cell.head, at or cell.at, None if at else cell.position)
+    elif isinstance(cell, Iterable) and len(tuple(cell)) == 2 and all(map(is_whole_number, cell)):
+        head = _Head("head", int(cell[0]), int(cell[1]), at or "last", None)
+    else:
+        raise TomlensError(
+            f"{cell!r} is not a head. Give sweep.top(k), or a list of (layer, head)."
+        )
+    adapter.resolve_layers(head.layer)
+    count = adapter.heads(head.site) or 0
+    if not 0 <= head.head < count:
+        raise TomlensError(
+            f"Unknown head {head.layer}.{head.head}. Site {head.site!r} has heads 0 to {count - 1}."
+        )
+    return head
+
+
+def _check_column(cell: Cell, names: Sequence[int | str]) -> None:
+    is_moved = cell.at == "each" and cell._columns != len(names)
+    if is_moved or (cell.position is not None and cell.position not in names):
+        raise TomlensError(
+            f"These pairs do not have the column of {cell!r}. Use pairs of the same layout, or "
+            "name a place with at=."
+        )
+
+
+def _leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
+    used = frozenset().union(*{cell._chosen_on for cell in cells if isinstance(cell, Cell)})
+    if leaked := sum(not used.isdisjoint(scenarios(pair)) for pair in pairs):
+        return [
+            f"{leaked} of these {len(pairs)} pairs share a scenario with those that the heads "
+            "were chosen on, so this is no held-out test. Use tomlens.split."
+        ]
+    return []
+
+
+def _random_like(chosen: list[_Head], adapter: Adapter, rng: np.random.Generator) -> list[_Head]:
+    """The same layers and positions, with other heads wherever a layer has enough of them."""
+    taken = defaultdict(set)
+    for head in chosen:
+        taken[head.site, head.layer].add(head.head)
+    instead = {}
+    for (site, layer), numbers in taken.items():
+        every = range(adapter.heads(site) or 0)
+        others = [number for number in every if number not in numbers]
+        pool = others if len(others) >= len(numbers) else list(every)
+        drawn = rng.choice(pool, len(numbers), replace=False).tolist()
+        instead[site, layer] = dict(zip(sorted(numbers), drawn, strict=True))
+    return [head._replace(head=instead[head.site, head.layer][head.head]) for head in chosen]

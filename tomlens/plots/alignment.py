@@ -1,0 +1,52 @@
+"""Two prompts as columns of tokens, with a line between partners."""
+
+from collections.abc import Mapping, Sequence
+
+from plotly.graph_objects import Figure, Scatter
+
+from tomlens.plots.theme import COLOURS, Title, finish, plain, token_label
+
+
+def draw_alignment(
+    words: tuple[Sequence[str], Sequence[str]],
+    spans: tuple[Mapping[str, Sequence[int]], Mapping[str, Sequence[int]]],
+    links: Sequence[tuple[int, int]],
+    title: Title,
+) -> Figure:
+    figure = Figure()
+    for name, same, colour in (("same token", True, "#BBBBBB"), ("differs", False, COLOURS[0])):
+        chosen = [(a, b) for a, b in links if (words[0][a] == words[1][b]) == same]
+        y = [end for link in chosen for end in (*link, None)]
+        line = Scatter(x=[0, 1, None] * len(chosen), y=y, mode="lines", line={"color": colour})
+        figure.add_trace(line.update(name=name, hoverinfo="skip"))
+
+    for side, tokens in enumerate(words):
+        linked = {link[side] for link in links}
+        for name, is_linked, colour in (
+            ("patched", True, "#333"),
+            ("unpatched", False, COLOURS[5]),
+        ):
+            at = [p for p in range(len(tokens)) if (p in linked) == is_linked]
+            inside = [[plain(n) for n, where in spans[side].items() if p in where] for p in at]
+            labels = [
+                (token_label(tokens[p]), f"<i>{', '.join(names)}</i>", str(p))
+                for p, names in zip(at, inside, strict=True)
+            ]
+            points = Scatter(
+                x=[side] * len(at),
+                y=at,
+                text=["   ".join(parts if side else parts[::-1]) for parts in labels],
+                mode="markers+text",
+                textposition="middle right" if side else "middle left",
+                textfont={"color": colour},
+                marker={"color": colour, "symbol": "circle" if is_linked else "x"},
+            )
+            is_listed = not is_linked and all(trace.name != name for trace in figure.data)
+            if at:
+                figure.add_trace(points.update(name=name, showlegend=is_listed, hoverinfo="text"))
+
+    longest = max(map(len, words))
+    sides = {"tickvals": [0, 1], "ticktext": ["clean", "corrupt"], "side": "top"}
+    figure.update_xaxes(range=[-1.6, 2.6], showgrid=False, zeroline=False, **sides)
+    figure.update_yaxes(range=[longest - 0.5, -0.7], visible=False)
+    return finish(figure, title, 780, 17 * longest + 60, gap=25)

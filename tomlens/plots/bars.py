@@ -1,0 +1,32 @@
+"""Values with their intervals, as bars."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+from plotly.graph_objects import Bar, Figure
+
+from tomlens.plots.theme import Title, finish, plain, with_interval
+
+
+def interval_bars(
+    names: Sequence[str], series: Mapping[str, pd.DataFrame], title: Title, axis: str, unit: str
+) -> Figure:
+    """Each series has a row for each name, with the columns `value`, `low` and `high`."""
+    figure, places, labels = Figure(), list(range(len(names))), [plain(name) for name in names]
+    for name, table in series.items():
+        value, low, high = (table[column].to_numpy(float) for column in ("value", "low", "high"))
+        errors = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
+        intervals = zip(labels, map(with_interval, value, low, high), strict=True)
+        bars = Bar(
+            name=plain(name),
+            x=places,
+            y=value.tolist(),
+            error_y=errors | {"thickness": 1, "width": 2, "color": "#333"},
+            hovertext=[f"{label}<br>{interval}" for label, interval in intervals],
+            hoverinfo="text+name",
+        )
+        figure.add_trace(bars)
+    figure.update_xaxes(title=axis, tickvals=places, ticktext=labels, automargin=True)
+    figure.update_yaxes(title=f"{plain(unit)}, with 95% interval")
+    figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    return finish(figure, title, max(780, 22 * len(names) * len(series)), 400, gap=30)

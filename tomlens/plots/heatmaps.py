@@ -1,0 +1,122 @@
+"""Layers against tokens, spans or heads; several panels share one scale, centred on zero."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import xarray as xr
+from plotly.graph_objects import Figure, Heatmap, Scatter
+from plotly.subplots import make_subplots
+
+from tomlens.plots.theme import DIVERGING, Title, finish, plain, token_label, with_interval
+
+_WIDEST = 1400
+
+
+def heatmaps(panels: Mapping[str, xr.Dataset], title: Title, unit: str) -> Figure:
+    """A panel holds `value`, `low`, `high` and `significant`, over `layer` and other axes."""
+    flat = {name: p for key, panel in panels.items() for name, p in _flatten(key, panel).items()}
+    values = np.concatenate([panel["value"].values.ravel() for panel in flat.values()])
+    limit = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
+
+    n_layers, n_columns = np.max([panel["value"].shape for panel in flat.values()], axis=0)
+    panel_width = int(np.clip(17 * n_columns, 560 if len(flat) == 1 else 250, 2400)) + 60
+    across = min(len(flat), max(1, _WIDEST // panel_width))
+    down = math.ceil(len(flat) / across)
+    across = math.ceil(len(flat) / down)
+    row_height = int(np.clip(15 * n_layers, 220, 900)) + 150
+    figure = make_subplots(
+        rows=down,
+        cols=across,
+        subplot_titles=[plain(name).replace("\n", "<br>") for name in flat],
+        horizontal_spacing=70 / (across * panel_width),
+        vertical_spacing=160 / (down * row_height),
+    )
+    for index, panel in enumerate(flat.values()):
+        place = {"row": index // across + 1, "col": index % across + 1}
+        _draw(figure, panel, place, limit, unit, with_scale=index == 0)
+
+    figure.update_annotations(font={"size": 12})
+    figure.update_traces(colorbar={"len": min(1, 1 / down), "y": 1, "yanchor": "top"}, selector=0)
+    if any(panel["significant"].any() for panel in flat.values()):
+        title = Title(title.heading, [*title.lines, "Dots survive a family-wise test at 5%."])
+    gap = 18 * max(name.count("\n") + bool(name) for name in flat)
+    return finish(figure, title, across * panel_width + 160, down * row_height - 50, gap + 8)
+
+
+def column_labels(panel: xr.Dataset, dim: str) -> list[str]:
+    """Ready for plotly."""
+    if dim == "position" and "token" in panel.coords:
+        return [token_label(token) for token in panel["token"].values.tolist()]
+    return [plain(label) for label in panel[dim].values.tolist()]
+
+
+def layer_title(panel: xr.Dataset) -> str:
+    return f"layer ({panel['layer'].attrs['hook']})"
+
+
+def _flatten(name: str, panel: xr.Dataset) -> dict[str, xr.Dataset]:
+    """Two-dimensional panels: heads by position become one panel for each position."""
+    if panel["value"].ndim == 1:
+        return {name: panel.expand_dims(position=[panel.attrs["at"]], axis=1)}
+    if panel["value"].ndim == 2:
+        return {name: panel}
+    flat = {}
+    for index, position in enumerate(panel["position"].values.tolist()):
+        part = panel.isel(position=index)
+        at = f"{position} {part['token'].item()!r}" if "token" in part.coords else position
+        flat[f"{name} at {at}".strip()] = part.assign_attrs(at=at)
+    return flat
+
+
+def _draw(
+    figure: Figure,
+    panel: xr.Dataset,
+    place: dict[str, int],
+    limit: float,
+    unit: str,
+    with_scale: bool,
+) -> None:
+    dim = str(panel["value"].dims[1])
+    axis = "head" if dim == "head" else "token" if "token" in panel.coords else "span"
+    labels, layers = column_labels(panel, dim), panel["layer"].values.tolist()
+    value, low, high, marked = (panel[n].values for n in ("value", "low", "high", "significant"))
+    at = f", at {plain(panel.attrs['at'])}" if dim == "head" else ""
+    hover = [
+        [
+            f"layer {layer}, {axis} {f'{x} ' * (axis == 'token')}{label}{at}<br>"
+            f"{plain(unit)}: {with_interval(value[y, x], low[y, x], high[y, x])}"
+            for x, label in enumerate(labels)
+        ]
+        for y, layer in enumerate(layers)
+    ]
+    # Numbers on both axes, with tick labels: as categories, repeated tokens would merge.
+    columns, rows = list(range(len(labels))), list(range(len(layers)))
+    scale = {"colorscale": DIVERGING, "zmin": -limit, "zmid": 0, "zmax": limit}
+    bar = {"title": {"text": plain(unit), "side": "right"}, "thickness": 14}
+    cells = Heatmap(z=value.tolist(), x=columns, y=rows, hovertext=hover, hoverinfo="text")
+    figure.add_trace(cells.update(showscale=with_scale, colorbar=bar, **scale), **place)
+    if marked.any():
+        y, x = np.nonzero(marked)
+        dot = {"color": "black", "size": 5, "line": {"color": "white", "width": 1}}
+        marks = Scatter(x=x.tolist(), y=y.tolist(), mode="markers", marker=dot, hoverinfo="skip")
+        figure.add_trace(marks.update(showlegend=False), **place)
+
+    step = math.ceil(len(labels) / 16) if dim == "head" else 1
+    common = {"showgrid": False, "zeroline": False, "automargin": True, **place}
+    figure.update_xaxes(
+        title="token (first pair; clean / corrupt)" if axis == "token" else axis,
+        tickvals=columns[::step],
+        ticktext=labels[::step],
+        tickangle={"head": 0, "span": -35, "token": -60}[axis],
+        range=[-0.5, len(labels) - 0.5],
+        **common,
+    )
+    step = math.ceil(len(layers) / 16)
+    figure.update_yaxes(
+        title={"text": layer_title(panel), "standoff": 4},
+        tickvals=rows[::step],
+        ticktext=layers[::step],
+        range=[-0.5, len(layers) - 0.5],
+        **common,
+    )

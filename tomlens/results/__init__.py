@@ -1,0 +1,1 @@
+"""Results, their intervals and tests, and their files. Nothing here needs torch."""

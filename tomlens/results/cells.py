@@ -1,0 +1,53 @@
+"""Cells picked from a sweep."""
+
+from typing import Any, Self
+
+import pandas as pd
+
+from tomlens.results.result import as_text, html_table
+
+
+class Cell(tuple[int | str, ...]):
+    """A cell's index on the swept axes, such as `(layer, head)`, with what was found there.
+
+    `head` and `position` are None where the sweep has no such axis; `at` is the sweep's.
+    """
+
+    site: str
+    at: str
+    layer: int
+    head: int | None
+    position: int | str | None
+    effect: float
+    raw: float
+    # For validate: the scenarios that the cell was chosen on, and how its sweep counted columns.
+    _chosen_on: frozenset[str]
+    _columns: int
+    _linked: bool
+
+    def __new__(cls, index: tuple[int | str, ...], **found: Any) -> Self:
+        cell = super().__new__(cls, index)
+        vars(cell).update(found)
+        return cell
+
+    def __repr__(self) -> str:
+        return f"<{self.site} {label(self.layer, self.head, self.position)}: {self.effect:.3f}>"
+
+
+class Cells(list[Cell]):
+    """A list of cells that shows as a table."""
+
+    def __init__(self, cells: list[Cell], table: pd.DataFrame) -> None:
+        super().__init__(cells)
+        self._table = table
+
+    def to_frame(self) -> pd.DataFrame:
+        return self._table.copy()
+
+    def _repr_html_(self) -> str:
+        return as_text(html_table(self._table))
+
+
+def label(layer: int, head: int | None, position: int | str | None) -> str:
+    name = f"layer {layer}" if head is None else f"{layer}.{head}"
+    return name if position is None else f"{name} at {position}"

@@ -1,0 +1,127 @@
+"""The result of `evaluate`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.plots.bars import interval_bars
+from tomlens.plots.theme import Title
+from tomlens.results.result import Result, right_sides
+from tomlens.results.statistics import Estimate, share
+from tomlens.stories.baselines import mention_margins
+from tomlens.stories.generators import NON_MENTAL
+
+SIDES = ("clean", "corrupt", "both")
+# Guessing gets both sides right this often.
+CHANCE = 0.25
+
+
+class Evaluation(Result):
+    """Accuracy and gap, beside the controls and the baselines."""
+
+    _kind = "evaluation"
+
+    @property
+    def controls(self) -> dict[str, "Evaluation"]:
+        return dict(self._parts)
+
+    @cached_property
+    def baselines(self) -> dict[str, dict[str, Estimate]]:
+        """The accuracy of picking the option that is mentioned first, or last."""
+        found = {}
+        for name, last in (("first mention", False), ("last mention", True)):
+            margins = np.array([mention_margins(pair, last=last) for pair in self.pairs])
+            right = right_sides(self.pairs, margins[:, 0], margins[:, 1])
+            found[name] = {side: share(hits, self._groups) for side, hits in right.items()}
+        return found
+
+    @property
+    def verdict(self) -> str:
+        """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it."""
+        both = self.accuracy["both"]
+        facts = f"both sides right on {both:.0%} of {len(self.pairs)} pairs, gap {self.gap}"
+        failed = _below_half({n: c for n, c in self.controls.items() if n != NON_MENTAL})
+        shortcuts = [f"it fails the controls {failed}"] if failed else []
+        shortcuts += [
+            f"the {name} alone gets {baseline['both'].value:.0%}"
+            for name, baseline in self.baselines.items()
+            if baseline["both"].value >= max(both.value, 0.5)
+        ]
+        if both.value < 0.5:
+            return f"Fails: {'; '.join([facts, *shortcuts])}."
+        if shortcuts:
+            return f"Suspect: {facts}, but {' and '.join(shortcuts)}, so it may use a shortcut."
+        if both.low <= CHANCE or not (self.gap.excludes_zero or self._answers_stay):
+            return f"Unclear: {facts}, which chance could give; use more pairs."
+
+        tested = set(self.controls) - {NON_MENTAL}
+        remarks = ["its controls hold" if tested else "no controls were run to rule out a shortcut"]
+        if weak := _below_half(self._wordings()):
+            remarks.append(f"it fails the wordings {weak}")
+        if weak := _below_half({n: c for n, c in self.controls.items() if n == NON_MENTAL}):
+            remarks.append(f"it fails the non-mental story, {weak}")
+        return f"Passes: {'; '.join([facts, *remarks])}."
+
+    def plot(self) -> Figure:
+        """Accuracy of the task, its wordings, its controls and the baselines, with intervals."""
+        rows = self._rows()
+        names = [name if kind == "task" else f"{kind}: {name}" for kind, name, _, _ in rows]
+        title = Title("Can the model do the task?", self._headline())
+        return _accuracy_bars(names, [accuracy for _, _, accuracy, _ in rows], title)
+
+    @classmethod
+    def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        names = [f"{name} ({len(result.pairs)} pairs)" for name, result in results.items()]
+        title = Title("Accuracy", [str(next(iter(results.values())).record["model"])])
+        return _accuracy_bars(names, [result.accuracy for result in results.values()], title)
+
+    def _wordings(self) -> dict[str, Self]:
+        if not all("wording" in (pair.meta or {}) for pair in self.pairs):
+            return {}
+        parts = {str(wording): part for wording, part in self.by("wording").items()}
+        return parts if len(parts) > 1 else {}
+
+    def _rows(self) -> list[tuple[str, str, dict[str, Estimate], Self | None]]:
+        results = {"task": {"all": self}, "wording": self._wordings(), "control": self._parts}
+        rows: list[tuple[str, str, dict[str, Estimate], Self | None]] = [
+            (kind, name, result.accuracy, result)
+            for kind, named in results.items()
+            for name, result in named.items()
+        ]
+        return rows + [("baseline", name, found, None) for name, found in self.baselines.items()]
+
+    def _table(self) -> pd.DataFrame:
+        table = []
+        for kind, name, accuracy, result in self._rows():
+            row: dict[str, Any] = {"kind": kind, "name": name, "pairs": len((result or self).pairs)}
+            row |= {side: accuracy[side].value for side in SIDES}
+            row |= {"both_low": accuracy["both"].low, "both_high": accuracy["both"].high}
+            if result is not None:
+                row |= dict(zip(("gap", "gap_low", "gap_high"), result.gap, strict=True))
+            table.append(row)
+        return pd.DataFrame(table)
+
+    def _pair_table(self) -> pd.DataFrame:
+        tables = [part._pair_table().assign(control=name) for name, part in self._parts.items()]
+        return pd.concat([super()._pair_table().assign(control=""), *tables], ignore_index=True)
+
+    def _doubts(self) -> list[str]:
+        """None beyond the verdict."""
+        return []
+
+    def _headline(self) -> list[str]:
+        return [str(self.record["model"]), self.verdict]
+
+
+def _below_half(results: Mapping[str, Result]) -> str:
+    both = {name: result.accuracy["both"].value for name, result in results.items()}
+    return ", ".join(f"{name} ({value:.0%})" for name, value in both.items() if value < 0.5)
+
+
+def _accuracy_bars(names: list[str], rows: list[dict[str, Estimate]], title: Title) -> Figure:
+    series = {f"{side} right": pd.DataFrame([row[side] for row in rows]) for side in SIDES}
+    return interval_bars(names, series, title, "", "share of pairs").update_yaxes(range=[0, 1.02])

@@ -1,0 +1,239 @@
+"""Effects over a grid of cells: intervals, the family-wise test, rankings and figures."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from plotly.graph_objects import Figure
+
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.plots.bars import interval_bars
+from tomlens.plots.heatmaps import heatmaps
+from tomlens.plots.lines import layer_lines
+from tomlens.plots.theme import Title
+from tomlens.results import statistics
+from tomlens.results.cells import Cell, Cells, label
+from tomlens.results.result import Result
+from tomlens.results.statistics import Ratio
+from tomlens.stories.pair import scenarios
+
+# Below this, a difference between two float32 scores is rounding.
+FLOAT32_NOISE = 1e-5
+
+
+class Stability(NamedTuple):
+    """The mean share of their top k cells that two halves agree on, and what chance gives."""
+
+    overlap: float
+    chance: float
+    k: int
+
+
+class Grid(Result):
+    """What a sweep and a difference of sweeps have in common."""
+
+    @abstractmethod
+    def _ratios(self, shares: bool) -> list[Ratio]:
+        """The terms that sum to `effect`, or without `shares` to `raw`."""
+
+    @property
+    @abstractmethod
+    def _layout(self) -> xr.DataArray:
+        """Any array over the cells, for its labels."""
+
+    @abstractmethod
+    def _name(self) -> str: ...
+
+    @abstractmethod
+    def _test_terms(self) -> np.ndarray:
+        """What each group adds to each cell; its sign is arbitrary where there is no effect."""
+
+    @cached_property
+    def raw(self) -> xr.DataArray:
+        """The mean change of the metric: patched − corrupt when denoising, else clean − patched."""
+        return self._over_cells("raw", statistics.point(self._ratios(shares=False)))
+
+    @cached_property
+    def effect(self) -> xr.DataArray:
+        """`raw` as a share of the mean gap: 1 is the whole difference between the prompts."""
+        return self._over_cells("effect", statistics.point(self._ratios(shares=True)))
+
+    @cached_property
+    def interval(self) -> xr.DataArray:
+        """The 95% bootstrap interval of `effect` over groups, along `bound`: "low", "high"."""
+        return self._bounds("interval", shares=True)
+
+    @cached_property
+    def raw_interval(self) -> xr.DataArray:
+        return self._bounds("raw_interval", shares=False)
+
+    @cached_property
+    def p_value(self) -> xr.DataArray:
+        """Sign-flip p-values, corrected for all cells of this grid."""
+        return self._over_cells("p_value", statistics.familywise_p(self._test_terms(), self._seed))
+
+    @cached_property
+    def significant(self) -> xr.DataArray:
+        """The cells that survive the family-wise test at 5%, and are more than rounding."""
+        noise = self.record["rounding_noise"] or FLOAT32_NOISE
+        return ((self.p_value <= statistics.ALPHA) & (abs(self.raw) > noise)).rename("significant")
+
+    def top(self, k: int = 10) -> Cells:
+        """The k cells of largest signed effect."""
+        table = self._table().iloc[self._ranking(k)].reset_index(drop=True)
+        arguments, dims = self.record["arguments"], list(self._layout.dims)
+        shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
+        shared["_chosen_on"] = frozenset().union(*map(scenarios, self.pairs))
+        shared["_columns"] = self._layout.sizes.get("position", 1)
+        shared["_linked"] = arguments["ablation"] is None
+        rows: list[Any] = table[[*dims, "effect", "raw"]].to_dict("records")
+        cells = [Cell(tuple(row[dim] for dim in dims), **(shared | row)) for row in rows]
+        return Cells(cells, table)
+
+    def stability(self, k: int = 10) -> Stability:
+        """Whether random halves of the groups find the same top k cells."""
+        self._ranking(k)
+        ratios = self._ratios(self._shares_mean_something)
+        if (groups := len(ratios[0].denominator)) < 2:
+            raise TomlensError("A split-half check needs at least 2 groups. Add pairs.")
+        overlaps = statistics.split_halves(
+            partial(statistics.weighted, ratios), groups, k, self._seed
+        )
+        return Stability(float(overlaps.mean()), k / self._layout.size, k)
+
+    def plot(
+        self, kind: str | None = None, *, k: int | None = None, control: "Grid | None" = None
+    ) -> Figure:
+        """A plotly figure. It shows `raw` where the gap's interval includes zero.
+
+        Args:
+            kind: "heatmap", the default where heads or positions were swept; "layers", a line
+                with its band; or "top", the top `k` cells (10) as bars, beside `control`.
+        """
+        has_bars = k is not None or control is not None
+        kind = kind or ("top" if has_bars else "heatmap" if self._layout.ndim > 1 else "layers")
+        check_choice("kind of plot", kind, ("heatmap", "layers", "top"))
+        if kind == "top":
+            return self._plot_top(min(10, self._layout.size) if k is None else k, control)
+        if has_bars:
+            raise TomlensError("k and control belong to plot('top').")
+        shares = self._shares_mean_something
+        if kind == "layers":
+            return layer_lines(self._panel(shares), self._title(), self._unit(shares))
+        return heatmaps({"": self._panel(shares)}, self._title(), self._unit(shares))
+
+    def _plot_top(self, k: int, control: "Grid | None") -> Figure:
+        grids, title = {"stories": self}, self._title()
+        if control is not None:
+            self._check_same_cells(control)
+            name = (control.pairs[0].meta or {}).get("control")
+            grids[f"control: {name}" if name else "control"] = control
+            title.lines.append(f"Control: {control._behaviour()}")
+        shares = all(grid._shares_mean_something for grid in grids.values())
+        names = [label(cell.layer, cell.head, cell.position) for cell in self.top(k)]
+        series = {
+            name: grid._panel(shares).to_dataframe(grid._layout.dims).iloc[self._ranking(k)]
+            for name, grid in grids.items()
+        }
+        axis = "layer.head" if "head" in self._layout.dims else "cell"
+        return interval_bars(names, series, title, axis, self._unit(shares))
+
+    @classmethod
+    def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        first = next(iter(results.values()))
+        shares = all(grid._shares_mean_something for grid in results.values())
+        title, names = first._title(), list(results)
+        if len({(grid.record["model"], grid._behaviour()) for grid in results.values()}) > 1:
+            models = dict.fromkeys(str(grid.record["model"]) for grid in results.values())
+            title.lines[0] = ", ".join(models)
+            names = [
+                f"{name}\n{len(grid.pairs)} pairs, both right {grid.accuracy['both'].value:.0%}"
+                for name, grid in results.items()
+            ]
+        title.heading = " | ".join(dict.fromkeys(grid._name() for grid in results.values()))
+        title.lines[1:] = dict.fromkeys(c for grid in results.values() for c in grid._cautions())
+        panels = [grid._panel(shares) for grid in results.values()]
+        return heatmaps(dict(zip(names, panels, strict=True)), title, first._unit(shares))
+
+    def _check_same_cells(self, other: "Grid") -> None:
+        if not isinstance(other, Grid):
+            raise TomlensError(f"The control must be a sweep, not a {type(other).__name__}.")
+        ours, theirs = self._settings(), other._settings()
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise TomlensError(
+                    f"The sweeps differ in {name}: {ours.get(name)!r} against "
+                    f"{theirs.get(name)!r}. Run both with the same arguments, at 'last' or at "
+                    "spans that both have."
+                )
+
+    def _settings(self) -> dict[str, Any]:
+        """What two sweeps must agree on for their cells to correspond."""
+        arguments = self.record["arguments"]
+        settings = {name: arguments[name] for name in ("site", "at", "direction", "ablation")}
+        axes = {str(dim): self._layout[dim].values.tolist() for dim in self._layout.dims}
+        return settings | {"metric": self.record["metric"]} | axes
+
+    def _ranking(self, k: int) -> np.ndarray:
+        check_count("k", k)
+        if k > self._layout.size:
+            raise TomlensError(f"k is {k}, but the sweep has {self._layout.size} cells. Lower k.")
+        values = self.effect if np.isfinite(self.effect).all() else self.raw
+        return np.argsort(-values.values.ravel(), kind="stable")[:k]
+
+    def _over_cells(self, name: str, values: np.ndarray) -> xr.DataArray:
+        return self._layout.copy(data=values.reshape(self._layout.shape)).rename(name)
+
+    def _bounds(self, name: str, shares: bool) -> xr.DataArray:
+        bounds = statistics.bootstrap(self._ratios(shares), self._seed)
+        both = xr.concat([self._over_cells(name, bound) for bound in bounds.T], dim="bound")
+        return both.assign_coords(bound=["low", "high"]).transpose(..., "bound")
+
+    def _panel(self, shares: bool) -> xr.Dataset:
+        value, bounds = (self.effect, self.interval) if shares else (self.raw, self.raw_interval)
+        low, high = (bounds.sel(bound=bound, drop=True) for bound in ("low", "high"))
+        panel = {"value": value, "low": low, "high": high, "significant": self.significant}
+        return xr.Dataset(panel, attrs={"at": self.record["arguments"]["at"]})
+
+    def _table(self) -> pd.DataFrame:
+        shares = self._panel(True).rename(value="effect")
+        raw = self._panel(False).rename(value="raw", low="raw_low", high="raw_high")
+        columns = {**shares.drop_vars("significant"), **raw, "p_value": self.p_value}
+        labels = [name for name in self._layout.coords if name not in self._layout.dims]
+        frame = xr.Dataset(columns).to_dataframe(self._layout.dims)
+        return frame[[*labels, *columns]].reset_index()
+
+    def _shown(self) -> pd.DataFrame:
+        top = self.top(min(5, self._layout.size)).to_frame()
+        hidden = ["raw_low", "raw_high"] if self._shares_mean_something else ["low", "high"]
+        return top.drop(columns=hidden)
+
+    def _unit(self, shares: bool) -> str:
+        return "share of the gap" if shares else f"raw change in {self.record['metric']}"
+
+    def _headline(self) -> list[str]:
+        return [f"{self._name()} ({self.engine} engine)", self._title().lines[0]]
+
+    def _title(self) -> Title:
+        return Title(
+            self._name(), [f"{self.record['model']}: {self._behaviour()}", *self._cautions()]
+        )
+
+
+def plot_sweeps(sweeps: Iterable[Grid] | Mapping[str, Grid]) -> Figure:
+    """Heatmaps side by side on one colour scale, named by site or by the keys of a dict."""
+    listed = list(sweeps.values() if isinstance(sweeps, Mapping) else sweeps)
+    if not listed or not all(isinstance(sweep, Grid) for sweep in listed):
+        raise TomlensError("plot_sweeps takes a list or a dict of results of tomlens.patch.")
+    if len({sweep.record["metric"] for sweep in listed}) > 1:
+        raise TomlensError("The sweeps have different metrics, so no one scale fits them.")
+    names = [sweep.record["arguments"]["site"] for sweep in listed]
+    if isinstance(sweeps, Mapping):
+        names = list(map(str, sweeps))
+    if len(set(names)) < len(names):
+        names = [f"{number}: {name}" for number, name in enumerate(names, start=1)]
+    return Grid._plot_together(dict(zip(names, listed, strict=True)))

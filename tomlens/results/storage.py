@@ -1,0 +1,113 @@
+"""Result files: safetensors, with the description as JSON in one more tensor. Never pickle."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from tomlens.errors import TomlensError
+
+FORMAT_VERSION = 1
+_DESCRIPTION = "description"
+Arrays = dict[str, np.ndarray]
+FilePath = str | os.PathLike[str]
+
+
+def write_atomically(path: FilePath, content: bytes) -> Path:
+    """Whatever interrupts it, the path holds the old file or the whole new one."""
+    target = Path(path).expanduser()
+    partial = target.parent / f".{uuid.uuid4().hex}.part"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    return target
+
+
+def write(path: FilePath, description: dict[str, Any], arrays: Arrays) -> Path:
+    tensors = arrays | {_DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8)}
+    metadata = {"tomlens_format": str(FORMAT_VERSION), "sha256": _checksum(tensors)}
+    return write_atomically(path, save(tensors, metadata))
+
+
+def read(path: FilePath) -> tuple[dict[str, Any], Arrays]:
+    source = Path(path).expanduser()
+    if not source.is_file():
+        raise TomlensError(f"There is no file {str(path)!r}. Give the path of a saved result.")
+    try:
+        with safe_open(source, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            version = int(metadata["tomlens_format"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        raise damaged(path) from None
+    if version > FORMAT_VERSION:
+        raise TomlensError(
+            f"{str(path)!r} has format version {version}, and this tomlens reads up to "
+            f"{FORMAT_VERSION}. Upgrade tomlens."
+        )
+    if metadata.get("sha256") != _checksum(tensors):
+        raise damaged(path)
+    return json.loads(tensors.pop(_DESCRIPTION).tobytes()), tensors
+
+
+def damaged(path: FilePath) -> TomlensError:
+    return TomlensError(
+        f"{str(path)!r} is damaged, or is not a tomlens result. Copy it again from its source, "
+        "or repeat the run."
+    )
+
+
+def _checksum(tensors: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(tensors.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def pack(data: xr.Dataset, arrays: Arrays) -> dict[str, Any]:
+    """Describe a dataset: its labels as JSON, its numbers as new entries of `arrays`."""
+    variables = {}
+    for name, variable in data.data_vars.items():
+        key = f"{len(arrays)}.{name}"
+        arrays[key] = np.ascontiguousarray(variable.values)
+        variables[name] = {"dims": variable.dims, "tensor": key}
+    coords = {
+        name: {"dims": coord.dims, "values": coord.values.tolist(), "attrs": coord.attrs}
+        for name, coord in data.coords.items()
+    }
+    return {"variables": variables, "coords": coords}
+
+
+def unpack(packed: dict[str, Any], arrays: Arrays) -> xr.Dataset:
+    return xr.Dataset(
+        {name: (v["dims"], arrays[v["tensor"]]) for name, v in packed["variables"].items()},
+        {name: (c["dims"], c["values"], c["attrs"]) for name, c in packed["coords"].items()},
+    )
+
+
+def write_csv(path: FilePath, frame: pd.DataFrame) -> Path:
+    def as_text(value: Any) -> Any:
+        """A spreadsheet would run text that begins like a formula."""
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    safe = frame.rename(columns=as_text)
+    for column in safe.select_dtypes(exclude=["number", "bool"]):
+        safe[column] = safe[column].map(as_text)
+    # Without the mark, Excel reads UTF-8 as the local code page.
+    return write_atomically(path, safe.to_csv(index=False).encode("utf-8-sig"))

@@ -1,0 +1,142 @@
+"""The result of `patch`, and the difference of two."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tomlens.errors import TomlensError, warn
+from tomlens.results import statistics
+from tomlens.results.grid import Grid
+from tomlens.results.statistics import Ratio, group_sums
+
+_PLACES = {"each": "by token", "spans": "by span", "last": "at the last token"}
+_PLACES["all"] = "at all tokens"
+
+
+class Sweep(Grid):
+    """The patched metric of every pair in every cell. Made by `tomlens.patch`."""
+
+    _kind = "sweep"
+
+    @property
+    def scores(self) -> xr.DataArray:
+        """The patched metric over `pair`, `layer`, then `head` and `position` where swept."""
+        return self._data["scores"]
+
+    @cached_property
+    def ceiling(self) -> xr.DataArray | None:
+        """By layer, the effect of patching the residual stream at every token that has a partner.
+
+        None where no swept token lacks one.
+        """
+        if "ceiling" not in self._data:
+            return None
+        return (self._change(self._data["ceiling"]).mean("pair") / self.gap.value).rename("ceiling")
+
+    def __sub__(self, control: "Sweep") -> "Difference":
+        """The paired difference, with pairs matched by group."""
+        if not isinstance(control, Sweep):
+            return NotImplemented
+        self._check_same_cells(control)
+        shared = np.intersect1d(self._groups, control._groups)
+        if not len(shared):
+            raise TomlensError(
+                "The sweeps share no group, so their pairs cannot be matched. Give each control "
+                "the group of its pair, as tomlens.stories.control does."
+            )
+        left, right = (s._take(np.isin(s._groups, shared), None) for s in (self, control))
+        record: dict[str, Any] = left.record | {"notes": []}
+        if unmatched := len(np.setxor1d(self._groups, control._groups)):
+            record["notes"] = [f"{unmatched} groups are in only one sweep, and are left out."]
+            warn(record["notes"][0])
+        noises = [sweep.record["rounding_noise"] for sweep in (self, control)]
+        record["rounding_noise"] = max((n for n in noises if n is not None), default=None)
+        data = left._data[["clean", "corrupt", "clean_margin", "corrupt_margin"]]
+        return Difference(data, left.pairs, record, {"sweep": left, "control": right})  # type: ignore[dict-item]
+
+    def _change(self, scores: xr.DataArray) -> xr.DataArray:
+        scores = scores.astype(float)
+        is_denoising = self.record["arguments"]["direction"] == "denoise"
+        return scores - self.corrupt if is_denoising else -scores + self.clean
+
+    def _ratios(self, shares: bool) -> list[Ratio]:
+        changes = self._change(self.scores).values.reshape(len(self.pairs), -1)
+        denominator = self._gaps if shares else np.ones(len(self.pairs))
+        return [Ratio(group_sums(changes, self._groups), group_sums(denominator, self._groups))]
+
+    def _test_terms(self) -> np.ndarray:
+        return self._ratios(shares=False)[0].numerator
+
+    @cached_property
+    def _layout(self) -> xr.DataArray:
+        return self.scores.isel(pair=0, drop=True)
+
+    def _name(self) -> str:
+        arguments = self.record["arguments"]
+        place = _PLACES.get(arguments["at"], f"at span {arguments['at']!r}")
+        ablation = arguments["ablation"]
+        action = f"{ablation} ablation" if ablation else f"{arguments['direction'][:-1]}ing"
+        return f"{arguments['site']} {place}, {action}"
+
+    def _doubts(self) -> list[str]:
+        doubts = super()._doubts()
+        if self.ceiling is not None:
+            first, last = self.ceiling[0], self.ceiling[-1]
+            doubts.append(
+                "Prompts differ in length, so some tokens are left unpatched. Patching all aligned "
+                f"tokens gives a ceiling of {first.item():.2f} in layer {first['layer'].item()} "
+                f"and {last.item():.2f} in layer {last['layer'].item()}; see show_alignment."
+            )
+        return doubts
+
+
+class Difference(Grid):
+    """`sweep - control`. Each side's effect is a share of its own gap."""
+
+    _kind = "difference"
+
+    @property
+    def sweep(self) -> Sweep:
+        return self._parts["sweep"]
+
+    @property
+    def control(self) -> Sweep:
+        return self._parts["control"]
+
+    def _ratios(self, shares: bool) -> list[Ratio]:
+        ((top, bottom),) = self.control._ratios(shares)
+        return [*self.sweep._ratios(shares), Ratio(-top, bottom)]
+
+    def _test_terms(self) -> np.ndarray:
+        return statistics.contributions(self._ratios(self._shares_mean_something))
+
+    @property
+    def _shares_mean_something(self) -> bool:
+        return self.sweep._shares_mean_something and self.control._shares_mean_something
+
+    @property
+    def _layout(self) -> xr.DataArray:
+        return self.sweep._layout
+
+    def _where(self, key: str, value: object) -> "Difference":
+        parts = super()._where(key, value)._parts
+        if "control" not in parts:
+            raise TomlensError(f"The control has no pairs whose {key} is {value!r}.")
+        return parts["sweep"] - parts["control"]
+
+    def _name(self) -> str:
+        name = (self.control.pairs[0].meta or {}).get("control", "control")
+        return f"{self.sweep._name()}, minus {name}"
+
+    def _behaviour(self) -> str:
+        return f"{self.sweep._behaviour()}; control: {self.control._behaviour()}"
+
+    def _doubts(self) -> list[str]:
+        return [*self.sweep._cautions(), *(f"Control: {c}" for c in self.control._cautions())]
+
+    def _pair_table(self) -> pd.DataFrame:
+        tables = [part._pair_table().assign(part=name) for name, part in self._parts.items()]
+        return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,116 @@
+"""The result of `validate`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from tomlens.plots.bars import interval_bars
+from tomlens.plots.theme import Title
+from tomlens.results.result import Result, right_sides
+from tomlens.results.statistics import ALPHA, Estimate, ratio_estimate
+
+
+class Validation(Result):
+    """Chosen heads edited together on both prompts, beside random sets of heads.
+
+    When patching, an effect is the mean of denoising and noising, as a share of the gap. When
+    ablating, it is the share of the gap that is lost. It is raw where shares mean nothing.
+    """
+
+    _kind = "validation"
+
+    @cached_property
+    def effect(self) -> Estimate:
+        """The effect of the chosen heads."""
+        return self._estimate(self._changes[:, 0])
+
+    @cached_property
+    def advantage(self) -> Estimate:
+        """How far that effect exceeds the mean of the random sets, pair by pair."""
+        return self._estimate(self._changes[:, 0] - self._changes[:, 1:].mean(1))
+
+    @cached_property
+    def p_value(self) -> float:
+        """The share of all sets, the chosen one included, whose effect is as large as its."""
+        effects = self._changes.sum(0) / self._scale.sum()
+        return float((effects >= effects[0]).mean())
+
+    @property
+    def verdict(self) -> str:
+        sets = self._changes.shape[1]
+        facts = (
+            f"effect {self.effect} ({self._unit}), {self.advantage} above the mean of "
+            f"{sets - 1} random sets, p = {self.p_value:.3f}"
+        )
+        if self.advantage.low > 0 and self.p_value <= ALPHA:
+            return f"The heads matter more than random ones: {facts}."
+        if self.advantage.low > 0 and 1 / sets > ALPHA:
+            return f"Too few random sets to tell; use n_random=20: {facts}."
+        return f"The heads are not shown to matter more than random ones: {facts}."
+
+    def plot(self) -> Figure:
+        """The effect of the chosen heads and of each random set."""
+        table = self._table()[1:].rename(columns={"effect": "value"})
+        is_chosen = table["set"] == "chosen"
+        series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
+        title = Title("Do the heads matter on new stories?", self._headline())
+        figure = interval_bars(list(table["set"]), series, title, "", self._unit)
+        return figure.update_layout(barmode="overlay")
+
+    @classmethod
+    def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        series = {
+            "effect": pd.DataFrame([result.effect for result in results.values()]),
+            "above random sets": pd.DataFrame([result.advantage for result in results.values()]),
+        }
+        names = [f"{name} ({result._unit})" for name, result in results.items()]
+        title = Title("Chosen heads", [str(next(iter(results.values())).record["model"])])
+        return interval_bars(names, series, title, "", "effect")
+
+    @cached_property
+    def _changes(self) -> Float[np.ndarray, "pair set"]:
+        edited = (
+            self._data["edited_clean"].values.astype(float) - self._data["edited_corrupt"].values
+        )
+        lost = self._gaps[:, None] - edited
+        return lost if self.record["arguments"]["ablation"] else lost / 2
+
+    @property
+    def _scale(self) -> Float[np.ndarray, " pair"]:
+        return self._gaps if self._shares_mean_something else np.ones(len(self.pairs))
+
+    @property
+    def _unit(self) -> str:
+        return "share of the gap" if self._shares_mean_something else f"raw {self.record['metric']}"
+
+    def _estimate(self, changes: Float[np.ndarray, " pair"]) -> Estimate:
+        return ratio_estimate(changes, self._scale, self._groups, self._seed)
+
+    def _table(self) -> pd.DataFrame:
+        margins = (self._data[f"edited_{side}_margin"].values for side in ("clean", "corrupt"))
+        right = right_sides(self.pairs, *margins)
+        unedited = {"set": "unedited", "heads": "", "effect": 0.0, "low": 0.0, "high": 0.0}
+        rows = [unedited | {side: found.value for side, found in self.accuracy.items()}]
+        for index, name in enumerate(self._data["set"].values.tolist()):
+            effect, low, high = self._estimate(self._changes[:, index])
+            row = {"set": name, "heads": self._data["heads"].values[index].item()}
+            row |= {"effect": effect, "low": low, "high": high}
+            rows.append(row | {side: hits[:, index].mean() for side, hits in right.items()})
+        return pd.DataFrame(rows)
+
+    def _shown(self) -> pd.DataFrame:
+        table = self._table()
+        _, low, high = self._estimate(self._changes[:, 1:].mean(1))
+        random = table[2:].mean(numeric_only=True).to_dict()
+        random |= {"set": "random, mean", "heads": "", "low": low, "high": high}
+        return pd.concat([table[:2], pd.DataFrame([random])], ignore_index=True)
+
+    def _headline(self) -> list[str]:
+        ablation = self.record["arguments"]["ablation"]
+        action = f"{ablation} ablation" if ablation else "patched both ways"
+        return [f"{self.record['model']}: {self._behaviour()}; {action}", self.verdict]

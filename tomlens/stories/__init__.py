@@ -1,0 +1,23 @@
+"""Belief stories as pairs of prompts. Text only: nothing here needs a model."""
+
+from tomlens.stories.generators import (
+    belief_vs_reality,
+    control,
+    false_belief,
+    second_order,
+    unexpected_contents,
+    whose_belief,
+)
+from tomlens.stories.pair import Pair
+from tomlens.stories.templates import from_template
+
+__all__ = [
+    "Pair",
+    "belief_vs_reality",
+    "control",
+    "false_belief",
+    "from_template",
+    "second_order",
+    "unexpected_contents",
+    "whose_belief",
+]

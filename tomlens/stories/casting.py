@@ -1,0 +1,46 @@
+"""Fill the slots of a template from word lists, evenly and without repeats."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+
+from tomlens.errors import TomlensError, check_count
+
+Cast = dict[str, str]
+# The slots that draw from one list, and the list. Such slots never hold the same word.
+Pools = Mapping[tuple[str, ...], Sequence[str]]
+
+
+def count_casts(pools: Pools) -> int:
+    return math.prod(math.perm(len(words), len(slots)) for slots, words in pools.items())
+
+
+def draw_casts(pools: Pools, n: int, seed: int) -> list[Cast]:
+    check_count("n", n)
+    check_count("seed", seed, least=0)
+    if n > count_casts(pools):
+        raise TomlensError(
+            f"n is {n}, but the word lists make only {count_casts(pools)} different stories. "
+            "Lower n, or add words."
+        )
+    rng = random.Random(int(seed))
+    streams = [_deal(slots, words, rng) for slots, words in pools.items()]
+    casts: dict[tuple[str, ...], Cast] = {}
+    while len(casts) < n:
+        cast = {slot: word for stream in streams for slot, word in next(stream).items()}
+        casts.setdefault(tuple(cast.values()), cast)
+    return list(casts.values())
+
+
+def _deal(slots: Sequence[str], words: Sequence[str], rng: random.Random) -> Iterator[Cast]:
+    """In each round, every word takes every slot once."""
+    while True:
+        deck = rng.sample(list(words), len(words))
+        shifts = dict(zip(slots, rng.sample(range(len(deck)), len(slots)), strict=True))
+        for turn in range(len(deck)):
+            yield {slot: deck[(turn + shift) % len(deck)] for slot, shift in shifts.items()}
+
+
+def name_group(cast: Cast) -> str:
+    """By content, so that one scenario is one group whichever seed or wording made it."""
+    return "-".join(cast.values())

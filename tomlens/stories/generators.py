@@ -1,0 +1,192 @@
+"""The built-in belief tasks, each pair with its controls."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.stories import wordings
+from tomlens.stories.beats import NEW, OLD, Telling, tell
+from tomlens.stories.casting import Cast, draw_casts, name_group
+from tomlens.stories.pair import Pair, check_pairs, name_pair
+from tomlens.stories.wordings import Wording
+
+ORDERS = ("plain", "swapped")
+# The control that is a task of its own, for comparison, and not a test for shortcuts.
+NON_MENTAL = "photograph"
+Scripts = tuple[str, str]  # clean, corrupt
+
+
+@dataclass(frozen=True)
+class _Setting:
+    words: Mapping[str, Sequence[str]]
+    wordings: Mapping[str, Wording]
+    photograph: Wording
+
+
+_TRANSFER = _Setting(wordings.TRANSFER_WORDS, wordings.TRANSFER, wordings.TRANSFER_PHOTOGRAPH)
+_CONTENTS = _Setting(wordings.CONTENTS_WORDS, wordings.CONTENTS, wordings.CONTENTS_PHOTOGRAPH)
+_AWAY, _THERE = "put leave move unseen", "put stay move seen"
+_REALITY = (f"{_AWAY} ask_reality", f"{_THERE} ask_reality")
+_OUTDATED = "photo move no_photo_after"
+
+
+def false_belief(
+    n: int = 32, seed: int = 0, *, wording: str | None = None, order: str | None = None
+) -> list[Pair]:
+    """A thing is moved while the protagonist is away (clean) or watching (corrupt).
+
+    Args:
+        wording: "sees", "kitchen", "past" or "knows"; by default all, in turn.
+        order: "plain" mentions the old place first and the new one last, "swapped" the reverse;
+            by default both, in turn. One wording in one order gives token-aligned pairs.
+    """
+    scripts = {
+        "": (f"{_AWAY} ask", f"{_THERE} ask"),
+        "saw": ("put stay move seen_with_cue ask", f"{_THERE} ask"),
+        "no_cue": ("put leave move ask", "put stay move ask"),
+        "reality": _REALITY,
+        NON_MENTAL: (f"put {_OUTDATED} ask_photo", "put no_photo move photo_after ask_photo"),
+    }
+    return _generate("false_belief", _TRANSFER, scripts, n, seed, wording, order)
+
+
+def unexpected_contents(
+    n: int = 32, seed: int = 0, *, wording: str | None = None, order: str | None = None
+) -> list[Pair]:
+    """A container is mislabelled; the protagonist leaves it shut (clean) or looks in (corrupt).
+
+    The wordings are "label", "prank" and "shop". Arguments are those of `false_belief`.
+    """
+    scripts = {
+        "": ("mislabel find shut ask", "mislabel find look ask"),
+        "saw": ("mislabel find look_with_cue ask", "mislabel find look ask"),
+        "no_cue": ("mislabel find shut_no_cue ask", "mislabel find look_no_cue ask"),
+        "reality": ("mislabel find shut ask_reality", "mislabel find look ask_reality"),
+        NON_MENTAL: ("refill camera photo_early ask_photo", "refill camera photo_late ask_photo"),
+    }
+    return _generate("unexpected_contents", _CONTENTS, scripts, n, seed, wording, order)
+
+
+def belief_vs_reality(
+    n: int = 32, seed: int = 0, *, wording: str | None = None, order: str | None = None
+) -> list[Pair]:
+    """One story, asked what the protagonist still thinks (clean) or what is true (corrupt).
+
+    The word "still" gives the answer away; the controls "saw" and "no_cue" show whether a model
+    leans on it. Arguments are those of `false_belief`.
+    """
+    scripts = {
+        "": (f"{_AWAY} ask_still", f"{_AWAY} ask_reality"),
+        "saw": (f"{_THERE} ask_still", f"{_THERE} ask_reality"),
+        "no_cue": (f"{_AWAY} ask", f"{_AWAY} ask_reality"),
+        "reality": _REALITY,
+        NON_MENTAL: (f"put {_OUTDATED} ask_photo_still", f"put {_OUTDATED} ask_reality"),
+    }
+    return _generate("belief_vs_reality", _TRANSFER, scripts, n, seed, wording, order)
+
+
+def whose_belief(
+    n: int = 32, seed: int = 0, *, wording: str | None = None, order: str | None = None
+) -> list[Pair]:
+    """One story, asked about the agent who missed the move (clean) or who made it (corrupt).
+
+    Arguments are those of `false_belief`.
+    """
+    photos = "put old_photo move new_photo"
+    scripts = {
+        "": (f"{_AWAY} ask", f"{_AWAY} ask_other"),
+        "saw": (f"{_THERE} ask", f"{_THERE} ask_other"),
+        "no_cue": ("put leave move ask", "put leave move ask_other"),
+        "reality": _REALITY,
+        NON_MENTAL: (f"{photos} ask_old_photo", f"{photos} ask_new_photo"),
+    }
+    return _generate("whose_belief", _TRANSFER, scripts, n, seed, wording, order)
+
+
+def second_order(
+    n: int = 32, seed: int = 0, *, wording: str | None = None, order: str | None = None
+) -> list[Pair]:
+    """What the mover thinks the protagonist believes.
+
+    The protagonist learns of the move on both sides: without the mover knowing (clean), or with
+    (corrupt). Arguments are those of `false_belief`.
+    """
+    start = "put_together leave move"
+    scripts = {
+        "": (f"{start} peek ask_nested", f"{start} peek_noticed ask_nested"),
+        "saw": (f"{start} peek_noticed_with_cue ask_nested", f"{start} peek_noticed ask_nested"),
+        "no_cue": (f"{start} peek_no_cue ask_nested", f"{start} peek_noticed_no_cue ask_nested"),
+        "reality": (f"{start} peek ask_reality", f"{start} peek_noticed ask_reality"),
+        NON_MENTAL: (
+            f"put_together {_OUTDATED} ask_photo",
+            "put_together no_photo move photo_after ask_photo",
+        ),
+    }
+    return _generate("second_order", _TRANSFER, scripts, n, seed, wording, order)
+
+
+def control(pairs: Iterable[Pair], name: str) -> list[Pair]:
+    """The control of that name of each pair, such as "photograph", as pairs to patch."""
+    found = []
+    for index, pair in enumerate(check_pairs(pairs)):
+        controls = pair.controls or {}
+        if name not in controls:
+            raise TomlensError(
+                f"There is no control {name!r} for {name_pair(index, pair)}. "
+                f"Its controls are: {', '.join(map(repr, controls)) or 'none'}."
+            )
+        found.append(controls[name])
+    return found
+
+
+def _generate(
+    task: str,
+    setting: _Setting,
+    scripts: Mapping[str, Scripts],
+    n: int,
+    seed: int,
+    wording: str | None,
+    order: str | None,
+) -> list[Pair]:
+    """`scripts` holds the task itself under "", and its controls under their names."""
+    names = list(setting.wordings)
+    check_choice("wording", wording, [*names, None])
+    check_choice("order", order, [*ORDERS, None])
+    chosen, orders = [wording] if wording else names, [order] if order else ORDERS
+    pools = {
+        ("name1", "name2"): setting.words["name"],
+        ("thing",): setting.words["thing"],
+        (OLD, NEW): setting.words["state"],
+    }
+
+    def render(cast: Cast, name: str, order: str) -> Pair:
+        def told(script: str, name: str = name) -> Telling:
+            return tell(script, setting.wordings[name] | setting.photograph, order != "plain", cast)
+
+        meta = {"task": task, "wording": name, "order": order}
+        sides = {label: (told(clean), told(corrupt)) for label, (clean, corrupt) in scripts.items()}
+        another = names[(names.index(name) + 1) % len(names)]
+        sides["paraphrase"] = sides[""][0], told(scripts[""][0], another)
+        main = _pair(*sides.pop(""), cast, meta)
+        controls = {
+            label: _pair(*two, cast, meta | {"control": label}) for label, two in sides.items()
+        }
+        return replace(main, controls=controls)
+
+    return [
+        render(cast, chosen[index // len(orders) % len(chosen)], orders[index % len(orders)])
+        for index, cast in enumerate(draw_casts(pools, n, seed))
+    ]
+
+
+def _pair(clean: Telling, corrupt: Telling, cast: Cast, meta: dict[str, str]) -> Pair:
+    return Pair(
+        clean.text,
+        corrupt.text,
+        answer=clean.answer,
+        foil=cast[NEW] if clean.answer == cast[OLD] else cast[OLD],
+        spans={name: (clean.spans[name], corrupt.spans[name]) for name in clean.spans},
+        group=name_group(cast),
+        meta=meta,
+        same_answer=clean.answer == corrupt.answer,
+    )

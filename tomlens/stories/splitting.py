@@ -1,0 +1,39 @@
+"""Held-out pairs that share no scenario with the rest."""
+
+import random
+from collections.abc import Hashable, Iterable, Sequence
+
+from tomlens.errors import TomlensError, check_count, warn
+from tomlens.stories.pair import Pair, check_pairs, group_labels, meta_values
+
+
+def split(
+    pairs: Iterable[Pair], test_size: float = 0.5, *, by: str = "group", seed: int = 0
+) -> tuple[list[Pair], list[Pair]]:
+    """Split pairs into `(train, test)`, keeping each group on one side.
+
+    Args:
+        test_size: The share of groups, or of the values of `by`, that is held out.
+        by: "group", or a key of `meta` such as "wording", to hold out whole values of it.
+    """
+    listed = check_pairs(pairs)
+    check_count("seed", seed, least=0)
+    if not isinstance(test_size, float) or not 0 < test_size < 1:
+        raise TomlensError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
+    groups = group_labels(listed)
+    labels: Sequence[Hashable] = groups if by == "group" else meta_values(listed, by)
+    values = list(dict.fromkeys(labels))
+    if len(values) < 2:
+        raise TomlensError(f"All pairs have the same {by}, so none can be held out. Add another.")
+
+    count = min(max(round(len(values) * test_size), 1), len(values) - 1)
+    held_out = set(random.Random(int(seed)).sample(values, count))
+    in_test = [label in held_out for label in labels]
+    sides = [{g for g, t in zip(groups, in_test, strict=True) if t == side} for side in (0, 1)]
+    if shared := sides[0] & sides[1]:
+        warn(
+            f"{len(shared)} groups, such as {min(shared)!r}, have more than one {by} and so lie "
+            "on both sides of the split. Give each scenario one, for a test on new scenarios."
+        )
+    train = [pair for pair, held in zip(listed, in_test, strict=True) if not held]
+    return train, [pair for pair, held in zip(listed, in_test, strict=True) if held]
