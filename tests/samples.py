@@ -20,7 +20,7 @@ EQUAL = [
         "Ben puts the coin in the jar. Ben stays. Ben thinks it is in the",
         "Cara puts the coin in the box. Ben leaves. Ben thinks it is in the",
         "red jar",
-        "blue cupboard",
+        "blue bags",
         spans={"place": ("jar", "box"), "cue": ("stays.", "leaves."), "ask": "thinks it is"},
         meta={"wording": "long"},
     ),
@@ -31,7 +31,7 @@ UNEQUAL = [
         EQUAL[0],
         clean="Anna puts the key in the box. Anna does not see this. Anna thinks it is in the",
         spans={"place": ("box", "bag"), "cue": ("does not see", "stays"), "ask": "thinks it is"},
-        foil="wardrobe",
+        foil="bags",
     ),
     replace(
         EQUAL[1],

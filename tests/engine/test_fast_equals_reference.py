@@ -23,9 +23,8 @@ def assert_same_sweep(model, pairs, site, **options):
     assert (fast.engine, slow.engine) == ("fast", "reference")
     for name in ("scores", "clean", "corrupt"):
         assert_allclose(getattr(fast, name), getattr(slow, name), atol=1e-4, rtol=0)
-    assert abs(fast.raw).max() > 1e-3 * abs(fast.clean).max(), (
-        "a patch that changes nothing proves nothing"
-    )
+    # A patch that changes nothing would prove nothing. Probabilities are tiny, hence the share.
+    assert abs(fast.raw).max() > min(1e-3, 0.01 * abs(fast.clean).max())
 
 
 @pytest.mark.parametrize("site", HOOKS)

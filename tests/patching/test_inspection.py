@@ -35,5 +35,5 @@ def test_a_span_of_a_pair_gives_its_mean(model):
 def test_show_alignment_marks_the_tokens_with_no_partner(model):
     figure = tomlens.show_alignment(model, UNEQUAL[0])
     (unpatched,) = [trace for trace in figure.data if trace.name == "unpatched"]
-    assert [text.split()[-1] for text in unpatched.text] == ["does", "not"]
+    assert [text.split()[-1] for text in unpatched.text] == ["does", "not", "this"]
     assert "has 3 tokens in clean and 1 in corrupt" in figure.layout.title.text

@@ -94,9 +94,11 @@ def test_pairs_with_and_without_spans_mix(model):
 
 
 def test_only_correct_keeps_the_right_pairs_and_records_the_counts(model):
-    pairs = transfers(36)
+    # Random weights seldom flip an answer, so half of these are controls whose answer stays.
+    pairs = [replace(p, same_answer=i % 2 == 0) for i, p in enumerate(transfers(36))]
     every = tomlens.patch(model, pairs, "head")
-    right = np.flatnonzero((every.clean > 0) & (every.corrupt < 0))
+    sign = np.tile([1, -1], 18)
+    right = np.flatnonzero((every.clean > 0) & (every.corrupt * sign > 0))
     assert 0 < len(right) < len(pairs)
     kept = tomlens.patch(model, pairs, "head", only="correct")
     assert kept.scores["pair"].values.tolist() == right.tolist()

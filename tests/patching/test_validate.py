@@ -55,7 +55,7 @@ def test_cells_that_are_not_heads_are_refused(model):
 def test_a_token_column_needs_the_same_layout(model):
     cells = tomlens.patch(model, EQUAL, "head", at="each").top(2)
     with pytest.raises(TomlensError, match="do not have the column"):
-        tomlens.validate(model, cells, transfers(2))
+        tomlens.validate(model, cells, [tomlens.Pair("Anna sees", "Ben sees", "box", "bag")])
 
 
 @pytest.mark.pretrained

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -15,6 +16,8 @@ from tomlens.errors import TomlensError, is_whole_number
 # TransformerLens 4 has no HookedTransformer to name in a union.
 Model = Any
 Hook = Callable[[Tensor], Tensor | None]
+# A model does not know which commit it came from, so load_model notes it here.
+REVISIONS: WeakKeyDictionary[Model, str | None] = WeakKeyDictionary()
 
 
 class Adapter:
@@ -135,18 +138,16 @@ class Adapter:
     def describe(self) -> dict[str, Any]:
         """What a result records of the model."""
         if self.is_bridge:
-            revision = getattr(self.model.original_model.config, "_commit_hash", None)
             processed = bool(getattr(self.model, "_weights_processed", False))
             processing = "compatibility mode" if processed else "none"
         else:
-            revision = None
             # A HookedTransformer keeps no note of its processing; folded norms show in their type.
             folded = str(self.cfg.normalization_type).endswith("Pre")
             processing = "norms folded" if folded else "norms not folded"
         return {
             "model": self.cfg.model_name,
             "model_class": "TransformerBridge" if self.is_bridge else "HookedTransformer",
-            "revision": revision,
+            "revision": REVISIONS.get(self.model),
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device.type,
             "weight_processing": processing,

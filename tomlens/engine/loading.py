@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from huggingface_hub import try_to_load_from_cache
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.supported_models import MODEL_ALIASES
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
-from tomlens.engine.adapter import Model
+from tomlens.engine.adapter import REVISIONS, Model
 from tomlens.errors import TomlensError, check_choice
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -28,7 +29,7 @@ def load_model(
 
     `hooked=True` gives a HookedTransformer instead, which needs TransformerLens 3.9.
     """
-    name = str(name)
+    name = _official(str(name))
     check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
     dtype = DTYPES[str(dtype).removeprefix("torch.")]
     if hooked and not version("transformer-lens").startswith("3."):
@@ -47,13 +48,17 @@ def load_model(
         if hooked:
             from transformer_lens import HookedTransformer
 
-            return HookedTransformer.from_pretrained_no_processing(name, **options).eval()
-        return TransformerBridge.boot_transformers(name, **options).eval()
+            model = HookedTransformer.from_pretrained_no_processing(name, **options)
+        else:
+            model = TransformerBridge.boot_transformers(name, **options)
     except (OSError, ValueError) as error:
         raise TomlensError(
             f"Cannot load model {name!r}: {_gist(error)} It must be a causal language model "
             "that TransformerLens supports, with its weights and tokenizer."
         ) from error
+    config_file = _cached(name, "config.json", revision)
+    REVISIONS[model] = config_file.parent.name if config_file else revision
+    return model.eval()
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class Footprint:
 
 def footprint(name: str) -> Footprint:
     """Reads only the model's configuration."""
+    name = _official(name)
     config = _config(name, None)
     try:
         with torch.device("meta"):
@@ -72,12 +78,22 @@ def footprint(name: str) -> Footprint:
     except ValueError:
         raise TomlensError(f"{name!r} is not a causal language model. Choose another.") from None
     weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-    if Path(name).is_dir() or any(
-        isinstance(try_to_load_from_cache(name, w), str) for w in weights
-    ):
+    if Path(name).is_dir() or any(_cached(name, file) for file in weights):
         return Footprint(parameters, 0)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     return Footprint(parameters, parameters * stored.itemsize)
+
+
+def _official(name: str) -> str:
+    """TransformerLens has names of its own, such as "gpt2-small"."""
+    matches = [official for official, aliases in MODEL_ALIASES.items() if name in aliases]
+    return matches[0] if matches and not Path(name).is_dir() else name
+
+
+def _cached(name: str, file: str, revision: str | None = None) -> Path | None:
+    """A downloaded file lies in a folder named for its commit."""
+    found = None if Path(name).is_dir() else try_to_load_from_cache(name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
 
 
 def _config(name: str, revision: str | None) -> PretrainedConfig:

@@ -12,7 +12,8 @@ def interval_bars(
     names: Sequence[str], series: Mapping[str, pd.DataFrame], title: Title, axis: str, unit: str
 ) -> Figure:
     """Each series has a row for each name, with the columns `value`, `low` and `high`."""
-    figure, places, labels = Figure(), list(range(len(names))), [plain(name) for name in names]
+    figure, places = Figure(), list(range(len(names)))
+    labels = [plain(name).replace("\n", "<br>") for name in names]
     for name, table in series.items():
         value, low, high = (table[column].to_numpy(float) for column in ("value", "low", "high"))
         errors = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
@@ -27,6 +28,7 @@ def interval_bars(
         )
         figure.add_trace(bars)
     figure.update_xaxes(title=axis, tickvals=places, ticktext=labels, automargin=True)
+    figure.update_xaxes(ticklabeloverflow="allow")
     figure.update_yaxes(title=f"{plain(unit)}, with 95% interval")
     figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
-    return finish(figure, title, max(780, 22 * len(names) * len(series)), 400, gap=30)
+    return finish(figure, title, max(780, 32 * len(names) * len(series)), 400, gap=30)

@@ -69,13 +69,13 @@ class Evaluation(Result):
     def plot(self) -> Figure:
         """Accuracy of the task, its wordings, its controls and the baselines, with intervals."""
         rows = self._rows()
-        names = [name if kind == "task" else f"{kind}: {name}" for kind, name, _, _ in rows]
+        names = [name if kind == "task" else f"{name}\n({kind})" for kind, name, _, _ in rows]
         title = Title("Can the model do the task?", self._headline())
         return _accuracy_bars(names, [accuracy for _, _, accuracy, _ in rows], title)
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        names = [f"{name} ({len(result.pairs)} pairs)" for name, result in results.items()]
+        names = [f"{name}\n({len(result.pairs)} pairs)" for name, result in results.items()]
         title = Title("Accuracy", [str(next(iter(results.values())).record["model"])])
         return _accuracy_bars(names, [result.accuracy for result in results.values()], title)
 

@@ -195,7 +195,8 @@ class Result(ABC):
         return f"{count}, both sides right {self.accuracy['both'].value:.0%}, gap {self.gap}"
 
     def _pair_table(self) -> pd.DataFrame:
-        frame = self._data.to_dataframe(self._dims()).reset_index()
+        columns = [*sorted(set(self._data.coords) - set(self._data.dims), key=str), *self._data]
+        frame = self._data.to_dataframe(self._dims())[columns].reset_index()
         texts = [
             {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
             | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}

@@ -60,7 +60,7 @@ class Validation(Result):
         series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
         title = Title("Do the heads matter on new stories?", self._headline())
         figure = interval_bars(list(table["set"]), series, title, "", self._unit)
-        return figure.update_layout(barmode="overlay")
+        return figure.update_layout(barmode="overlay", width=780)
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
@@ -68,7 +68,7 @@ class Validation(Result):
             "effect": pd.DataFrame([result.effect for result in results.values()]),
             "above random sets": pd.DataFrame([result.advantage for result in results.values()]),
         }
-        names = [f"{name} ({result._unit})" for name, result in results.items()]
+        names = [f"{name}\n({result._unit})" for name, result in results.items()]
         title = Title("Chosen heads", [str(next(iter(results.values())).record["model"])])
         return interval_bars(names, series, title, "", "effect")
 

@@ -43,8 +43,8 @@ _SPANS: dict[str, dict[str, Callable[[World], object]]] = {
     },
     "change": {"move": lambda world: world.happen(NEW)},
     "witness": {
-        "unseen": lambda world: world.missed(HERO),
-        "seen seen_with_cue": lambda world: world.saw(HERO),
+        "unseen unseen_no_cue": lambda world: world.missed(HERO),
+        "seen seen_with_cue seen_no_cue": lambda world: world.saw(HERO),
         "peek peek_no_cue": lambda world: world.saw(HERO, noticed=False),
         "peek_noticed peek_noticed_with_cue peek_noticed_no_cue": lambda world: world.saw(HERO),
         "look look_with_cue look_no_cue": _look,

@@ -26,6 +26,7 @@ class _Setting:
 _TRANSFER = _Setting(wordings.TRANSFER_WORDS, wordings.TRANSFER, wordings.TRANSFER_PHOTOGRAPH)
 _CONTENTS = _Setting(wordings.CONTENTS_WORDS, wordings.CONTENTS, wordings.CONTENTS_PHOTOGRAPH)
 _AWAY, _THERE = "put leave move unseen", "put stay move seen"
+_QUIETLY_AWAY = "put leave move unseen_no_cue"
 _REALITY = (f"{_AWAY} ask_reality", f"{_THERE} ask_reality")
 _OUTDATED = "photo move no_photo_after"
 
@@ -43,7 +44,7 @@ def false_belief(
     scripts = {
         "": (f"{_AWAY} ask", f"{_THERE} ask"),
         "saw": ("put stay move seen_with_cue ask", f"{_THERE} ask"),
-        "no_cue": ("put leave move ask", "put stay move ask"),
+        "no_cue": (f"{_QUIETLY_AWAY} ask", "put stay move seen_no_cue ask"),
         "reality": _REALITY,
         NON_MENTAL: (f"put {_OUTDATED} ask_photo", "put no_photo move photo_after ask_photo"),
     }
@@ -96,7 +97,7 @@ def whose_belief(
     scripts = {
         "": (f"{_AWAY} ask", f"{_AWAY} ask_other"),
         "saw": (f"{_THERE} ask", f"{_THERE} ask_other"),
-        "no_cue": ("put leave move ask", "put leave move ask_other"),
+        "no_cue": (f"{_QUIETLY_AWAY} ask", f"{_QUIETLY_AWAY} ask_other"),
         "reality": _REALITY,
         NON_MENTAL: (f"{photos} ask_old_photo", f"{photos} ask_new_photo"),
     }
@@ -161,7 +162,7 @@ def _generate(
 
     def render(cast: Cast, name: str, order: str) -> Pair:
         def told(script: str, name: str = name) -> Telling:
-            return tell(script, setting.wordings[name] | setting.photograph, order != "plain", cast)
+            return tell(script, setting.photograph | setting.wordings[name], order != "plain", cast)
 
         meta = {"task": task, "wording": name, "order": order}
         sides = {label: (told(clean), told(corrupt)) for label, (clean, corrupt) in scripts.items()}

@@ -8,13 +8,13 @@ tokens for GPT-2 and SmolLM2, and so has every word of a list.
 Wording = dict[str, str]
 
 NAMES = (
-    *("Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry"),
-    *("Julia", "Kevin", "Laura", "Mark", "Nina", "Oscar", "Rose", "Sam"),
+    *("Anna", "Ben", "Alice", "David", "Emily", "Frank", "Jane", "Henry"),
+    *("Maria", "Jack", "Mary", "Mark", "Sarah", "Paul", "Rose", "Sam"),
 )
 TRANSFER_WORDS = {
     "name": NAMES,
     "thing": ("key", "coin", "ring", "ball", "book", "letter", "pen", "ticket"),
-    "state": ("box", "bag", "basket", "drawer", "jar", "cabinet", "bucket", "suitcase"),
+    "state": ("box", "bag", "basket", "drawer", "jar", "cabinet", "bucket", "chest"),
 }
 CONTENTS_WORDS = {
     "name": NAMES,
@@ -32,6 +32,8 @@ TRANSFER: dict[str, Wording] = {
         "unseen": "{name1} does not see the move.",
         "seen": "{name1} can clearly see the move.",
         "seen_with_cue": "{name1} does not miss the move.",
+        "unseen_no_cue": "{name1} misses the move.",
+        "seen_no_cue": "{name1} watches the move.",
         "ask": "{name1} thinks the {thing} is in the",
         "ask_other": "{name2} thinks the {thing} is in the",
         "ask_still": "{name1} still thinks the {thing} is in the",
@@ -52,9 +54,11 @@ TRANSFER: dict[str, Wording] = {
         "leave": "Then {name1} walks out of the kitchen.",
         "stay": "Then {name1} sits down in the kitchen.",
         "move": "{name2} moves the {thing} to the {state2}[|, away from the {state1}].",
-        "unseen": "{name1} does not see this happen.",
-        "seen": "{name1} is there to watch this.",
-        "seen_with_cue": "{name1} does not look away once.",
+        "unseen": "{name1} is not aware of this.",
+        "seen": "{name1} is well aware of this.",
+        "seen_with_cue": "{name1} is not blind to this.",
+        "unseen_no_cue": "{name1} is unaware of this.",
+        "seen_no_cue": "{name1} is aware of this.",
         "ask": "{name1} believes the {thing} is in the",
         "ask_other": "{name2} believes the {thing} is in the",
         "ask_still": "{name1} still believes the {thing} is in the",
@@ -76,10 +80,13 @@ TRANSFER: dict[str, Wording] = {
         "unseen": "{name1} never saw it happen.",
         "seen": "{name1} clearly saw it happen.",
         "seen_with_cue": "{name1} never stopped watching it.",
+        "unseen_no_cue": "{name1} failed to see it happen.",
+        "seen_no_cue": "{name1} got to see it happen.",
         "ask": "{name1} thought that the {thing} was in the",
         "ask_other": "{name2} thought that the {thing} was in the",
         "ask_still": "{name1} still thought that the {thing} was in the",
         "ask_reality": "In the end, the {thing} was in the",
+        "ask_photo_still": "The photo still showed the {thing} lying in the",
         "put_together": "{name1} and {name2} [|looked at the {state2}, but ]left the {thing} in "
         "the {state1}.",
         "peek": "{name1} saw it on a video call, which {name2} never knew.",
@@ -97,10 +104,13 @@ TRANSFER: dict[str, Wording] = {
         "unseen": "{name1} knows nothing about the change.",
         "seen": "{name1} knows all about the change.",
         "seen_with_cue": "{name1} misses nothing about the change.",
+        "unseen_no_cue": "{name1} is ignorant of the change.",
+        "seen_no_cue": "{name1} is informed of the change.",
         "ask": "{name1} expects the {thing} to be in the",
         "ask_other": "{name2} expects the {thing} to be in the",
         "ask_still": "{name1} still expects the {thing} to be in the",
         "ask_reality": "From then on, the {thing} is in the",
+        "ask_photo_still": "The photo still shows the {thing} lying in the",
         "put_together": "{name1} and {name2} [|have no use for the {state2}, and ]keep the "
         "{thing} in the {state1}.",
         "peek": "A friend tells {name1}, and {name2} hears nothing of the call.",

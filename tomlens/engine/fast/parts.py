@@ -71,9 +71,10 @@ class Parts:
             return cos[0, :, None], sin[0, :, None]
         # The model's own tables may be too short, and growing them would change the model.
         attn, cfg = model.blocks[0].attn, self.adapter.cfg
-        sin, cos = attn.calculate_sin_cos_rotary(
-            cfg.rotary_dim, int(positions.max()) + 1, base=cfg.rotary_base, dtype=cfg.dtype
-        )
+        with torch.device("cpu"):
+            sin, cos = attn.calculate_sin_cos_rotary(
+                cfg.rotary_dim, int(positions.max()) + 1, base=cfg.rotary_base, dtype=cfg.dtype
+            )
         return cos.to(positions.device)[positions, None], sin.to(positions.device)[positions, None]
 
     def logits(

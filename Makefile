@@ -1,0 +1,49 @@
+PYTHON ?= python3
+OUT ?= demo-output
+ifndef MODEL
+MODEL := HuggingFaceTB/SmolLM2-1.7B-Instruct
+FALLBACK := --fallback HuggingFaceTB/SmolLM2-360M-Instruct
+endif
+
+# .venv has TransformerLens 4; .venv-tl3 has 3.9, the last with HookedTransformer.
+TL4 := .venv/bin
+TL3 := .venv-tl3/bin
+INSTALL := -m pip install --quiet -c constraints.txt
+
+.PHONY: demo test checks test-tl4 test-tl3 lint benchmark
+
+demo: .venv/installed
+	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
+		--wording kitchen --order plain --n 8 --out "$(OUT)"
+
+# The two environments run side by side, on one thread each.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target checks
+
+checks: test-tl3 test-tl4
+
+lint: .venv/installed
+	$(TL4)/ruff check .
+	$(TL4)/ruff format --check .
+	$(TL4)/mypy
+	$(TL4)/lint-imports
+
+test-tl4: lint
+	OMP_NUM_THREADS=1 $(TL4)/pytest -q
+
+test-tl3: .venv-tl3/installed
+	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider tests/engine tests/patching tests/evaluation
+
+benchmark: .venv/installed
+	$(TL4)/python benchmarks/speed.py
+	$(TL4)/python benchmarks/memory.py
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(TL4)/python $(INSTALL) -e ".[dev]" transformer-lens==4.5.0
+	touch $@
+
+.venv-tl3/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-tl3
+	$(TL3)/python $(INSTALL) -e ".[hooked,test]" transformer-lens==3.9.0
+	touch $@

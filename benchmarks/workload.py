@@ -1,0 +1,42 @@
+"""The models, sweeps and pairs that the benchmarks share."""
+
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import tomlens
+
+MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+SWEEPS = {
+    "heads, last token": ("head", "last"),
+    "residual, layer × token": ("resid", "each"),
+    "heads, all positions": ("head", "all"),
+}
+_START = "{name1} puts the {thing} in the {place1} on the shelf, and then, after a while, {name1}"
+_END = "the room. {name2} moves the {thing} to the {place2}. {name1} thinks the {thing} is in the"
+
+
+def make_pairs(n: int) -> list[tomlens.Pair]:
+    """41 tokens with BOS, of which the first 20 are the same on both sides."""
+    template = tomlens.Pair(
+        f"{_START} walks out of {_END}", f"{_START} sits down in {_END}", "{place1}", "{place2}"
+    )
+    words = {
+        "name": ["Anna", "Ben", "Alice", "David", "Emily", "Frank", "Jane", "Henry"],
+        "thing": ["key", "coin", "ring", "ball"],
+        "place": ["box", "bag", "basket", "jar"],
+    }
+    return tomlens.stories.from_template(template, words, n)
+
+
+def describe_machine() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    packages = ", ".join(f"{p} {version(p)}" for p in ("torch", "transformer-lens", "transformers"))
+    return (
+        f"{found[1] if found else platform.processor()}, {torch.get_num_threads()} threads, "
+        f"{torch.backends.cpu.get_cpu_capability()}; float32; {packages}"
+    )

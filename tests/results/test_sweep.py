@@ -1,0 +1,112 @@
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.samples import made_up_sweep
+from tomlens import Pair, TomlensError, TomlensWarning
+
+N = 24
+
+
+def planted(seed=0, **cells):
+    """Noise, with a mean change in cells named like l1h2."""
+    changes = np.random.default_rng(seed).normal(0, 0.2, (N, 4, 5))
+    for name, size in cells.items():
+        changes[:, int(name[1]), int(name[3])] += size
+    return changes
+
+
+def gaps(mean=4.0):
+    return mean + np.linspace(-1, 1, N)
+
+
+@pytest.mark.parametrize("direction", ["denoise", "noise"])
+def test_an_effect_is_a_ratio_of_means(direction):
+    sweep = made_up_sweep(np.array([1.0, 1.0]).reshape(2, 1, 1), [0.1, 3.9], direction=direction)
+    assert_allclose([sweep.raw.item(), sweep.effect.item()], [1, 0.5])
+
+
+def test_top_is_by_signed_effect_and_only_planted_cells_are_marked():
+    sweep = made_up_sweep(planted(l1h2=2, l3h0=1, l0h4=-3), gaps())
+    assert sweep.top(2) == [(1, 2), (3, 0)]
+    best = sweep.top(1)[0]
+    assert (best.site, best.layer, best.head, best.at) == ("head", 1, 2, "last")
+    assert np.argwhere(sweep.significant.values).tolist() == [[0, 4], [1, 2], [3, 0]]
+    low, high = sweep.interval.sel(layer=1, head=2).values
+    assert 0.4 < low < 0.5 < high < 0.6
+    with pytest.raises(TomlensError, match="20 cells"):
+        sweep.top(21)
+
+
+def test_rounding_is_never_marked():
+    assert not made_up_sweep(np.full((N, 2, 2), 1e-6), gaps()).significant.any()
+    half = made_up_sweep(np.full((N, 2, 2), 0.05), gaps())
+    half.record["rounding_noise"] = 0.1
+    assert not half.significant.any()
+    assert made_up_sweep(np.full((N, 2, 2), 0.05), gaps()).significant.all()
+
+
+def test_a_control_removes_the_copying_head_and_leaves_the_belief_head():
+    belief = made_up_sweep(planted(l1h2=2, l3h0=1), gaps())
+    photograph = made_up_sweep(2 * planted(1, l1h2=2), 2 * gaps())
+    specific = belief - photograph
+    assert_allclose(specific.effect, belief.effect - photograph.effect)
+    assert_allclose(specific.raw, belief.raw - photograph.raw)
+    assert specific.top(1) == [(3, 0)]
+    assert np.argwhere(specific.significant.values).tolist() == [[3, 0]]
+
+
+def test_a_difference_is_paired_by_group_whatever_the_order():
+    changes = 10 * planted()
+    sweep = made_up_sweep(changes + 0.4, gaps())
+    control = made_up_sweep(changes[::-1], gaps()[::-1], sweep.pairs[::-1])
+    assert_allclose((sweep - control).raw_interval, 0.4)
+    assert np.ptp(sweep.raw_interval.values, axis=-1).min() > 0.5
+
+
+def test_groups_in_only_one_sweep_are_not_left_out_in_silence():
+    sweep = made_up_sweep(planted(), gaps())
+    with pytest.warns(TomlensWarning, match="4 groups"):
+        assert len((sweep - made_up_sweep(planted()[4:], gaps()[4:])).pairs) == 20
+    strangers = [replace(pair, group=f"other {pair.group}") for pair in sweep.pairs]
+    with pytest.raises(TomlensError, match="share no group"):
+        sweep - made_up_sweep(planted(), gaps(), strangers)
+    with pytest.raises(TomlensError, match="differ in direction"):
+        sweep - made_up_sweep(planted(), gaps(), direction="noise")
+
+
+def test_effects_break_down_by_wording():
+    pairs = [Pair("a", "b", "x", "y", group=i, meta={"wording": "ab"[i % 2]}) for i in range(N)]
+    changes = planted()
+    changes[::2, 1, 2] += 2
+    sweep = made_up_sweep(changes, gaps(), pairs)
+    for result in (sweep, sweep - made_up_sweep(planted(1), gaps(), pairs)):
+        parts = result.by("wording")
+        assert_allclose([parts[w].raw[1, 2] for w in "ab"], [2, 0], atol=0.25)
+        assert parts.to_frame().groupby("wording").size().to_dict() == {"a": 20, "b": 20}
+    with pytest.raises(TomlensError, match=r"no key 'tense'.*'wording'"):
+        sweep.by("tense")
+
+
+def test_halves_agree_on_a_signal_and_not_on_noise():
+    assert made_up_sweep(planted(l1h2=2, l3h0=1), gaps()).stability(2) == (1.0, 0.1, 2)
+    assert made_up_sweep(planted(), gaps()).stability(2).overlap < 0.3
+    assert made_up_sweep(0 * planted(), gaps()).stability(2).overlap < 0.3
+
+
+def test_a_failed_task_and_a_gap_around_zero_are_warned_of():
+    with pytest.warns(TomlensWarning) as caught:
+        made_up_sweep(planted(), gaps(-0.1))._warned()
+    assert "mostly fails" in str(caught[0].message)
+    assert "read raw" in str(caught[1].message)
+    with warnings.catch_warnings(action="error"):
+        made_up_sweep(planted(), gaps())._warned()
+
+
+def test_one_group_has_no_interval_rather_than_a_perfect_one():
+    sweep = made_up_sweep(planted()[:1], [4.0])
+    assert sweep.interval.isnull().all()
+    assert "no intervals" in repr(sweep)

@@ -1,0 +1,104 @@
+from collections import Counter
+
+import pytest
+
+from tomlens import TomlensError, stories
+from tomlens.app.cli import STORIES
+from tomlens.stories.baselines import mention_margins
+from tomlens.stories.pair import check_pairs
+
+each_task = pytest.mark.parametrize("generate", STORIES.values(), ids=STORIES)
+
+
+def cast(pair):
+    return dict(zip(("hero", "other", "thing", "old", "new"), pair.group.split("-"), strict=True))
+
+
+def test_a_story_in_full():
+    (pair,) = stories.false_belief(1, wording="sees", order="plain")
+    hero, other, thing, old, new = cast(pair).values()
+    assert pair.clean == (
+        f"{hero} puts the {thing} in the {old}. {hero} goes outside. {other} moves the {thing} "
+        f"to the {new}. {hero} does not see the move. {hero} thinks the {thing} is in the"
+    )
+    assert pair.corrupt[slice(*pair.spans["witness"][1])] == f"{hero} can clearly see the move."
+
+
+@each_task
+def test_the_seed_decides(generate):
+    assert generate(16, seed=1) == generate(16, seed=1) != generate(16, seed=2)
+    assert len({pair.group for pair in generate(200)}) == 200
+
+
+@each_task
+def test_the_answers_of_the_task_and_its_controls(generate):
+    expected = {
+        "saw": ("new", True),
+        "no_cue": ("old", False),
+        "reality": ("new", True),
+        "paraphrase": ("old", True),
+        "photograph": ("old", False),
+    }
+    for pair in check_pairs(generate(24)):
+        words = cast(pair)
+        assert (pair.answer, pair.foil, pair.same_answer) == (words["old"], words["new"], False)
+        assert set(pair.controls) == set(expected)
+        for name, (answer, stays) in expected.items():
+            (control,) = check_pairs([pair.controls[name]])
+            assert (control.answer, control.same_answer) == (words[answer], stays), name
+            assert {control.answer, control.foil} == {pair.answer, pair.foil}
+            assert control.group == pair.group
+        assert list(pair.controls["photograph"].spans) == list(pair.spans)
+
+
+@each_task
+def test_names_places_wordings_and_order_of_mention_are_balanced(generate):
+    pairs = generate(96)
+    for slot in ("hero", "other", "thing", "old", "new"):
+        assert len(set(Counter(cast(pair)[slot] for pair in pairs).values())) == 1
+    conditions = Counter((pair.meta["wording"], pair.meta["order"]) for pair in pairs)
+    assert len(conditions) >= 6
+    assert len(set(conditions.values())) == 1
+    for last in (False, True):
+        assert Counter(mention_margins(p, last=last) for p in pairs) == {(1, 1): 48, (-1, -1): 48}
+
+
+def test_the_word_still_is_in_the_saw_control_and_not_in_no_cue():
+    for pair in stories.belief_vs_reality(8):
+        assert " still " in pair.clean
+        assert " still " in pair.controls["saw"].clean
+        assert pair.controls["no_cue"].clean == pair.clean.replace(" still ", " ")
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_built_in_pairs_match_in_length(name):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for generate in STORIES.values():
+        pairs, lengths = generate(128), {}
+        for pair in pairs + stories.control(pairs, "photograph"):
+            for clean, corrupt in pair.spans.values():
+                ends = tokenizer([pair.clean[: clean[1]], pair.corrupt[: corrupt[1]]]).input_ids
+                assert len(ends[0]) == len(ends[1]), pair
+            assert lengths.setdefault(tuple(pair.meta.values()), len(ends[0])) == len(ends[0]), pair
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n": 0}, "n must be"),
+        ({"n": 10**7}, "make only"),
+        ({"wording": "verse"}, "Unknown wording.*'sees'"),
+        ({"order": "random"}, "Unknown order"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(TomlensError, match=message):
+        stories.false_belief(**options)
+
+
+def test_an_unknown_control_lists_the_known():
+    with pytest.raises(TomlensError, match=r"pair 0.*'photograph'"):
+        stories.control(stories.false_belief(2), "photo")
