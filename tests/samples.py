@@ -64,7 +64,7 @@ def made_up(kind, clean, corrupt, pairs=None, record=None, parts=None, **variabl
         {name: ("pair", np.asarray(values, float)) for name, values in sides.items()} | variables,
         coords={"pair": range(n), "group": ("pair", [str(pair.group) for pair in pairs])},
     )
-    base = {"model": "toy", "seed": 0, "engine": "fast", "metric": "logit_diff"}
+    base = {"model": "toy", "seed": 0, "engine": "fast", "metric": "logit_diff", "format": {}}
     return kind(data, pairs, base | {"rounding_noise": None} | (record or {}), parts)
 
 

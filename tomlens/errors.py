@@ -25,8 +25,12 @@ def warn(message: str) -> None:
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        listed = ", ".join(map(repr, choices))
+        listed = ", ".join(repr(choice) for choice in choices if choice is not None)
         raise TomlensError(f"Unknown {name} {value!r}. Choose one of: {listed}.")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def is_whole_number(value: Any) -> bool:

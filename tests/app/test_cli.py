@@ -83,3 +83,10 @@ def test_import_and_help_load_no_torch():
 
 def test_no_module_hides_a_public_function():
     assert all(callable(getattr(tomlens, name)) for name in tomlens.__all__ if name != "stories")
+
+
+def test_a_containers_limit_counts_less_what_is_held(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("5000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\nanon_thp 7\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    assert memory.free_memory() == 4000

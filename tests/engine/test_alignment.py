@@ -77,3 +77,20 @@ def test_sentences_that_do_not_correspond_give_before_change_and_after(encoder):
         [(6, 3), (7, 4)],
         [(8, 5)],
     ]
+
+
+def test_the_last_sentence_takes_the_words_that_moved_into_the_prompt(encoder):
+    pair = Pair("Dr. Anna stays. Ben", "Dr. Anna leaves. Ben", "sees the box", "sees the bag")
+    (tokens,) = encoder.pairs([pair])
+    _, second, _ = choose_columns([tokens], "spans").by_pair[0]
+    assert [encoder.words(tokens.clean)[p] for p in second.clean] == [" Ben", " sees"]
+
+
+def test_shifts_that_cancel_are_pointed_out(encoder):
+    clean = "Anna leaves. Ben moves the key. Anna does not see it"
+    for corrupt, is_shifted in [
+        ("Anna stays in room. Ben moves the key. Anna sees it", True),
+        ("Anna stays. Ben moves the key. Anna then sees this it", False),
+    ]:
+        notes = choose_columns(encoder.pairs([Pair(clean, corrupt, "a", "b")]), "each").notes
+        assert any("different positions" in note for note in notes) == is_shifted

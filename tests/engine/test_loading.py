@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -12,7 +15,7 @@ def test_a_folder_loads_as_an_unprocessed_float32_bridge(tmp_path):
     assert type(model).__name__ == "TransformerBridge"
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
     assert not model.training
-    assert footprint(str(tmp_path)).download == 0
+    assert footprint(str(tmp_path)).is_local
 
 
 def test_an_unknown_model_is_named(tmp_path):
@@ -20,8 +23,9 @@ def test_an_unknown_model_is_named(tmp_path):
         tomlens.load_model(tmp_path / "missing")
 
 
-def test_a_folder_with_no_weights_is_named(tmp_path):
-    (tiny.save_model("llama", tmp_path) / "model.safetensors").unlink()
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: os.truncate(path, 2000)])
+def test_missing_or_damaged_weights_are_named(tmp_path, harm):
+    harm(tiny.save_model("llama", tmp_path) / "model.safetensors")
     with pytest.raises(TomlensError, match="Cannot load model"):
         tomlens.load_model(tmp_path)
 
@@ -32,7 +36,7 @@ def test_a_bad_option_is_named(tmp_path, option):
         tomlens.load_model(tmp_path, **option)
 
 
-@pytest.mark.skipif(tiny.HAS_HOOKED, reason="needs TransformerLens 4")
-def test_hooked_names_its_extra():
-    with pytest.raises(TomlensError, match="extra 'hooked'"):
-        tomlens.load_model("gpt2", hooked=True)
+def test_hooked_says_what_it_needs(tmp_path):
+    message = "not among them" if tiny.HAS_HOOKED else "extra 'hooked'"
+    with pytest.raises(TomlensError, match=message):
+        tomlens.load_model(tmp_path, hooked=True)

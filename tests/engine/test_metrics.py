@@ -47,6 +47,7 @@ def test_a_users_metric_is_used_but_does_not_decide_accuracy(model):
 @pytest.mark.parametrize(
     ("metric", "message"),
     [
+        (lambda logits: logits[:, -1, 3], "gets a readout"),
         (lambda out: out.logits.mean(), "one score for each"),
         (lambda out: out.logits[:, 0] / 0, "pair 0.*not finite"),
     ],

@@ -59,6 +59,9 @@ def test_spaces_around_the_answer_do_not_matter(shared, sentencepiece):
         ('It says "no"', "box", 'It says "no" box'),
         ("钥匙在", "盒子", "钥匙在盒子"),
         ("It is there", ".", "It is there."),
+        ("It is $", "5", "It is $5"),
+        ("Room B-", "1", "Room B-1"),
+        ("Anna", "'s key", "Anna's key"),
     ],
 )
 def test_an_answer_joins_its_prompt_as_in_writing(model, prompt, answer, joined):
@@ -81,7 +84,8 @@ def test_an_answer_that_begins_the_foil_keeps_a_word(model):
 def test_a_span_takes_every_token_of_a_character(model):
     pair = Pair("Anna 🔑 é sees", "Ben 🔑 é sees", "box", "bag", {"key": "🔑", "verb": " sees"})
     prompt = encode(model, pair)
-    assert len(prompt.spans["key"]) == 4
+    words = Encoder(Adapter(model), Format()).words(prompt)
+    assert [words[position] for position in prompt.spans["key"]] == ["🔑"] * 4
     assert text_of(model, prompt, prompt.spans["key"]) == "🔑"
     assert text_of(model, prompt, prompt.spans["verb"]) == " sees"
 

@@ -33,8 +33,7 @@ def key(pair, text):
 
 
 def word_trick(pair, text):
-    *_, old, new = pair.group.split("-")
-    return old if " still " in text else new
+    return pair.meta["state1" if " still " in text else "state2"]
 
 
 def test_the_word_trick_gets_full_marks_and_is_exposed():
@@ -52,7 +51,7 @@ def test_the_key_passes():
 
 
 def test_answering_from_reality_fails_on_the_clean_side():
-    result = answered(stories.false_belief(32), lambda pair, _: pair.group.split("-")[-1])
+    result = answered(stories.false_belief(32), lambda pair, _: pair.meta["state2"])
     assert [result.accuracy[side].value for side in ("clean", "corrupt", "both")] == [0, 1, 0]
     assert result.verdict.startswith("Fails")
 
@@ -113,3 +112,10 @@ def test_scores_and_the_users_own_controls(model, engine):
 def test_a_carried_control_takes_its_pairs_group(model):
     pairs = [EQUAL[0], replace(EQUAL[1], controls={"long": UNEQUAL[1]})]
     assert tomlens.evaluate(model, pairs).controls["long"].clean["group"].item() == "#1"
+
+
+def test_repeated_pairs_and_an_answer_that_begins_the_foil_are_pointed_out(model):
+    assert "repeat" in " ".join(tomlens.evaluate(model, EQUAL * 2).notes)
+    begun = [replace(EQUAL[0], answer="red", foil="red box")]
+    assert "shorter always wins" in " ".join(tomlens.evaluate(model, begun).notes)
+    assert len(tomlens.evaluate(model, EQUAL).notes) == 1

@@ -79,7 +79,13 @@ def test_a_bad_argument_is_named(model, options, message):
 
 @pytest.mark.parametrize(
     ("heads", "message"),
-    [([], "no heads"), ([(0, 4)], r"head 0\.4"), ([(7, 0)], "layer 7"), ([3], "not a head")],
+    [
+        ([], "no heads"),
+        ([(0, 4)], r"head 0\.4"),
+        ([(7, 0)], "layer 7"),
+        ([3], "not a head"),
+        ([(0, head) for head in range(4)], "all the heads"),
+    ],
 )
 def test_a_bad_head_is_named(model, heads, message):
     with pytest.raises(TomlensError, match=message):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -35,5 +37,10 @@ def test_a_span_of_a_pair_gives_its_mean(model):
 def test_show_alignment_marks_the_tokens_with_no_partner(model):
     figure = tomlens.show_alignment(model, UNEQUAL[0])
     (unpatched,) = [trace for trace in figure.data if trace.name == "unpatched"]
-    assert [text.split()[-1] for text in unpatched.text] == ["does", "not", "this"]
+    assert re.findall("<b>(.*?)</b>", "".join(unpatched.text)) == ["does", "not", "this"]
     assert "has 3 tokens in clean and 1 in corrupt" in figure.layout.title.text
+
+
+def test_texts_whose_sentences_do_not_correspond_have_no_spans(model):
+    with pytest.raises(tomlens.TomlensError, match="number of sentences"):
+        tomlens.activations(model, ["Anna stays. Ben sees", "Anna sees"], "mlp", at="spans")

@@ -77,7 +77,7 @@ def test_axes(model, pairs, site, at, sizes):
 
 def test_token_columns_are_labelled(model):
     tokens = tomlens.patch(model, [SEES], "resid").scores["token"].values.tolist()
-    assert tokens[:4] == ["<s>", "Anna", " see / sees", " this"]
+    assert tokens[:4] == ["<s>", "Anna", "see / sees", " this"]
 
 
 def test_each_on_pairs_of_different_lengths_counts_from_the_end_and_says_so(model):
@@ -104,7 +104,8 @@ def test_only_correct_keeps_the_right_pairs_and_records_the_counts(model):
     assert kept.scores["pair"].values.tolist() == right.tolist()
     assert_allclose(kept.scores, every.scores[right], atol=1e-4)
     assert kept.record["kept"] == {"pairs": len(right), "of": 36}
-    assert "of 36" in repr(kept)
+    assert f"right {len(right) / 36:.0%} of 36" in repr(kept)
+    assert "mostly fails" in kept.notes[0]
     with pytest.raises(TomlensError, match="none of the 1 pairs"):
         tomlens.patch(model, [pairs[int(every.clean.argmin("pair"))]], "head", only="correct")
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from numpy.testing import assert_allclose
 
@@ -40,11 +42,23 @@ def test_a_cell_keeps_its_site_and_position(model, at, ablation):
 
 
 def test_random_sets_are_other_heads_of_the_same_layers(model):
-    table = tomlens.validate(model, [(0, 1), (2, 0), (2, 3)], EQUAL).to_frame()
+    with pytest.warns(TomlensWarning, match="only 3 different random sets"):
+        result = tomlens.validate(model, [(0, 1), (2, 0), (2, 3)], EQUAL)
+    table = result.to_frame()
+    assert result.p_value >= 1 / 4
     sets = [set(names.split(", ")) for names in table["heads"][2:]]
-    assert len(sets) == 20
+    assert len(sets) == len(set(map(frozenset, sets))) == 3
     assert {name for names in sets for name in names} == {"0.0", "0.2", "0.3", "2.1", "2.2"}
     assert all(sorted(name[0] for name in names) == ["0", "2", "2"] for names in sets)
+
+
+def test_one_head_in_spans_that_overlap_is_patched_once(model):
+    pairs = [replace(EQUAL[0], spans={"outer": "thinks it is", "inner": "it is"})]
+    sweep = tomlens.patch(model, pairs, "head", at="spans", layers=1, direction="noise")
+    cells = [cell for cell in sweep.top(12) if cell.head == 0 and cell.position != "last"]
+    chosen = tomlens.validate(model, cells, pairs).to_frame(per_pair=True).iloc[0]
+    expected = sweep.scores.sel(head=0, position="outer").item()
+    assert_allclose(chosen["edited_clean"], expected, atol=1e-4)
 
 
 def test_cells_that_are_not_heads_are_refused(model):

@@ -44,8 +44,10 @@ def test_files_of_format_1_open(kind):
 
 
 def test_opening_and_plotting_need_no_torch(results, tmp_path):
-    code = "import sys, tomlens; tomlens.load_result(sys.argv[1]).plot(); "
+    code = (
+        "import sys, tomlens; tomlens.load_result(sys.argv[1]).plot(); "
         "print('torch' in sys.modules)"
+    )
     path = results["difference"].save(tmp_path / "result.tomlens")
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "False\n"
 

@@ -67,6 +67,23 @@ def test_a_difference_is_paired_by_group_whatever_the_order():
     assert np.ptp(sweep.raw_interval.values, axis=-1).min() > 0.5
 
 
+def test_a_control_whose_answer_is_the_foil_is_subtracted_and_not_added():
+    """A head that reads the cue word pushes to "x" in both; the control scores that as wrong."""
+    sweep = made_up_sweep(planted(l1h2=2, l3h0=1), gaps())
+    turned = [replace(pair, answer="y", foil="x", same_answer=True) for pair in sweep.pairs]
+    control = made_up_sweep(planted(1, l1h2=-2), gaps(0.01), turned)
+    specific = sweep - control
+    assert_allclose([specific.raw[1, 2], specific.raw[3, 0]], [0, 1], atol=0.2)
+    assert specific.top(1) == [(3, 0)]
+    assert_allclose((sweep - specific.control).raw, specific.raw)
+    assert_allclose(sweep.plot("top", control=control).data[1].y[0], 2, atol=0.2)
+
+
+def test_the_summary_shows_a_strong_cell_of_either_sign():
+    shown = made_up_sweep(planted(l1h2=2, l0h4=-3), gaps())._shown()
+    assert shown[["layer", "head"]].values[[0, -1]].tolist() == [[1, 2], [0, 4]]
+
+
 def test_groups_in_only_one_sweep_are_not_left_out_in_silence():
     sweep = made_up_sweep(planted(), gaps())
     with pytest.warns(TomlensWarning, match="4 groups"):
@@ -102,6 +119,7 @@ def test_a_failed_task_and_a_gap_around_zero_are_warned_of():
         made_up_sweep(planted(), gaps(-0.1))._warned()
     assert "mostly fails" in str(caught[0].message)
     assert "read raw" in str(caught[1].message)
+    assert "gap is negative" in str(caught[2].message)
     with warnings.catch_warnings(action="error"):
         made_up_sweep(planted(), gaps())._warned()
 
@@ -110,3 +128,4 @@ def test_one_group_has_no_interval_rather_than_a_perfect_one():
     sweep = made_up_sweep(planted()[:1], [4.0])
     assert sweep.interval.isnull().all()
     assert "no intervals" in repr(sweep)
+    assert "needs 6 groups" in sweep.plot().layout.title.text

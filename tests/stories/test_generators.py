@@ -11,7 +11,8 @@ each_task = pytest.mark.parametrize("generate", STORIES.values(), ids=STORIES)
 
 
 def cast(pair):
-    return dict(zip(("hero", "other", "thing", "old", "new"), pair.group.split("-"), strict=True))
+    slots = {"hero": "name1", "other": "name2", "thing": "thing", "old": "state1", "new": "state2"}
+    return {role: pair.meta[slot] for role, slot in slots.items()}
 
 
 def test_a_story_in_full():
@@ -27,7 +28,7 @@ def test_a_story_in_full():
 @each_task
 def test_the_seed_decides(generate):
     assert generate(16, seed=1) == generate(16, seed=1) != generate(16, seed=2)
-    assert len({pair.group for pair in generate(200)}) == 200
+    assert len({tuple(cast(pair).values()) for pair in generate(200)}) == 200
 
 
 @each_task
@@ -82,7 +83,8 @@ def test_built_in_pairs_match_in_length(name):
             for clean, corrupt in pair.spans.values():
                 ends = tokenizer([pair.clean[: clean[1]], pair.corrupt[: corrupt[1]]]).input_ids
                 assert len(ends[0]) == len(ends[1]), pair
-            assert lengths.setdefault(tuple(pair.meta.values()), len(ends[0])) == len(ends[0]), pair
+            layout = tuple(map(pair.meta.get, ("wording", "order", "control")))
+            assert lengths.setdefault(layout, len(ends[0])) == len(ends[0]), pair
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,11 @@ def test_a_split_by_wording_holds_out_whole_wordings():
 def test_one_group_cannot_be_split():
     with pytest.raises(TomlensError, match="same group"):
         tomlens.split(stories.false_belief(1))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mirrored_pairs_never_put_a_prompt_on_both_sides(seed):
+    made = stories.from_template(TEMPLATE, WORDS)
+    for pairs in (made, [replace(pair, group=None) for pair in made]):
+        train, test = tomlens.split(pairs, seed=seed)
+        assert not {pair.clean for pair in train} & {pair.corrupt for pair in test}

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from operator import eq
 
 from tomlens.engine.tokens import TokenPair
 
 Link = tuple[int, int]  # clean position, corrupt position
+# Fewer tokens in a row than this are shared by chance.
+_SHARED_RUN = 3
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,8 @@ class Alignment:
     links: list[Link]
     # What has tokens left over, in words; empty where every token has a partner.
     unequal: list[str]
+    # Whether shared text was matched with other words, because shifts in it happen to cancel.
+    shifted: bool
 
 
 def match_ends(clean: Sequence[int], corrupt: Sequence[int]) -> list[Link]:
@@ -39,15 +44,22 @@ def align(pair: TokenPair) -> Alignment:
     for name in sorted(clean.spans, key=lambda name: len(clean.spans[name])):
         match(f"span {name!r}", clean.spans[name], corrupt.spans[name])
 
+    shifted = False
     for left, right in _gaps(sorted(links), free):
+        tokens = [clean.item.prompt[p] for p in left], [corrupt.item.prompt[p] for p in right]
+        diff = SequenceMatcher(None, *tokens, autojunk=False)
         # Stretches of one length match in order, as they do in plain position-wise patching.
         if len(left) == len(right):
             match("", left, right)
+            blocks = diff.get_matching_blocks()
+            gain = sum(block.size for block in blocks) - sum(map(eq, *tokens))
+            shifted |= gain >= _SHARED_RUN and any(
+                a != b and n >= _SHARED_RUN for a, b, n in blocks
+            )
             continue
-        tokens = [clean.item.prompt[p] for p in left], [corrupt.item.prompt[p] for p in right]
-        for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
+        for _, a, b, c, d in diff.get_opcodes():
             match("a stretch that differs", left[a:b], right[c:d])
-    return Alignment(sorted(links), unequal)
+    return Alignment(sorted(links), unequal, shifted)
 
 
 def _gaps(links: list[Link], free: tuple[set[int], set[int]]) -> list[tuple[list[int], list[int]]]:

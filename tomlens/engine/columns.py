@@ -40,12 +40,15 @@ def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool =
     if at == "last":
         return Columns(at, [at], [[_last(pair)] for pair in pairs])
     if at == "all":
-        return Columns(at, [at], [[_whole(pair, align(pair))] for pair in pairs])
+        whole = [[_whole(pair, align(pair))] for pair in pairs]
+        return Columns(at, [at], whole, _shift_notes(pairs) if linked else [])
     if at in (None, "each"):
         each = [_each(pair, linked) for pair in pairs]
         layouts = {_layout(pair, columns) for pair, columns in zip(pairs, each, strict=True)}
         if at == "each" or len(layouts) == 1:
-            return _right_aligned(each, uniform=len(layouts) == 1)
+            columns = _right_aligned(each, uniform=len(layouts) == 1)
+            columns.notes += _shift_notes(pairs) if linked else []
+            return columns
         if len({frozenset(pair.clean.spans) for pair in pairs}) > 1:
             columns = _span_columns(pairs, _automatic_spans(pairs))
             columns.notes.append("The pairs do not all name the same spans, so none were used.")
@@ -86,6 +89,15 @@ def count_unpatched(pairs: Sequence[TokenPair], columns: Columns) -> int:
         any(len(c.links) < max(len(c.clean), len(c.corrupt)) for c in of_pair)
         for of_pair in columns.by_pair
     )
+
+
+def _shift_notes(pairs: Sequence[TokenPair]) -> list[str]:
+    shifted = [pair.name for pair in pairs if align(pair).shifted]
+    note = (
+        "the prompts have one length, so they are matched position for position, but shared text "
+        "stands at different positions. Name spans to match like with like; see show_alignment."
+    )
+    return [f"In {name}, {note}" for name in shifted[:1]]
 
 
 def _span(clean: Positions, corrupt: Positions) -> Column:

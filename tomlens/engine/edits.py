@@ -1,8 +1,8 @@
 """What a runner is asked to do, as plain data: items, the edits of a pass, and jobs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -61,6 +61,18 @@ class Edit:
             )
         if self.site == "pattern" and self.new.positions != self.positions:
             raise TomlensError("An attention pattern can only be copied to the same positions.")
+
+    def within(self, positions: Container[int]) -> Self:
+        """The part of this edit that falls on these positions."""
+        kept = [index for index, position in enumerate(self.positions) if position in positions]
+        if len(kept) == len(self.positions):
+            return self
+        new = self.new
+        if isinstance(new, Copy):
+            new = Copy(new.item, tuple(new.positions[index] for index in kept))
+        elif isinstance(new, Tensor):
+            new = new[kept]
+        return replace(self, positions=tuple(self.positions[index] for index in kept), new=new)
 
 
 @dataclass(frozen=True, eq=False)

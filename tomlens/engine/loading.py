@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
 from transformer_lens.model_bridge import TransformerBridge
-from transformer_lens.supported_models import MODEL_ALIASES
+from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 from tomlens.engine.adapter import REVISIONS, Model
@@ -37,6 +38,11 @@ def load_model(
             "TransformerLens 4 has no HookedTransformer. Leave out hooked=True, or install "
             "tomlens with its extra 'hooked'."
         )
+    if hooked and name not in OFFICIAL_MODEL_NAMES:
+        raise TomlensError(
+            f"A HookedTransformer loads only the models that TransformerLens lists, such as "
+            f"'gpt2', and {name!r} is not among them. Leave out hooked=True."
+        )
     try:
         torch.empty(0, device=device)
     except (AssertionError, ImportError, RuntimeError) as error:
@@ -51,10 +57,10 @@ def load_model(
             model = HookedTransformer.from_pretrained_no_processing(name, **options)
         else:
             model = TransformerBridge.boot_transformers(name, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
         raise TomlensError(
-            f"Cannot load model {name!r}: {_gist(error)} It must be a causal language model "
-            "that TransformerLens supports, with its weights and tokenizer."
+            f"Cannot load model {name!r} ({_gist(error)}). It must be a causal language model "
+            "that TransformerLens supports, with its tokenizer and undamaged weights."
         ) from error
     config_file = _cached(name, "config.json", revision)
     REVISIONS[model] = config_file.parent.name if config_file else revision
@@ -64,8 +70,8 @@ def load_model(
 @dataclass(frozen=True)
 class Footprint:
     parameters: int
-    # Bytes of weights that are not yet on this machine.
-    download: int
+    stored_bytes: int
+    is_local: bool
 
 
 def footprint(name: str) -> Footprint:
@@ -78,10 +84,9 @@ def footprint(name: str) -> Footprint:
     except ValueError:
         raise TomlensError(f"{name!r} is not a causal language model. Choose another.") from None
     weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-    if Path(name).is_dir() or any(_cached(name, file) for file in weights):
-        return Footprint(parameters, 0)
+    is_local = Path(name).is_dir() or any(_cached(name, file) for file in weights)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    return Footprint(parameters, parameters * stored.itemsize)
+    return Footprint(parameters, parameters * stored.itemsize, is_local)
 
 
 def _official(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -30,6 +31,12 @@ class Readout:
         self.answer, self.foil = answers
         self._logits_at = logits_at
         self._clean_logits = clean_logits
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TomlensError(
+            "A metric gets a readout, not logits. Its .logits are [batch, vocab], at the last "
+            "prompt token: lambda out: out.logits[:, out.answer[0]]."
+        )
 
     @cached_property
     def logits(self) -> Float[Tensor, "batch vocab"]:

@@ -13,8 +13,10 @@ from tomlens.errors import TomlensError
 from tomlens.stories.pair import Pair, Range, name_pair, span_ranges, split_shared_words
 
 # A sentence ends at a line break, or at a stop (with any closing marks) that a space follows.
-_SENTENCE = re.compile(r"\S.*?(?:[.!?][\"'”’)\]]*(?=\s)|[。！？]|$)", re.MULTILINE)
-_OPEN_ENDED = re.compile(r"(\s|[(\[{“‘]|(^|\s)[\"'])\Z")
+_SENTENCE = re.compile(
+    r"\S.*?(?:(?<!\b[DM][rs])(?<!\bMrs)[.!?][\"'”’)\]]*(?=\s)|[。！？]|$)", re.MULTILINE
+)
+_OPEN_ENDED = re.compile(r"(\s|[(\[{“‘$£€¥]|\w[-/]|(^|\s)[\"'])\Z")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Prompt:
     item: Item
     spans: dict[str, Positions]
     sentences: list[Positions]
+    # The text under each token, for labels.
+    pieces: list[str]
 
     def __len__(self) -> int:
         return len(self.item.prompt)
@@ -92,10 +96,16 @@ class Encoder:
             if not covered:
                 raise TomlensError(f"span {name!r} covers no token of the prompt. Widen it.")
         sentences = [covering(*found.span()) for found in _SENTENCE.finditer(prompt)]
-        return Prompt(item, positions, sentences)
+        if sentences and sentences[-1]:
+            # The chat template's tail and words that moved into the prompt belong somewhere too.
+            sentences[-1] = tuple(range(sentences[-1][0], len(item.prompt)))
+        return Prompt(item, positions, sentences, [text[max(a, 0) : b] for a, b in offsets])
 
     def words(self, prompt: Prompt) -> list[str]:
-        return self.tokenizer.batch_decode([[token] for token in prompt.item.prompt])
+        """A token that is only part of a character shows the whole character."""
+        decoded = self.tokenizer.batch_decode([[token] for token in prompt.item.prompt])
+        both = zip(decoded, prompt.pieces, strict=True)
+        return [piece if piece and "\ufffd" in word else word for word, piece in both]
 
     def _with_answers(self, text: str, answer: str, foil: str) -> tuple[Item, list[Range]]:
         shared, rests = split_shared_words(answer, foil)
@@ -138,6 +148,6 @@ def _join(text: str, answer: str) -> str:
     """A space between them, unless writing would have none there."""
     unspaced_script = any(unicodedata.east_asian_width(c) in "WF" for c in text[-1:])
     is_hangul = "가" <= text[-1:] <= "힣"
-    closes = not answer.strip(".,;:!?")
+    closes = re.match(r"[.,;:!?]+$|['’](s|d|m|t|ll|re|ve)\b", answer)
     attached = _OPEN_ENDED.search(text) or closes or (unspaced_script and not is_hangul)
     return text + ("" if attached else " ") + answer

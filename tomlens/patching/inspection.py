@@ -58,6 +58,11 @@ def activations(
     if at != "each":
         columns = choose_columns(pairs, at or "last")
         names = list(columns.names)
+        if len(sides) == 1 and "change" in names:
+            raise TomlensError(
+                "The texts differ in their number of sentences, so their spans do not "
+                "correspond. Use at='each', or pairs with named spans."
+            )
         tokens = [
             [getattr(c, side) for c in of_pair] for of_pair in columns.by_pair for side in sides
         ]
@@ -108,6 +113,7 @@ def show_alignment(model: Model, pair: Pair, *, format: Format | None = None) ->
     (tokens,) = encoder.pairs(check_pairs([pair]))
     alignment = align(tokens)
     lines = [f"{fault[0].upper()}{fault[1:]}." for fault in alignment.unequal]
+    lines += choose_columns([tokens], "all").notes
     return draw_alignment(
         (encoder.words(tokens.clean), encoder.words(tokens.corrupt)),
         (tokens.clean.spans, tokens.corrupt.spans),

@@ -85,14 +85,14 @@ def patch(
     if only:
         kept = _correct(experiment, pairs, encoded)
         counts = {"kept": {"pairs": len(kept), "of": len(pairs)}}
-    pairs, tokens = [pairs[index] for index in kept], [encoded[index] for index in kept]
+    pairs = [pairs[index] for index in kept]
 
     direction = "noise" if ablation else direction
     side: Side = "corrupt" if direction == "denoise" else "clean"
     data = _run(rule, kept, pairs, layers, side)
     data = data.assign_coords(pair=kept, group=("pair", [groups[index] for index in kept]))
     if columns.at == "each":
-        data.coords["token"] = "position", _tokens(experiment.encoder, tokens, columns, kept)
+        data.coords["token"] = "position", _tokens(experiment.encoder, encoded, columns)
 
     arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
     record = experiment.record(pairs, **arguments, align=align, only=only, ablation=ablation)
@@ -157,16 +157,16 @@ def _run(
     return data
 
 
-def _tokens(
-    encoder: Encoder, pairs: list[TokenPair], columns: Columns, kept: list[int]
-) -> list[str]:
-    """Each column's token in the first pair that has it: "clean / corrupt" where they differ."""
-    labels = [""] * len(columns.names)
-    for pair, index in zip(pairs, kept, strict=True):
-        clean, corrupt = encoder.words(pair.clean), encoder.words(pair.corrupt)
-        for number, column in enumerate(columns.by_pair[index]):
-            words = [clean[p] for p in column.clean] + [corrupt[p] for p in column.corrupt]
-            labels[number] = labels[number] or " /".join(dict.fromkeys(words))
-        if all(labels):
-            break
-    return labels
+def _tokens(encoder: Encoder, pairs: Sequence[TokenPair], columns: Columns) -> list[str]:
+    """The tokens of the first pair that has every column: "clean / corrupt" where they differ."""
+    pair, of_pair = next(
+        (pair, of_pair)
+        for pair, of_pair in zip(pairs, columns.by_pair, strict=True)
+        if of_pair[0].clean
+    )
+    clean, corrupt = encoder.words(pair.clean), encoder.words(pair.corrupt)
+    words = ([clean[p] for p in c.clean] + [corrupt[p] for p in c.corrupt] for c in of_pair)
+    return [
+        both[0] if len(set(both)) == 1 else " / ".join(word.strip(" ") for word in both)
+        for both in words
+    ]

@@ -8,11 +8,11 @@ import numpy as np
 
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.columns import check_strict, choose_columns, count_unpatched
-from tomlens.engine.edits import Pass
+from tomlens.engine.edits import Edit, Pass
 from tomlens.engine.experiment import EDITED, MARGIN, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_choice, check_count, is_whole_number
+from tomlens.errors import TomlensError, check_choice, check_count, counted, is_whole_number
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
 from tomlens.results.validation import Validation
@@ -76,8 +76,9 @@ def validate(
         if isinstance(cell, Cell) and at is None:
             _check_column(cell, rules[cell.site, cell.at].columns.names)
 
-    rng = np.random.default_rng(experiment.seed)
-    sets = [chosen, *(_random_like(chosen, experiment.adapter, rng) for _ in range(n_random))]
+    sets = [chosen, *_random_sets(chosen, experiment.adapter, n_random, experiment.seed)]
+    if len(sets) <= n_random:
+        notes.append(f"These layers allow only {counted(len(sets) - 1, 'different random set')}.")
 
     def passes(index: int) -> list[Pass]:
         runs = []
@@ -88,7 +89,7 @@ def validate(
                     rule = rules[site, place]
                     column = 0 if position is None else rule.columns.names.index(position)
                     edits += rule.edits(index, side, column, layer, [head])
-                runs.append(Pass(rule.item(index, side), tuple(edits)))
+                runs.append(Pass(rule.item(index, side), _without_overlap(edits)))
         return runs
 
     for rule in rules.values():
@@ -147,6 +148,34 @@ def _leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
             "were chosen on, so this is no held-out test. Use tomlens.split."
         ]
     return []
+
+
+def _without_overlap(edits: list[Edit]) -> tuple[Edit, ...]:
+    """One head may be chosen in two spans that share tokens."""
+    written: dict[tuple[str, int, int | None], set[int]] = defaultdict(set)
+    trimmed = []
+    for edit in edits:
+        done = written[edit.site, edit.layer, edit.head]
+        trimmed.append(edit.within(set(edit.positions) - done))
+        done.update(edit.positions)
+    return tuple(trimmed)
+
+
+def _random_sets(chosen: list[_Head], adapter: Adapter, n: int, seed: int) -> list[list[_Head]]:
+    """Up to n, all different: a set counted twice would make the p-value too small."""
+    rng, sets = np.random.default_rng(seed), {}
+    for _ in range(100 * n):
+        members = _random_like(chosen, adapter, rng)
+        if set(members) != set(chosen):
+            sets[frozenset(members)] = members
+        if len(sets) == n:
+            break
+    if not sets:
+        raise TomlensError(
+            "These are all the heads of their layers, so there are no random sets to compare "
+            "with. Choose fewer."
+        )
+    return list(sets.values())
 
 
 def _random_like(chosen: list[_Head], adapter: Adapter, rng: np.random.Generator) -> list[_Head]:

@@ -29,7 +29,7 @@ def draw_alignment(
             at = [p for p in range(len(tokens)) if (p in linked) == is_linked]
             inside = [[plain(n) for n, where in spans[side].items() if p in where] for p in at]
             labels = [
-                (token_label(tokens[p]), f"<i>{', '.join(names)}</i>", str(p))
+                (f"<b>{token_label(tokens[p])}</b>", f"<i>{', '.join(names)}</i>", f"#{p}")
                 for p, names in zip(at, inside, strict=True)
             ]
             points = Scatter(

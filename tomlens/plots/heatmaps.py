@@ -65,7 +65,7 @@ def _flatten(name: str, panel: xr.Dataset) -> dict[str, xr.Dataset]:
     for index, position in enumerate(panel["position"].values.tolist()):
         part = panel.isel(position=index)
         at = f"{position} {part['token'].item()!r}" if "token" in part.coords else position
-        flat[f"{name} at {at}".strip()] = part.assign_attrs(at=at)
+        flat[f"{name}\nat {at}".strip()] = part.assign_attrs(at=at)
     return flat
 
 
@@ -105,7 +105,7 @@ def _draw(
     step = math.ceil(len(labels) / 16) if dim == "head" else 1
     common = {"showgrid": False, "zeroline": False, "automargin": True, **place}
     figure.update_xaxes(
-        title="token (first pair; clean / corrupt)" if axis == "token" else axis,
+        title="token (of one pair; clean / corrupt)" if axis == "token" else axis,
         tickvals=columns[::step],
         ticktext=labels[::step],
         tickangle={"head": 0, "span": -35, "token": -60}[axis],

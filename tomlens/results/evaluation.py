@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.result import Result, right_sides
@@ -43,7 +44,9 @@ class Evaluation(Result):
     def verdict(self) -> str:
         """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it."""
         both = self.accuracy["both"]
-        facts = f"both sides right on {both:.0%} of {len(self.pairs)} pairs, gap {self.gap}"
+        facts = (
+            f"both sides right on {both:.0%} of {counted(len(self.pairs), 'pair')}, gap {self.gap}"
+        )
         failed = _below_half({n: c for n, c in self.controls.items() if n != NON_MENTAL})
         shortcuts = [f"it fails the controls {failed}"] if failed else []
         shortcuts += [
@@ -70,7 +73,7 @@ class Evaluation(Result):
         """Accuracy of the task, its wordings, its controls and the baselines, with intervals."""
         rows = self._rows()
         names = [name if kind == "task" else f"{name}\n({kind})" for kind, name, _, _ in rows]
-        title = Title("Can the model do the task?", self._headline())
+        title = Title("Can the model do the task?", [*self._headline(), *self.notes])
         return _accuracy_bars(names, [accuracy for _, _, accuracy, _ in rows], title)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Effects over a grid of cells: intervals, the family-wise test, rankings and figures."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
@@ -49,6 +50,9 @@ class Grid(Result):
     def _name(self) -> str: ...
 
     @abstractmethod
+    def _short_name(self) -> str: ...
+
+    @abstractmethod
     def _test_terms(self) -> np.ndarray:
         """What each group adds to each cell; its sign is arbitrary where there is no effect."""
 
@@ -82,8 +86,14 @@ class Grid(Result):
         noise = self.record["rounding_noise"] or FLOAT32_NOISE
         return ((self.p_value <= statistics.ALPHA) & (abs(self.raw) > noise)).rename("significant")
 
-    def top(self, k: int = 10) -> Cells:
-        """The k cells of largest signed effect."""
+    @property
+    def notes(self) -> list[str]:
+        # The smallest two-sided p-value of n sign flips is 2 / 2 ** n.
+        too_few = 2 / 2 ** min(len(set(self._groups)), 64) > statistics.ALPHA
+        return super().notes + ["The family-wise test needs 6 groups to mark any cell."] * too_few
+
+    def top(self, k: int | None = None) -> Cells:
+        """The k cells (10 by default) of largest signed effect."""
         table = self._table().iloc[self._ranking(k)].reset_index(drop=True)
         arguments, dims = self.record["arguments"], list(self._layout.dims)
         shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
@@ -94,10 +104,10 @@ class Grid(Result):
         cells = [Cell(tuple(row[dim] for dim in dims), **(shared | row)) for row in rows]
         return Cells(cells, table)
 
-    def stability(self, k: int = 10) -> Stability:
+    def stability(self, k: int | None = None) -> Stability:
         """Whether random halves of the groups find the same top k cells."""
-        self._ranking(k)
-        ratios = self._ratios(self._shares_mean_something)
+        k = len(self._ranking(k))
+        ratios = self._ratios(self._ranks_by_shares)
         if (groups := len(ratios[0].denominator)) < 2:
             raise TomlensError("A split-half check needs at least 2 groups. Add pairs.")
         overlaps = statistics.split_halves(
@@ -118,7 +128,7 @@ class Grid(Result):
         kind = kind or ("top" if has_bars else "heatmap" if self._layout.ndim > 1 else "layers")
         check_choice("kind of plot", kind, ("heatmap", "layers", "top"))
         if kind == "top":
-            return self._plot_top(min(10, self._layout.size) if k is None else k, control)
+            return self._plot_top(k, control)
         if has_bars:
             raise TomlensError("k and control belong to plot('top').")
         shares = self._shares_mean_something
@@ -126,11 +136,12 @@ class Grid(Result):
             return layer_lines(self._panel(shares), self._title(), self._unit(shares))
         return heatmaps({"": self._panel(shares)}, self._title(), self._unit(shares))
 
-    def _plot_top(self, k: int, control: "Grid | None") -> Figure:
+    def _plot_top(self, k: int | None, control: "Grid | None") -> Figure:
         grids, title = {"stories": self}, self._title()
         if control is not None:
             self._check_same_cells(control)
-            name = (control.pairs[0].meta or {}).get("control")
+            control = control._scored_like(self)
+            name = control._control_name
             grids[f"control: {name}" if name else "control"] = control
             title.lines.append(f"Control: {control._behaviour()}")
         shares = all(grid._shares_mean_something for grid in grids.values())
@@ -151,11 +162,18 @@ class Grid(Result):
             models = dict.fromkeys(str(grid.record["model"]) for grid in results.values())
             title.lines[0] = ", ".join(models)
             names = [
-                f"{name}\n{len(grid.pairs)} pairs, both right {grid.accuracy['both'].value:.0%}"
+                f"{name}\n{len(grid.pairs)} pairs, both right {grid._both_right:.0%}"
                 for name, grid in results.items()
             ]
         title.heading = " | ".join(dict.fromkeys(grid._name() for grid in results.values()))
-        title.lines[1:] = dict.fromkeys(c for grid in results.values() for c in grid._cautions())
+        noted = defaultdict(list)
+        for name, grid in results.items():
+            for note in grid.notes:
+                noted[note].append(name)
+        title.lines[1:] = [
+            note if len(where) == len(results) else f"({', '.join(where)}) {note}"
+            for note, where in noted.items()
+        ]
         panels = [grid._panel(shares) for grid in results.values()]
         return heatmaps(dict(zip(names, panels, strict=True)), title, first._unit(shares))
 
@@ -174,15 +192,28 @@ class Grid(Result):
     def _settings(self) -> dict[str, Any]:
         """What two sweeps must agree on for their cells to correspond."""
         arguments = self.record["arguments"]
-        settings = {name: arguments[name] for name in ("site", "at", "direction", "ablation")}
+        settings = {name: arguments[name] for name in ("site", "at", "ablation", "direction")}
         axes = {str(dim): self._layout[dim].values.tolist() for dim in self._layout.dims}
         return settings | {"metric": self.record["metric"]} | axes
 
-    def _ranking(self, k: int) -> np.ndarray:
+    @property
+    def _control_name(self) -> str | None:
+        return (self.pairs[0].meta or {}).get("control")
+
+    def _scored_like(self, other: "Grid") -> Self:
+        """This grid as a control of the other."""
+        return self
+
+    @property
+    def _ranks_by_shares(self) -> bool:
+        return self._shares_mean_something
+
+    def _ranking(self, k: int | None) -> np.ndarray:
+        k = min(10, self._layout.size) if k is None else k
         check_count("k", k)
         if k > self._layout.size:
             raise TomlensError(f"k is {k}, but the sweep has {self._layout.size} cells. Lower k.")
-        values = self.effect if np.isfinite(self.effect).all() else self.raw
+        values = self.effect if self._ranks_by_shares else self.raw
         return np.argsort(-values.values.ravel(), kind="stable")[:k]
 
     def _over_cells(self, name: str, values: np.ndarray) -> xr.DataArray:
@@ -208,7 +239,11 @@ class Grid(Result):
         return frame[[*labels, *columns]].reset_index()
 
     def _shown(self) -> pd.DataFrame:
-        top = self.top(min(5, self._layout.size)).to_frame()
+        """The top five, and those of the bottom three that are stronger than the fifth."""
+        ranked = self._table().iloc[self._ranking(self._layout.size)]
+        values = ranked["effect" if self._ranks_by_shares else "raw"]
+        opposed = ranked[5:][-values[5:] > abs(values[:5]).min()]
+        top = pd.concat([ranked[:5], opposed.tail(3)])
         hidden = ["raw_low", "raw_high"] if self._shares_mean_something else ["low", "high"]
         return top.drop(columns=hidden)
 
@@ -216,12 +251,13 @@ class Grid(Result):
         return "share of the gap" if shares else f"raw change in {self.record['metric']}"
 
     def _headline(self) -> list[str]:
-        return [f"{self._name()} ({self.engine} engine)", self._title().lines[0]]
+        return [
+            f"{self._name()} ({self.engine} engine): the strongest cells",
+            self._title().lines[0],
+        ]
 
     def _title(self) -> Title:
-        return Title(
-            self._name(), [f"{self.record['model']}: {self._behaviour()}", *self._cautions()]
-        )
+        return Title(self._name(), [f"{self.record['model']}: {self._behaviour()}", *self.notes])
 
 
 def plot_sweeps(sweeps: Iterable[Grid] | Mapping[str, Grid]) -> Figure:
@@ -231,7 +267,7 @@ def plot_sweeps(sweeps: Iterable[Grid] | Mapping[str, Grid]) -> Figure:
         raise TomlensError("plot_sweeps takes a list or a dict of results of tomlens.patch.")
     if len({sweep.record["metric"] for sweep in listed}) > 1:
         raise TomlensError("The sweeps have different metrics, so no one scale fits them.")
-    names = [sweep.record["arguments"]["site"] for sweep in listed]
+    names = [sweep._short_name() for sweep in listed]
     if isinstance(sweeps, Mapping):
         names = list(map(str, sweeps))
     if len(set(names)) < len(names):

@@ -14,7 +14,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 
-from tomlens.errors import TomlensError, warn
+from tomlens.errors import TomlensError, counted, warn
 from tomlens.results import storage
 from tomlens.results.statistics import Estimate, ratio_estimate, share
 from tomlens.results.storage import FilePath
@@ -95,11 +95,17 @@ class Result(ABC):
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers."""
-        notes = self._cautions()
-        if (groups := len(set(self._groups))) == 1:
-            notes.append("All pairs are one group, so there are no intervals.")
+        notes, groups = self._cautions(), len(set(self._groups))
+        if groups == 1:
+            notes.append("With only one group there are no intervals.")
         elif groups < FEW_GROUPS:
             notes.append(f"With only {groups} groups, bootstrap intervals run narrow.")
+        texts = {(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}
+        if len(texts) < groups:
+            notes.append("Some pairs repeat, and count as new evidence. Give copies one group.")
+        options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
+        if any(longer[: len(shorter)] == shorter for shorter, longer in options):
+            notes.append("Where one answer begins the other, the shorter always wins. End both.")
         if (noise := self.record["rounding_noise"]) is not None:
             notes.append(
                 f"In {self.record['dtype']}, scores move by up to {noise:.2g} when only the "
@@ -144,7 +150,7 @@ class Result(ABC):
     def _doubts(self) -> list[str]:
         """What the model's behaviour says against reading edits at face value."""
         doubts = []
-        if (both := self.accuracy["both"].value) < 0.5:
+        if (both := self._both_right) < 0.5:
             doubts.append(
                 f"The model mostly fails this task ({both:.0%} right on both sides), so these "
                 "effects may not show how it is solved."
@@ -153,6 +159,11 @@ class Result(ABC):
             doubts.append("The answer stays in these pairs: read raw, not shares of the gap.")
         elif not self.gap.excludes_zero:
             doubts.append("The gap is not shown to differ from zero: read raw, not shares of it.")
+        if self.gap.value < 0 and self.record["metric"] != "kl" and not self._answers_stay:
+            doubts.append(
+                "The gap is negative, so a positive share moves away from the answer. Check that "
+                "answer and foil are the right way round."
+            )
         return doubts
 
     def _cautions(self) -> list[str]:
@@ -188,11 +199,17 @@ class Result(ABC):
     def _answers_stay(self) -> bool:
         return all(pair.same_answer for pair in self.pairs)
 
+    @property
+    def _both_right(self) -> float:
+        """The model's accuracy, before any choice of the pairs that it gets right."""
+        kept = self.record.get("kept")
+        return kept["pairs"] / kept["of"] if kept else self.accuracy["both"].value
+
     def _behaviour(self) -> str:
-        count = f"{len(self.pairs)} pair{'s' * (len(self.pairs) != 1)}"
-        if "kept" in self.record:
-            count += f" (of {self.record['kept']['of']}, only those right)"
-        return f"{count}, both sides right {self.accuracy['both'].value:.0%}, gap {self.gap}"
+        count, right = counted(len(self.pairs), "pair"), f"both sides right {self._both_right:.0%}"
+        if kept := self.record.get("kept"):
+            count, right = f"{count} (only those right)", f"{right} of {kept['of']}"
+        return f"{count}, {right}, gap {self.gap}"
 
     def _pair_table(self) -> pd.DataFrame:
         columns = [*sorted(set(self._data.coords) - set(self._data.dims), key=str), *self._data]

@@ -47,6 +47,8 @@ def read(path: FilePath) -> tuple[dict[str, Any], Arrays]:
     source = Path(path).expanduser()
     if not source.is_file():
         raise TomlensError(f"There is no file {str(path)!r}. Give the path of a saved result.")
+    if source.suffix.lower() == ".csv":
+        raise TomlensError(f"{str(path)!r} is an export. Open the file that .save(path) wrote.")
     try:
         with safe_open(source, framework="numpy") as file:
             metadata = file.metadata() or {}

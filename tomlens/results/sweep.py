@@ -1,13 +1,13 @@
 """The result of `patch`, and the difference of two."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tomlens.errors import TomlensError, warn
+from tomlens.errors import TomlensError, counted, warn
 from tomlens.results import statistics
 from tomlens.results.grid import Grid
 from tomlens.results.statistics import Ratio, group_sums
@@ -48,14 +48,49 @@ class Sweep(Grid):
                 "the group of its pair, as tomlens.stories.control does."
             )
         left, right = (s._take(np.isin(s._groups, shared), None) for s in (self, control))
-        record: dict[str, Any] = left.record | {"notes": []}
+        right, notes = right._scored_like(left), []
         if unmatched := len(np.setxor1d(self._groups, control._groups)):
-            record["notes"] = [f"{unmatched} groups are in only one sweep, and are left out."]
-            warn(record["notes"][0])
+            notes.append(f"{counted(unmatched, 'group')} in only one sweep had to be left out.")
+        if any(pair.group is None for pair in left.pairs):
+            notes.append("Pairs with no group are matched by their place in the two lists.")
+        if differing := [
+            key for key in ("model", "format") if left.record[key] != right.record[key]
+        ]:
+            notes.append(f"The control has another {' and '.join(differing)}.")
+        for note in notes:
+            warn(note)
+        record: dict[str, Any] = left.record | {"notes": notes}
         noises = [sweep.record["rounding_noise"] for sweep in (self, control)]
         record["rounding_noise"] = max((n for n in noises if n is not None), default=None)
         data = left._data[["clean", "corrupt", "clean_margin", "corrupt_margin"]]
         return Difference(data, left.pairs, record, {"sweep": left, "control": right})  # type: ignore[dict-item]
+
+    def _scored_like(self, other: Grid) -> Self:
+        """A control whose answer stays may have the other's foil as its answer.
+
+        Its metric then runs the opposite way, and subtracting it would add it.
+        """
+        options = {(g, p.answer, p.foil) for g, p in zip(other._groups, other.pairs, strict=True)}
+        is_turned = [
+            p.same_answer
+            and (g, p.foil, p.answer) in options
+            and (g, p.answer, p.foil) not in options
+            for g, p in zip(self._groups, self.pairs, strict=True)
+        ]
+        if not any(is_turned) or self.record["metric"] == "kl" or self.record.get("turned"):
+            return self
+        if self.record["metric"] not in ("logit_diff", "mean_logit_diff", "first_token"):
+            raise TomlensError(
+                f"The control's answer is the stories' foil, so its {self.record['metric']} "
+                "measures something else. Use metric='logit_diff'."
+            )
+        sign = xr.DataArray(np.where(is_turned, -1, 1).astype(np.float32), dims="pair")
+        scores = {name: v * sign for name, v in self._data.items() if "margin" not in str(name)}
+        return type(self)(self._data.assign(scores), self.pairs, self.record | {"turned": True})
+
+    @property
+    def _ranks_by_shares(self) -> bool:
+        return self.gap.value != 0 and not self._answers_stay
 
     def _change(self, scores: xr.DataArray) -> xr.DataArray:
         scores = scores.astype(float)
@@ -79,16 +114,24 @@ class Sweep(Grid):
         place = _PLACES.get(arguments["at"], f"at span {arguments['at']!r}")
         ablation = arguments["ablation"]
         action = f"{ablation} ablation" if ablation else f"{arguments['direction'][:-1]}ing"
-        return f"{arguments['site']} {place}, {action}"
+        return f"{self._short_name()} {place}, {action}"
+
+    def _short_name(self) -> str:
+        site = self.record["arguments"]["site"]
+        return f"{site} ({self._control_name})" if self._control_name else site
 
     def _doubts(self) -> list[str]:
         doubts = super()._doubts()
         if self.ceiling is not None:
-            first, last = self.ceiling[0], self.ceiling[-1]
+            shares = self._shares_mean_something
+            ceiling = self.ceiling if shares else self._change(self._data["ceiling"]).mean("pair")
+            ends = [
+                f"{ceiling[i].item():.2f} in layer {ceiling['layer'][i].item()}" for i in (0, -1)
+            ]
             doubts.append(
-                "Prompts differ in length, so some tokens are left unpatched. Patching all aligned "
-                f"tokens gives a ceiling of {first.item():.2f} in layer {first['layer'].item()} "
-                f"and {last.item():.2f} in layer {last['layer'].item()}; see show_alignment."
+                "Prompts differ in length, so some tokens are left unpatched (see show_alignment). "
+                f"The ceiling, from patching all aligned tokens, is "
+                f"{' and '.join(dict.fromkeys(ends))} ({self._unit(shares)})."
             )
         return doubts
 
@@ -128,8 +171,10 @@ class Difference(Grid):
         return parts["sweep"] - parts["control"]
 
     def _name(self) -> str:
-        name = (self.control.pairs[0].meta or {}).get("control", "control")
-        return f"{self.sweep._name()}, minus {name}"
+        return f"{self.sweep._name()}, minus {self.control._control_name or 'control'}"
+
+    def _short_name(self) -> str:
+        return f"{self.sweep._short_name()} minus {self.control._control_name or 'control'}"
 
     def _behaviour(self) -> str:
         return f"{self.sweep._behaviour()}; control: {self.control._behaviour()}"

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
+from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.result import Result, right_sides
@@ -44,13 +45,14 @@ class Validation(Result):
     def verdict(self) -> str:
         sets = self._changes.shape[1]
         facts = (
-            f"effect {self.effect} ({self._unit}), {self.advantage} above the mean of "
-            f"{sets - 1} random sets, p = {self.p_value:.3f}"
+            f"effect {self.effect} ({self._unit}); less the mean of "
+            f"{counted(sets - 1, 'random set')}, {self.advantage}; p = {self.p_value:.3f}"
         )
-        if self.advantage.low > 0 and self.p_value <= ALPHA:
+        is_ahead = self.effect.low > 0 and self.advantage.low > 0
+        if is_ahead and self.p_value <= ALPHA:
             return f"The heads matter more than random ones: {facts}."
-        if self.advantage.low > 0 and 1 / sets > ALPHA:
-            return f"Too few random sets to tell; use n_random=20: {facts}."
+        if is_ahead and self.p_value == 1 / sets:
+            return f"The heads beat every random set, but p < 0.05 takes 20 of them: {facts}."
         return f"The heads are not shown to matter more than random ones: {facts}."
 
     def plot(self) -> Figure:
@@ -58,7 +60,8 @@ class Validation(Result):
         table = self._table()[1:].rename(columns={"effect": "value"})
         is_chosen = table["set"] == "chosen"
         series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
-        title = Title("Do the heads matter on new stories?", self._headline())
+        heading = f"Do heads {table['heads'].iloc[0]} matter on new stories?"
+        title = Title(heading, [*self._headline(), *self.notes])
         figure = interval_bars(list(table["set"]), series, title, "", self._unit)
         return figure.update_layout(barmode="overlay", width=780)
 

@@ -41,6 +41,9 @@ def _deal(slots: Sequence[str], words: Sequence[str], rng: random.Random) -> Ite
             yield {slot: deck[(turn + shift) % len(deck)] for slot, shift in shifts.items()}
 
 
-def name_group(cast: Cast) -> str:
-    """By content, so that one scenario is one group whichever seed or wording made it."""
-    return "-".join(cast.values())
+def name_group(cast: Cast, pools: Pools) -> str:
+    """By content, so that a scenario is one group whichever seed or wording made it.
+
+    Twins, in which the words of one list only change places, are one scenario.
+    """
+    return "-".join(word for slots in pools for word in sorted(cast[slot] for slot in slots))

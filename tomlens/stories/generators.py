@@ -164,13 +164,14 @@ def _generate(
         def told(script: str, name: str = name) -> Telling:
             return tell(script, setting.photograph | setting.wordings[name], order != "plain", cast)
 
-        meta = {"task": task, "wording": name, "order": order}
+        meta = {"task": task, "wording": name, "order": order, **cast}
+        group = name_group(cast, pools)
         sides = {label: (told(clean), told(corrupt)) for label, (clean, corrupt) in scripts.items()}
         another = names[(names.index(name) + 1) % len(names)]
         sides["paraphrase"] = sides[""][0], told(scripts[""][0], another)
-        main = _pair(*sides.pop(""), cast, meta)
+        main = _pair(*sides.pop(""), group, meta)
         controls = {
-            label: _pair(*two, cast, meta | {"control": label}) for label, two in sides.items()
+            label: _pair(*two, group, meta | {"control": label}) for label, two in sides.items()
         }
         return replace(main, controls=controls)
 
@@ -180,14 +181,14 @@ def _generate(
     ]
 
 
-def _pair(clean: Telling, corrupt: Telling, cast: Cast, meta: dict[str, str]) -> Pair:
+def _pair(clean: Telling, corrupt: Telling, group: str, meta: dict[str, str]) -> Pair:
     return Pair(
         clean.text,
         corrupt.text,
         answer=clean.answer,
-        foil=cast[NEW] if clean.answer == cast[OLD] else cast[OLD],
+        foil=meta[NEW] if clean.answer == meta[OLD] else meta[OLD],
         spans={name: (clean.spans[name], corrupt.spans[name]) for name in clean.spans},
-        group=name_group(cast),
+        group=group,
         meta=meta,
         same_answer=clean.answer == corrupt.answer,
     )

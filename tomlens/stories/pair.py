@@ -51,7 +51,7 @@ def name_pair(index: int, pair: Pair) -> str:
 
 def check_pairs(pairs: Pair | Iterable[Pair]) -> list[Pair]:
     if isinstance(pairs, str) or not isinstance(pairs, Pair | Iterable):
-        raise TomlensError(f"Expected a list of tomlens.Pair, not {pairs!r}.")
+        raise TomlensError(f"Expected a list of tomlens.Pair, not a {type(pairs).__name__}.")
     listed = [pairs] if isinstance(pairs, Pair) else list(pairs)
     if not listed:
         raise TomlensError("There are no pairs. Give at least one tomlens.Pair.")
@@ -123,7 +123,11 @@ def _locate(name: str, part: Any, text: str, side: str) -> Range:
                 f"{len(text)} characters. Give a range with 0 <= start < end <= {len(text)}."
             )
         return start, end
-    if not isinstance(part, str) or not part:
+    if part == "":
+        raise TomlensError(
+            f"span {name!r} is empty in the {side} prompt. Add a neighbouring word to both parts."
+        )
+    if not isinstance(part, str):
         raise TomlensError(
             f"span {name!r} is {part!r}. Give a substring, a (start, end) range, or one of "
             "those for each prompt."

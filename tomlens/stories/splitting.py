@@ -4,7 +4,7 @@ import random
 from collections.abc import Hashable, Iterable, Sequence
 
 from tomlens.errors import TomlensError, check_count, warn
-from tomlens.stories.pair import Pair, check_pairs, group_labels, meta_values
+from tomlens.stories.pair import Pair, check_pairs, meta_values
 
 
 def split(
@@ -20,7 +20,11 @@ def split(
     check_count("seed", seed, least=0)
     if not isinstance(test_size, float) or not 0 < test_size < 1:
         raise TomlensError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
-    groups = group_labels(listed)
+    # Pairs with no group still stay together where they have the same two prompts.
+    groups = [
+        " / ".join(sorted([pair.clean, pair.corrupt])) if pair.group is None else str(pair.group)
+        for pair in listed
+    ]
     labels: Sequence[Hashable] = groups if by == "group" else meta_values(listed, by)
     values = list(dict.fromkeys(labels))
     if len(values) < 2:

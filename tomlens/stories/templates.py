@@ -46,7 +46,8 @@ def from_template(
         n = count_casts(pools)
         if n > MOST_BY_DEFAULT:
             raise TomlensError(f"The word lists make {n:,} stories. Say how many with n=.")
-    return check_pairs(_fill(template, cast) for cast in draw_casts(pools, n, seed))
+    casts = draw_casts(pools, n, seed)
+    return check_pairs(_fill(template, cast, name_group(cast, pools)) for cast in casts)
 
 
 def _slots(value: Any) -> Iterator[str]:
@@ -63,7 +64,7 @@ def _slots(value: Any) -> Iterator[str]:
             raise TomlensError(f"The template text {value!r} is malformed: {error}.") from None
 
 
-def _fill(template: Pair, cast: Cast) -> Pair:
+def _fill(template: Pair, cast: Cast, group: str) -> Pair:
     def fill(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(map(fill, value))
@@ -75,7 +76,7 @@ def _fill(template: Pair, cast: Cast) -> Pair:
         return value.format_map(cast)
 
     spans = {name: fill(parts) for name, parts in (template.spans or {}).items()}
-    controls = {name: _fill(pair, cast) for name, pair in (template.controls or {}).items()}
+    controls = {name: _fill(pair, cast, group) for name, pair in (template.controls or {}).items()}
     return replace(
         template,
         clean=fill(template.clean),
@@ -83,7 +84,7 @@ def _fill(template: Pair, cast: Cast) -> Pair:
         answer=fill(template.answer),
         foil=fill(template.foil),
         spans=spans or None,
-        group=name_group(cast) if template.group is None else template.group,
+        group=group if template.group is None else template.group,
         meta={**cast, **(template.meta or {})},
         controls=controls or None,
     )

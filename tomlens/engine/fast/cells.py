@@ -1,9 +1,7 @@
 """What of a pass has to be computed: from which token, and from where in the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from tomlens.engine.edits import Copy, Edit, Item, Pass
 from tomlens.engine.fast.block import KEYS
@@ -46,7 +44,7 @@ def plan(run: Pass, tree: TokenTree, n_layers: int) -> Cell:
     """A pass that no edit changes becomes a cell that joins after the last block."""
     item = run.item
     edits = [
-        _from_position(edit, item.last) if past_last_attention(edit, n_layers) else edit
+        edit.within([item.last]) if past_last_attention(edit, n_layers) else edit
         for edit in run.edits
     ]
     changes = [
@@ -57,7 +55,8 @@ def plan(run: Pass, tree: TokenTree, n_layers: int) -> Cell:
     start = min((position for position, _ in changes), default=item.last)
     entry = min((point for _, point in changes), default=(n_layers - 1, BLOCK_END))
     # An edit that writes a token's own value back still counts downstream of a real change.
-    kept = [_from_position(e, start) for e in edits if (e.layer, STAGES[e.site]) >= entry]
+    computed = range(start, len(item.prompt))
+    kept = [e.within(computed) for e in edits if (e.layer, STAGES[e.site]) >= entry]
     return Cell(item, [edit for edit in kept if edit.positions], start, entry)
 
 
@@ -78,15 +77,3 @@ def _changed_positions(edit: Edit, item: Item, tree: TokenTree) -> list[int]:
     target, source = tree.slots[item], tree.slots[edit.new.item]
     links = zip(edit.positions, edit.new.positions, strict=True)
     return [to for to, origin in links if target[to] != source[origin]]
-
-
-def _from_position(edit: Edit, start: int) -> Edit:
-    kept = [index for index, position in enumerate(edit.positions) if position >= start]
-    if len(kept) == len(edit.positions):
-        return edit
-    new = edit.new
-    if isinstance(new, Copy):
-        new = Copy(new.item, tuple(new.positions[index] for index in kept))
-    elif isinstance(new, Tensor):
-        new = new[kept]
-    return replace(edit, positions=tuple(edit.positions[index] for index in kept), new=new)
