@@ -37,6 +37,7 @@ test-tl3: .venv-tl3/installed
 benchmark: .venv/installed
 	$(TL4)/python benchmarks/speed.py
 	$(TL4)/python benchmarks/memory.py
+	$(TL4)/python benchmarks/exactness.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -18,7 +18,7 @@ class TomlensWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in tomlens the cause lies."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("tomlens."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("tomlens.", "functools")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TomlensWarning, stacklevel=level)
 

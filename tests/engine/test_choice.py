@@ -11,8 +11,9 @@ from tomlens.engine.fast import block
 
 
 def assert_falls_back(model, reason):
-    with pytest.warns(TomlensWarning, match=reason):
+    with pytest.warns(TomlensWarning, match=reason) as caught:
         assert choose_runner(Adapter(model), "auto").name == "reference"
+    assert caught[0].filename == __file__
     with pytest.raises(TomlensError, match=reason):
         choose_runner(Adapter(model), "fast")
 

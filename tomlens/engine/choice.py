@@ -4,6 +4,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter, Model
@@ -73,11 +74,11 @@ def _disagreement(adapter: Adapter) -> str | None:
         Pass(target),
     ]
 
-    def centred(token: int, out: Readout) -> Tensor:
-        return out.logits[:, token] - out.logits.mean(-1)
+    def logit(token: int, out: Readout) -> Tensor:
+        return out.logits[:, token]
 
     def logits(runner: Runner) -> np.ndarray:
-        sample = [partial(centred, token) for token in range(0, vocab, max(1, vocab // 32))]
+        sample = [partial(logit, token) for token in range(0, vocab, max(1, vocab // 32))]
         return runner.score([Job(target, passes)], sample, lambda _: None)[0]
 
     try:
@@ -85,9 +86,15 @@ def _disagreement(adapter: Adapter) -> str | None:
         reference = logits(ReferenceRunner(adapter))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         return f"its modules are not laid out as the fast engine expects ({error})"
-    error_share = np.linalg.norm(fast - reference) / (np.linalg.norm(reference) + 1e-12)
-    # Rounding alone reaches about 1e-4 in float32 (Pythia) and 3e-2 in bfloat16.
+    if not np.isfinite(reference).all():
+        return "its logits are not finite, so the fast engine cannot be checked"
+    # Only differences between logits matter, but rounding grows with their common offset.
+    error, spread = (
+        np.linalg.norm(x - x.mean(1, keepdims=True)) for x in (fast - reference, reference)
+    )
+    rounding = torch.finfo(adapter.dtype).eps * np.linalg.norm(reference)
+    # Sound runs differ by 6e-5 of the spread in float32 (Pythia), 3e-2 in bfloat16 (SmolLM2).
     tolerance = 1e-3 if adapter.dtype.itemsize >= 4 else 0.1
-    if not error_share <= tolerance:
-        return f"in a check, its logits differed from the reference's by {error_share:.2%}"
+    if not error <= tolerance * spread + rounding:
+        return f"in a check, its logits differed from the reference's by {error / spread:.2%}"
     return None
