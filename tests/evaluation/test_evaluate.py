@@ -62,6 +62,14 @@ def test_few_pairs_or_no_controls_are_not_a_clean_pass():
     assert "no controls" in answered(bare, key).verdict
 
 
+def test_a_model_that_is_right_on_half_does_not_pass():
+    def pick(pair, text):
+        return key(pair, text) if pair.meta["order"] == "plain" else pair.meta["state2"]
+
+    bare = [replace(pair, controls=None) for pair in stories.false_belief(32)]
+    assert "short of the 70%" in answered(bare, pick).verdict
+
+
 def test_a_task_that_order_of_mention_solves_is_suspect():
     pairs = [
         Pair(

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from tomlens.results.result import as_text, html_table
+from tomlens.results.display import as_text, html_table
 
 
 class Cell(tuple[int | str, ...]):

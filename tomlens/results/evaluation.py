@@ -19,6 +19,7 @@ from tomlens.stories.generators import NON_MENTAL
 SIDES = ("clean", "corrupt", "both")
 # Guessing gets both sides right this often.
 CHANCE = 0.25
+PASS_MARK = 0.7
 
 
 class Evaluation(Result):
@@ -60,6 +61,8 @@ class Evaluation(Result):
             return f"Suspect: {facts}, but {' and '.join(shortcuts)}, so it may use a shortcut."
         if both.low <= CHANCE or not (self.gap.excludes_zero or self._answers_stay):
             return f"Unclear: {facts}, which chance could give; use more pairs."
+        if both.value < PASS_MARK:
+            return f"Unclear: {facts}, above chance but short of the {PASS_MARK:.0%} of a pass."
 
         tested = set(self.controls) - {NON_MENTAL}
         remarks = ["its controls hold" if tested else "no controls were run to rule out a shortcut"]

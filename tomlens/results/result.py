@@ -2,11 +2,11 @@
 
 import html
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,8 @@ from plotly.graph_objects import Figure
 
 from tomlens.errors import TomlensError, counted, warn
 from tomlens.results import storage
+from tomlens.results.breakdown import Breakdown
+from tomlens.results.display import as_text, html_table
 from tomlens.results.statistics import Estimate, ratio_estimate, share
 from tomlens.results.storage import FilePath
 from tomlens.stories.pair import Pair, meta_values, to_json
@@ -113,7 +115,7 @@ class Result(ABC):
             )
         return notes
 
-    def by(self, key: str) -> "Breakdown[Self]":
+    def by(self, key: str) -> Breakdown[Self]:
         """The same result for each value of a key of the pairs' `meta`, such as "wording"."""
         values = dict.fromkeys(meta_values(self.pairs, key))
         return Breakdown(key, {value: self._where(key, value) for value in values})
@@ -251,50 +253,3 @@ class Result(ABC):
             "data": storage.pack(self._data, arrays),
             "parts": {name: part._describe(arrays) for name, part in self._parts.items()},
         }
-
-
-R = TypeVar("R", bound=Result)
-
-
-class Breakdown(Mapping[Hashable, R], Generic[R]):
-    """A result for each value of a key, with one table and one figure for them all."""
-
-    def __init__(self, key: str, results: Mapping[Hashable, R]) -> None:
-        self._key, self._results = key, results
-
-    def __getitem__(self, value: Hashable) -> R:
-        return self._results[value]
-
-    def __iter__(self) -> Iterator[Hashable]:
-        return iter(self._results)
-
-    def __len__(self) -> int:
-        return len(self._results)
-
-    def to_frame(self) -> pd.DataFrame:
-        return self._stack([result.to_frame() for result in self.values()])
-
-    def plot(self) -> Figure:
-        named = {f"{self._key} = {value}": result for value, result in self.items()}
-        return type(next(iter(self.values())))._plot_together(named)
-
-    def __repr__(self) -> str:
-        return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())
-
-    def _repr_html_(self) -> str:
-        return as_text(html_table(self._stack([r._shown().head(3) for r in self.values()])))
-
-    def _stack(self, frames: list[pd.DataFrame]) -> pd.DataFrame:
-        column = f"meta.{self._key}" if self._key in frames[0] else self._key
-        for value, frame in zip(self, frames, strict=True):
-            frame.insert(0, column, pd.Series([value] * len(frame), index=frame.index))
-        return pd.concat(frames, ignore_index=True)
-
-
-def html_table(frame: pd.DataFrame) -> str:
-    return frame.to_html(index=False, float_format="{:.2f}".format, na_rep="", border=0)
-
-
-def as_text(markup: str) -> str:
-    """Keep a notebook from typesetting users' text between dollar signs."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'

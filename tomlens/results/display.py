@@ -1,0 +1,12 @@
+"""HTML for notebooks."""
+
+import pandas as pd
+
+
+def html_table(frame: pd.DataFrame) -> str:
+    return frame.to_html(index=False, float_format="{:.2f}".format, na_rep="", border=0)
+
+
+def as_text(markup: str) -> str:
+    """Keep a notebook from typesetting users' text between dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
