@@ -89,12 +89,12 @@ def _disagreement(adapter: Adapter) -> str | None:
     if not np.isfinite(reference).all():
         return "its logits are not finite, so the fast engine cannot be checked"
     # Only differences between logits matter, but rounding grows with their common offset.
-    error, spread = (
+    distance, spread = (
         np.linalg.norm(x - x.mean(1, keepdims=True)) for x in (fast - reference, reference)
     )
     rounding = torch.finfo(adapter.dtype).eps * np.linalg.norm(reference)
     # Sound runs differ by 6e-5 of the spread in float32 (Pythia), 3e-2 in bfloat16 (SmolLM2).
     tolerance = 1e-3 if adapter.dtype.itemsize >= 4 else 0.1
-    if not error <= tolerance * spread + rounding:
-        return f"in a check, its logits differed from the reference's by {error / spread:.2%}"
+    if not distance <= tolerance * spread + rounding:
+        return f"in a check, its logits differed from the reference's by {distance / spread:.2%}"
     return None
