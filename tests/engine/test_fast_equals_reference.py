@@ -36,7 +36,7 @@ def test_every_site_place_and_direction(any_model, site):
     pair = (EQUAL if site == "pattern" else UNEQUAL)[1]
     for direction in ("denoise", "noise"):
         assert_same_sweep(any_model, [short], site, at="each", direction=direction, layers=1)
-        for at, layers in {"spans": 0, "last": None, "all": [0, 2], "cue": 1}.items():
+        for at, layers in {"spans": 0, "last": None, "all": [0, 2], "cue": [0, 1]}.items():
             assert_same_sweep(any_model, [pair], site, at=at, direction=direction, layers=layers)
 
 
