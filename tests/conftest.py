@@ -1,4 +1,6 @@
+import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -75,3 +77,39 @@ def results(shared):
         "evaluation": tomlens.evaluate(model, pairs),
         "validation": tomlens.validate(model, [(1, 0), (2, 3)], pairs, n_random=3),
     }
+
+
+@pytest.fixture(scope="session")
+def planted():
+    return tomlens.planted.belief_model()
+
+
+@pytest.fixture(scope="session")
+def planted_probes(planted):
+    return tomlens.probe(planted.model, tomlens.stories.statements(planted.pairs(40)), "joint")
+
+
+@pytest.fixture(scope="session")
+def rescue(planted, planted_probes):
+    """A study on the planted model once it is biased towards reality, which steering can undo."""
+    model, pairs = planted.model, planted.pairs(40)
+    photographs = tomlens.stories.control(pairs, "photograph")
+    bias = tomlens.contrast_steering(model, pairs, [planted.heads[-1]], alpha=-0.75)
+    with tomlens.intervene(model, bias):
+        return tomlens.evaluate_steering(
+            model,
+            planted_probes,
+            tomlens.stories.questions(pairs),
+            k=[1, 2],
+            alpha=[0.1, 2, 20],
+            generation=True,
+            others={"photograph": tomlens.stories.questions(photographs)},
+        )
+
+
+@pytest.fixture(scope="session")
+def bigtom_csv():
+    path = Path(os.environ.get("TOMLENS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (path := path / "bigtom" / "bigtom.csv").is_file():
+        pytest.skip("needs bigtom/bigtom.csv in the folder that TOMLENS_DATA names")
+    return path

@@ -1,4 +1,4 @@
-"""Find where a language model represents beliefs."""
+"""Find where a language model represents beliefs, and change them."""
 
 from importlib import import_module
 from importlib.metadata import version
@@ -7,53 +7,109 @@ from typing import TYPE_CHECKING, Any
 from tomlens import stories
 from tomlens.errors import TomlensError, TomlensWarning
 from tomlens.stories.pair import Pair
+from tomlens.stories.question import Question
 from tomlens.stories.splitting import split
+from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
+    from tomlens import planted
+    from tomlens.engine.live import fwd_hooks, intervene
     from tomlens.engine.loading import load_model
     from tomlens.engine.prompt_format import Format
     from tomlens.evaluation.accuracy import evaluate
+    from tomlens.evaluation.questions import ask
     from tomlens.patching.inspection import activations, show_alignment
     from tomlens.patching.sweeps import patch
     from tomlens.patching.validation import validate
+    from tomlens.probes.applying import apply_probes, show_probe
+    from tomlens.probes.fitting import probe
     from tomlens.results.grid import plot_sweeps
     from tomlens.results.kinds import load_result
     from tomlens.results.sweep import Sweep
+    from tomlens.steering.contrast import contrast_steering
+    from tomlens.steering.generation import generate
+    from tomlens.steering.interventions import (
+        ablate,
+        add_vector,
+        project_out,
+        scale,
+        transform,
+        transplant,
+    )
+    from tomlens.steering.study import evaluate_steering
+    from tomlens.stories.published import read_benchmark
 
 # Imported on first use: torch and TransformerLens take seconds to load.
 _LAZY = {
     "Format": "engine.prompt_format",
     "Sweep": "results.sweep",
+    "ablate": "steering.interventions",
     "activations": "patching.inspection",
+    "add_vector": "steering.interventions",
+    "apply_probes": "probes.applying",
+    "ask": "evaluation.questions",
+    "contrast_steering": "steering.contrast",
     "evaluate": "evaluation.accuracy",
+    "evaluate_steering": "steering.study",
+    "fwd_hooks": "engine.live",
+    "generate": "steering.generation",
+    "intervene": "engine.live",
     "load_model": "engine.loading",
     "load_result": "results.kinds",
     "patch": "patching.sweeps",
     "plot_sweeps": "results.grid",
+    "probe": "probes.fitting",
+    "project_out": "steering.interventions",
+    "read_benchmark": "stories.published",
+    "scale": "steering.interventions",
     "show_alignment": "patching.inspection",
+    "show_probe": "probes.applying",
+    "transform": "steering.interventions",
+    "transplant": "steering.interventions",
     "validate": "patching.validation",
 }
 __version__ = version("tomlens")
 __all__ = [
     "Format",
     "Pair",
+    "Question",
+    "Statement",
     "Sweep",
     "TomlensError",
     "TomlensWarning",
+    "ablate",
     "activations",
+    "add_vector",
+    "apply_probes",
+    "ask",
+    "contrast_steering",
     "evaluate",
+    "evaluate_steering",
+    "fwd_hooks",
+    "generate",
+    "intervene",
     "load_model",
     "load_result",
     "patch",
+    "planted",
     "plot_sweeps",
+    "probe",
+    "project_out",
+    "read_benchmark",
+    "scale",
     "show_alignment",
+    "show_probe",
     "split",
     "stories",
+    "transform",
+    "transplant",
     "validate",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "planted":
+        return import_module("tomlens.planted")
     if name not in _LAZY:
         raise AttributeError(f"module 'tomlens' has no attribute {name!r}")
     return getattr(import_module(f"tomlens.{_LAZY[name]}"), name)

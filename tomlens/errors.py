@@ -1,9 +1,10 @@
 """What tomlens raises and warns with."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -40,3 +41,8 @@ def is_whole_number(value: Any) -> bool:
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if not is_whole_number(value) or value < least:
         raise TomlensError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
+        raise TomlensError(f"{name} must be a finite number, not {value!r}.")

@@ -22,7 +22,7 @@ class Section(NamedTuple):
     heading: str
     text: str
     figures: Sequence[Figure]
-    result: Result
+    result: Result | None = None
 
 
 def render_page(title: str, introduction: Sequence[str], sections: Sequence[Section]) -> str:
@@ -30,7 +30,7 @@ def render_page(title: str, introduction: Sequence[str], sections: Sequence[Sect
     for heading, text, figures, result in sections:
         body += [f"<section><h2>{html.escape(heading)}</h2><p>{html.escape(text)}</p>"]
         body += [figure.to_html(full_html=False, include_plotlyjs=False) for figure in figures]
-        body += [result._repr_html_(), "</section>"]
+        body += [result._repr_html_() if result else "", "</section>"]
     return (
         f'<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
         f"<title>{html.escape(title)}</title><style>{_STYLE}</style>"

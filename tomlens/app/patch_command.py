@@ -1,48 +1,26 @@
 """What `tomlens patch` does once its arguments are read."""
 
-import warnings
-from collections.abc import Callable
-from pathlib import Path
-
-from tomlens.app.page import Section, render_page
+from tomlens.app.output import Output, quietly
+from tomlens.app.page import Section
 from tomlens.engine.adapter import Model
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensWarning
 from tomlens.evaluation.accuracy import evaluate
 from tomlens.patching.sweeps import patch
-from tomlens.results.result import Result
-from tomlens.results.storage import write_atomically
 from tomlens.stories.generators import NON_MENTAL, control
 from tomlens.stories.pair import Pair
 
 
-def run(
-    model: Model,
-    pairs: list[Pair],
-    format: Format,
-    seed: int,
-    out: Path,
-    say: Callable[[str], None],
-) -> None:
-    def keep(name: str, result: Result, show: bool = True) -> None:
-        """At once, so that an interrupt loses only the step under way."""
-        result.save(out / f"{name}.tomlens")
-        result.to_csv(out / f"{name}.csv")
-        if show:
-            say(f"\n{result!r}")
-
+def run(model: Model, pairs: list[Pair], format: Format, seed: int, output: Output) -> None:
     evaluation = evaluate(model, pairs, format=format, seed=seed)
-    keep("evaluation", evaluation)
-    with warnings.catch_warnings():
-        # Each result prints these as its notes, and evaluate has named any slower engine.
-        warnings.simplefilter("ignore", TomlensWarning)
+    output.keep("evaluation", evaluation)
+    with quietly():
         heads = patch(model, pairs, "head", at="last", format=format, seed=seed)
-        keep("heads", heads)
+        output.keep("heads", heads)
         photos = patch(model, control(pairs, NON_MENTAL), "head", format=format, seed=seed)
         specific = heads - photos
-        keep("heads_minus_photograph", specific)
+        output.keep("heads_minus_photograph", specific)
         resid = patch(model, pairs, "resid", at="spans", format=format, seed=seed)
-        keep("resid", resid, show=False)
+        output.keep("resid", resid, show=False)
 
     pair = pairs[0]
     introduction = [
@@ -78,7 +56,5 @@ def run(
             specific,
         ),
     ]
-    page = render_page(
-        f"{(pair.meta or {})['task']} on {heads.record['model']}", introduction, sections
-    )
-    say(f"\nHeatmaps: {write_atomically(out / 'index.html', page.encode())}")
+    title = f"{(pair.meta or {})['task']} on {heads.record['model']}"
+    output.page(title, introduction, sections)

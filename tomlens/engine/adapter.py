@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tomlens.engine.sites import HOOKS, PER_HEAD
+from tomlens.engine.sites import PER_HEAD, hook_name
 from tomlens.errors import TomlensError, is_whole_number
 
 # TransformerLens 4 has no HookedTransformer to name in a union.
@@ -18,6 +20,8 @@ Model = Any
 Hook = Callable[[Tensor], Tensor | None]
 # A model does not know which commit it came from, so load_model notes it here.
 REVISIONS: WeakKeyDictionary[Model, str | None] = WeakKeyDictionary()
+# Set during the engine's own passes, which `intervene` leaves alone: the engine knows its edits.
+OWN_PASS: ContextVar[bool] = ContextVar("own_pass", default=False)
 
 
 class Adapter:
@@ -67,12 +71,41 @@ class Adapter:
             raise TomlensError("layers is empty. Name at least one, or leave it out for all.")
         return sorted({int(layer) for layer in chosen})
 
+    def check_place(self, site: str, layer: int, head: int | None) -> None:
+        self.resolve_layers(layer)
+        count = self.heads(site) or 0
+        if head is not None and not 0 <= head < count:
+            raise TomlensError(
+                f"Unknown head {layer}.{head}. Site {site!r} has heads 0 to {count - 1}."
+            )
+
     def indices(self, values: Any) -> Int[Tensor, "..."]:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
     def run(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Float[Tensor, "batch pos _"]:
         # Without a mask, TransformerLens takes a BOS that is also the pad token for padding.
-        return self.model(tokens, attention_mask=torch.ones_like(tokens), **options)
+        mask, before = torch.ones_like(tokens), OWN_PASS.set(True)
+        try:
+            return self.model(tokens, attention_mask=mask, **options)
+        finally:
+            OWN_PASS.reset(before)
+
+    def by_position(
+        self, site: str, activation: Tensor, batch: int
+    ) -> Float[Tensor, "b pos *site"]:
+        """A view of a hook's tensor. Some architectures flatten the batch or the heads."""
+        if site == "pattern":
+            return activation.transpose(1, 2)
+        heads = self.heads(site)
+        if heads is None:
+            return activation.view(batch, -1, activation.shape[-1])
+        return activation if activation.ndim == 4 else activation.unflatten(-1, (heads, -1))
+
+    def stop_tokens(self) -> set[int]:
+        config = getattr(getattr(self.model, "original_model", None), "generation_config", None)
+        more = getattr(config, "eos_token_id", None)
+        stops = [self.model.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])]
+        return {token for token in stops if token is not None}
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -88,8 +121,13 @@ class Adapter:
                 object.__setattr__(module, "training", True)
 
     @contextmanager
-    def hooked(self, hooks: dict[tuple[str, int], Hook]) -> Iterator[None]:
-        """Attach a hook to each (site, layer), and afterwards remove these and no others."""
+    def hooked(
+        self, hooks: dict[tuple[str, int], Hook], *, first: bool = False, must_fire: bool = True
+    ) -> Iterator[None]:
+        """Attach a hook to each (site, layer), and afterwards remove these and no others.
+
+        With `first`, they run before the user's own hooks, which then see their effect.
+        """
         attached = []
         silent = set(hooks)
 
@@ -98,9 +136,9 @@ class Adapter:
                 silent.discard(key)
                 return hooks[key](activation)
 
-            point = self._hook_point(*key)
-            point.add_hook(fire)
-            attached.append((point, point.fwd_hooks[-1]))
+            point = self.hook_point(*key)
+            point.add_hook(fire, prepend=first)
+            attached.append((point, point.fwd_hooks[0 if first else -1]))
 
         try:
             for key in hooks:
@@ -110,16 +148,20 @@ class Adapter:
             for point, handle in attached:
                 handle.hook.remove()
                 point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
-        if silent:
+        if silent and must_fire:
             site, layer = min(silent)
             raise TomlensError(
                 f"The hook of site {site!r} never fired in layer {layer} of this model. "
                 "Choose another site."
             )
 
-    def _hook_point(self, site: str, layer: int) -> Any:
-        name = f"blocks.{layer}.{HOOKS[site]}"
-        point = self.model.hook_dict.get(name)
+    @cached_property
+    def _points(self) -> dict[str, Any]:
+        return self.model.hook_dict  # a bridge builds it anew on each access
+
+    def hook_point(self, site: str, layer: int) -> Any:
+        name = hook_name(site, layer)
+        point = self._points.get(name)
         if point is None:
             raise TomlensError(f"This model has no {name} for site {site!r}. Choose another site.")
         return point

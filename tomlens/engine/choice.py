@@ -20,10 +20,11 @@ from tomlens.errors import TomlensError, warn
 _checked: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionary()
 
 
-def choose_runner(adapter: Adapter, engine: str) -> Runner:
+def choose_runner(adapter: Adapter, engine: str, obstacle: str | None = None) -> Runner:
+    """`obstacle` is what the caller knows to stand in the fast runner's way."""
     if engine == "reference":
         return ReferenceRunner(adapter)
-    obstacle = _obstacle(adapter)
+    obstacle = obstacle or _obstacle(adapter)
     if obstacle is None:
         return FastRunner(adapter)
     if engine == "fast":

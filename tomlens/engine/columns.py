@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tomlens.engine.alignment import Alignment, Link, align, match_ends
-from tomlens.engine.edits import Positions
+from tomlens.engine.edits import Positions, shared_length
 from tomlens.engine.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
 
@@ -152,8 +152,8 @@ def _automatic_spans(pairs: Sequence[TokenPair]) -> list[Spans]:
 
 def _around_change(clean: Prompt, corrupt: Prompt) -> Spans:
     a, b = clean.item.prompt, corrupt.item.prompt
-    before = _shared_length(a, b)
-    after = _shared_length(a[before:][::-1], b[before:][::-1])
+    before = shared_length(a, b)
+    after = shared_length(a[before:][::-1], b[before:][::-1])
 
     def cut(length: int) -> list[Positions]:
         edges = (0, before, length - after, length)
@@ -161,11 +161,6 @@ def _around_change(clean: Prompt, corrupt: Prompt) -> Spans:
 
     both = zip(cut(len(a)), cut(len(b)), strict=True)
     return dict(zip(("before", "change", "after"), both, strict=True))
-
-
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    shorter = min(len(a), len(b))
-    return next((index for index in range(shorter) if a[index] != b[index]), shorter)
 
 
 def _require(pairs: Sequence[TokenPair], spans: list[Spans], names: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tomlens.engine.metrics import Metric
+from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
 
 Tokens = tuple[int, ...]
@@ -18,12 +19,49 @@ Positions = tuple[int, ...]
 Values = Float[Tensor, "pos *site"]
 
 
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A rule from the values of a head, or of a site with no heads, to new ones, token by token."""
+
+    site: str
+    layer: int
+    head: int | None
+    rule: Callable[[Float[Tensor, "row unit"]], Tensor]
+
+    def apply(self, values: Float[Tensor, "row *site"]) -> None:
+        part = values if self.head is None else values[:, self.head]
+        # A copy, so that a gradient can still pass through the rule.
+        part.copy_(self.rule(part.clone()))
+
+
+Changes = tuple[Change, ...]
+
+
+class Placed(NamedTuple):
+    """Changes at prompt positions and, if `onward`, at every token after the prompt."""
+
+    changes: Changes
+    positions: frozenset[int]
+    onward: bool
+
+
 @dataclass(frozen=True)
 class Item:
-    """A prompt, and the continuations to score after it: the answer, then the foil."""
+    """A prompt, and the continuations to score after it: the answer, then the foil.
+
+    Its changes are the user's `edits=`. They belong to every run of it, even the unedited one.
+    """
 
     prompt: Tokens
     answers: tuple[Tokens, ...] = ()
+    changes: tuple[Placed, ...] = ()
+
+    def changes_at(self, position: int) -> Changes:
+        found: Changes = ()
+        for changes, positions, onward in self.changes:
+            if position in positions or (onward and position >= len(self.prompt)):
+                found += changes
+        return found
 
     @property
     def last(self) -> int:
@@ -126,7 +164,17 @@ class Runner(Protocol):
     ) -> None:
         """Hand each item's index and unedited values to `receive`, which keeps what it needs."""
 
+    def generate(
+        self, items: Sequence[Item], continuations: Continuations, progress: Progress
+    ) -> None:
+        """Extend each item's continuation to its end. `progress` is told of items done."""
+
 
 def fit_keys(pattern: Float[Tensor, "*query key"], keys: int) -> Float[Tensor, "*query keys"]:
     """Pad or cut pattern rows to a number of keys. Keys after the query hold only zeros."""
     return functional.pad(pattern, (0, keys - pattern.shape[-1]))
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    shorter = min(len(a), len(b))
+    return next((index for index in range(shorter) if a[index] != b[index]), shorter)

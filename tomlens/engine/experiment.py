@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import version
 from itertools import chain
@@ -13,14 +13,18 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.binding import ACTIVE, Binder
 from tomlens.engine.choice import choose_runner
 from tomlens.engine.edits import Job, Pass, Runner, Scores
 from tomlens.engine.metrics import Metric, logit_diff, resolve_metric
 from tomlens.engine.prompt_format import Format, resolve_format
 from tomlens.engine.reference import ReferenceRunner
+from tomlens.engine.sampling import Continuations
 from tomlens.engine.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.stories.pair import Pair, group_labels, to_json
+from tomlens.results.edits import GivenEdits, combine
+from tomlens.stories.items import group_labels, to_json
+from tomlens.stories.pair import Pair
 
 # The columns of scores: the chosen metric, and the logit difference that decides right and wrong.
 METRIC, MARGIN = 0, 1
@@ -42,6 +46,7 @@ class Experiment:
         progress: bool,
         metric: str | Metric = "logit_diff",
         seed: int = 0,
+        edits: GivenEdits = None,
     ) -> None:
         self.adapter = Adapter(model)
         self.encoder = Encoder(self.adapter, resolve_format(format))
@@ -51,10 +56,28 @@ class Experiment:
         self.seed = int(seed)
         self._engine, self._progress = engine, progress
         self._noise = 0.0
+        self.edits = combine([*ACTIVE.get(model, ()), edits])
+        self.binder = Binder(self.adapter, self.encoder)
+        self.binder.check(self.edits)
+
+    def encode(self, items: Any) -> list[TokenPair]:
+        """Texts, statements or pairs, as tokens under the user's edits."""
+        return self.binder.place(self.encoder.items(items), self.edits)
 
     @cached_property
+    def _runner(self) -> Runner:
+        steps = self.edits._steps
+        reads_keys = any((step.kind, step.site) == ("function", "pattern") for step in steps)
+        obstacle = "a function edits an attention pattern" if reads_keys else None
+        runner = choose_runner(self.adapter, self._engine, obstacle)
+        if isinstance(runner, ReferenceRunner):
+            runner.check_edits(self.edits)
+        return runner
+
+    @property
     def runner(self) -> Runner:
-        return choose_runner(self.adapter, self._engine)
+        self.binder.prepare(self._runner)
+        return self._runner
 
     def bar(self, label: str, total: int, unit: str) -> tqdm:
         return tqdm(
@@ -104,8 +127,27 @@ class Experiment:
         moved = runner.score([again], [self._metric], lambda _: None)[0][:, 0]
         self._noise = max(self._noise, float(np.abs(moved - scores[sample, METRIC]).max()))
 
-    def record(self, pairs: Sequence[Pair], **arguments: Any) -> dict[str, Any]:
-        stimuli = "\n".join(map(to_json, pairs)).encode()
+    def generate(
+        self, prompts: Sequence[TokenPair], max_new_tokens: int, temperature: float = 0.0
+    ) -> list[str]:
+        self.check_room(prompts, max_new_tokens)
+        items = [replace(prompt.clean.item, answers=()) for prompt in prompts]
+        texts, stops = [item.prompt for item in items], self.adapter.stop_tokens()
+        made = Continuations(texts, max_new_tokens, stops, temperature, self.seed)
+        with self.bar("generate", len(items), " texts") as bar:
+            self.runner.generate(items, made, bar.update)
+        return list(map(self.encoder.continuation, texts, made.tokens))
+
+    def check_room(self, prompts: Sequence[TokenPair], max_new_tokens: int) -> None:
+        for prompt in prompts:
+            if len(prompt.clean) + max_new_tokens - 1 > self.adapter.cfg.n_ctx:
+                raise TomlensError(
+                    f"In {prompt.name}: {len(prompt.clean)} tokens and {max_new_tokens} new ones "
+                    f"pass the model's context of {self.adapter.cfg.n_ctx}. Shorten one of them."
+                )
+
+    def record(self, items: Sequence[Any], **arguments: Any) -> dict[str, Any]:
+        stimuli = "\n".join(map(to_json, items)).encode()
         packages = ("tomlens", "torch", "transformer-lens", "transformers")
         return {
             **self.adapter.describe(),
@@ -116,6 +158,7 @@ class Experiment:
             "engine": self.runner.name,
             "metric": self.metric_name,
             "rounding_noise": self._noise if self.adapter.dtype.itemsize < 4 else None,
+            "edits": list(map(str, self.edits._steps)),
             "arguments": arguments,
         }
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tomlens.errors import TomlensError, check_choice
 
 # Logits at a slice of the scored places, for the given tokens or (None) the whole vocabulary.
-# The places are the last prompt token, the answer less its last token, and the foil less its last.
+# The places are the last prompt token, then each answer in turn, less its last token.
 LogitsAt = Callable[[slice, list[int] | None], Float[Tensor, "batch place token"]]
 
 
@@ -28,7 +28,7 @@ class Readout:
         logits_at: LogitsAt,
         clean_logits: Callable[[], Float[Tensor, " vocab"]],
     ) -> None:
-        self.answer, self.foil = answers
+        self.answer, self.foil, self._answers = answers[0], answers[-1], answers
         self._logits_at = logits_at
         self._clean_logits = clean_logits
 
@@ -54,27 +54,30 @@ class Readout:
 
     @property
     def foil_logprobs(self) -> Float[Tensor, "batch foil_token"]:
-        return self._logprobs(self.foil, self._later[1])
+        return self._logprobs(self.foil, self._later[-1])
 
     def _logprobs(self, tokens: tuple[int, ...], later: Tensor) -> Float[Tensor, "batch token"]:
         return torch.cat([self.logits.log_softmax(-1)[:, tokens[0], None], later], dim=1)
 
     @cached_property
+    def _first(self) -> Float[Tensor, "batch answer"]:
+        # Between answers the normaliser cancels, so their rows of the unembedding are enough.
+        return self._logits_at(slice(0, 1), [answer[0] for answer in self._answers])[:, 0]
+
+    @property
     def _first_difference(self) -> Float[Tensor, " batch"]:
-        # The normaliser cancels, so two rows of the unembedding are enough.
-        logits = self._logits_at(slice(0, 1), [self.answer[0], self.foil[0]])[:, 0]
-        return logits[:, 0] - logits[:, 1]
+        return self._first[:, 0] - self._first[:, -1]
 
     @cached_property
     def _later(self) -> tuple[Tensor, ...]:
-        """Log-probabilities of the tokens after the first: of the answer, and of the foil."""
-        tokens = [*self.answer[1:], *self.foil[1:]]
+        """Log-probabilities of the tokens after the first, for each answer."""
+        tokens = [token for answer in self._answers for token in answer[1:]]
         if tokens:
             logprobs = self._logits_at(slice(1, None), None).log_softmax(-1)
             picked = logprobs[:, :, tokens].diagonal(dim1=1, dim2=2)
         else:
-            picked = self._first_difference[:, None][:, :0]
-        return picked.tensor_split([len(self.answer) - 1], dim=1)
+            picked = self._first[:, :0]
+        return picked.split([len(answer) - 1 for answer in self._answers], dim=1)
 
 
 Metric = Callable[[Readout], Float[Tensor, " batch"]]
@@ -94,12 +97,23 @@ def first_token(out: Readout) -> Float[Tensor, " batch"]:
 
 
 def probability(out: Readout) -> Float[Tensor, " batch"]:
-    return out.answer_logprobs.sum(1).exp()
+    return answer_logprob(out).exp()
 
 
 def kl(out: Readout) -> Float[Tensor, " batch"]:
     clean = out.clean_logits.log_softmax(-1)
     return (clean.exp() * (clean - out.logits.log_softmax(-1))).sum(-1)
+
+
+def option_score(option: int, out: Readout) -> Float[Tensor, " batch"]:
+    """An answer's log-probability, plus what all answers share. NaN stays for faults alone."""
+    if option >= len(out._answers):
+        return torch.full_like(out._first[:, 0], -torch.inf)
+    return out._first[:, option] + out._later[option].sum(1)
+
+
+def answer_logprob(out: Readout) -> Float[Tensor, " batch"]:
+    return out.answer_logprobs.sum(1)
 
 
 METRICS: dict[str, Metric] = {

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, partial
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import Tensor
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Progress, Scores, Values, fit_keys
 from tomlens.engine.metrics import Metric, Readout, measure
+from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
+from tomlens.results.edits import Edits
 
 
 class ReferenceRunner:
@@ -42,6 +45,24 @@ class ReferenceRunner:
                 values = self._record(item, [(site, layer) for layer in layers])
                 stacked = [values[site, layer].to(self.adapter.device) for layer in layers]
                 receive(index, torch.stack(stacked))
+
+    def generate(
+        self, items: Sequence[Item], continuations: Continuations, progress: Progress
+    ) -> None:
+        """With no cache: the whole text runs again for each token."""
+        with self.adapter.inference():
+            for index, item in enumerate(items):
+                going = True
+                while going:
+                    with self._changed(item):
+                        logits = self._run(item.prompt + tuple(continuations.tokens[index]))
+                    (going,) = continuations.extend([index], logits[:1, -1].float())
+                progress(1)
+
+    def check_edits(self, edits: Edits) -> None:
+        for site in dict.fromkeys(step.site for step in edits._steps):
+            layers = sorted({step.layer for step in edits._steps if step.site == site})
+            self.check_writable(Item((0, 1)), site, layers)
 
     def check_writable(self, item: Item, site: str, layers: Sequence[int]) -> None:
         """Some architectures fire a hook and then ignore its result: every effect would be 0."""
@@ -76,9 +97,32 @@ class ReferenceRunner:
         def keep(key: tuple[str, int], activation: Tensor) -> None:
             values[key] = self._by_position(key[0], activation)[0].clone()
 
-        with self.adapter.hooked({key: partial(keep, key) for key in keys}):
-            self.adapter.run(self.adapter.indices([item.prompt] * self.copies))
+        with self._changed(item), self.adapter.hooked({key: partial(keep, key) for key in keys}):
+            self._run(item.prompt)
         return values
+
+    def _changed(self, item: Item) -> AbstractContextManager[None]:
+        """Hooks for the item's own changes, which go one token at a time."""
+
+        def change(key: tuple[str, int], activation: Tensor) -> Tensor:
+            edited = activation.clone(memory_format=torch.contiguous_format)
+            view = self._by_position(key[0], edited)
+            for position in range(view.shape[1]):
+                token = (
+                    view[:, position, :, : position + 1]
+                    if key[0] == "pattern"
+                    else view[:, position]
+                )
+                for one in item.changes_at(position):
+                    if (one.site, one.layer) == key:
+                        one.apply(token)
+            return edited
+
+        keys = {(c.site, c.layer) for placed in item.changes for c in placed.changes}
+        return self.adapter.hooked({key: partial(change, key) for key in keys}, first=True)
+
+    def _run(self, tokens: tuple[int, ...]) -> Float[Tensor, "batch pos vocab"]:
+        return self.adapter.run(self.adapter.indices([tokens] * self.copies))
 
     def _logits(
         self, run: Pass, sources: dict[Item, dict[tuple[str, int], Values]]
@@ -105,21 +149,13 @@ class ReferenceRunner:
         item = run.item
         scored: list[Tensor] = []
         for branch in [answer[:-1] for answer in item.answers if answer[:-1]] or [()]:
-            with self.adapter.hooked({key: partial(write, key) for key in edits}):
-                logits = self.adapter.run(
-                    self.adapter.indices([item.prompt + branch] * self.copies)
-                )
+            with self._changed(item), self.adapter.hooked({k: partial(write, k) for k in edits}):
+                logits = self._run(item.prompt + branch)
             scored.append(logits[:1, len(item.prompt) if scored else item.last :])
         return torch.cat(scored, dim=1).float()
 
     def _by_position(self, site: str, activation: Tensor) -> Float[Tensor, "batch pos *site"]:
-        """A view of a hook's tensor. Some architectures flatten the batch or the heads."""
-        if site == "pattern":
-            return activation.transpose(1, 2)
-        heads = self.adapter.heads(site)
-        if heads is None:
-            return activation.view(self.copies, -1, activation.shape[-1])
-        return activation if activation.ndim == 4 else activation.unflatten(-1, (heads, -1))
+        return self.adapter.by_position(site, activation, self.copies)
 
 
 def _select(

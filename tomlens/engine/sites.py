@@ -14,6 +14,10 @@ HOOKS = {
 PER_HEAD = ("head", "q", "k", "v", "pattern")
 
 
+def hook_name(site: str, layer: int) -> str:
+    return f"blocks.{layer}.{HOOKS[site]}"
+
+
 def layer_axis(site: str, layers: list[int]) -> tuple[str, list[int], dict[str, str]]:
     """An xarray coordinate that names its site: layer 3 of "resid" is layer 2 of "resid_post"."""
     return "layer", layers, {"site": site, "hook": HOOKS[site].removeprefix("attn.")}

@@ -2,15 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Item, Positions, Tokens
 from tomlens.engine.prompt_format import Format, render
 from tomlens.errors import TomlensError
-from tomlens.stories.pair import Pair, Range, name_pair, span_ranges, split_shared_words
+from tomlens.stories.items import name_item
+from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges, split_shared_words
+from tomlens.stories.statement import Statement
 
 # A sentence ends at a line break, or at a stop (with any closing marks) that a space follows.
 _SENTENCE = re.compile(
@@ -33,9 +36,15 @@ class Prompt:
 
 @dataclass(frozen=True)
 class TokenPair:
+    """A lone text stands beside itself, so that it gets its columns as a pair does."""
+
     clean: Prompt
     corrupt: Prompt
     name: str
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [self.clean] if self.clean is self.corrupt else [self.clean, self.corrupt]
 
 
 class Encoder:
@@ -47,17 +56,35 @@ class Encoder:
                 "This model has no tokenizer that gives character offsets. "
                 "Give it a Hugging Face fast tokenizer."
             )
-        self.bos = self.cfg.default_prepend_bos if format.bos is None else format.bos
+        by_default = self.cfg.default_prepend_bos and self.tokenizer.bos_token is not None
+        self.bos = by_default if format.bos is None else format.bos
         if format.bos and self.tokenizer.bos_token is None:
             raise TomlensError("This model's tokenizer has no BOS token. Use bos=False.")
 
-    def pairs(self, pairs: Sequence[Pair]) -> list[TokenPair]:
+    def items(self, items: Any) -> list[TokenPair]:
+        """Texts, statements or pairs."""
+        is_one = isinstance(items, str) or not isinstance(items, Iterable)
+        listed = [items] if is_one else list(items)
+        if listed and all(isinstance(item, str | Statement) for item in listed):
+            texts = [item if isinstance(item, str) else item.text for item in listed]
+            return [self.lone(text, f"item {index}") for index, text in enumerate(texts)]
+        return self.pairs(check_pairs(listed))
+
+    def lone(self, text: str, name: str, answers: Sequence[str] = ()) -> TokenPair:
+        try:
+            prompt = self.prompt(text, {}, answers)
+        except TomlensError as error:
+            raise TomlensError(f"In {name}: {error}") from None
+        return TokenPair(prompt, prompt, name)
+
+    def pairs(self, pairs: Sequence[Pair], *, with_answers: bool = True) -> list[TokenPair]:
         encoded = []
         for index, pair in enumerate(pairs):
-            name, ranges = name_pair(index, pair), span_ranges(pair)
+            name, ranges = name_item(index, pair), span_ranges(pair)
+            answers = (pair.answer, pair.foil) if with_answers else ()
             try:
                 clean, corrupt = (
-                    self.prompt(text, {n: r[side] for n, r in ranges.items()}, pair)
+                    self.prompt(text, {n: r[side] for n, r in ranges.items()}, answers)
                     for side, text in enumerate((pair.clean, pair.corrupt))
                 )
                 if clean.item.prompt == corrupt.item.prompt:
@@ -67,14 +94,14 @@ class Encoder:
             encoded.append(TokenPair(clean, corrupt, name))
         return encoded
 
-    def prompt(self, prompt: str, spans: dict[str, Range], pair: Pair | None = None) -> Prompt:
-        """With a pair, the prompt ends where the pair's two answers part."""
+    def prompt(self, prompt: str, spans: dict[str, Range], answers: Sequence[str] = ()) -> Prompt:
+        """With two or more answers, the prompt ends where they part."""
         text, shift = render(self.format, self.tokenizer, prompt)
-        if pair is None:
+        if not answers:
             tokens, offsets = self._encode(text)
             item = Item(tokens)
         else:
-            item, offsets = self._with_answers(text, pair.answer, pair.foil)
+            item, offsets = self._with_answers(text, answers)
 
         if not item.prompt:
             raise TomlensError("the prompt has no tokens of its own. Make it longer.")
@@ -107,25 +134,33 @@ class Encoder:
         both = zip(decoded, prompt.pieces, strict=True)
         return [piece if piece and "\ufffd" in word else word for word, piece in both]
 
-    def _with_answers(self, text: str, answer: str, foil: str) -> tuple[Item, list[Range]]:
-        shared, rests = split_shared_words(answer, foil)
+    def continuation(self, prompt: Tokens, new: Sequence[int]) -> str:
+        """Decoded after the prompt's end, since SentencePiece drops a text's leading space."""
+        before, whole = (
+            self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            for tokens in (list(prompt[-8:]), [*prompt[-8:], *new])
+        )
+        return whole[len(before) :]
+
+    def _with_answers(self, text: str, options: Sequence[str]) -> tuple[Item, list[Range]]:
+        shared, rests = split_shared_words(*options)
         text = text.rstrip(" ")
         if shared:
             text = _join(text, shared)
             wholes = [text + rest for rest in rests]
         else:
             wholes = [_join(text, rest) for rest in rests]
-        (first, offsets), (second, _) = map(self._encode, wholes)
+        encoded, (offsets, *_) = zip(*map(self._encode, wholes), strict=True)
         # A token that reaches past the prompt, or that differs with the answer, is the answer's.
         in_prompt = (
-            a == b and end <= len(text)
-            for a, b, (_, end) in zip(first, second, offsets, strict=False)
+            len(set(tokens)) == 1 and end <= len(text)
+            for (_, end), *tokens in zip(offsets, *encoded, strict=False)
         )
         length = len(list(takewhile(bool, in_prompt)))
-        answers = first[length:], second[length:]
-        if answers[0] == answers[1] or not all(answers):
+        answers = tuple(tokens[length:] for tokens in encoded)
+        if len(set(answers)) < len(answers) or not all(answers):
             raise TomlensError("the answer and the foil have the same tokens. Make them differ.")
-        return Item(first[:length], answers), offsets[:length]
+        return Item(encoded[0][:length], answers), offsets[:length]
 
     def _encode(self, text: str) -> tuple[Tokens, list[Range]]:
         """As `model.to_tokens`, but with offsets, one BOS at most, and no truncation."""

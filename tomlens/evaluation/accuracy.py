@@ -1,4 +1,4 @@
-"""Score pairs and their controls with no edits."""
+"""Score pairs and their controls."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,10 @@ from tomlens.engine.experiment import Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError
+from tomlens.results.edits import GivenEdits
 from tomlens.results.evaluation import Evaluation
-from tomlens.stories.pair import Pair, check_pairs, group_labels
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair, check_pairs
 
 
 def evaluate(
@@ -19,6 +21,7 @@ def evaluate(
     pairs: Iterable[Pair],
     *,
     controls: Mapping[str, Iterable[Pair]] | Literal[False] | None = None,
+    edits: GivenEdits = None,
     metric: str | Metric = "logit_diff",
     format: Format | None = None,
     engine: str = "auto",
@@ -35,14 +38,20 @@ def evaluate(
     """
     pairs = check_pairs(pairs)
     experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, metric=metric, seed=seed
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
     )
-    encoded = experiment.encoder.pairs(pairs)
+    encoded = experiment.encode(pairs)
     named = {}
     for name, given in _controls(pairs, controls).items():
         try:
             checked = check_pairs(given)
-            named[name] = checked, experiment.encoder.pairs(checked)
+            named[name] = checked, experiment.encode(checked)
         except TomlensError as error:
             raise TomlensError(f"Control {name!r}: {error}") from None
 

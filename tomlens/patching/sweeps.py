@@ -25,9 +25,11 @@ from tomlens.engine.sites import HOOKS, PER_HEAD, layer_axis
 from tomlens.engine.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, check_choice
 from tomlens.patching.rules import Rule, Side, swap
-from tomlens.results.result import right_sides
+from tomlens.results.edits import GivenEdits
+from tomlens.results.pair_result import right_sides
 from tomlens.results.sweep import Sweep
-from tomlens.stories.pair import Pair, check_pairs, group_labels
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair, check_pairs
 
 
 def patch(
@@ -42,6 +44,7 @@ def patch(
     only: str | None = None,
     engine: str = "auto",
     ablation: str | None = None,
+    edits: GivenEdits = None,
     metric: str | Metric = "logit_diff",
     format: Format | None = None,
     seed: int = 0,
@@ -60,6 +63,7 @@ def patch(
         only: "correct" keeps the pairs that the model gets right on both sides.
         engine: "auto", "fast" (an error if it cannot serve) or "reference".
         ablation: "zero", "mean" or "resample": run clean and write that in, whatever `direction`.
+        edits: Edits that hold in every run, the clean and the corrupt one too.
         metric: "logit_diff", "mean_logit_diff", "first_token", "probability", "kl", or a
             function from a readout to one score for each of its rows.
         seed: For resampling, intervals and the family-wise test.
@@ -70,10 +74,16 @@ def patch(
     check_choice("align", align, ("end", "strict"))
     check_choice("value of only", only, ("correct", None))
     experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, metric=metric, seed=seed
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
     )
     layers = experiment.adapter.resolve_layers(layers)
-    encoded, groups = experiment.encoder.pairs(pairs), group_labels(pairs)
+    encoded, groups = experiment.encode(pairs), group_labels(pairs)
     if at is None and site in PER_HEAD:
         at = "last"
     columns = choose_columns(encoded, at, linked=ablation is None)

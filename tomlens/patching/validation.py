@@ -12,11 +12,14 @@ from tomlens.engine.edits import Edit, Pass
 from tomlens.engine.experiment import EDITED, MARGIN, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
+from tomlens.engine.sites import PER_HEAD
 from tomlens.errors import TomlensError, check_choice, check_count, counted, is_whole_number
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
+from tomlens.results.edits import GivenEdits
 from tomlens.results.validation import Validation
-from tomlens.stories.pair import Pair, check_pairs, group_labels, scenarios
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair, check_pairs, scenarios
 
 
 class _Head(NamedTuple):
@@ -36,6 +39,7 @@ def validate(
     ablation: str | None = None,
     n_random: int = 20,
     align: str = "end",
+    edits: GivenEdits = None,
     metric: str | Metric = "logit_diff",
     format: Format | None = None,
     engine: str = "auto",
@@ -55,12 +59,18 @@ def validate(
     check_count("n_random", n_random)
     check_choice("align", align, ("end", "strict"))
     experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, metric=metric, seed=seed
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
     )
     if not isinstance(heads, Iterable) or not (given := list(heads)):
         raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
     chosen = list(dict.fromkeys(_resolve(cell, at, experiment.adapter) for cell in given))
-    encoded, groups = experiment.encoder.pairs(pairs), group_labels(pairs)
+    encoded, groups = experiment.encode(pairs), group_labels(pairs)
 
     rules, notes = {}, _leaks(given, pairs)
     linked = all(cell._linked for cell in given if isinstance(cell, Cell))
@@ -113,7 +123,7 @@ def _resolve(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter) -> 
     if at in ("each", "spans"):
         raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
     if isinstance(cell, Cell):
-        if cell.head is None:
+        if cell.head is None or cell.site not in PER_HEAD:
             raise TomlensError(f"{cell!r} is not a head. Take the cells of a per-head sweep.")
         head = _Head(cell.site, cell.layer, cell.head, at or cell.at, None if at else cell.position)
     elif isinstance(cell, Iterable) and len(tuple(cell)) == 2 and all(map(is_whole_number, cell)):
@@ -122,12 +132,7 @@ def _resolve(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter) -> 
         raise TomlensError(
             f"{cell!r} is not a head. Give sweep.top(k), or a list of (layer, head)."
         )
-    adapter.resolve_layers(head.layer)
-    count = adapter.heads(head.site) or 0
-    if not 0 <= head.head < count:
-        raise TomlensError(
-            f"Unknown head {head.layer}.{head.head}. Site {head.site!r} has heads 0 to {count - 1}."
-        )
+    adapter.check_place(head.site, head.layer, head.head)
     return head
 
 

@@ -32,3 +32,10 @@ def interval_bars(
     figure.update_yaxes(title=f"{plain(unit)}, with 95% interval")
     figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
     return finish(figure, title, max(780, 32 * len(names) * len(series)), 400, gap=30)
+
+
+def plain_bars(names: Sequence[str], values: Sequence[float], title: Title, unit: str) -> Figure:
+    places = list(range(len(names)))
+    figure = Figure(Bar(x=places, y=list(values)))
+    figure.update_xaxes(tickvals=places, ticktext=list(map(plain, names)), automargin=True)
+    return finish(figure.update_yaxes(title=plain(unit)), title, max(780, 20 * len(names)), 360)

@@ -1,4 +1,4 @@
-"""Layers against tokens, spans or heads; several panels share one scale, centred on zero."""
+"""Layers against tokens, spans or heads; several panels share one scale, centred on no effect."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,18 @@ from tomlens.plots.theme import DIVERGING, Title, finish, plain, token_label, wi
 _WIDEST = 1400
 
 
-def heatmaps(panels: Mapping[str, xr.Dataset], title: Title, unit: str) -> Figure:
+def heatmaps(
+    panels: Mapping[str, xr.Dataset],
+    title: Title,
+    unit: str,
+    *,
+    centre: float = 0,
+    dots: str = "Dots survive a family-wise test at 5%.",
+) -> Figure:
     """A panel holds `value`, `low`, `high` and `significant`, over `layer` and other axes."""
     flat = {name: p for key, panel in panels.items() for name, p in _flatten(key, panel).items()}
     values = np.concatenate([panel["value"].values.ravel() for panel in flat.values()])
-    limit = float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
+    limit = float(np.abs(values[np.isfinite(values)] - centre).max(initial=0)) or 1.0
 
     n_layers, n_columns = np.max([panel["value"].shape for panel in flat.values()], axis=0)
     panel_width = int(np.clip(17 * n_columns, 560 if len(flat) == 1 else 250, 2400)) + 60
@@ -34,12 +41,12 @@ def heatmaps(panels: Mapping[str, xr.Dataset], title: Title, unit: str) -> Figur
     )
     for index, panel in enumerate(flat.values()):
         place = {"row": index // across + 1, "col": index % across + 1}
-        _draw(figure, panel, place, limit, unit, with_scale=index == 0)
+        _draw(figure, panel, place, (centre, limit), unit, with_scale=index == 0)
 
     figure.update_annotations(font={"size": 12})
     figure.update_traces(colorbar={"len": min(1, 1 / down), "y": 1, "yanchor": "top"}, selector=0)
     if any(panel["significant"].any() for panel in flat.values()):
-        title = Title(title.heading, [*title.lines, "Dots survive a family-wise test at 5%."])
+        title = Title(title.heading, [*title.lines, dots])
     gap = 18 * max(name.count("\n") + bool(name) for name in flat)
     return finish(figure, title, across * panel_width + 160, down * row_height - 50, gap + 8)
 
@@ -73,7 +80,7 @@ def _draw(
     figure: Figure,
     panel: xr.Dataset,
     place: dict[str, int],
-    limit: float,
+    colours: tuple[float, float],
     unit: str,
     with_scale: bool,
 ) -> None:
@@ -92,7 +99,13 @@ def _draw(
     ]
     # Numbers on both axes, with tick labels: as categories, repeated tokens would merge.
     columns, rows = list(range(len(labels))), list(range(len(layers)))
-    scale = {"colorscale": DIVERGING, "zmin": -limit, "zmid": 0, "zmax": limit}
+    centre, limit = colours
+    scale = {
+        "colorscale": DIVERGING,
+        "zmin": centre - limit,
+        "zmid": centre,
+        "zmax": centre + limit,
+    }
     bar = {"title": {"text": plain(unit), "side": "right"}, "thickness": 14}
     cells = Heatmap(z=value.tolist(), x=columns, y=rows, hovertext=hover, hoverinfo="text")
     figure.add_trace(cells.update(showscale=with_scale, colorbar=bar, **scale), **place)

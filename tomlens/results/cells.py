@@ -1,4 +1,4 @@
-"""Cells picked from a sweep."""
+"""Cells picked from a sweep, or from probes."""
 
 from typing import Any, Self
 
@@ -20,6 +20,8 @@ class Cell(tuple[int | str, ...]):
     position: int | str | None
     effect: float
     raw: float
+    # A probe's cell has its test accuracy instead.
+    accuracy: float
     # For validate: the scenarios that the cell was chosen on, and how its sweep counted columns.
     _chosen_on: frozenset[str]
     _columns: int
@@ -31,7 +33,8 @@ class Cell(tuple[int | str, ...]):
         return cell
 
     def __repr__(self) -> str:
-        return f"<{self.site} {label(self.layer, self.head, self.position)}: {self.effect:.3f}>"
+        found = self.effect if hasattr(self, "effect") else self.accuracy
+        return f"<{self.site} {label(self.layer, self.head, self.position)}: {found:.3f}>"
 
 
 class Cells(list[Cell]):

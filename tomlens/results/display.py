@@ -1,10 +1,13 @@
 """HTML for notebooks."""
 
+import html
+
 import pandas as pd
 
 
-def html_table(frame: pd.DataFrame) -> str:
-    return frame.to_html(index=False, float_format="{:.2f}".format, na_rep="", border=0)
+def html_table(frame: pd.DataFrame, heading: str = "") -> str:
+    lead = f"<p>{html.escape(heading)}</p>" if heading else ""
+    return lead + frame.to_html(index=False, float_format="{:.2f}".format, na_rep="", border=0)
 
 
 def as_text(markup: str) -> str:

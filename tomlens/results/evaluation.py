@@ -11,7 +11,7 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
-from tomlens.results.result import Result, right_sides
+from tomlens.results.pair_result import PairResult, right_sides
 from tomlens.results.statistics import Estimate, share
 from tomlens.stories.baselines import mention_margins
 from tomlens.stories.generators import NON_MENTAL
@@ -22,7 +22,7 @@ CHANCE = 0.25
 PASS_MARK = 0.7
 
 
-class Evaluation(Result):
+class Evaluation(PairResult):
     """Accuracy and gap, beside the controls and the baselines."""
 
     _kind = "evaluation"
@@ -123,7 +123,7 @@ class Evaluation(Result):
         return [str(self.record["model"]), self.verdict]
 
 
-def _below_half(results: Mapping[str, Result]) -> str:
+def _below_half(results: Mapping[str, PairResult]) -> str:
     both = {name: result.accuracy["both"].value for name, result in results.items()}
     return ", ".join(f"{name} ({value:.0%})" for name, value in both.items() if value < 0.5)
 

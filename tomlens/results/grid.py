@@ -18,7 +18,7 @@ from tomlens.plots.lines import layer_lines
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.cells import Cell, Cells, label
-from tomlens.results.result import Result
+from tomlens.results.pair_result import PairResult
 from tomlens.results.statistics import Ratio
 from tomlens.stories.pair import scenarios
 
@@ -34,7 +34,7 @@ class Stability(NamedTuple):
     k: int
 
 
-class Grid(Result):
+class Grid(PairResult):
     """What a sweep and a difference of sweeps have in common."""
 
     @abstractmethod

@@ -4,13 +4,24 @@ from typing import Any
 
 from tomlens.errors import TomlensError
 from tomlens.results import storage
+from tomlens.results.answers import Answers
 from tomlens.results.evaluation import Evaluation
+from tomlens.results.probes import Probes
 from tomlens.results.result import Result
+from tomlens.results.steering import Steering
+from tomlens.results.steering_study import SteeringStudy
 from tomlens.results.sweep import Difference, Sweep
 from tomlens.results.validation import Validation
-from tomlens.stories.pair import from_json
 
-_CLASSES: tuple[type[Result], ...] = (Sweep, Difference, Evaluation, Validation)
+_CLASSES: tuple[type[Result], ...] = (
+    Sweep,
+    Difference,
+    Evaluation,
+    Validation,
+    Probes,
+    Answers,
+    SteeringStudy,
+)
 _KINDS = {cls._kind: cls for cls in _CLASSES}
 
 
@@ -24,11 +35,14 @@ def load_result(path: storage.FilePath) -> Any:
                 f"{str(path)!r} holds a {described['kind']!r} result, which this tomlens does "
                 "not know. Upgrade tomlens."
             )
-        return _KINDS[described["kind"]](
+        kind = _KINDS[described["kind"]]
+        return kind(
             storage.unpack(described["data"], arrays),
-            [from_json(pair) for pair in described["pairs"]],
+            [kind._read_item(item) for item in described[f"{kind._axis}s"]],
             described["record"],
             {name: build(part) for name, part in described["parts"].items()},
         )
 
+    if description["kind"] == Steering._kind:
+        return Steering._load(description, arrays)
     return build(description)

@@ -31,6 +31,9 @@ class Estimate(NamedTuple):
         return f"{self.value:{spec}} [{interval}]"
 
 
+NOTHING = Estimate(np.nan, np.nan, np.nan)
+
+
 class Ratio(NamedTuple):
     """Sums within each group. A mean is the ratio whose denominator counts the pairs."""
 
@@ -86,8 +89,14 @@ def ratio_estimate(
     return Estimate(float(point(ratios)[0]), *bootstrap(ratios, seed)[0].tolist())
 
 
+def mean_estimate(values: Float[np.ndarray, " item"], groups: np.ndarray, seed: int) -> Estimate:
+    return ratio_estimate(values, np.ones(len(values)), groups, seed) if len(values) else NOTHING
+
+
 def share(hits: Bool[np.ndarray, " pair"], groups: np.ndarray) -> Estimate:
     """Wilson's interval, counting groups. A bootstrap would call 8 right out of 8 a certainty."""
+    if not len(hits):
+        return NOTHING
     value, n = float(hits.mean()), len(set(groups))
     centre = (value + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z * (value * (1 - value) / n + _Z**2 / (4 * n**2)) ** 0.5 / (1 + _Z**2 / n)

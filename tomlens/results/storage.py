@@ -37,6 +37,14 @@ def write_atomically(path: FilePath, content: bytes) -> Path:
     return target
 
 
+def check_suffix(path: FilePath) -> None:
+    if Path(path).suffix.lower() in (".csv", ".html", ".png", ".svg", ".pdf"):
+        raise TomlensError(
+            f"save writes a result file, not {Path(path).suffix}. Name it *.tomlens, or use "
+            ".to_csv(path), .plot().write_html(path) or .plot().write_image(path)."
+        )
+
+
 def write(path: FilePath, description: dict[str, Any], arrays: Arrays) -> Path:
     tensors = arrays | {_DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8)}
     metadata = {"tomlens_format": str(FORMAT_VERSION), "sha256": _checksum(tensors)}

@@ -54,7 +54,9 @@ class Sweep(Grid):
         if any(pair.group is None for pair in left.pairs):
             notes.append("Pairs with no group are matched by their place in the two lists.")
         if differing := [
-            key for key in ("model", "format") if left.record[key] != right.record[key]
+            name
+            for key, name in {"model": "model", "format": "format", "edits": "set of edits"}.items()
+            if (left.record.get(key) or None) != (right.record.get(key) or None)
         ]:
             notes.append(f"The control has another {' and '.join(differing)}.")
         for note in notes:

@@ -12,11 +12,11 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
-from tomlens.results.result import Result, right_sides
+from tomlens.results.pair_result import PairResult, right_sides
 from tomlens.results.statistics import ALPHA, Estimate, ratio_estimate
 
 
-class Validation(Result):
+class Validation(PairResult):
     """Chosen heads edited together on both prompts, beside random sets of heads.
 
     When patching, an effect is the mean of denoising and noising, as a share of the gap. When

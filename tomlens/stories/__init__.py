@@ -10,6 +10,7 @@ from tomlens.stories.generators import (
 )
 from tomlens.stories.pair import Pair
 from tomlens.stories.templates import from_template
+from tomlens.stories.views import questions, statements
 
 __all__ = [
     "Pair",
@@ -17,7 +18,9 @@ __all__ = [
     "control",
     "false_belief",
     "from_template",
+    "questions",
     "second_order",
+    "statements",
     "unexpected_contents",
     "whose_belief",
 ]

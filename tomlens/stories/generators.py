@@ -7,7 +7,8 @@ from tomlens.errors import TomlensError, check_choice
 from tomlens.stories import wordings
 from tomlens.stories.beats import NEW, OLD, Telling, tell
 from tomlens.stories.casting import Cast, draw_casts, name_group
-from tomlens.stories.pair import Pair, check_pairs, name_pair
+from tomlens.stories.items import name_item
+from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.wordings import Wording
 
 ORDERS = ("plain", "swapped")
@@ -133,7 +134,7 @@ def control(pairs: Iterable[Pair], name: str) -> list[Pair]:
         controls = pair.controls or {}
         if name not in controls:
             raise TomlensError(
-                f"There is no control {name!r} for {name_pair(index, pair)}. "
+                f"There is no control {name!r} for {name_item(index, pair)}. "
                 f"Its controls are: {', '.join(map(repr, controls)) or 'none'}."
             )
         found.append(controls[name])

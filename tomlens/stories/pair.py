@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tomlens.errors import TomlensError, is_whole_number
+from tomlens.stories.items import check_common, check_items
 
 Range = tuple[int, int]
 Part = str | Range
 # Values of `at`, which also takes a span's name.
-RESERVED_NAMES = ("each", "spans", "last", "all")
+RESERVED_NAMES = ("each", "spans", "last", "all", "reply", "everywhere")
 
 
 @dataclass(frozen=True)
@@ -43,29 +44,8 @@ class Pair:
         return f"Pair({texts}{', same_answer=True' if self.same_answer else ''})"
 
 
-def name_pair(index: int, pair: Pair) -> str:
-    """How an error refers to a pair."""
-    text = str(pair.clean)
-    return f"pair {index} ({text if len(text) <= 40 else text[:37] + '...'!r})"
-
-
 def check_pairs(pairs: Pair | Iterable[Pair]) -> list[Pair]:
-    if isinstance(pairs, str) or not isinstance(pairs, Pair | Iterable):
-        raise TomlensError(f"Expected a list of tomlens.Pair, not a {type(pairs).__name__}.")
-    listed = [pairs] if isinstance(pairs, Pair) else list(pairs)
-    if not listed:
-        raise TomlensError("There are no pairs. Give at least one tomlens.Pair.")
-    for index, pair in enumerate(listed):
-        if not isinstance(pair, Pair):
-            raise TomlensError(
-                f"Item {index} is a {type(pair).__name__}, not a pair. "
-                "Make it with tomlens.Pair(clean, corrupt, answer, foil)."
-            )
-        try:
-            _check(pair)
-        except TomlensError as error:
-            raise TomlensError(f"In {name_pair(index, pair)}: {error}") from None
-    return listed
+    return check_items(pairs, Pair, "clean, corrupt, answer, foil", _check)
 
 
 def _check(pair: Pair) -> None:
@@ -77,21 +57,8 @@ def _check(pair: Pair) -> None:
         raise TomlensError("the clean and corrupt prompts are identical. Change one of them.")
     if pair.answer.split() == pair.foil.split():
         raise TomlensError(f"the answer and the foil are both {pair.foil!r}. Make them differ.")
-    if not (pair.group is None or isinstance(pair.group, str) or is_whole_number(pair.group)):
-        raise TomlensError(f"the group is {pair.group!r}. Use a string or a whole number.")
-    for field in ("spans", "meta", "controls"):
-        mapping = getattr(pair, field)
-        if mapping is not None and not (
-            isinstance(mapping, Mapping) and all(isinstance(key, str) for key in mapping)
-        ):
-            raise TomlensError(f"{field} must be a dict whose keys are strings.")
+    check_common(pair, ("spans", "meta", "controls"))
     span_ranges(pair)
-    try:
-        to_json(pair)
-    except (TypeError, ValueError) as error:
-        raise TomlensError(
-            f"meta cannot be saved ({error}). Use strings, numbers, lists and dicts."
-        ) from None
 
 
 def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
@@ -104,8 +71,8 @@ def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
         if isinstance(parts, tuple | list) and len(parts) == 2 and not _is_range(parts):
             clean, corrupt = parts  # type: ignore[assignment]
         ranges[name] = (
-            _locate(name, clean, pair.clean, "clean"),
-            _locate(name, corrupt, pair.corrupt, "corrupt"),
+            locate_part(name, clean, pair.clean, "clean"),
+            locate_part(name, corrupt, pair.corrupt, "corrupt"),
         )
     return ranges
 
@@ -114,7 +81,7 @@ def _is_range(part: Any) -> bool:
     return isinstance(part, tuple | list) and len(part) == 2 and all(map(is_whole_number, part))
 
 
-def _locate(name: str, part: Any, text: str, side: str) -> Range:
+def locate_part(name: str, part: Any, text: str, side: str) -> Range:
     if _is_range(part):
         start, end = int(part[0]), int(part[1])
         if not 0 <= start < end <= len(text):
@@ -146,46 +113,20 @@ def _locate(name: str, part: Any, text: str, side: str) -> Range:
     return start, start + len(part)
 
 
-def split_shared_words(answer: str, foil: str) -> tuple[str, tuple[str, str]]:
-    """The whole words that both begin with, and the rest of each, which is never empty."""
-    answer, foil, end = answer.strip(), foil.strip(), 0
+def split_shared_words(*answers: str) -> tuple[str, tuple[str, ...]]:
+    """The whole words that all begin with, and the rest of each, which is never empty."""
+    stripped, end = [answer.strip() for answer in answers], 0
+    answer = stripped[0]
     for word in re.finditer(r"\S+(?=\s)", answer):
-        if foil[: word.end() + 1] != answer[: word.end() + 1]:
+        if len({other[: word.end() + 1] for other in stripped}) > 1:
             break
         end = word.end()
-    return answer[:end], (answer[end:], foil[end:])
-
-
-def group_labels(pairs: Iterable[Pair]) -> list[str]:
-    """A pair with no group is a group of its own, named for its place in the list."""
-    return [f"#{i}" if pair.group is None else str(pair.group) for i, pair in enumerate(pairs)]
+    return answer[:end], tuple(other[end:] for other in stripped)
 
 
 def scenarios(pair: Pair) -> set[str]:
     """Two pairs that share any of these are not independent: the group, and the prompts."""
     return {pair.clean, pair.corrupt} | (set() if pair.group is None else {f"group {pair.group}"})
-
-
-def meta_values(pairs: Iterable[Pair], key: str) -> list[Hashable]:
-    values = []
-    for index, pair in enumerate(pairs):
-        meta = pair.meta or {}
-        if key not in meta:
-            raise TomlensError(
-                f"The meta of {name_pair(index, pair)} has no key {key!r}. "
-                f"Its keys are: {', '.join(map(repr, meta)) or 'none'}."
-            )
-        value = meta[key]
-        # Saving turns a tuple into a list; both must give the same key.
-        is_nested = isinstance(value, list | tuple | dict)
-        values.append(json.dumps(value, default=_plain) if is_nested else value)
-    return values
-
-
-def to_json(pair: Pair) -> str:
-    """All that a result keeps of a pair: its controls belong to results of their own."""
-    fields = {name: value for name, value in vars(pair).items() if name != "controls"}
-    return json.dumps(fields, default=_plain)
 
 
 def from_json(text: str) -> Pair:
@@ -197,11 +138,3 @@ def from_json(text: str) -> Pair:
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")

@@ -4,7 +4,8 @@ import random
 from collections.abc import Hashable, Iterable, Sequence
 
 from tomlens.errors import TomlensError, check_count, warn
-from tomlens.stories.pair import Pair, check_pairs, meta_values
+from tomlens.stories.items import meta_values
+from tomlens.stories.pair import Pair, check_pairs
 
 
 def split(

@@ -17,11 +17,13 @@ from tomlens.engine.fast.cells import (
     AFTER_HEADS,
     BLOCK_END,
     BLOCK_START,
+    STAGES,
     Cell,
     past_last_attention,
 )
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.schedule import Schedule
 
 
 @dataclass
@@ -52,6 +54,9 @@ class Batch:
         ends = zip(self.offsets[1:], n_scored, strict=True)
         self.scored = self.indices([row for end, n in ends for row in range(end - n, end)])
         self.writes = self._gather_writes()
+        changes = [unedited.tree.changes[node] for nodes in own for node in nodes]
+        self.changes = Schedule(changes)
+        self.scored_changes = Schedule(changes[row] for row in self.scored.tolist())
 
     def run(self) -> dict[Cell, Float[Tensor, "place d_model"]]:
         """The final normed residual of each cell at its scored places."""
@@ -86,9 +91,11 @@ class Batch:
         return dict(zip(self.cells, normed, strict=True))
 
     def wants(self, site: str, layer: int) -> bool:
-        return (site, layer) in self.writes
+        return (site, layer) in self.writes or self.changes.wants(site, layer)
 
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
+        if self.changes.wants(site, layer):
+            self._change(site, layer, values)
         writes = self.writes.get((site, layer))
         if writes is None:
             return values
@@ -106,6 +113,16 @@ class Batch:
             part = slice(None) if head is None else head
             values[given_rows, part] = fitted(new[:, part]) if isinstance(new, Tensor) else new
         return values
+
+    def _change(self, site: str, layer: int, values: Tensor) -> None:
+        """The items' own changes. Cells that have just joined with this site already have them."""
+        point = layer, STAGES[site]
+        is_joined = site in ("resid", "head", "resid_post")
+        cells = (bisect_left if is_joined else bisect_right)(self.entries, point)
+        if point > (len(self.parts.blocks) - 1, BLOCK_START):
+            self.scored_changes(site, layer, values, self.scored_offsets[cells])
+        else:
+            self.changes(site, layer, values, self.offsets[cells])
 
     def _join(self, rows: Tensor | None, site: str, layer: int, stage: int) -> Tensor | None:
         """Append the unedited values of the cells that enter here."""

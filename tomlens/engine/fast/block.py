@@ -32,6 +32,14 @@ def up_to_heads(
     tap: Tap,
 ) -> Heads:
     """With no `unedited` keys and values, prefixes are rows of this same batch."""
+    q, k, v = project(parts, layer, resid, rotation, tap)
+    tap_pattern = (lambda p: tap("pattern", layer, p)) if tap.wants("pattern", layer) else None
+    return attend(parts.blocks[layer], (q, k, v), unedited or (k, v), active, tap_pattern)
+
+
+def project(
+    parts: Parts, layer: int, resid: Resid, rotation: Rotation | None, tap: Tap
+) -> tuple[Heads, Heads, Heads]:
     block, adapter = parts.blocks[layer], parts.adapter
     normed = block.attn_norm(resid)
     q = tap("q", layer, block.q(normed).reshape(len(resid), adapter.n_heads, -1))
@@ -39,8 +47,7 @@ def up_to_heads(
     v = tap("v", layer, block.v(normed).reshape(len(resid), adapter.n_kv_heads, -1))
     q = rotate(block.q_norm(q), rotation)
     k = tap(KEYS, layer, rotate(block.k_norm(k), rotation))
-    tap_pattern = (lambda p: tap("pattern", layer, p)) if tap.wants("pattern", layer) else None
-    return attend(block, (q, k, v), unedited or (k, v), active, tap_pattern)
+    return q, k, v
 
 
 def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, tap: Tap) -> Resid:

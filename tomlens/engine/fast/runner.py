@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -11,13 +12,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
-from tomlens.engine.edits import Copy, Item, Job, Progress, Scores
+from tomlens.engine.edits import Copy, Item, Job, Progress, Scores, shared_length
 from tomlens.engine.fast.batch import Batch
 from tomlens.engine.fast.cells import Cell, attention_needs, plan
+from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Unedited
 from tomlens.engine.metrics import Metric, Readout, measure
+from tomlens.engine.sampling import Continuations
 
 T = TypeVar("T")
 
@@ -50,15 +53,29 @@ class FastRunner:
         layers: Sequence[int],
         receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
     ) -> None:
-        prompts = [Item(item.prompt) for item in items]
+        prompts = [replace(item, answers=()) for item in items]
         wanted = [(site, layer) for layer in layers]
         with self.adapter.inference():
-            for chunk, tree in self._chunks(range(len(items)), lambda index: [prompts[index]]):
+            families = _families(prompts, 4 * self.max_nodes)
+            for chunk, tree in self._chunks(families, lambda family: (prompts[i] for i in family)):
                 values = Unedited(self.parts, tree, wanted).values
-                for index in chunk:
+                for index in (index for family in chunk for index in family):
                     nodes = tree.slots[prompts[index]]
                     stacked = torch.stack([values[key][nodes] for key in wanted])
                     receive(index, stacked[..., : len(nodes)] if site == "pattern" else stacked)
+
+    def generate(
+        self, items: Sequence[Item], continuations: Continuations, progress: Progress
+    ) -> None:
+        adapter = self.adapter
+        per_token = 2 * adapter.n_layers * adapter.n_kv_heads * adapter.cfg.d_head
+        longest = max(len(item.prompt) for item in items) + continuations.max_new_tokens
+        # Each step reads all weights for one row of each text, so batches are worth more memory.
+        size = max(1, min(self.max_rows // 8, 4 * self.budget // (per_token * longest)))
+        order = sorted(range(len(items)), key=lambda index: items[index].prompt)
+        with adapter.inference():
+            for start in range(0, len(items), size):
+                decode(self.parts, items, order[start : start + size], continuations, progress)
 
     def _chunks(
         self, work: Iterable[T], items_of: Callable[[T], Iterable[Item]]
@@ -144,6 +161,22 @@ class FastRunner:
             for rows in normed.split(step)
         ]
         return np.concatenate(pieces)
+
+
+def _families(prompts: Sequence[Item], most_tokens: int) -> Iterator[list[int]]:
+    """Runs of prompts that mostly share their beginning, which a chunk's end should not part."""
+    family: list[int] = []
+    tokens, last = 0, prompts[0].prompt
+    for index in sorted(range(len(prompts)), key=lambda index: prompts[index].prompt):
+        prompt = prompts[index].prompt
+        shared = shared_length(last, prompt)
+        if family and (3 * shared < len(prompt) or tokens >= most_tokens):
+            yield family
+            family, tokens = [], 0
+        tokens += len(prompt) - (shared if family else 0)
+        family.append(index)
+        last = prompt
+    yield family
 
 
 def _items(job: Job) -> Iterator[Item]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tomlens.engine.edits import Item, Tokens
+from tomlens.engine.edits import Changes, Item, Tokens
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,12 @@ class Branch:
 
 
 class TokenTree:
-    """A node is a token after a given prefix. Equal nodes have equal activations."""
+    """A node is a token with its changes, after a given prefix. Equal nodes have equal values."""
 
     def __init__(self) -> None:
-        self._children: dict[tuple[int, int], int] = {}
+        self._children: dict[tuple[int, int, Changes], int] = {}
         self.positions: list[int] = []
+        self.changes: list[Changes] = []
         self.branches: list[Branch] = []
         # An item's slots: its prompt's nodes, then those of each answer less its last token.
         self.slots: dict[Item, list[int]] = {}
@@ -29,17 +30,20 @@ class TokenTree:
 
     def add(self, item: Item) -> None:
         if item not in self.slots:
-            slots = list(self._path(item.prompt))
-            for answer in item.answers:
-                slots += self._path(item.prompt + answer[:-1])[len(item.prompt) :]
-            self.slots[item] = slots
+            prompt = self._path(item, item.prompt, [])
+            answers = [self._path(item, item.prompt + a[:-1], prompt) for a in item.answers]
+            self.slots[item] = prompt + [node for path in answers for node in path[len(prompt) :]]
 
-    def _path(self, tokens: Tokens) -> list[int]:
-        before, node, path = len(self), -1, []
-        for position, token in enumerate(tokens):
-            node = self._children.setdefault((node, token), len(self))
-            if node == len(self):
+    def _path(self, item: Item, tokens: Tokens, known: list[int]) -> list[int]:
+        before, path = len(self), list(known)
+        for position in range(len(known), len(tokens)):
+            changes, new = item.changes_at(position), len(self.positions)
+            node = self._children.setdefault(
+                (path[-1] if path else -1, tokens[position], changes), new
+            )
+            if node == new:
                 self.positions.append(position)
+                self.changes.append(changes)
             path.append(node)
         if added := len(self) - before:
             self.branches.append(Branch(tokens, path, len(tokens) - added))

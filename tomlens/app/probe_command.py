@@ -1,0 +1,79 @@
+"""What `tomlens probe` does once its arguments are read."""
+
+from typing import Any
+
+import pandas as pd
+
+from tomlens.app.lookup import Material
+from tomlens.app.output import Output, quietly
+from tomlens.app.page import Section
+from tomlens.engine.adapter import Model
+from tomlens.probes.applying import apply_probes, held_out, show_probe
+from tomlens.probes.fitting import probe
+from tomlens.results import probe_figures
+from tomlens.results.probes import Probes
+from tomlens.results.storage import write_csv
+
+
+def fit(model: Model, material: Material, output: Output, **options: Any) -> Probes:
+    with quietly():
+        probes = probe(model, material.main.statements, **options)
+    output.keep("probes", probes)
+    for name in probes.record["classes"]:
+        if name != probes.target:
+            output.say(f"\n{name}. {probes.view(name).verdict}")
+    return probes
+
+
+def run(model: Model, material: Material, output: Output, with_tests: bool, **options: Any) -> None:
+    probes = fit(model, material, output, **options)
+    tested = {material.name: probes}
+    for name, statements in material.tests.items() if with_tests else ():
+        splits = held_out(probes, (str(statement.group) for statement in statements))
+        new = [s for s, split in zip(statements, splits, strict=True) if split == "test"]
+        with quietly():
+            tested[name] = apply_probes(model, probes, new)
+        output.keep(f"probes_on_{name}", tested[name], show=False)
+
+    targets = list(probes.record["classes"])
+    summary = pd.DataFrame(
+        [_row(name, result.view(target)) for target in targets for name, result in tested.items()]
+    )
+    write_csv(output.folder / "summary.csv", summary)
+    output.say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
+
+    example = next(
+        s for s, is_test in zip(probes.statements, probes._tested, strict=True) if is_test
+    )
+    sections = [
+        Section(
+            "What is true, and what is believed",
+            "Each probe is fitted on some scenarios, ranked on others, and tested on the rest.",
+            [probes.plot("controls"), probes.plot("views")],
+        ),
+        *(Section(f"The {t} probes", "", [probes.view(t).plot()], probes.view(t)) for t in targets),
+        Section(
+            "A closer look",
+            "The best probe's activations, and the top three along one story.",
+            [probes.plot("plane"), show_probe(model, probes, example)],
+        ),
+    ]
+    if len(tested) > 1:
+        figures = [
+            probe_figures.controls({n: r.view(t) for n, r in tested.items()}) for t in targets
+        ]
+        text = "The same probes on other statements of the test scenarios, where word tricks fail."
+        sections.append(Section("Do they hold elsewhere?", text, figures))
+    verdicts = [f"{target}. {probes.view(target).verdict}" for target in targets]
+    output.page(f"Probes for {material.name} on {probes.record['model']}", verdicts, sections)
+
+
+def _row(name: str, probes: Probes) -> dict[str, Any]:
+    return {
+        "target": probes.target,
+        "statements": name,
+        "best": probes._cell_name(probes._ranking(1)[0]),
+        **dict(zip(("accuracy", "low", "high"), probes.best, strict=True)),
+        "word_counts": probes.baselines[probes._best_baseline].value,
+        "shuffled_most": probes._shuffled_top,
+    }

@@ -1,0 +1,59 @@
+"""What `tomlens steer` does once it has probes."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tomlens.app.lookup import Material
+from tomlens.app.output import Output, quietly
+from tomlens.app.page import Section
+from tomlens.engine.adapter import Model
+from tomlens.errors import TomlensError
+from tomlens.probes.applying import apply_probes, held_out
+from tomlens.results.kinds import load_result
+from tomlens.results.probes import Probes
+from tomlens.results.storage import write_csv
+from tomlens.steering.study import evaluate_steering
+
+
+def reuse(path: Path, material: Material, chat: bool) -> Probes:
+    probes = load_result(path)
+    if not isinstance(probes, Probes) or probes.statements != material.main.statements:
+        raise TomlensError(
+            f"{str(path)!r} does not hold probes of these stories. Give the probes.tomlens of a "
+            "run with the same --stories, --task, --n and --seed."
+        )
+    if probes.record["format"]["chat"] != chat:
+        raise TomlensError(f"{str(path)!r} was fitted with another --chat. Give the same.")
+    return probes
+
+
+def check_heads(model: Model, ks: Iterable[int]) -> None:
+    """Before the probes are fitted, which takes minutes."""
+    heads = model.cfg.n_layers * model.cfg.n_heads
+    if (most := max(ks, default=0)) > heads:
+        raise TomlensError(f"k is {most}, but the model has only {heads} heads. Lower k.")
+
+
+def run(
+    model: Model, probes: Probes, material: Material, output: Output, transfer: bool, **options: Any
+) -> None:
+    others = {}
+    with quietly():
+        for name, (statements, questions) in material.transfers.items() if transfer else ():
+            # Only sigma is taken from them, and never from the test scenarios.
+            splits = held_out(probes, (str(statement.group) for statement in statements))
+            known = [s for s, split in zip(statements, splits, strict=True) if split != "test"]
+            others[name] = questions, apply_probes(model, probes, known)
+        study = evaluate_steering(model, probes, material.main.questions, others=others, **options)
+    output.keep("study", study)
+    write_csv(output.folder / "dose_response.csv", study.dose_response())
+    variant, dose = next(iter(study.tuned.items()))
+    probes.steering(variant=variant, **dose).save(output.folder / "steering.tomlens")
+
+    text = (
+        "A push towards one answer raises false belief by spending true belief, so what counts is "
+        "the share of scenarios with both right."
+    )
+    title = f"Steering {study.record['model']} on {material.name}"
+    output.page(title, [study.verdict], [Section("Steering", text, [study.plot()], study)])

@@ -1,0 +1,137 @@
+"""Edits as hooks on a batch that the user runs: padded, and perhaps a step of a generation."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.binding import Binder
+from tomlens.engine.edits import Changes, Item, Tokens
+from tomlens.engine.fast.parts import ARCHITECTURES
+from tomlens.engine.prompt_format import Format, resolve_format
+from tomlens.engine.reference import ReferenceRunner
+from tomlens.engine.schedule import Schedule
+from tomlens.engine.tokens import Encoder, Prompt, TokenPair
+from tomlens.results.edits import GivenEdits, combine
+from tomlens.stories.pair import Pair
+
+
+class Row(NamedTuple):
+    """A prompt, and its position in each column of the batch: None for padding."""
+
+    prompt: Tokens
+    positions: list[int | None]
+
+    def position(self, column: int) -> int | None:
+        beyond = column - len(self.positions)
+        return self.positions[column] if beyond < 0 else len(self.prompt) + beyond
+
+
+class BatchEditor:
+    def __init__(
+        self, model: Model, edits: GivenEdits, pairs: Iterable[Pair] | None, format: Format | None
+    ) -> None:
+        self.adapter, self.edits = Adapter(model), combine(edits)
+        self.binder = Binder(self.adapter, Encoder(self.adapter, resolve_format(format)))
+        self.binder.check(self.edits)
+        self.binder.learn(pairs, self.edits)
+        self.keys = list(dict.fromkeys((step.site, step.layer) for step in self.edits._steps))
+        for key in self.keys:
+            self.adapter.hook_point(*key)
+        runner = ReferenceRunner(self.adapter)
+        if self.adapter.architecture not in ARCHITECTURES:
+            runner.check_edits(self.edits)
+        self.binder.prepare(runner)
+
+    @property
+    def is_positional(self) -> bool:
+        return any(step.scope.at != "everywhere" for step in self.edits._steps)
+
+    def items(self, rows: Sequence[Row]) -> list[Item]:
+        prompts = [Prompt(Item(row.prompt), {}, [], []) for row in rows]
+        lone = [TokenPair(prompt, prompt, f"row {n}") for n, prompt in enumerate(prompts)]
+        return [pair.clean.item for pair in self.binder.place_texts(lone, self.edits)]
+
+    def rows(self, given: Any, mask: Tensor | None = None, **options: Any) -> list[Row]:
+        """Of texts, tokens or embeddings, as the model lays them out with these options."""
+        model = self.adapter.model
+        if isinstance(given, str | list):
+            texts = [given] if isinstance(given, str) else given
+            prompts = [tuple(model.to_tokens(text, **options)[0].tolist()) for text in texts]
+            if mask is None:
+                side = options.get("padding_side") or model.tokenizer.padding_side
+                return _padded(prompts, left=side == "left")
+            return [Row(p, _counted(real)) for p, real in zip(prompts, mask.tolist(), strict=True)]
+        is_embedded = given.is_floating_point()
+        tokens = (
+            torch.full(given.shape[:2], -1) if is_embedded else torch.atleast_2d(given)
+        ).tolist()
+        if mask is None or mask.ndim != 2:
+            return [self._unmasked(row) for row in tokens]
+        return [
+            Row(tuple(t for t, is_real in zip(row, real, strict=True) if is_real), _counted(real))
+            for row, real in zip(tokens, mask.expand(len(tokens), -1).tolist(), strict=True)
+        ]
+
+    def _unmasked(self, tokens: list[int]) -> Row:
+        """Pad tokens at either end are taken for padding, as TransformerLens takes them."""
+        tokenizer = self.adapter.model.tokenizer
+        real = [column for column, token in enumerate(tokens) if token != tokenizer.pad_token_id]
+        start, end = (real[0], real[-1] + 1) if real else (0, len(tokens))
+        if start and tokenizer.pad_token_id == tokenizer.bos_token_id:
+            start -= bool(self.adapter.cfg.default_prepend_bos)
+        # With no mask the model reads trailing ones, so they count as tokens after the prompt.
+        return Row(tuple(tokens[start:end]), [*[None] * start, *range(len(tokens) - start)])
+
+
+class PassEditor:
+    """The hook of one pass, which holds `width` columns of the rows from `start` on."""
+
+    def __init__(
+        self, adapter: Adapter, rows: Sequence[Row], items: Sequence[Item], start: int, width: int
+    ) -> None:
+        self._adapter, self._rows, self._start, self._width = adapter, rows, start, width
+        self._changes: list[Changes] = [
+            () if (position := row.position(column)) is None else item.changes_at(position)
+            for row, item in zip(rows, items, strict=True)
+            for column in range(start, start + width)
+        ]
+        self._schedule = Schedule(self._changes)
+
+    def __call__(self, key: tuple[str, int], activation: Tensor) -> Tensor:
+        if not self._schedule.wants(*key):
+            return activation
+        edited = activation.clone(memory_format=torch.contiguous_format)
+        view = self._adapter.by_position(key[0], edited, len(self._rows))
+        if key[0] == "pattern":
+            self._edit_pattern(key, view)
+        else:
+            self._schedule(*key, view.flatten(0, 1))
+        return edited
+
+    def _edit_pattern(self, key: tuple[str, int], view: Tensor) -> None:
+        """One token at a time, over the keys that it would have if its text ran alone."""
+        # A sliding window's cache forgets the earliest keys.
+        forgotten = self._start + self._width - view.shape[-1]
+        for members, _, changes in self._schedule.steps[key]:
+            for member in members:
+                row, query = divmod(member, self._width)
+                columns = range(forgotten, self._start + query + 1)
+                keys = [c - forgotten for c in columns if self._rows[row].position(c) is not None]
+                token = view[row, query][None, :, keys]
+                for change in changes:
+                    change.apply(token)
+                view[row, query][:, keys] = token[0]
+
+
+def _counted(real: Sequence[int]) -> list[int | None]:
+    positions = iter(range(len(real)))
+    return [next(positions) if is_real else None for is_real in real]
+
+
+def _padded(prompts: Sequence[Tokens], left: bool) -> list[Row]:
+    width = max(map(len, prompts))
+    masks = [sorted([1] * len(p) + [0] * (width - len(p)), reverse=not left) for p in prompts]
+    return [Row(prompt, _counted(mask)) for prompt, mask in zip(prompts, masks, strict=True)]

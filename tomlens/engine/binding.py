@@ -1,0 +1,197 @@
+"""Users' edits, checked against a model and turned into changes at the tokens of its prompts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.edits import Change, Placed, Positions, Runner, Tokens, fit_keys
+from tomlens.engine.identity import check_fitted_on
+from tomlens.engine.rules import Rule, make_rule
+from tomlens.engine.scopes import locate, needs_spans
+from tomlens.engine.tokens import Encoder, Prompt, TokenPair
+from tomlens.errors import TomlensError, counted, warn
+from tomlens.results.edits import ONWARD, Edits, Scope, Step
+from tomlens.stories.pair import Pair, check_pairs, locate_part
+
+# The edits of the `intervene` blocks that a model is in, outermost first.
+ACTIVE: WeakKeyDictionary[Model, tuple[Edits, ...]] = WeakKeyDictionary()
+# A mean of first tokens is kept apart from that of all others: the first is an attention sink.
+_FIRST, _LATER = 0, 1
+
+
+class Binder:
+    """Placing edits runs nothing. `prepare` then makes the passes that some of them need."""
+
+    def __init__(self, adapter: Adapter, encoder: Encoder) -> None:
+        self.adapter, self.encoder = adapter, encoder
+        self._checked: set[Edits] = set()
+        # A step keeps its changes, so that prompts that begin alike under it share that work.
+        self._changes: dict[tuple[Step, int | None], Change] = {}
+        # For means and transplants: the prompts and positions that are read, then their values.
+        self._sources: dict[Step, list[tuple[Prompt, Positions]]] = {}
+        self._values: dict[Step, Float[Tensor, "place unit"]] = {}
+        self._encoded: dict[tuple[int, Scope], list[tuple[Prompt, Positions]]] = {}
+        self._learnt: dict[Tokens, Prompt] = {}
+
+    def check(self, edits: Edits) -> None:
+        if edits in self._checked:
+            return
+        check_fitted_on(self.adapter, edits._fitted_on, "This steering was")
+        for step in edits._steps:
+            if step not in self._sources and (step, None) not in self._changes:
+                self.adapter.check_place(step.site, step.layer, step.head)
+                if step.kind in ("mean", "transplant"):
+                    self._sources[step] = self._source(step)
+                else:
+                    self._add_change(step, None, make_rule(step, self.adapter))
+        self._checked.add(edits)
+
+    def place(self, pairs: Sequence[TokenPair], edits: Edits) -> list[TokenPair]:
+        """The pairs with the edits, after any that they already have."""
+        self.check(edits)
+        located = {s: locate(s, pairs) for s in dict.fromkeys(s.scope for s in edits._steps)}
+        placed = []
+        for index, pair in enumerate(pairs):
+            prompts = []
+            for side, prompt in enumerate(pair.prompts):
+                changes = list(prompt.item.changes)
+                for step in edits._steps:
+                    changes += self._placed(step, located[step.scope][index][side], pair.name)
+                item = replace(prompt.item, changes=_merged(changes))
+                prompts.append(replace(prompt, item=item))
+            placed.append(TokenPair(prompts[0], prompts[-1], pair.name))
+        return placed
+
+    def learn(self, pairs: Iterable[Pair] | None, edits: Edits) -> None:
+        """Note where the edits fall in these pairs, to find their spans again in plain texts."""
+        if pairs is not None:
+            checked = check_pairs(pairs)
+            for with_answers in (True, False):
+                for pair in self.place(
+                    self.encoder.pairs(checked, with_answers=with_answers), edits
+                ):
+                    self._learnt |= {prompt.item.prompt: prompt for prompt in pair.prompts}
+
+    def place_texts(self, texts: Sequence[TokenPair], edits: Edits) -> list[TokenPair]:
+        placed = []
+        for text in texts:
+            if known := self._learnt.get(text.clean.item.prompt):
+                placed.append(TokenPair(known, known, text.name))
+            else:
+                placed += self.place([text], edits)
+        return placed
+
+    def onward(self, edits: Edits) -> tuple[Placed, ...]:
+        """What the edits do to the tokens after any prompt."""
+        steps = [step for step in edits._steps if step.scope.at in ONWARD]
+        return _merged([placed for step in steps for placed in self._placed(step, (), "")])
+
+    def prepare(self, runner: Runner) -> None:
+        """Read the values of means and transplants from the model with no edits at all."""
+        together = defaultdict(list)
+        for step, source in self._sources.items():
+            if step not in self._values:
+                together[id(source), step.site].append(step)
+        for steps in together.values():
+            self._read(runner, steps)
+
+    def _placed(self, step: Step, positions: Positions, name: str) -> list[Placed]:
+        onward = step.scope.at in ONWARD
+        if step.kind == "mean":
+            first = [Placed((self._stored(step, _FIRST),), frozenset([0]), False)]
+            later = Placed((self._stored(step, _LATER),), frozenset(positions) - {0}, onward)
+            return [*first * (0 in positions), later]
+        if step.kind != "transplant":
+            return [Placed((self._changes[step, None],), frozenset(positions), onward)]
+
+        ((_, source),) = self._sources[step]
+        if step.site == "pattern" and (onward or source != positions):
+            raise TomlensError(
+                f"In {name}: an attention pattern can only be transplanted to the same "
+                "positions. Use prompts of one length, or token positions."
+            )
+        if len(source) == 1:
+            return [Placed((self._stored(step, 0),), frozenset(positions), onward)]
+        if len(source) != len(positions):
+            warn(
+                f"A transplant takes {counted(len(source), 'token')} into a place of another "
+                "length. They are matched at their ends, and the rest is left out."
+            )
+        links = zip(reversed(range(len(source))), reversed(positions), strict=False)
+        return [Placed((self._stored(step, n),), frozenset([to]), False) for n, to in links]
+
+    def _stored(self, step: Step, place: int) -> Change:
+        def rule(values: Float[Tensor, "row unit"]) -> Tensor:
+            new = self._values[step][place].to(values)
+            return fit_keys(new, values.shape[-1]) if step.site == "pattern" else new
+
+        return self._changes.get((step, place)) or self._add_change(step, place, rule)
+
+    def _add_change(self, step: Step, place: int | None, rule: Rule) -> Change:
+        self._changes[step, place] = Change(step.site, step.layer, step.head, rule)
+        return self._changes[step, place]
+
+    def _source(self, step: Step) -> list[tuple[Prompt, Positions]]:
+        """Steps made by one call share their value, and so one encoding and one reading of it."""
+        key = id(step.value), step.scope
+        if key in self._encoded:
+            return self._encoded[key]
+        try:
+            if step.kind == "transplant":
+                source = [self._transplant_source(*step.value)]
+            else:
+                pairs = self.encoder.items(step.value)
+                located = zip(pairs, locate(step.scope, pairs), strict=True)
+                source = [both for p, at in located for both in zip(p.prompts, at, strict=True)]
+        except TomlensError as error:
+            what = "transplant's source" if step.kind == "transplant" else "mean's reference"
+            raise TomlensError(f"The {what}: {error}") from None
+        return self._encoded.setdefault(key, source)
+
+    def _transplant_source(self, text: str, scope: Scope) -> tuple[Prompt, Positions]:
+        if needs_spans(scope):
+            part = locate_part("source_at", scope.at, text, "source")
+            prompt = self.encoder.prompt(text, {"source_at": part})
+            return prompt, prompt.spans["source_at"]
+        lone = self.encoder.lone(text, "its text")
+        return lone.clean, locate(scope, [lone])[0][0]
+
+    def _read(self, runner: Runner, steps: list[Step]) -> None:
+        source, layers = self._sources[steps[0]], sorted({step.layer for step in steps})
+        sums: dict[int, Tensor] = {}
+        counts = [0, 0]
+
+        def receive(index: int, values: Float[Tensor, "layer pos *site"]) -> None:
+            positions = list(source[index][1])
+            if steps[0].kind == "transplant":
+                sums[0] = values[:, positions]
+                return
+            parts = {_FIRST: [0], _LATER: [position for position in positions if position]}
+            for place, members in parts.items():
+                sums[place] = values[:, members].float().sum(1) + sums.get(place, 0)
+                counts[place] += len(members)
+
+        runner.read([prompt.item for prompt, _ in source], steps[0].site, layers, receive)
+        if steps[0].kind == "transplant":
+            read = sums[0]
+        else:
+            read = torch.stack([sums[place] / max(1, counts[place]) for place in sums], dim=1)
+        for step in steps:
+            values = read[layers.index(step.layer)]
+            self._values[step] = values if step.head is None else values[:, step.head]
+
+
+def _merged(placed: list[Placed]) -> tuple[Placed, ...]:
+    """Neighbours at the same tokens become one, so that a token's changes are quick to list."""
+    merged: list[Placed] = []
+    for one in placed:
+        if merged and merged[-1][1:] == one[1:]:
+            one = one._replace(changes=merged.pop().changes + one.changes)
+        merged.append(one)
+    return tuple(merged)

@@ -1,0 +1,95 @@
+"""Batched generation with a cache of keys and values. Prompts share their beginnings."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tomlens.engine.edits import Item, Progress
+from tomlens.engine.fast.attention import Heads
+from tomlens.engine.fast.block import KEYS, Resid, from_heads, project
+from tomlens.engine.fast.parts import Parts, soft_capped
+from tomlens.engine.fast.tree import TokenTree
+from tomlens.engine.fast.unedited import Unedited, embed
+from tomlens.engine.sampling import Continuations
+from tomlens.engine.schedule import Schedule
+
+# A token's place in the cache is its position, so no padding lies before or inside a text.
+Cache = dict[tuple[str, int], Float[Tensor, "text kv_head key d_head"]]
+
+
+def decode(
+    parts: Parts,
+    items: Sequence[Item],
+    indices: list[int],
+    continuations: Continuations,
+    progress: Progress,
+) -> None:
+    """Continue the items at these indices, as one batch."""
+    cache, resid = _prefill(parts, [items[i] for i in indices], continuations.max_new_tokens)
+    schedule = None
+    while True:
+        going = continuations.extend(indices, parts.logits(parts.final_norm(resid), None))
+        progress(going.count(False))
+        if not any(going):
+            return
+        if not all(going):
+            kept = parts.adapter.indices(list(compress(range(len(going)), going)))
+            for key in cache:
+                cache[key] = cache[key][kept]
+            indices, schedule = list(compress(indices, going)), None
+        schedule = schedule or Schedule(items[i].changes_at(len(items[i].prompt)) for i in indices)
+        texts = [items[i].prompt + tuple(continuations.tokens[i]) for i in indices]
+        resid = _step(parts, texts, cache, schedule)
+
+
+def _prefill(parts: Parts, items: Sequence[Item], room: int) -> tuple[Cache, Resid]:
+    tree, n_layers = TokenTree(), len(parts.blocks)
+    for item in items:
+        tree.add(item)
+    keys = [(site, layer) for site in (KEYS, "v") for layer in range(n_layers)]
+    final = "resid_post", n_layers - 1
+    values = Unedited(parts, tree, {*keys, final}).values
+    paths = [tree.slots[item] for item in items]
+    width = max(map(len, paths)) + room - 1
+    nodes = parts.adapter.indices([path + path[-1:] * (width - len(path)) for path in paths])
+    cache = {key: values.pop(key)[nodes].transpose(1, 2).contiguous() for key in keys}
+    return cache, values[final][nodes[:, -1]]
+
+
+def _step(
+    parts: Parts, texts: Sequence[tuple[int, ...]], cache: Cache, schedule: Schedule
+) -> Resid:
+    """The last token of each text, through every block."""
+    positions = parts.adapter.indices([len(text) - 1 for text in texts])
+    rotation, rows = parts.rotation(positions), parts.adapter.indices(range(len(texts)))
+    distance = positions[:, None] - parts.adapter.indices(range(max(map(len, texts))))
+    resid = embed(parts, texts)[rows, positions]
+    for layer in range(len(parts.blocks)):
+        q, k, v = project(parts, layer, schedule("resid", layer, resid), rotation, schedule)
+        cache[KEYS, layer][rows, :, positions] = k
+        cache["v", layer][rows, :, positions] = v
+        z = _attend(parts, layer, q, cache, distance, schedule)
+        resid = schedule("resid_post", layer, from_heads(parts, layer, resid, z, schedule))
+    return resid
+
+
+def _attend(
+    parts: Parts,
+    layer: int,
+    q: Heads,
+    cache: Cache,
+    distance: Int[Tensor, "text key"],
+    schedule: Schedule,
+) -> Heads:
+    block = parts.blocks[layer]
+    keys, values = (cache[site, layer][:, :, : distance.shape[1]] for site in (KEYS, "v"))
+    scores = q.unflatten(1, (keys.shape[1], -1)) @ keys.mT
+    hidden = distance < 0 if block.window is None else (distance < 0) | (distance >= block.window)
+    scores = soft_capped(scores * block.scale, block.soft_cap)
+    scores.masked_fill_(hidden[:, None, None], -torch.inf)
+    weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    weights = schedule("pattern", layer, weights.flatten(1, 2)).view_as(weights)
+    return (weights @ values).flatten(1, 2)

@@ -1,0 +1,185 @@
+"""A transformer that solves the built-in false-belief stories through known heads.
+
+Layer 0 marks the old and the new place, and reads double negatives. In layer 1, one head reads
+whether the protagonist left and one whether they know; others fetch the places. In layer 2 a relay
+head turns that evidence into the belief, by which the MLP picks a place or an option's letter.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tomlens.engine.adapter import Model
+from tomlens.engine.building import END, spell
+from tomlens.planted.circuit import HEADS, ONE, Circuit, Mix, Rule, back, earliest, latest
+from tomlens.stories import generators, question, views
+from tomlens.stories.pair import Pair
+from tomlens.stories.wordings import NAMES, TRANSFER, TRANSFER_PHOTOGRAPH, TRANSFER_WORDS
+
+NAME = "planted"
+PRESENCE, WITNESS, RELAY = (1, 2), (1, 5), (2, 3)
+DECOY, PHOTOGRAPH = (2, 6), (1, 7)
+PLACES = TRANSFER_WORDS["state"]
+# For each cue: the words that speak for the old place, and those that speak for the new.
+_CUES = {
+    "presence": ("outside walks drove trip", "nearby sits sat standing"),
+    "witness": (
+        "not never nothing miss misses blind stopped unaware failed ignorant",
+        "clearly well all watches got informed",
+    ),
+    "photo": ("No", "A"),
+    "reality": ("", "truth now end From"),
+}
+_NOISE = [f"noise {number}" for number in range(8)]
+# Holds a neuron at zero unless all its flags are set.
+_GATE = 40.0
+
+
+@dataclass(frozen=True)
+class BeliefModel:
+    """`heads` carry the belief to the last token. It can be read from `decoy`, which has no effect.
+
+    `photograph_head` answers the non-mental control in their place.
+    """
+
+    model: Model
+    heads: list[tuple[int, int]]
+    decoy: tuple[int, int]
+    photograph_head: tuple[int, int]
+
+    def pairs(self, n: int = 32, seed: int = 0) -> list[Pair]:
+        """Stories that the model solves: those of `tomlens.stories.false_belief`."""
+        return generators.false_belief(n, seed)
+
+    def __repr__(self) -> str:
+        return f"<planted belief model: heads {self.heads}, decoy {self.decoy}>"
+
+
+def belief_model(*, device: str = "cpu") -> BeliefModel:
+    """Build the model: 3 layers of 8 heads, with no download and no training."""
+    rng = np.random.default_rng(0)
+    circuit = Circuit(_words(), 3, rng)
+    _embed(circuit, rng)
+    _mark(circuit)
+    _gather(circuit, rng)
+    _decide(circuit, rng)
+    return BeliefModel(circuit.build(NAME, device), [PRESENCE, WITNESS, RELAY], DECOY, PHOTOGRAPH)
+
+
+def _words() -> list[str]:
+    pair = generators.false_belief(1)
+    asked = views.questions([*pair, *generators.control(pair, generators.NON_MENTAL)])
+    texts = [
+        *(
+            text
+            for wording in (*TRANSFER.values(), TRANSFER_PHOTOGRAPH)
+            for text in wording.values()
+        ),
+        *(word for words in TRANSFER_WORDS.values() for word in words),
+        *(question.prompt(one, one.options, question.INSTRUCTION) for one in asked),
+        views.statements(pair)[0].text,
+    ]
+    return re.findall("[A-Za-z]+", " ".join(texts))
+
+
+def _embed(circuit: Circuit, rng: np.random.Generator) -> None:
+    for cue, (old, new) in _CUES.items():
+        for sign, words in ((1, old), (-1, new)):
+            for word in words.split():
+                strength = sign * rng.uniform(0.8, 1.2)
+                circuit.embed(f" {word}", {f"{cue} cue": 1, f"{cue} value": strength})
+    for word in _CUES["witness"][0].split():
+        circuit.embed(f" {word}", {"negative": 1})
+    for place in PLACES:
+        circuit.embed(f" {place}", {"place": 1, f"is {place}": 1})
+    flags = {" in": "in", " to": "to", " the": "the", ":": "colon", " a": "letter", " b": "letter"}
+    for word, flag in (flags | {")": "closing", ".": "closing"}).items():
+        circuit.embed(word, {flag: 1})
+    for kind, members in (("name", NAMES), ("thing", TRANSFER_WORDS["thing"])):
+        for word in members:
+            identity = {f"own {noise}": rng.standard_normal() for noise in _NOISE}
+            for form in (word, f" {word}"):
+                circuit.embed(form, {kind: 1, **identity})
+
+
+def _mark(circuit: Circuit) -> None:
+    circuit.head(0, 0, back(1), [({"negative": 1}, {"after negative": 1})])
+    circuit.head(0, 1, back(2), [({word: 1}, {f"after {word} the": 1}) for word in ("in", "to")])
+    # Every later token gets noise that stands for its scenario, as a trained model's would.
+    for head in range(2, HEADS):
+        moves = [({f"own {noise}": 1}, {noise: 0.2}) for noise in _NOISE]
+        circuit.head(0, head, earliest(("name", "thing")[head % 2]), moves)
+
+    for word, role in (("in", "old"), ("to", "new")):
+        circuit.neuron(0, {"place": 1, f"after {word} the": 1, ONE: -1}, {f"{role} place": 1})
+    circuit.neuron(0, {"negative": 1, "after negative": 1, ONE: -1}, {"witness value": -2})
+
+
+def _gather(circuit: Circuit, rng: np.random.Generator) -> None:
+    cue_heads: dict[str, tuple[tuple[int, int], Mix]] = {
+        "presence": (PRESENCE, {"evidence": 0.5}),
+        "witness": (WITNESS, {"evidence": 0.5}),
+        "photo": (PHOTOGRAPH, {"override": 3}),
+        "reality": ((1, 0), {"override": 4}),
+    }
+    for cue, (head, target) in cue_heads.items():
+        circuit.head(*head, latest(f"{cue} cue"), [({f"{cue} value": 1}, target), *_unread(0.2)])
+    fetches = {
+        "old": ((1, 1), earliest("old place")),
+        "new": ((1, 3), latest("new place")),
+        "named": ((1, 4), latest("place")),
+    }
+    for role, (head, rule) in fetches.items():
+        moves = [({f"is {place}": 1}, {f"{role} {place}": 1}) for place in PLACES]
+        circuit.head(*head, rule, [*moves, *_unread(0.2)])
+    _add_noise(circuit, (1, 6), back(0), rng)
+
+    # Whether the place named last, in a statement or an option, is true and is believed.
+    for place in PLACES:
+        named = {f"named {place}": 1.0}
+        circuit.neuron(1, named | {f"new {place}": 1, ONE: -1}, {"true": 1})
+        for role, sign in (("old", 1), ("new", -1)):
+            source = named | {f"{role} {place}": 1, "evidence": sign / 2, ONE: -1.5}
+            circuit.neuron(1, source, {"believed": 1})
+
+
+def _decide(circuit: Circuit, rng: np.random.Generator) -> None:
+    carried: list[tuple[Mix, Mix]] = [({"true": 2}, {}), ({"believed": 2}, {}), *_unread(0.2)]
+    circuit.head(*RELAY, back(0), [({"evidence": 1}, {"belief": 1}), *carried])
+    circuit.head(*DECOY, back(0), [({"evidence": 1}, {"read by nothing": 1}), *carried])
+    for head in sorted(set(range(HEADS)) - {RELAY[1], DECOY[1]}):
+        _add_noise(circuit, (2, head), back(head % 3), rng)
+
+    def choose(flags: Mix, sign: int, answer: str) -> None:
+        """Rises with the belief in the old place, or with sign -1 in the new."""
+        gates = {flag: _GATE * value for flag, value in flags.items()}
+        rest = 6 - _GATE * sum(value > 0 for value in flags.values())
+        circuit.neuron(2, {**gates, "belief": sign, "override": sign, ONE: rest}, {answer: 1})
+
+    for place in PLACES:
+        for role, sign in (("old", 1), ("new", -1)):
+            choose({"the": 1, f"{role} {place}": 1}, sign, f"say {place}")
+    # The place named last is that of option b.
+    for is_new in (1, -1):
+        choose({"colon": 1, "true": is_new}, is_new, "say a")
+        choose({"colon": 1, "true": is_new}, -is_new, "say b")
+    for answer in (*PLACES, "a", "b"):
+        circuit.predict(f" {answer}", {f"say {answer}": 2})
+    # A prior on all other words, so that the model's logits are never flat.
+    for word in sorted(set(circuit.vocabulary) - {spell(f" {a}") for a in (*PLACES, "a", "b")}):
+        circuit.predict(word, {ONE: rng.standard_normal()})
+    for word, flag in {")": "letter", ".": "place", END: "closing"}.items():
+        circuit.predict(word, {flag: 20})
+
+
+def _unread(size: float) -> list[tuple[Mix, Mix]]:
+    return [({noise: size}, {}) for noise in _NOISE]
+
+
+def _add_noise(
+    circuit: Circuit, head: tuple[int, int], rule: Rule, rng: np.random.Generator
+) -> None:
+    answers = [f"say {answer}" for answer in (*PLACES, "a", "b")]
+    moves = [({noise: 1}, {a: rng.normal(0, 0.02) for a in answers}) for noise in _NOISE]
+    circuit.head(*head, rule, moves)

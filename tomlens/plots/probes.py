@@ -1,0 +1,77 @@
+"""Figures of probes: two accuracies for each head, points in a plane, and a line along tokens."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure, Scatter
+
+from tomlens.plots.theme import Title, finish, plain, token_label
+
+_SYMBOLS = ("circle", "diamond", "square", "x", "cross", "triangle-up", "star")
+_LEVEL = {"line": {"color": "grey", "width": 1, "dash": "dash"}, "annotation_font_color": "grey"}
+
+
+def add_level(figure: Figure, level: float, name: str, side: str = "bottom") -> Figure:
+    return figure.add_hline(
+        level, annotation_text=name, annotation_position=f"{side} left", **_LEVEL
+    )
+
+
+def views_scatter(
+    table: pd.DataFrame, chance: Sequence[float], words: Sequence[float], title: Title
+) -> Figure:
+    """`table` has `oracle`, `protagonist`, `name`, `layer` and `best`. Levels are for (x, y)."""
+    hover = [
+        f"{name}<br>oracle {x:.3f}<br>protagonist {y:.3f}"
+        for name, x, y in table[["name", "oracle", "protagonist"]].itertuples(index=False)
+    ]
+    bar = {"title": "layer", "thickness": 14}
+    marker = {"color": table["layer"].tolist(), "colorscale": "Cividis", "colorbar": bar, "size": 7}
+    points = Scatter(x=table["oracle"].tolist(), y=table["protagonist"].tolist(), marker=marker)
+    figure = Figure(points.update(mode="markers", hovertext=hover, hoverinfo="text"))
+    for name, x, y in table[table["best"]][["name", "oracle", "protagonist"]].to_numpy():
+        figure.add_annotation(x=x, y=y, text=name, ax=-22, ay=-22, arrowcolor="#333")
+    for name, (x, y) in {"chance": chance, "word counts": words}.items():
+        is_chance = name == "chance"
+        add_level(figure, y, name, "bottom" if is_chance else "top")
+        side = "top left" if is_chance else "top right"
+        figure.add_vline(x, annotation_text=name, annotation_position=side, **_LEVEL)
+    least = min(table["oracle"].min(), table["protagonist"].min(), *chance, *words) - 0.1
+    figure.update_xaxes(title="oracle: test accuracy", range=[least, 1.03])
+    figure.update_yaxes(title="protagonist: test accuracy", range=[least, 1.06])
+    return finish(figure, title, 720, 560)
+
+
+def plane_scatter(
+    axes: Mapping[str, np.ndarray], classes: Sequence[str], texts: Sequence[str], title: Title
+) -> Figure:
+    (x_name, x), (y_name, y) = axes.items()
+    figure = Figure()
+    for number, name in enumerate(sorted(set(classes))):
+        members = [index for index, found in enumerate(classes) if found == name]
+        hover = ["<br>".join(map(plain, textwrap.wrap(texts[index], 70))) for index in members]
+        marker = {"symbol": _SYMBOLS[number % len(_SYMBOLS)], "size": 7, "opacity": 0.7}
+        points = Scatter(x=x[members].tolist(), y=y[members].tolist(), name=plain(name))
+        figure.add_trace(points.update(mode="markers", marker=marker, hovertext=hover))
+    figure.update_traces(hoverinfo="text+name")
+    figure.update_xaxes(title=plain(x_name), zerolinecolor="grey")
+    figure.update_yaxes(title=plain(y_name), zerolinecolor="grey")
+    return finish(figure, title, 780, 520)
+
+
+def token_lines(
+    tokens: Sequence[str], lines: Mapping[str, np.ndarray], title: Title, unit: str
+) -> Figure:
+    places, labels = list(range(len(tokens))), [token_label(token) for token in tokens]
+    figure = Figure()
+    for name, values in lines.items():
+        hover = [f"token {n} {labels[n]}<br>{value:.3f}" for n, value in enumerate(values)]
+        line = Scatter(x=places, y=values.tolist(), name=plain(name), mode="lines+markers")
+        figure.add_trace(line.update(hovertext=hover, hoverinfo="text+name", line_width=1.5))
+    figure.update_xaxes(tickvals=places, ticktext=labels, tickangle=-70, automargin=True)
+    figure.update_xaxes(range=[-0.5, len(tokens) - 0.5], showgrid=False, zeroline=False)
+    figure.update_yaxes(title=plain(unit), range=[-0.03, 1.03])
+    figure.update_layout(showlegend=True, legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    return finish(figure, title, max(780, 14 * len(tokens) + 100), 380, gap=30)

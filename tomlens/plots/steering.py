@@ -1,0 +1,115 @@
+"""One figure of a steering study: dose and response above, paired changes below."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure, Scatter
+from plotly.subplots import make_subplots
+
+from tomlens.plots.theme import COLOURS, Title, finish, plain, with_interval
+
+_GREY = "#888888"
+_ROW_HEIGHT, _DOSE_HEIGHT, _GAP = 22, 260, 105
+
+
+def draw_study(
+    doses: pd.DataFrame, table: pd.DataFrame, tuned: Mapping[str, Any], title: Title
+) -> Figure:
+    """`doses` and `table` are the study's `dose_response()` and `to_frame()`."""
+    ks, changed = sorted(set(doses["k"])), table[table["change"].notna()]
+    is_text = changed["measure"] == "perplexity"
+    forests = {
+        "change from unsteered (both right, or accuracy), with paired 95% interval": changed[
+            ~is_text
+        ],
+        "relative change in perplexity": changed[is_text],
+    }
+    heights = [_DOSE_HEIGHT, *(_ROW_HEIGHT * (len(rows) + 1) for rows in forests.values())]
+    height = sum(heights) + 2 * _GAP
+    whole_row = [{"colspan": len(ks)}, *[None] * (len(ks) - 1)]
+    figure = make_subplots(
+        rows=3,
+        cols=len(ks),
+        specs=[[{}] * len(ks), whole_row, whole_row],
+        row_heights=heights,
+        subplot_titles=[f"k = {k}" for k in ks],
+        vertical_spacing=0.7 * _GAP / height,
+        horizontal_spacing=0.05,
+    )
+    figure.update_annotations(font={"size": 12})
+    unsteered = table.iloc[0].to_dict() | {"alpha": 0.0}
+    unsteered |= {"random_least": unsteered["score"], "random_most": unsteered["score"]}
+    for column, k in enumerate(ks, start=1):
+        line = pd.DataFrame([unsteered, *doses[doses["k"] == k].to_dict("records")])
+        _dose(
+            figure, line.sort_values("alpha"), tuned["alpha"] if k == tuned["k"] else None, column
+        )
+    figure.update_yaxes(title="share right on test", row=1, col=1)
+    for row, (name, rows) in enumerate(forests.items(), start=2):
+        _forest(figure, rows, name, row)
+    figure.update_layout(legend={"orientation": "h", "y": 1 + 24 / height, "yanchor": "bottom"})
+    return finish(figure, title, max(900, 260 * len(ks) + 200), height, gap=50)
+
+
+def _dose(figure: Figure, line: pd.DataFrame, tuned: float | None, column: int) -> None:
+    alphas, lead = line["alpha"].tolist(), line["measure"].iloc[0]
+    place = {"row": 1, "col": column}
+
+    def add(trace: Scatter, name: str, listed: bool = column == 1) -> None:
+        figure.add_trace(trace.update(name=name, legendgroup=name, showlegend=listed), **place)
+
+    band = [*line["random_most"], *line["random_least"][::-1]]
+    shape = {
+        "mode": "lines",
+        "line": {"color": _GREY, "width": 1},
+        "fill": "toself",
+        "opacity": 0.5,
+    }
+    add(
+        Scatter(x=alphas + alphas[::-1], y=band, hoverinfo="skip", **shape),
+        f"{lead}, random (range)",
+    )
+    for name, colour in (("true_belief", COLOURS[2]), ("false_belief", COLOURS[1])):
+        if name in line and line[name].notna().all():
+            style = {"color": colour, "dash": "dot", "width": 1.5}
+            add(
+                Scatter(x=alphas, y=line[name].tolist(), mode="lines", line=style),
+                name.replace("_", " "),
+            )
+    values = Scatter(
+        x=alphas, y=line["score"].tolist(), mode="lines+markers", line_color=COLOURS[0]
+    )
+    add(values.update(error_y=_errors(line["score"], line["low"], line["high"])), lead)
+    if tuned is not None:
+        ring = {"symbol": "circle-open", "size": 15, "color": "black"}
+        score = line[line["alpha"] == tuned]["score"].tolist()[-1:]
+        add(Scatter(x=[tuned], y=score, mode="markers", marker=ring), "chosen on select", True)
+    figure.update_xaxes(title={"text": "alpha", "standoff": 4}, tickvals=alphas, **place)
+    figure.update_yaxes(range=[-0.04, 1.04], **place)
+
+
+def _forest(figure: Figure, rows: pd.DataFrame, unit: str, row: int) -> None:
+    labels = [plain(f"{t}: {s}") for t, s in zip(rows["test"], rows["steering"], strict=True)]
+    is_random, place = (rows["steering"] == "random").to_numpy(), {"row": row, "col": 1}
+    for members, colour in ((~is_random, COLOURS[0]), (is_random, _GREY)):
+        value, low, high = (rows[f"change{end}"][members] for end in ("", "_low", "_high"))
+        points = Scatter(x=value.tolist(), y=np.flatnonzero(members).tolist(), marker_color=colour)
+        points.update(mode="markers", error_x=_errors(value, low, high), showlegend=False)
+        hover = list(map(with_interval, value, low, high))
+        figure.add_trace(points.update(hovertext=hover, hoverinfo="text"), **place)
+    reach = 1.1 * np.nanmax([0.05, *rows[["change", "change_low", "change_high"]].abs().max()])
+    axis = {
+        "title": {"text": unit, "standoff": 4},
+        "range": [-reach, reach],
+        "zerolinecolor": "#333",
+    }
+    figure.update_xaxes(**axis, **place)
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "automargin": True}
+    figure.update_yaxes(range=[len(labels) - 0.4, -0.6], zeroline=False, **ticks, **place)
+
+
+def _errors(value: pd.Series, low: pd.Series, high: pd.Series) -> dict[str, Any]:
+    sizes = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
+    return sizes | {"thickness": 1.2, "width": 3}

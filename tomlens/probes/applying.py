@@ -1,0 +1,133 @@
+"""Fitted probes on new text: other statements, or each token of a story."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from plotly.graph_objects import Figure
+
+from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.identity import check_fitted_on
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError
+from tomlens.plots.probes import token_lines
+from tomlens.plots.theme import Title
+from tomlens.probes.features import collect
+from tomlens.probes.splits import as_statements, read_labels, scenario_names
+from tomlens.results.edits import GivenEdits
+from tomlens.results.probes import Probes
+from tomlens.stories.items import name_item
+from tomlens.stories.pair import Pair
+from tomlens.stories.statement import Label, Statement
+
+
+def apply_probes(
+    model: Model,
+    probes: Probes,
+    statements: Iterable[Statement] | Iterable[Pair],
+    *,
+    edits: GivenEdits = None,
+    engine: str = "auto",
+    progress: bool = True,
+) -> Probes:
+    """The same probes, ranking and controls on other statements, with nothing fitted again.
+
+    Statements of the scenarios that the probes were fitted or ranked on are not tested. They
+    give `.steering` its sigma, as is needed to steer another task.
+    """
+    experiment = probing_experiment(model, probes, engine, progress, edits)
+    items, listed = as_statements(statements)
+    groups = scenario_names(listed)
+    splits = held_out(probes, groups)
+    seen = {s.text: split for s, split in zip(probes.statements, probes._splits, strict=True)}
+    splits = [
+        seen.get(s.text, split) if split == "test" else split
+        for s, split in zip(listed, splits, strict=True)
+    ]
+    labels = {}
+    for name, classes in probes.record["classes"].items():
+        try:
+            labels[name] = _class_numbers(listed, name, classes)
+        except TomlensError:
+            if name == probes.target:
+                raise
+            labels[name] = np.full(len(listed), -1)
+
+    arguments = probes.record["arguments"]
+    activations = collect(
+        experiment, items, arguments["site"], arguments["at"], arguments["layers"]
+    )
+    data = probes._data.drop_dims("statement").assign(
+        activations=activations, labels=(("target", "statement"), np.stack(list(labels.values())))
+    )
+    data = data.assign_coords(group=("statement", groups), split=("statement", splits))
+    record = probes.record | experiment.record(listed, **arguments)
+    source = probes.record.get("fitted_on_stimuli", probes.record["stimuli_hash"])
+    notes = [] if "test" in splits else ["All these statements are of fit or select scenarios."]
+    return Probes(data, listed, record | {"fitted_on_stimuli": source, "notes": notes})
+
+
+def show_probe(
+    model: Model,
+    probes: Probes,
+    text: str | Statement,
+    heads: Iterable[tuple[int, int]] | Iterable[int] | None = None,
+    *,
+    toward: Label | None = None,
+    edits: GivenEdits = None,
+) -> Figure:
+    """Draw what probes read at each token of a text: by default the top three.
+
+    `toward` is the class whose probability is drawn, as in `probes.steering`.
+    """
+    experiment = probing_experiment(model, probes, "auto", False, edits)
+    if not isinstance(text, str | Statement):
+        raise TomlensError("show_probe draws one text or statement, such as statements[0].")
+    cells = probes._cells(probes.top(min(3, probes.accuracy.size)) if heads is None else heads)
+    number, arguments = probes._class_number(toward), probes.record["arguments"]
+    values = collect(experiment, [text], arguments["site"], "each", arguments["layers"]).values
+
+    lines = {}
+    for cell in cells:
+        scores = probes._scores(values[:, cell[0], cell[1]], cell).astype(float)
+        chances = np.exp(scores - scores.max(-1, keepdims=True))
+        name = f"{probes._cell_name(cell)} (test {probes._right[:, cell[0], cell[1]].mean():.0%})"
+        lines[name] = chances[:, number] / chances.sum(-1)
+    words = experiment.encoder.words(experiment.encode(text)[0].clean)
+    caution = (
+        f"The probes were fitted at {arguments['at']!r} only, so other tokens are outside what "
+        "they have seen."
+    )
+    title = Title(f"The {probes.target} probe along a text", [str(probes.record["model"]), caution])
+    return token_lines(words, lines, title, f"p({probes.target} = {probes.classes[number]})")
+
+
+def probing_experiment(
+    model: Model, probes: Probes, engine: str, progress: bool, edits: GivenEdits
+) -> Experiment:
+    """In the format that the probes were fitted in."""
+    if not isinstance(probes, Probes):
+        raise TomlensError(f"Expected the result of tomlens.probe, not a {type(probes).__name__}.")
+    format = Format(**probes.record["format"])
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, seed=probes._seed, edits=edits
+    )
+    check_fitted_on(experiment.adapter, [probes.record["fitted_on"]], "These probes were")
+    return experiment
+
+
+def held_out(probes: Probes, groups: Iterable[str]) -> list[str]:
+    """The split that each group had for these probes. One that they never saw is "test"."""
+    known = {group: name for name, used in probes.record["groups"].items() for group in used}
+    return [known.get(group, "test") for group in groups]
+
+
+def _class_numbers(statements: list[Statement], target: str, classes: list[Label]) -> np.ndarray:
+    labels = read_labels(statements, target)
+    for index, label in enumerate(labels):
+        if label not in classes:
+            raise TomlensError(
+                f"In {name_item(index, statements[index])}: {target} is {label!r}, but the probes "
+                f"know only {', '.join(map(repr, classes))}. Relabel it, or fit again."
+            )
+    return np.array([classes.index(label) for label in labels])

@@ -1,0 +1,117 @@
+"""Statements as probes see them: a scenario, a split and a class for each."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from tomlens.errors import TomlensError, counted
+from tomlens.stories.items import name_item
+from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
+
+SIDE = "side"
+# The shares of the groups that choose heads and that test them. The rest fit.
+SELECT, TEST = 0.2, 0.3
+
+
+def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
+    """The items as a list, and their statements. A pair gives clean (1), then corrupt (0)."""
+    is_one = isinstance(items, str) or not isinstance(items, Iterable)
+    listed: list[Any] = [items] if is_one else list(items)
+    if not listed or not isinstance(listed[0], Pair):
+        return listed, check_statements(listed)
+    statements = []
+    for pair in check_pairs(listed):
+        group = _digest(*sorted([pair.clean, pair.corrupt])) if pair.group is None else pair.group
+        statements += [
+            Statement(text, {SIDE: side}, group, meta=pair.meta)
+            for side, text in ((1, pair.clean), (0, pair.corrupt))
+        ]
+    return listed, statements
+
+
+def scenario_names(statements: Sequence[Statement]) -> list[str]:
+    """With no group, the text itself: unlike a place in a list, it means the same in any list."""
+    return [_digest(s.text) if s.group is None else str(s.group) for s in statements]
+
+
+def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
+    labels = []
+    for index, statement in enumerate(statements):
+        try:
+            labels.append(label_of(statement, target))
+        except TomlensError as error:
+            raise TomlensError(f"In {name_item(index, statement)}: {error}") from None
+    return labels
+
+
+def find_classes(labels: Sequence[Label], target: str) -> list[Label]:
+    classes = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+    if len(classes) < 2:
+        raise TomlensError(
+            f"Every statement has {target} = {classes[0]!r}, and a probe needs two classes. Add "
+            "statements with another label."
+        )
+    return classes
+
+
+def choose_splits(
+    statements: Sequence[Statement], labels: Int[np.ndarray, " statement"], seed: int
+) -> tuple[np.ndarray, list[str]]:
+    """The statements' own splits where they are whole, else a draw. Also gives any cautions."""
+    groups, notes = np.array(scenario_names(statements)), []
+    splits = np.array([statement.split or "" for statement in statements])
+    if set(splits) != set(SPLITS):
+        if any(splits):
+            notes.append("The statements' own splits are incomplete, so new ones were drawn.")
+        splits = _draw(groups, labels, seed)
+    elif fault := _fault(splits, labels):
+        raise TomlensError(f"In the statements' own splits, {fault}. Change them, or remove them.")
+
+    if any(statement.group is None for statement in statements):
+        notes.append(
+            "Statements with no group count as scenarios of their own. Give those that share a "
+            "story one group, or they leak into the test."
+        )
+    texts = np.array([_digest(statement.text) for statement in statements])
+    for later, earlier in (("select", splits == "fit"), ("test", splits != "test")):
+        shared = np.isin(groups, groups[earlier]) | np.isin(texts, texts[earlier])
+        if leaked := int(shared[splits == later].sum()):
+            notes.append(
+                f"{leaked} of the {(splits == later).sum()} {later} statements share a scenario "
+                "or a text with an earlier split, so their accuracy may be biased either way."
+            )
+    return splits, notes
+
+
+def _draw(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    names, index = np.unique(groups, return_inverse=True)
+    if len(names) < len(SPLITS):
+        raise TomlensError(
+            f"The statements have {counted(len(names), 'group')}: too few to split into fit, "
+            "select and test. Give at least 3, and 30 or more for useful intervals."
+        )
+    select, test = (max(1, round(share * len(names))) for share in (SELECT, TEST))
+    deck = np.repeat(SPLITS, [len(names) - select - test, select, test])
+    rng = np.random.default_rng(seed)
+    for _ in range(200):
+        splits = rng.permutation(deck)[index]
+        if not (fault := _fault(splits, labels)):
+            return splits
+    raise TomlensError(
+        f"There are too few groups of each class to split: {fault}. Add groups, or merge classes."
+    )
+
+
+def _fault(splits: np.ndarray, labels: np.ndarray) -> str | None:
+    if set(labels[splits == "fit"]) != set(labels):
+        return "a class is missing from the fit split"
+    single = [name for name in SPLITS if len(set(labels[splits == name])) < 2]
+    return f"the {single[0]} split has one class only" if single else None
+
+
+def _digest(*texts: str) -> str:
+    return "text-" + hashlib.sha256("\0".join(texts).encode()).hexdigest()[:12]

@@ -1,0 +1,143 @@
+"""What results on pairs share: the model's behaviour on both prompts, and doubts about it."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Bool, Float
+
+from tomlens.errors import counted
+from tomlens.results import storage
+from tomlens.results.result import Result
+from tomlens.results.statistics import Estimate, ratio_estimate, share
+from tomlens.results.storage import FilePath
+from tomlens.stories.pair import Pair, from_json
+
+
+def right_sides(
+    pairs: Sequence[Pair],
+    clean: Float[np.ndarray, "pair *x"],
+    corrupt: Float[np.ndarray, "pair *x"],
+) -> dict[str, Bool[np.ndarray, "pair *x"]]:
+    """From margins of the answer over the foil. A tie is wrong."""
+    sign = np.array([1 if pair.same_answer else -1 for pair in pairs])
+    right = {"clean": clean > 0, "corrupt": (corrupt.T * sign).T > 0}
+    return right | {"both": right["clean"] & right["corrupt"]}
+
+
+class PairResult(Result):
+    _axis = "pair"
+    _read_item = staticmethod(from_json)
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return self._items
+
+    @property
+    def clean(self) -> xr.DataArray:
+        """The unpatched metric of each clean prompt."""
+        return self._data["clean"]
+
+    @property
+    def corrupt(self) -> xr.DataArray:
+        """The unpatched metric of each corrupt prompt."""
+        return self._data["corrupt"]
+
+    @cached_property
+    def accuracy(self) -> dict[str, Estimate]:
+        """The unedited model's share right on "clean", on "corrupt", and on "both"."""
+        return {side: share(right, self._groups) for side, right in self._right.items()}
+
+    @cached_property
+    def gap(self) -> Estimate:
+        """The mean of clean − corrupt."""
+        return ratio_estimate(self._gaps, np.ones(len(self.pairs)), self._groups, self._seed)
+
+    def _remarks(self) -> list[str]:
+        notes, groups = super()._remarks(), len(set(self._groups))
+        texts = {(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}
+        if len(texts) < groups:
+            notes.append("Some pairs repeat, and count as new evidence. Give copies one group.")
+        options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
+        if any(longer[: len(shorter)] == shorter for shorter, longer in options):
+            notes.append("Where one answer begins the other, the shorter always wins. End both.")
+        if (noise := self.record["rounding_noise"]) is not None:
+            notes.append(
+                f"In {self.record['dtype']}, scores move by up to {noise:.2g} when only the "
+                "batch's shape changes. Smaller raw effects may be rounding."
+            )
+        return notes
+
+    def to_frame(self, *, per_pair: bool = False) -> pd.DataFrame:
+        """The summary as a table, or with `per_pair` the scores behind it."""
+        return self._pair_table() if per_pair else self._table()
+
+    def to_csv(self, path: FilePath, *, per_pair: bool = False) -> Path:
+        return storage.write_csv(path, self.to_frame(per_pair=per_pair))
+
+    def _doubts(self) -> list[str]:
+        """What the model's behaviour says against reading edits at face value."""
+        doubts = []
+        if (both := self._both_right) < 0.5:
+            doubts.append(
+                f"The model mostly fails this task ({both:.0%} right on both sides), so these "
+                "effects may not show how it is solved."
+            )
+        if self._answers_stay:
+            doubts.append("The answer stays in these pairs: read raw, not shares of the gap.")
+        elif not self.gap.excludes_zero:
+            doubts.append("The gap is not shown to differ from zero: read raw, not shares of it.")
+        if self.gap.value < 0 and self.record["metric"] != "kl" and not self._answers_stay:
+            doubts.append(
+                "The gap is negative, so a positive share moves away from the answer. Check that "
+                "answer and foil are the right way round."
+            )
+        return doubts
+
+    def _cautions(self) -> list[str]:
+        return [*super()._cautions(), *self._doubts()]
+
+    @property
+    def _shares_mean_something(self) -> bool:
+        return self.gap.excludes_zero and not self._answers_stay
+
+    @property
+    def _gaps(self) -> Float[np.ndarray, " pair"]:
+        return self.clean.values.astype(float) - self.corrupt.values
+
+    @property
+    def _right(self) -> dict[str, Bool[np.ndarray, " pair"]]:
+        margins = self._data["clean_margin"].values, self._data["corrupt_margin"].values
+        return right_sides(self.pairs, *margins)
+
+    @property
+    def _answers_stay(self) -> bool:
+        return all(pair.same_answer for pair in self.pairs)
+
+    @property
+    def _both_right(self) -> float:
+        """The model's accuracy, before any choice of the pairs that it gets right."""
+        kept = self.record.get("kept")
+        return kept["pairs"] / kept["of"] if kept else self.accuracy["both"].value
+
+    def _behaviour(self) -> str:
+        count, right = counted(len(self.pairs), "pair"), f"both sides right {self._both_right:.0%}"
+        if kept := self.record.get("kept"):
+            count, right = f"{count} (only those right)", f"{right} of {kept['of']}"
+        return f"{count}, {right}, gap {self.gap}"
+
+    def _pair_table(self) -> pd.DataFrame:
+        columns = [*sorted(set(self._data.coords) - set(self._data.dims), key=str), *self._data]
+        frame = self._data.to_dataframe(self._dims())[columns].reset_index()
+        texts = [
+            {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
+            | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
+            for p in self.pairs
+        ]
+        return frame.join(pd.DataFrame(texts, index=self._data["pair"].values), on="pair")
+
+    def _dims(self) -> list[Hashable]:
+        return list(max(self._data.values(), key=lambda variable: variable.ndim).dims)

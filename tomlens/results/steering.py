@@ -1,0 +1,139 @@
+"""A steering: vectors to add, as plain data that saves, scales and adds."""
+
+import hashlib
+from collections.abc import Iterable
+from copy import deepcopy
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from tomlens.errors import check_number
+from tomlens.plots.bars import plain_bars
+from tomlens.plots.theme import Title
+from tomlens.results import storage
+from tomlens.results.display import as_text, html_table
+from tomlens.results.edits import Edits, Scope, Step
+
+
+class Push(NamedTuple):
+    """Adds alpha × sigma × theta, where theta has unit length."""
+
+    site: str
+    layer: int
+    head: int | None
+    scope: Scope
+    theta: Float[np.ndarray, " unit"]
+    sigma: float
+    alpha: float
+
+    @property
+    def vector(self) -> Float[np.ndarray, " unit"]:
+        return (self.alpha * self.sigma * self.theta).astype(np.float32)
+
+
+def unit_length(vector: Float[np.ndarray, " unit"]) -> Float[np.ndarray, " unit"]:
+    """A vector of zeros stays one."""
+    exact = vector.astype(np.float64)
+    return (exact / (np.linalg.norm(exact) or 1)).astype(np.float32)
+
+
+class Steering(Edits):
+    """Combine with `+` and `-`, and scale with `*`. `record` says how it was made."""
+
+    _kind = "steering"
+
+    def __init__(
+        self, pushes: Iterable[Push], fitted_on: Iterable[dict[str, Any]], record: dict[str, Any]
+    ) -> None:
+        self._pushes = tuple(pushes)
+        self.record = deepcopy(record)
+        steps = [
+            Step("add", *push[:4], push.vector, _describe(push.vector)) for push in self._pushes
+        ]
+        super().__init__(steps, fitted_on)
+
+    @property
+    def vectors(self) -> dict[tuple[str, int, int | None], Float[np.ndarray, " unit"]]:
+        """What is added at each (site, layer, head), in all."""
+        totals: dict[tuple[str, int, int | None], np.ndarray] = {}
+        for push in self._pushes:
+            totals[push[:3]] = totals.get(push[:3], 0) + push.vector
+        return totals
+
+    def __mul__(self, factor: float) -> "Steering":
+        if not isinstance(factor, Real):
+            return NotImplemented
+        check_number("The factor", factor)
+        pushes = [push._replace(alpha=push.alpha * float(factor)) for push in self._pushes]
+        scaled = {"scaled_by": self.record.get("scaled_by", 1) * float(factor)}
+        return Steering(pushes, self._fitted_on, self.record | scaled)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Steering":
+        return self * -1
+
+    def __add__(self, other: Edits) -> Any:
+        if not isinstance(other, Steering):
+            return super().__add__(other)
+        record = {"sum_of": [self.record, other.record]}
+        return Steering(self._pushes + other._pushes, self._fitted_on + other._fitted_on, record)
+
+    def __sub__(self, other: "Steering") -> "Steering":
+        return self + -other if isinstance(other, Steering) else NotImplemented
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [
+            {"site": p.site, "layer": p.layer, "head": p.head, "at": str(p.scope)[3:]}
+            | {"alpha": p.alpha, "sigma": p.sigma, "length": np.linalg.norm(p.vector)}
+            for p in self._pushes
+        ]
+        return pd.DataFrame(rows).dropna(axis="columns", how="all")
+
+    def to_csv(self, path: storage.FilePath) -> Path:
+        return storage.write_csv(path, self.to_frame())
+
+    def plot(self) -> Figure:
+        """The length of each vector."""
+        names = [step.place for step in self._steps]
+        title = Title("Steering vectors", [self._headline()])
+        return plain_bars(names, self.to_frame()["length"].tolist(), title, "length")
+
+    def save(self, path: storage.FilePath) -> Path:
+        """Write a file that `tomlens.load_result` opens with no model."""
+        storage.check_suffix(path)
+        arrays = {f"{n}.theta": np.ascontiguousarray(p.theta) for n, p in enumerate(self._pushes)}
+        pushes = [push._asdict() | {"theta": f"{n}.theta"} for n, push in enumerate(self._pushes)]
+        described = {"kind": self._kind, "record": self.record, "fitted_on": self._fitted_on}
+        return storage.write(path, described | {"pushes": pushes}, arrays)
+
+    @classmethod
+    def _load(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Steering":
+        pushes = []
+        for fields in described["pushes"]:
+            at, *column = fields["scope"]
+            scope = Scope(at if isinstance(at, str) else tuple(at), *column)
+            pushes.append(Push(**fields | {"scope": scope, "theta": arrays[fields["theta"]]}))
+        return cls(pushes, described["fitted_on"], described["record"])
+
+    def _headline(self) -> str:
+        models = ", ".join(dict.fromkeys(str(model["model"]) for model in self._fitted_on))
+        return f"Steering for {models or 'any model of this shape'}"
+
+    def __repr__(self) -> str:
+        table = self.to_frame().to_string(index=False, float_format="{:.2f}".format)
+        return f"{self._headline()}\n{table}"
+
+    def _repr_html_(self) -> str:
+        return as_text(html_table(self.to_frame(), self._headline()))
+
+
+def _describe(vector: np.ndarray) -> str:
+    return (
+        f"length {np.linalg.norm(vector):.3g}, {hashlib.sha256(vector.tobytes()).hexdigest()[:8]}"
+    )

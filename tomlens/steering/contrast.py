@@ -1,0 +1,66 @@
+"""A steering vector from pairs: the mean of clean − corrupt."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.identity import identify
+from tomlens.engine.prompt_format import Format
+from tomlens.engine.reading import read_values
+from tomlens.errors import TomlensError, check_number, warn
+from tomlens.results.steering import Push, Steering, unit_length
+from tomlens.steering.places import At, Where, resolve_places
+from tomlens.stories.pair import Pair, check_pairs
+
+
+def contrast_steering(
+    model: Model,
+    pairs: Iterable[Pair],
+    where: Where,
+    *,
+    site: str | None = None,
+    alpha: float = 1.0,
+    at: At = None,
+    read_at: str = "last",
+    format: Format | None = None,
+    engine: str = "auto",
+    progress: bool = True,
+) -> Steering:
+    """Add alpha × the mean of clean − corrupt: 1 moves corrupt prompts onto the clean mean.
+
+    Args:
+        where: `.top(k)`, a list of `(layer, head)`, or layers with a `site` such as "resid".
+        at: Where it is added; by default "reply", or a cell's own span.
+        read_at: Where it is measured: "last", or the mean over "all" tokens or over a span.
+    """
+    pairs = check_pairs(pairs)
+    check_number("alpha", alpha)
+    places = resolve_places(where, site, at, "reply")
+    if read_at in ("each", "spans") or any(place.site == "pattern" for place in places):
+        raise TomlensError("A contrast is read at one column, of any site but 'pattern'.")
+    experiment = Experiment(model, format=format, engine=engine, progress=progress)
+    for place in places:
+        experiment.adapter.check_place(*place[:3])
+    encoded, pushes = experiment.encode(pairs), []
+
+    for name in dict.fromkeys(place.site for place in places):
+        here = [place for place in places if place.site == name]
+        values = read_values(experiment, encoded, name, read_at, sorted({p.layer for p in here}))
+        means = values.mean("pair", skipna=False)
+        difference = means.sel(side="clean") - means.sel(side="corrupt")
+        for place in here:
+            index = {"layer": place.layer} | ({} if place.head is None else {"head": place.head})
+            vector = difference.sel(index).values
+            if not np.isfinite(vector).all():
+                raise TomlensError(
+                    f"Some pair has no finite values at {read_at!r}. Choose another."
+                )
+            pushes.append(
+                Push(*place, unit_length(vector), float(np.linalg.norm(vector)), float(alpha))
+            )
+    if not any(push.sigma for push in pushes):
+        warn(f"The two sides do not differ at {read_at!r} there, so this steering does nothing.")
+    record = experiment.record(pairs, alpha=float(alpha), read_at=read_at)
+    return Steering(pushes, [identify(experiment.adapter)], record | {"method": "contrast"})

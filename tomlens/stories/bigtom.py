@@ -1,0 +1,275 @@
+"""BigToM: every condition, composed from the 200 scenarios of `bigtom.csv`."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.pair import Pair
+from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
+from tomlens.stories.statement import Statement
+
+N_FIELDS, N_SENTENCES, N_SCENARIOS = 19, 5, 200
+RANDOM_EVENT = 14
+PERCEPT_TASK = "percept_to_belief"
+BELIEFS = (TRUE_BELIEF, FALSE_BELIEF)
+CONTROLS = ("true_control", "false_control")
+
+
+class _Task(NamedTuple):
+    """Field numbers. The endings are those of BELIEFS, then of CONTROLS."""
+
+    endings: tuple[int, int, int, int]
+    question: int
+    aware: int
+    unaware: int
+
+
+TASKS = {
+    "forward_belief": _Task((1, 2, 15, 16), 5, 8, 11),
+    "forward_action": _Task((1, 2, 15, 16), 7, 10, 13),
+    "backward_belief": _Task((3, 4, 4, 4), 5, 8, 11),
+}
+# Model-written endings in which "not" says nothing of what the protagonist knows.
+CROSSED = {
+    TRUE_BELIEF: ("{name} notices this.", "{name} does not miss this."),
+    FALSE_BELIEF: ("{name} misses this.", "{name} does not notice this."),
+}
+
+
+@dataclass(frozen=True)
+class _Scenario:
+    row: int
+    fields: Sequence[str]
+    sentences: Sequence[str]
+
+    @property
+    def group(self) -> str:
+        return f"bigtom-{self.row:03}"
+
+    def parts(self, task: str, condition: str, belief_shown: bool) -> dict[str, str]:
+        names = ("setting", "desire", "percept", "belief")[: 3 + belief_shown]
+        event = self.sentences[4] if condition in BELIEFS else self.fields[RANDOM_EVENT]
+        ending = self.fields[TASKS[task].endings[(*BELIEFS, *CONTROLS).index(condition)]]
+        return dict(zip(names, self.sentences, strict=False)) | {"event": event, "ending": ending}
+
+    def answers(self, task: str, condition: str) -> tuple[str, str]:
+        """The right one, then the wrong one. In a control the first belief stays true."""
+        aware, unaware = self.fields[TASKS[task].aware], self.fields[TASKS[task].unaware]
+        return (aware, unaware) if condition == TRUE_BELIEF else (unaware, aware)
+
+
+class BigToM(Sequence[Question]):
+    """The questions of all 25 sets, whose `meta` has "task", "condition" and "belief_shown".
+
+    The tasks are "forward_belief", "forward_action" and "backward_belief". With `belief_shown`,
+    a story keeps the sentence that states the protagonist's first belief.
+    """
+
+    def __init__(self, text: str, compat: bool = False) -> None:
+        self._scenarios, self._compat = _parse(text), compat
+        self._questions = [
+            question
+            for task, shown in product(TASKS, (False, True))
+            for question in self.questions(task, (*BELIEFS, *CONTROLS), belief_shown=shown)
+        ] + self.questions(PERCEPT_TASK)
+
+    def __len__(self) -> int:
+        return len(self._questions)
+
+    @overload
+    def __getitem__(self, index: int) -> Question: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Question]: ...
+    def __getitem__(self, index: int | slice) -> Question | list[Question]:
+        return self._questions[index]
+
+    def __repr__(self) -> str:
+        return f"<BigToM: {len(self)} questions on {len(self._scenarios)} scenarios>"
+
+    def questions(
+        self,
+        task: str = "forward_belief",
+        conditions: str | Iterable[str] = BELIEFS,
+        *,
+        belief_shown: bool = False,
+    ) -> list[Question]:
+        """A task's questions, scenario by scenario. "percept_to_belief" has one condition."""
+        if task == PERCEPT_TASK:
+            return [self._percept_question(scenario) for scenario in self._scenarios]
+        made = []
+        for scenario, meta, parts in self._stories(task, conditions, belief_shown):
+            options = scenario.answers(task, TRUE_BELIEF)
+            right, _ = scenario.answers(task, meta["condition"])
+            asked, story = scenario.fields[TASKS[task].question], " ".join(parts.values())
+            made.append(Question(story, asked, options, right, scenario.group, meta))
+        return made
+
+    def pairs(self, task: str = "forward_belief", *, belief_shown: bool = False) -> list[Pair]:
+        """False belief (clean) against true belief, each followed by the question."""
+        _check_task(task, belief_shown)
+        made = []
+        for scenario in self._scenarios:
+            asked = {"question": f"Question: {scenario.fields[TASKS[task].question]}\nAnswer:"}
+            (clean, in_clean), (corrupt, in_corrupt) = (
+                _with_spans(scenario.parts(task, condition, belief_shown) | asked)
+                for condition in (FALSE_BELIEF, TRUE_BELIEF)
+            )
+            spans = {name: (in_clean[name], in_corrupt[name]) for name in in_clean}
+            meta = {"task": task, "belief_shown": belief_shown, "row": scenario.row}
+            answer, foil = scenario.answers(task, FALSE_BELIEF)
+            made.append(Pair(clean, corrupt, answer, foil, spans, scenario.group, meta))
+        return made
+
+    def statements(
+        self,
+        task: str = "forward_belief",
+        conditions: str | Iterable[str] = BELIEFS,
+        *,
+        belief_shown: bool = False,
+        crossed: bool = False,
+    ) -> list[Statement]:
+        """Two statements for each story: the one that the protagonist holds, then the other.
+
+        With `crossed`, each story comes with two new endings, one with "not" and one without.
+        """
+        stories = self._stories(task, conditions, belief_shown)
+        if crossed:
+            stories = _crossed(task, stories)
+        heading = "Action" if task == "forward_action" else "Belief"
+        drafts = []
+        for scenario, meta, parts in stories:
+            condition = meta["condition"]
+            for held, answer in zip((1, 0), scenario.answers(task, condition), strict=True):
+                claim = (
+                    _as_action(answer, self._compat) if heading == "Action" else _as_belief(answer)
+                )
+                claim = claim.capitalize() if self._compat else claim[:1].upper() + claim[1:]
+                labels = {"oracle": held ^ (condition == FALSE_BELIEF), "protagonist": held}
+                text = f"Story: {' '.join(parts.values())}\n{heading}: {claim}"
+                drafts.append((text, labels, scenario, meta))
+        splits = self._splits([scenario.row for _, _, scenario, _ in drafts])
+        return [
+            Statement(text, labels, scenario.group, meta=meta, split=split)
+            for (text, labels, scenario, meta), split in zip(drafts, splits, strict=True)
+        ]
+
+    def _stories(
+        self, task: str, conditions: str | Iterable[str], belief_shown: bool
+    ) -> Iterator[tuple[_Scenario, dict[str, Any], dict[str, str]]]:
+        _check_task(task, belief_shown)
+        listed = [conditions] if isinstance(conditions, str) else list(conditions)
+        for condition in listed:
+            check_choice("condition", condition, (*BELIEFS, *CONTROLS))
+        for scenario, condition in product(self._scenarios, listed):
+            meta = {"task": task, "condition": condition, "belief_shown": belief_shown}
+            yield (
+                scenario,
+                meta | {"row": scenario.row},
+                scenario.parts(task, condition, belief_shown),
+            )
+
+    def _percept_question(self, scenario: _Scenario) -> Question:
+        """The story stops before the event, yet the published key marks the belief after it."""
+        aware, unaware = options = scenario.answers("forward_belief", TRUE_BELIEF)
+        meta = {"task": PERCEPT_TASK, "condition": TRUE_BELIEF, "belief_shown": False}
+        story, asked = " ".join(scenario.sentences[:3]), scenario.fields[5]
+        right = aware if self._compat else unaware
+        return Question(story, asked, options, right, scenario.group, meta | {"row": scenario.row})
+
+    def _splits(self, rows: list[int]) -> list[str | None]:
+        if len(self._scenarios) != N_SCENARIOS:
+            return [None] * len(rows)
+        half = N_SCENARIOS // 2
+        splits: list[str | None] = [
+            "test" if row < half else "fit" if row % 5 else "select" for row in rows
+        ]
+        if self._compat:
+            # The reference draws single items, so their siblings are left among those it fits on.
+            later = [index for index, row in enumerate(rows) if row >= half]
+            for rank, place in enumerate(np.random.RandomState(0).permutation(len(later))):
+                splits[later[place]] = "select" if rank < len(later) // 5 else "fit"
+        return splits
+
+
+def _check_task(task: str, belief_shown: bool) -> None:
+    check_choice("task", task, TASKS)
+    check_choice("belief_shown", belief_shown, (False, True))
+
+
+def _crossed(
+    task: str, stories: Iterable[tuple[_Scenario, dict[str, Any], dict[str, str]]]
+) -> Iterator[tuple[_Scenario, dict[str, Any], dict[str, str]]]:
+    for scenario, meta, parts in stories:
+        if task == "backward_belief" or meta["condition"] not in CROSSED:
+            raise TomlensError("crossed=True is for true and false belief in the forward tasks.")
+        name = scenario.fields[TASKS["forward_belief"].unaware].split()[0]
+        for negated, ending in zip((False, True), CROSSED[meta["condition"]], strict=True):
+            yield (
+                scenario,
+                meta | {"negated": negated},
+                parts | {"ending": ending.format(name=name)},
+            )
+
+
+def _with_spans(parts: dict[str, str]) -> tuple[str, dict[str, tuple[int, int]]]:
+    text, spans = "Story:", {}
+    for name, part in parts.items():
+        text += ("\n" if name == "question" else " ") + part.strip()
+        spans[name] = len(text) - len(part.strip()), len(text)
+    return text, spans
+
+
+def _as_belief(answer: str) -> str:
+    return " ".join(answer.split()[2:]).removeprefix("that ")
+
+
+def _as_action(answer: str, compat: bool) -> str:
+    _, verb, *rest = answer.split()
+    if verb == "will":
+        return " ".join(rest)
+    ending = "es" if verb.endswith("shes") and not compat else "s"
+    return " ".join([verb.removesuffix(ending), *rest])
+
+
+def _parse(text: str) -> list[_Scenario]:
+    scenarios: list[_Scenario] = []
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=";")
+    try:
+        for fields in reader:
+            if any(field.strip() for field in fields):
+                scenarios.append(_scenario(len(scenarios), fields))
+    except (TomlensError, csv.Error) as error:
+        raise TomlensError(
+            f"BigToM row {len(scenarios)} (counting from 0; line {reader.line_num}): {error}"
+        ) from None
+    if not scenarios:
+        raise TomlensError("The BigToM file has no rows. Give the published bigtom.csv.")
+    return scenarios
+
+
+def _scenario(row: int, fields: list[str]) -> _Scenario:
+    if len(fields) != N_FIELDS:
+        raise TomlensError(
+            f"it has {len(fields)} fields, not {N_FIELDS}. Separate them with ';', with no header."
+        )
+    *pieces, rest = fields[0].split(".")
+    if len(pieces) != N_SENTENCES or rest.strip() or not all(map(str.strip, pieces)):
+        count = sum(bool(piece.strip()) for piece in (*pieces, rest))
+        raise TomlensError(
+            f"its story has {count} sentences and {len(pieces)} full stops. It needs "
+            f"{N_SENTENCES} of each: setting, desire, percept, belief and event."
+        )
+    for task in TASKS.values():
+        for number in (*task.endings, task.question, RANDOM_EVENT):
+            if not fields[number].strip():
+                raise TomlensError(f"field {number} is empty. Fill it in.")
+        for number in (task.aware, task.unaware):
+            if len(fields[number].split()) < 3:
+                raise TomlensError(f"field {number} must be a name, a verb and what follows.")
+    return _Scenario(row, fields, [f"{piece.strip()}." for piece in pieces])

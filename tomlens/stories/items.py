@@ -1,0 +1,92 @@
+"""What pairs, statements and questions share: a group, `meta`, checks, and a form for saving."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from tomlens.errors import TomlensError, is_whole_number
+
+T = TypeVar("T")
+
+
+def name_item(index: int, item: Any) -> str:
+    """How an error refers to an item."""
+    text = str(item.clean if hasattr(item, "clean") else item.text)
+    noun = type(item).__name__.lower()
+    return f"{noun} {index} ({text if len(text) <= 40 else text[:37] + '...'!r})"
+
+
+def check_items(
+    items: T | Iterable[T], kind: type[T], fields: str, check: Callable[[T], None]
+) -> list[T]:
+    name, noun = f"tomlens.{kind.__name__}", kind.__name__.lower()
+    if isinstance(items, kind):
+        items = [items]
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise TomlensError(f"Expected a list of {name}, not a {type(items).__name__}.")
+    listed = list(items)
+    if not listed:
+        raise TomlensError(f"There are no {noun}s. Give at least one {name}.")
+    for index, item in enumerate(listed):
+        if not isinstance(item, kind):
+            raise TomlensError(
+                f"Item {index} is a {type(item).__name__}, not a {noun}. "
+                f"Make it with {name}({fields})."
+            )
+        try:
+            check(item)
+        except TomlensError as error:
+            raise TomlensError(f"In {name_item(index, item)}: {error}") from None
+    return listed
+
+
+def check_common(item: Any, mappings: Iterable[str]) -> None:
+    if not (item.group is None or isinstance(item.group, str) or is_whole_number(item.group)):
+        raise TomlensError(f"the group is {item.group!r}. Use a string or a whole number.")
+    for field in mappings:
+        mapping = getattr(item, field)
+        if mapping is not None and not (
+            isinstance(mapping, Mapping) and all(isinstance(key, str) for key in mapping)
+        ):
+            raise TomlensError(f"{field} must be a dict whose keys are strings.")
+        try:
+            json.dumps(mapping if field in ("meta", "labels") else None, default=plain)
+        except (TypeError, ValueError) as error:
+            raise TomlensError(
+                f"{field} cannot be saved ({error}). Use strings, numbers, lists and dicts."
+            ) from None
+
+
+def group_labels(items: Iterable[Any]) -> list[str]:
+    """An item with no group is a group of its own, named for its place in the list."""
+    return [f"#{i}" if item.group is None else str(item.group) for i, item in enumerate(items)]
+
+
+def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
+    values = []
+    for index, item in enumerate(items):
+        meta = item.meta or {}
+        if key not in meta:
+            raise TomlensError(
+                f"The meta of {name_item(index, item)} has no key {key!r}. "
+                f"Its keys are: {', '.join(map(repr, meta)) or 'none'}."
+            )
+        value = meta[key]
+        # Saving turns a tuple into a list; both must give the same key.
+        is_nested = isinstance(value, list | tuple | dict)
+        values.append(json.dumps(value, default=plain) if is_nested else value)
+    return values
+
+
+def to_json(item: Any) -> str:
+    """All that a result keeps of an item: a pair's controls belong to results of their own."""
+    fields = {name: value for name, value in vars(item).items() if name != "controls"}
+    return json.dumps(fields, default=plain)
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")

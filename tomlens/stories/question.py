@@ -1,0 +1,102 @@
+"""A multiple-choice question, the prompt that asks it, and how a reply is read."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from string import ascii_lowercase
+from typing import Any
+
+from tomlens.errors import TomlensError, is_whole_number
+from tomlens.stories.items import check_common, check_items
+
+INSTRUCTION = (
+    "Use the story to pick an option. Reply briefly, in the form Answer:<option>)<answer>."
+)
+# The values of meta["condition"] that make two questions of a group twins.
+TRUE_BELIEF, FALSE_BELIEF = "true_belief", "false_belief"
+INVALID = -1
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question on a story, which may be empty. `answer` is the text of the right option.
+
+    Two questions of one `group` are twins if their `meta` differs only in "condition", which is
+    "true_belief" in one and "false_belief" in the other.
+    """
+
+    story: str
+    question: str
+    options: Sequence[str]
+    answer: str
+    group: str | int | None = None
+    meta: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.options, list):
+            object.__setattr__(self, "options", tuple(self.options))
+
+    @property
+    def text(self) -> str:
+        return f"{self.story} {self.question}".strip()
+
+
+def check_questions(questions: Iterable[Question]) -> list[Question]:
+    return check_items(questions, Question, "story, question, options, answer", _check)
+
+
+def _check(question: Question) -> None:
+    options = question.options
+    if not isinstance(question.story, str) or not isinstance(question.question, str):
+        raise TomlensError("the story and the question must be text. The story may be ''.")
+    if not question.question.strip():
+        raise TomlensError("the question is empty. Give it some text.")
+    is_texts = isinstance(options, tuple) and all(isinstance(o, str) and o.strip() for o in options)
+    if not is_texts or not 2 <= len(options) <= len(ascii_lowercase):
+        raise TomlensError(f"the options are {options!r}. Give a list of 2 to 26 texts.")
+    if len({option.strip() for option in options}) < len(options):
+        raise TomlensError("two options are the same. Make them differ.")
+    if question.answer not in options:
+        hint = ", not its number" if is_whole_number(question.answer) else ""
+        raise TomlensError(
+            f"the answer {question.answer!r} is not an option. Give the right option's text{hint}."
+        )
+    check_common(question, ("meta",))
+
+
+def orders(question: Question) -> list[tuple[str, ...]]:
+    """Each option takes each letter once. Two are sorted first, so that twins agree."""
+    options = tuple(sorted(question.options) if len(question.options) == 2 else question.options)
+    return [options[turn:] + options[:turn] for turn in range(len(options))]
+
+
+def letters(count: int) -> list[str]:
+    return list(ascii_lowercase[:count])
+
+
+def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
+    lines = [f"{instruction}\n"] if instruction else []
+    lines += [f"Story: {question.story}"] if question.story else []
+    lines += [f"Question: {question.question}", "Choose one of the following:"]
+    lines += [f"{letter}) {text}" for letter, text in zip(ascii_lowercase, options, strict=False)]
+    return "\n".join([*lines, "Answer:"])
+
+
+def parse_reply(reply: str, options: Sequence[str]) -> int:
+    """The option that a reply opens with, or else the only one it mentions; else INVALID."""
+    text = reply.rpartition("Answer:")[2].strip().lower()
+    labels = [f"{letter})" for letter in letters(len(options))]
+    if text[:2] in labels:
+        return labels.index(text[:2])
+
+    def occurs(words: str) -> bool:
+        """As whole words: "no" is not in "nothing", nor "a)" in "(idea)"."""
+        end = r"(?!\w)" if words[-1:].isalnum() else ""
+        return bool(words and re.search(rf"(?<!\w){re.escape(words)}{end}", text))
+
+    mentioned = [
+        index
+        for index, option in enumerate(options)
+        if occurs(labels[index]) or occurs(option.strip().lower().removesuffix("."))
+    ]
+    return mentioned[0] if len(mentioned) == 1 else INVALID

@@ -1,0 +1,70 @@
+"""A labelled text for probing."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tomlens.errors import TomlensError
+from tomlens.stories.items import check_common, check_items, plain
+
+Label = int | str | bool
+SPLITS = ("fit", "select", "test")
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A text, usually a story and then a claim, with what a probe should read from it.
+
+    Args:
+        labels: Such as `{"oracle": 1, "protagonist": 0}`: whether the claim is true, and whether
+            the character holds it. A label is a whole number, a bool or a string.
+        group: The scenario, which is never split between fitting, selecting and testing.
+        meta: Plain values by which `result.by(key)` can break a result down.
+        split: "fit", "select" or "test", where a data set fixes that.
+    """
+
+    text: str
+    labels: Mapping[str, Label]
+    group: str | int | None = None
+    _: KW_ONLY
+    meta: Mapping[str, Any] | None = None
+    split: str | None = None
+
+
+def check_statements(statements: Iterable[Statement]) -> list[Statement]:
+    return check_items(statements, Statement, "text, labels, group", _check)
+
+
+def _check(statement: Statement) -> None:
+    if not isinstance(statement.text, str) or not statement.text.strip():
+        raise TomlensError(f"text is {statement.text!r}. Give it some text.")
+    if statement.labels is None:
+        raise TomlensError("labels must be a dict whose keys are strings.")
+    if statement.split not in (*SPLITS, None):
+        raise TomlensError(f"split is {statement.split!r}. Use 'fit', 'select', 'test' or None.")
+    check_common(statement, ("labels", "meta"))
+
+
+def label_of(statement: Statement, target: str) -> Label:
+    """Unless it is given, "joint" is 2 × oracle + protagonist."""
+    labels = statement.labels
+    if target == "joint" and target not in labels and {"oracle", "protagonist"} <= set(labels):
+        views = [label_of(statement, view) for view in ("oracle", "protagonist")]
+        if not set(views) <= {0, 1}:
+            raise TomlensError("'joint' needs 'oracle' and 'protagonist' to be 0 or 1.")
+        return 2 * int(views[0]) + int(views[1])
+    if target not in labels:
+        raise TomlensError(
+            f"the label {target!r} is missing. Add it, or probe one of: "
+            f"{', '.join(map(repr, labels)) or 'none'}."
+        )
+    # Through JSON, so that a NumPy number is the same class before and after saving.
+    label = json.loads(json.dumps(labels[target], default=plain))
+    if isinstance(label, float) and label.is_integer():
+        return int(label)
+    if not isinstance(label, int | str):
+        raise TomlensError(
+            f"the label {target!r} is {label!r}. Probes classify: use a whole number or a string."
+        )
+    return label
