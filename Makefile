@@ -32,12 +32,15 @@ test-tl4: lint
 	OMP_NUM_THREADS=1 $(TL4)/pytest -q
 
 test-tl3: .venv-tl3/installed
-	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider tests/engine tests/patching tests/evaluation
+	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider tests/engine tests/patching tests/evaluation \
+		tests/planted tests/probes/test_probe.py tests/steering
 
 benchmark: .venv/installed
 	$(TL4)/python benchmarks/speed.py
 	$(TL4)/python benchmarks/memory.py
 	$(TL4)/python benchmarks/exactness.py
+	$(TL4)/python benchmarks/probing.py $(BIGTOM)
+	$(TL4)/python benchmarks/generation.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

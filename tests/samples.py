@@ -80,3 +80,34 @@ def made_up_sweep(changes, gaps, pairs=None, direction="denoise"):
     )
     arguments = {"site": "head", "at": "last", "direction": direction, "ablation": None}
     return made_up(Sweep, clean, corrupt, pairs, {"arguments": arguments}, scores=grid)
+
+
+def bigtom_row(number):
+    """A made-up scenario in the layout of bigtom.csv."""
+    return [
+        f"Ada runs stall {number}. Ada wants tea. Ada fills the jar with salt. Ada believes the "
+        "jar holds salt. A cook swaps the salt for rice.",
+        "Ada sees the swap.",
+        "Ada does not see the swap.",
+        "Ada empties the jar.",
+        "Ada salts the soup.",
+        "Does Ada believe the jar holds salt or rice?",
+        "What does Ada want?",
+        "What will Ada do?",
+        "Ada believes that the jar holds rice.",
+        "Ada wants tea.",
+        "Ada washes the jar.",
+        "Ada believes the jar holds Maldon salt.",
+        "Ada wants tea.",
+        "Ada will use the jar.",
+        "A bell rings.",
+        "Ada hears the bell.",
+        "Ada does not hear the bell.",
+        "auto",
+        "0",
+    ]
+
+
+def write_bigtom(path, rows):
+    path.write_bytes("".join(";".join(row) + "\r\n" for row in rows).encode())
+    return path

@@ -9,8 +9,8 @@ from tests import tiny
 from tomlens.app import cli, memory
 
 
-def run(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["tomlens", "patch", *map(str, arguments)])
+def run(monkeypatch, *arguments, command="patch"):
+    monkeypatch.setattr(sys, "argv", ["tomlens", command, *map(str, arguments)])
     with pytest.raises(SystemExit) as stopped:
         cli.main()
     return stopped.value.code
@@ -82,7 +82,8 @@ def test_import_and_help_load_no_torch():
 
 
 def test_no_module_hides_a_public_function():
-    assert all(callable(getattr(tomlens, name)) for name in tomlens.__all__ if name != "stories")
+    functions = set(tomlens.__all__) - {"stories", "planted"}
+    assert all(callable(getattr(tomlens, name)) for name in sorted(functions) * 2)
 
 
 def test_a_containers_limit_counts_less_what_is_held(tmp_path, monkeypatch):

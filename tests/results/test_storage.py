@@ -32,6 +32,24 @@ def test_every_result_comes_back_whole(results, tmp_path):
         assert loaded.plot().to_json() == result.plot().to_json()
 
 
+def test_probes_answers_and_studies_come_back_whole(planted, planted_probes, rescue, tmp_path):
+    questions = tomlens.stories.questions(planted.pairs(3))
+    answers = [
+        tomlens.ask(planted.model, questions, method=m) for m in ("likelihood", "generation")
+    ]
+    for result in (planted_probes.view("oracle"), rescue, *answers):
+        loaded = tomlens.load_result(result.save(tmp_path / "result.tomlens"))
+        assert (type(loaded), loaded.record, loaded._items) == (
+            type(result),
+            result.record,
+            result._items,
+        )
+        xr.testing.assert_identical(loaded._data, result._data)
+        assert (repr(loaded), loaded._repr_html_()) == (repr(result), result._repr_html_())
+        assert loaded.plot().to_json() == result.plot().to_json()
+        assert loaded.by("wording").plot().to_json() == result.by("wording").plot().to_json()
+
+
 @pytest.mark.parametrize("kind", ["sweep", "difference", "evaluation", "validation"])
 def test_files_of_format_1_open(kind):
     """These files must never be written again: they stand for what users have saved."""

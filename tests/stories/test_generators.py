@@ -3,11 +3,11 @@ from collections import Counter
 import pytest
 
 from tomlens import TomlensError, stories
-from tomlens.app.cli import STORIES
+from tomlens.app.lookup import GENERATORS
 from tomlens.stories.baselines import mention_margins
 from tomlens.stories.pair import check_pairs
 
-each_task = pytest.mark.parametrize("generate", STORIES.values(), ids=STORIES)
+each_task = pytest.mark.parametrize("generate", GENERATORS.values(), ids=GENERATORS)
 
 
 def cast(pair):
@@ -77,7 +77,7 @@ def test_built_in_pairs_match_in_length(name):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
-    for generate in STORIES.values():
+    for generate in GENERATORS.values():
         pairs, lengths = generate(128), {}
         for pair in pairs + stories.control(pairs, "photograph"):
             for clean, corrupt in pair.spans.values():

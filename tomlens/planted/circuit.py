@@ -98,15 +98,19 @@ class Circuit:
                 weights[f"{block}.{part}.bias"] = np.zeros(matrix.shape[1])
         return build_gpt2(name, weights, HEADS, self.vocabulary, device)
 
-    def _read(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
+    def _vector(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
         vector = np.zeros(WIDTH)
         for feature, weight in mix.items():
             vector[self._features[feature]] = weight
         return vector
 
+    def _read(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
+        """Against a feature that stays 0, which cancels the rounding of a layer norm's mean."""
+        return self._vector({**mix, "zero": -sum(mix.values())})
+
     def _write(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
         """With a mean of zero, which a layer norm then leaves as it is."""
-        return self._read({**mix, "balance": -sum(mix.values())})
+        return self._vector({**mix, "balance": -sum(mix.values())})
 
 
 def _clock(position: int) -> Mix:

@@ -9,7 +9,13 @@ from tomlens.plots.theme import Title, finish, plain, with_interval
 
 
 def interval_bars(
-    names: Sequence[str], series: Mapping[str, pd.DataFrame], title: Title, axis: str, unit: str
+    names: Sequence[str],
+    series: Mapping[str, pd.DataFrame],
+    title: Title,
+    axis: str,
+    unit: str,
+    *,
+    overlay: bool = False,
 ) -> Figure:
     """Each series has a row for each name, with the columns `value`, `low` and `high`."""
     figure, places = Figure(), list(range(len(names)))
@@ -31,7 +37,9 @@ def interval_bars(
     figure.update_xaxes(ticklabeloverflow="allow")
     figure.update_yaxes(title=f"{plain(unit)}, with 95% interval")
     figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
-    return finish(figure, title, max(780, 32 * len(names) * len(series)), 400, gap=30)
+    figure.update_layout(barmode="overlay" if overlay else "group")
+    width = 32 * len(names) * (1 if overlay else len(series))
+    return finish(figure, title, max(780, width), 400, gap=30)
 
 
 def plain_bars(names: Sequence[str], values: Sequence[float], title: Title, unit: str) -> Figure:

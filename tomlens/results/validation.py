@@ -62,8 +62,7 @@ class Validation(PairResult):
         series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
         heading = f"Do heads {table['heads'].iloc[0]} matter on new stories?"
         title = Title(heading, [*self._headline(), *self.notes])
-        figure = interval_bars(list(table["set"]), series, title, "", self._unit)
-        return figure.update_layout(barmode="overlay", width=780)
+        return interval_bars(list(table["set"]), series, title, "", self._unit, overlay=True)
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:

@@ -98,7 +98,7 @@ def evaluate_steering(
         parts[name] = its_steerer.run(exam, reported if name == GENERATION else brief, name)
     data = main._data.merge(reading.read([steerer.make(setting) for setting in brief]))
 
-    arguments = {"grid": grid, "variants": variants, "n_random": int(n_random)}
+    arguments = {"grid": list(map(list, grid)), "variants": variants, "n_random": int(n_random)}
     record = experiment.record(test.questions, **main.record["arguments"], **arguments)
     record["tuned"] = {s.variant: {"k": s.k, "alpha": s.alpha} for s in tuned}
     record["probes"] = {name: probes.record[name] for name in ("stimuli_hash", "arguments")}

@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tomlens
+from tests import by_hand
+from tomlens import Question, TomlensError, TomlensWarning, stories
+from tomlens.engine.experiment import Experiment
+from tomlens.stories.question import orders, prompt
+
+TWINS = stories.questions(stories.false_belief(6))
+SHORT = [
+    Question("Anna sees it.", "Is it?", ["box", "bag", "jar"], "bag"),
+    Question("", "Is it red?", ["was", "is"], "was"),
+]
+
+
+def letter_of(text, order):
+    return "ab"[order.index(text)] + ")"
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (lambda q, order: letter_of(q.answer, order), [1, 1, 1, 0]),
+        (lambda q, order: letter_of(q.options[0], order), [1, 0, 0, 0]),
+        (lambda q, order: "a)", [0.5, 0.5, 0, 0]),
+        (lambda q, order: "", [0, 0, 0, 1]),
+    ],
+    ids=["the key", "always aware", "always a", "silent"],
+)
+def test_the_rates_of_stub_answerers(planted, monkeypatch, reply, expected):
+    # Twins that list their options in opposite orders must still be paired within one order.
+    asked = [replace(q, options=q.options[::-1]) if n % 2 else q for n, q in enumerate(TWINS)]
+    replies = [reply(q, order) for q in TWINS for order in orders(q)]
+    monkeypatch.setattr(Experiment, "generate", lambda *_: replies)
+    rates = tomlens.ask(planted.model, asked, method="generation").rates
+    assert [
+        rates[name].value for name in ("true_belief", "false_belief", "both", "invalid")
+    ] == expected
+    assert rates["invalid_false_belief"].value == expected[-1]
+    assert rates["both"].low < rates["both"].high
+
+
+@pytest.mark.parametrize("method", ["likelihood", "generation"])
+def test_a_model_that_knows_is_right_until_it_is_steered(planted, planted_probes, method):
+    answers = tomlens.ask(planted.model, TWINS, method=method)
+    assert answers.rates["both"].value == 1
+    assert answers.replies()["right"].tolist() == [True] * 24
+    steered = tomlens.ask(planted.model, TWINS, method=method, edits=planted_probes.steering(1, 5))
+    assert [steered.rates[name].value for name in ("true_belief", "false_belief", "both")] == [
+        0,
+        1,
+        0,
+    ]
+    assert [part.rates["accuracy"].value for part in steered.by("condition").values()] == [0, 1]
+
+
+def test_likelihood_compares_the_letters_in_each_order(model):
+    replies = tomlens.ask(model, SHORT, instruction="").replies()
+    expected = []
+    for question in SHORT:
+        for order in orders(question):
+            text = prompt(question, order, "")
+            scores = [by_hand.logprobs(model, text, letter).sum() for letter in "abc"[: len(order)]]
+            key = order.index(question.answer)
+            expected.append((order[np.argmax(scores)], scores.pop(key) - max(scores)))
+    assert replies["chosen"].tolist() == [chosen for chosen, _ in expected]
+    assert replies["margin"].tolist() == pytest.approx(
+        [float(margin) for _, margin in expected], abs=1e-4
+    )
+
+
+def test_a_model_that_always_picks_one_letter_is_exposed(planted):
+    with pytest.warns(TomlensWarning, match="picks '.' in 100%"):
+        answers = tomlens.ask(
+            planted.model,
+            TWINS,
+            edits=tomlens.ablate(range(3), site="mlp") + tomlens.ablate(range(3), site="attn"),
+        )
+    assert (answers.rates["accuracy"].value, answers.rates["both"].value) == (0.5, 0)
+
+
+def test_a_question_that_comes_twice_counts_once(planted):
+    wrong = replace(TWINS[0], answer=TWINS[1].answer)
+    assert tomlens.ask(planted.model, [TWINS[1], wrong, wrong]).rates["accuracy"].value == 0.5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"answer": 1}, "not an option.*not its number"),
+        ({"options": ["bag"]}, "2 to 26"),
+        ({"options": "bag"}, "2 to 26"),
+        ({"options": ["bag", "bag "]}, "the same"),
+        ({"question": ""}, "empty"),
+        ({"story": "Anna " * 200}, "context"),
+    ],
+)
+def test_a_bad_question_is_named_before_any_pass(model, no_passes, change, message):
+    with pytest.raises(TomlensError, match=f"question 1.*{message}"):
+        tomlens.ask(model, [SHORT[1], replace(SHORT[0], **change)], instruction="")

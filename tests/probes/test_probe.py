@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import tomlens
+from tests import by_hand
+from tests.samples import transfers
+from tomlens import Statement, TomlensError, TomlensWarning, stories
+from tomlens.engine.fast import runner
+
+PLACES = ["box", "bag", "red jar"]
+STATEMENTS = [
+    Statement(
+        f"{name} puts the {thing} in the {place}.", {"place": place, "key": thing == "key"}, name
+    )
+    for name in ("Anna", "Ben", "Cara", "Anna then", "Ben then")
+    for thing in ("key", "coin")
+    for place in PLACES
+]
+
+
+def test_a_head_is_z_before_w_o_and_batches_change_nothing(model):
+    texts = [statement.text for statement in STATEMENTS]
+    z, out = (tomlens.activations(model, STATEMENTS, site).values for site in ("head", "attn"))
+    w_o, b_o = model.W_O.detach().numpy(), getattr(model, "b_O", torch.zeros(1)).detach().numpy()
+    assert_allclose(np.einsum("ilhd,lhdm->ilm", z, w_o) + b_o, out, atol=1e-4)
+    assert_allclose(
+        z[:, 1], [by_hand.read(model, text, "head", 1)[-1] for text in texts], atol=1e-4
+    )
+
+
+def test_what_a_scenarios_statements_share_is_computed_once(planted, monkeypatch):
+    statements, sizes, run = stories.statements(planted.pairs(24)), [], runner.Unedited
+    tomlens.activations(planted.model, "warm", "head")
+    monkeypatch.setattr(runner, "Unedited", lambda *a: sizes.append(len(a[1])) or run(*a))
+    tomlens.activations(planted.model, statements[::2] + statements[1::2], "head")
+    tokens = [planted.model.to_tokens(s.text)[0].tolist() for s in statements]
+    distinct = {tuple(text[: n + 1]) for text in tokens for n in range(len(text))}
+    assert len(sizes) > 1
+    assert sum(sizes) < 1.05 * len(distinct)
+
+
+@pytest.mark.parametrize(
+    ("site", "shape", "size"),
+    [("head", (2, 4), 8), ("v", (2, 2), 8), ("resid", (2,), 32), ("slices", (2, 4), 8)],
+)
+def test_sites_and_a_label_of_the_users(model, site, shape, size):
+    probes = tomlens.probe(model, STATEMENTS, "place", site=site, layers=[0, 2], n_shuffles=1)
+    assert probes.accuracy.shape == shape
+    assert probes.weights.shape == (*shape, 3, size)
+    assert probes.accuracy["layer"].values.tolist() == [0, 2]
+    assert probes.classes == sorted(PLACES)
+    assert len({(s.group, split) for s, split in zip(STATEMENTS, probes._splits, strict=True)}) == 5
+
+    steering = probes.steering(2, 5, toward="box")
+    assert (
+        tomlens.evaluate(model, transfers(2), edits=steering).gap
+        != tomlens.evaluate(model, transfers(2)).gap
+    )
+    with pytest.raises(TomlensError, match="Set toward"):
+        probes.steering(1, 5)
+    if site == "slices":
+        (vector,) = probes.steering(alpha=5, heads=[(2, 1)], toward="box").vectors.values()
+        assert np.flatnonzero(vector).tolist() == list(range(8, 16))
+
+
+def test_accuracy_is_that_of_the_weights_on_the_test_statements(model):
+    probes = tomlens.probe(model, STATEMENTS, "key", method="mean_difference", seed=3)
+    z = tomlens.activations(model, STATEMENTS, "head").values[:, 1, 3]
+    labels, splits = np.array([s.labels["key"] for s in STATEMENTS]), probes._splits
+    means = [z[(splits == "fit") & (labels == label)].mean(0) for label in (False, True)]
+    nearer = np.linalg.norm(z - means[1], axis=1) < np.linalg.norm(z - means[0], axis=1)
+    for split in ("fit", "select", "test"):
+        assert probes.accuracy_on(split)[1, 3] == (nearer == labels)[splits == split].mean()
+    assert (splits != tomlens.probe(model, STATEMENTS, "key", n_shuffles=1)._splits).any()
+
+
+def test_pairs_are_labelled_by_side_and_can_be_read_at_a_span(model):
+    probes = tomlens.probe(model, transfers(12), site="resid", at="cue", n_shuffles=1)
+    assert probes.accuracy.sel(layer=0) == 1
+    assert [s.labels for s in probes.statements[:2]] == [{"side": 1}, {"side": 0}]
+    with pytest.warns(TomlensWarning, match="Pairs have no label 'oracle'"):
+        tomlens.probe(model, transfers(12), "oracle", n_shuffles=1)
+
+
+def test_probes_under_edits(planted):
+    edits = tomlens.ablate(planted.heads[:2])
+    assert tomlens.probe(planted.model, planted.pairs(12), edits=edits).accuracy.max() < 0.7
+
+
+def test_applied_probes_test_only_new_scenarios(planted, planted_probes):
+    model, pairs = planted.model, planted.pairs(40)
+    again = tomlens.apply_probes(model, planted_probes, planted_probes.statements)
+    assert again.to_frame().equals(planted_probes.to_frame())
+
+    photos = stories.statements(stories.control(pairs, "photograph"))
+    applied = tomlens.apply_probes(model, planted_probes, photos)
+    assert applied._tested.sum() == planted_probes._tested.sum() < len(photos)
+    assert (applied.view("oracle").best.value, applied.view("protagonist").best.value) == (1, 0.5)
+    ours, theirs = (probes.steering(1, 1).to_frame() for probes in (planted_probes, applied))
+    assert ours["head"].equals(theirs["head"])
+    assert not np.allclose(ours["sigma"], theirs["sigma"], rtol=0.05)
+
+    new = tomlens.apply_probes(model, planted_probes, [replace(s, group="new") for s in photos[:4]])
+    with pytest.raises(TomlensError, match="Sigma must not come from test"):
+        new.steering(1, 1)
+    with pytest.raises(TomlensError, match=r"statement 0.*joint is 7"):
+        tomlens.apply_probes(model, planted_probes, [Statement("x", {"joint": 7})])
+
+
+def test_a_breakdown_keeps_the_ranking(planted_probes):
+    parts = planted_probes.by("condition")
+    assert sum(part._tested.sum() for part in parts.values()) == planted_probes._tested.sum()
+    assert all(part.top(3) == planted_probes.top(3) for part in parts.values())
+
+
+def test_statements_that_may_leak_warn(model):
+    with pytest.warns(TomlensWarning, match="no group"):
+        tomlens.probe(model, [replace(s, group=None) for s in STATEMENTS], "key", n_shuffles=1)
+    copies = [replace(s, group=n) for n in range(4) for s in STATEMENTS[:6]]
+    with pytest.warns(TomlensWarning, match="share a scenario or a text"):
+        tomlens.probe(model, copies, "key", n_shuffles=1)
+
+
+@pytest.mark.parametrize(
+    ("statements", "options", "message"),
+    [
+        ([], {}, "no statements"),
+        (["text"], {}, "Item 0 is a str"),
+        (STATEMENTS[:3], {}, "needs two classes"),
+        (STATEMENTS[:12], {}, "2 groups: too few"),
+        (
+            [replace(s, labels={"key": s.group == "Ben"}) for s in STATEMENTS],
+            {},
+            "too few groups of each",
+        ),
+        ([*STATEMENTS, Statement("x", {"a": 1})], {}, "statement 30.*'key' is missing"),
+        ([*STATEMENTS, Statement("x", {"key": 0.5})], {}, "statement 30.*whole number"),
+        ([*STATEMENTS, Statement("Anna " * 200, {"key": 1}, "Ben")], {}, "item 30.*context"),
+        ([*STATEMENTS, Statement(" ", {"key": 1})], {}, "statement 30.*some text"),
+        (STATEMENTS, {"target": None}, "Name the target"),
+        (STATEMENTS, {"site": "pattern"}, "Unknown site"),
+        (STATEMENTS, {"at": "each"}, "one column"),
+        (STATEMENTS, {"at": "cue"}, "'cue' is missing"),
+        (STATEMENTS, {"layers": [7]}, "Unknown layer 7"),
+        (STATEMENTS, {"C": 0}, "C must be above 0"),
+        (STATEMENTS, {"method": "svm"}, "Unknown method"),
+    ],
+)
+def test_bad_input_is_refused_before_any_pass(model, no_passes, statements, options, message):
+    with pytest.raises(TomlensError, match=message):
+        tomlens.probe(model, statements, **{"target": "key"} | options)
