@@ -6,17 +6,15 @@ gradients. Its cells all cost one full pass, so a sample of them is timed and sc
 
 import argparse
 import statistics
-from collections.abc import Callable
 from contextlib import redirect_stderr
 from io import StringIO
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from transformer_lens import patching, utilities
-from workload import MODELS, SWEEPS, describe_machine, make_pairs
+from workload import MODELS, SWEEPS, describe_machine, make_pairs, timed
 
 import tomlens
 
@@ -25,12 +23,6 @@ PEERS = {
     ("resid", "each"): ("resid_pre", patching.layer_pos_patch_setter),
     ("head", "all"): ("z", patching.layer_head_vector_patch_setter),
 }
-
-
-def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
-    start = perf_counter()
-    result = function(*arguments, **options)
-    return perf_counter() - start, result
 
 
 @torch.no_grad()

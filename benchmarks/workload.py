@@ -2,8 +2,11 @@
 
 import platform
 import re
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -40,3 +43,9 @@ def describe_machine() -> str:
         f"{found[1] if found else platform.processor()}, {torch.get_num_threads()} threads, "
         f"{torch.backends.cpu.get_cpu_capability()}; float32; {packages}"
     )
+
+
+def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
+    start = perf_counter()
+    result = function(*arguments, **options)
+    return perf_counter() - start, result
