@@ -13,7 +13,8 @@ from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
     from tomlens import planted
-    from tomlens.engine.live import fwd_hooks, intervene
+    from tomlens.engine.exporting import fwd_hooks
+    from tomlens.engine.live import intervene
     from tomlens.engine.loading import load_model
     from tomlens.engine.prompt_format import Format
     from tomlens.evaluation.accuracy import evaluate
@@ -51,7 +52,7 @@ _LAZY = {
     "contrast_steering": "steering.contrast",
     "evaluate": "evaluation.accuracy",
     "evaluate_steering": "steering.study",
-    "fwd_hooks": "engine.live",
+    "fwd_hooks": "engine.exporting",
     "generate": "steering.generation",
     "intervene": "engine.live",
     "load_model": "engine.loading",

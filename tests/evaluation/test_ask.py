@@ -82,6 +82,12 @@ def test_a_model_that_always_picks_one_letter_is_exposed(planted):
     assert (answers.rates["accuracy"].value, answers.rates["both"].value) == (0.5, 0)
 
 
+def test_half_precision_reports_its_rounding(build):
+    answers = tomlens.ask(build("llama", dtype="bfloat16"), SHORT, instruction="")
+    assert 0 < answers.record["rounding_noise"] < 1
+    assert "In bfloat16" in repr(answers)
+
+
 def test_a_question_that_comes_twice_counts_once(planted):
     wrong = replace(TWINS[0], answer=TWINS[1].answer)
     assert tomlens.ask(planted.model, [TWINS[1], wrong, wrong]).rates["accuracy"].value == 0.5

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -24,11 +25,14 @@ def test_oracle_against_protagonist_has_a_point_for_each_head(planted_probes):
 
 def test_the_plane_puts_each_class_in_its_quadrant(planted_probes):
     quadrants = {
-        t.name: (set(np.sign(t.x)), set(np.sign(t.y))) for t in planted_probes.plot("plane").data
+        t.name: (set(np.sign(t.x)), set(np.sign(t.y)))
+        for t in planted_probes.view("oracle").plot("plane").data
     }
     assert quadrants["false, but held"] == ({-1}, {1})
     assert quadrants["true, not held"] == ({1}, {-1})
     assert quadrants["true and held"] == ({1}, {1})
+    centres = [(np.mean(t.x), np.mean(t.y)) for t in planted_probes.plot("plane").data]
+    assert min(np.hypot(*np.subtract(*two)) for two in combinations(centres, 2)) > 3
     noise = planted_probes.plot("plane", head=(0, 2)).data
     assert set(noise[0].x) == set(noise[1].x)
     with pytest.raises(TomlensError, match="no probe"):

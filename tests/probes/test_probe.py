@@ -25,7 +25,8 @@ STATEMENTS = [
 def test_a_head_is_z_before_w_o_and_batches_change_nothing(model):
     texts = [statement.text for statement in STATEMENTS]
     z, out = (tomlens.activations(model, STATEMENTS, site).values for site in ("head", "attn"))
-    w_o, b_o = model.W_O.detach().numpy(), getattr(model, "b_O", torch.zeros(1)).detach().numpy()
+    w_o, biases = model.W_O.detach().numpy(), [block.attn.b_O for block in model.blocks]
+    b_o = 0 if biases[0] is None else torch.stack(biases).detach().numpy()
     assert_allclose(np.einsum("ilhd,lhdm->ilm", z, w_o) + b_o, out, atol=1e-4)
     assert_allclose(
         z[:, 1], [by_hand.read(model, text, "head", 1)[-1] for text in texts], atol=1e-4
@@ -109,6 +110,18 @@ def test_applied_probes_test_only_new_scenarios(planted, planted_probes):
         new.steering(1, 1)
     with pytest.raises(TomlensError, match=r"statement 0.*joint is 7"):
         tomlens.apply_probes(model, planted_probes, [Statement("x", {"joint": 7})])
+
+
+def test_applying_probes_to_a_changed_model_is_noted_or_refused(build):
+    model = build("gpt2")
+    probes = tomlens.probe(model, STATEMENTS, "key", edits=tomlens.ablate((0, 1)), n_shuffles=1)
+    notes = " ".join(tomlens.apply_probes(model, probes, STATEMENTS).notes)
+    assert "fitted under other edits" in notes
+    assert "18 of the 30 statements" in notes
+    model.enable_compatibility_mode()
+    with pytest.raises(TomlensError, match="another weight processing"):
+        tomlens.apply_probes(model, probes, STATEMENTS)
+    assert tomlens.generate(model, "Anna", edits=probes.steering(1, 1), max_new_tokens=1)
 
 
 def test_a_breakdown_keeps_the_ranking(planted_probes):

@@ -61,6 +61,22 @@ def test_files_of_format_1_open(kind):
     assert result.plot().data
 
 
+@pytest.mark.parametrize("kind", ["probes", "answers", "study", "steering"])
+def test_belief_files_of_format_1_open(kind):
+    path = Path(__file__).parent / "format_1" / f"{kind}.tomlens"
+    result = tomlens.load_result(path)
+    expected = pd.read_csv(path.with_suffix(".csv")).select_dtypes("number")
+    found = result.to_frame()[expected.columns].astype(float)
+    np.testing.assert_allclose(found, expected.to_numpy(float), rtol=1e-5, atol=1e-9)
+    assert result.plot().data
+
+
+def test_a_saved_steering_still_steers_its_model(planted):
+    steering = tomlens.load_result(Path(__file__).parent / "format_1" / "steering.tomlens")
+    pair = planted.pairs(1)[0]
+    assert tomlens.generate(planted.model, pair.corrupt, edits=steering) == [f" {pair.answer}."]
+
+
 def test_opening_and_plotting_need_no_torch(results, tmp_path):
     code = (
         "import sys, tomlens; tomlens.load_result(sys.argv[1]).plot(); "

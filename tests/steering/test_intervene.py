@@ -2,6 +2,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
+from transformers import DynamicCache
 
 import tomlens
 from tests import by_hand
@@ -104,6 +105,48 @@ def test_a_stream_is_steered_through_its_reply(model):
         assert torch.cat(list(pieces), dim=1)[:, -6:].tolist() == new_tokens(model, TEXTS[0])
 
 
+def test_a_cache_goes_on_from_its_own_prompt_whatever_ran_since(model, kind):
+    def new_cache():
+        if kind == "bridge":
+            return {"past_key_values": DynamicCache()}
+        from transformer_lens import TransformerLensKeyValueCache as Cache
+
+        return {"past_kv_cache": Cache.init_cache(model.cfg, "cpu", 1)}
+
+    tokens, edits = (
+        model.to_tokens(f"{TEXTS[1]} box and"),
+        pushed() + tomlens.scale((2, 0), 3, at="last"),
+    )
+    expected = model.run_with_hooks(tokens, fwd_hooks=tomlens.fwd_hooks(model, edits, TEXTS[1]))
+    inside, outside = new_cache(), new_cache()
+    model(tokens[:, :-2], **outside)
+    with tomlens.intervene(model, edits):
+        model(tokens[:, :-2], **inside)
+        model(TEXTS[0])
+        assert_close(model(tokens[:, -2:], **inside), expected[:, -2:], atol=1e-4, rtol=0)
+        with pytest.raises(TomlensError, match="not begun inside the block"):
+            model(tokens[:, -2:], **outside)
+
+
+def test_exported_hooks_serve_a_batched_generation_only_if_padded_left(model):
+    with tomlens.intervene(model, pushed()):
+        expected = new_tokens(model, TEXTS)
+    with model.hooks(tomlens.fwd_hooks(model, pushed(), tuple(TEXTS), padding_side="left")):
+        assert new_tokens(model, TEXTS) == expected
+    hooks = tomlens.fwd_hooks(model, pushed(), TEXTS, padding_side="right")
+    with model.hooks(hooks), pytest.raises(TomlensError, match="padding_side='left'"):
+        new_tokens(model, TEXTS)
+    with pytest.raises(TomlensError, match="prompts must be"):
+        tomlens.fwd_hooks(model, pushed(), UNEQUAL)
+
+
+def test_a_blocks_format_holds_for_the_methods_inside_it(model):
+    edits, name = tomlens.transplant(2, TEXTS[0], site="resid_post"), "blocks.2.hook_resid_post"
+    with tomlens.intervene(model, edits, format=tomlens.Format(chat=True)):
+        expected = model.run_with_cache(TEXTS[1], names_filter=name)[1][name][0, -1]
+        assert_allclose(tomlens.activations(model, TEXTS[1], "resid_post")[0, 2], expected)
+
+
 def test_methods_inside_a_block_know_its_edits_and_stay_fast(model):
     outer, inner = tomlens.add_vector((1, 2), PUSH), tomlens.scale((1, 2), 3)
     expected = tomlens.patch(model, UNEQUAL, "head", edits=outer + inner)
@@ -128,7 +171,8 @@ def test_spans_are_found_through_the_pairs(model):
         assert new_tokens(model, [pair.clean, UNEQUAL[1].corrupt])[:1] == expected[1]
         with pytest.raises(TomlensError, match="span 'cue', but row 0 is a plain text"):
             model(TEXTS[0])
-    replies = tomlens.generate(model, pair.clean, edits=edits, pairs=UNEQUAL)
+        replies = tomlens.generate(model, pair.clean)
+    assert replies == tomlens.generate(model, pair.clean, edits=edits, pairs=UNEQUAL)
     assert replies == tomlens.generate(model, pair.clean, edits=by_position)
 
 

@@ -70,8 +70,7 @@ def test_a_steering_knows_its_model_by_its_weights(build, kind, planted):
             build("gpt2", dtype="bfloat16"), "Anna", edits=steering, max_new_tokens=1
         )
     with torch.no_grad():
-        for weight in copy.blocks[1].parameters():
-            weight *= 1.1
+        copy.blocks[1].attn.W_V.mul_(1.1)
     for other, fault in ((copy, "weights"), (planted.model, "sizes")):
         with pytest.raises(TomlensError, match=f"another model.*its {fault}"):
             tomlens.evaluate(other, EQUAL, edits=[tomlens.ablate((0, 0)), 2 * steering])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,29 @@ def test_steering_a_model_that_is_right_is_not_called_a_help(planted, planted_pr
     assert weak.verdict.startswith("Steering is not shown to help")
     assert strong.verdict.startswith("Steering hurts")
     assert "no dose of joint beat the unsteered" in repr(strong)
+
+
+def test_a_few_scenarios_that_agree_prove_nothing(planted):
+    pairs = planted.pairs(7)
+    probes = tomlens.probe(planted.model, stories.statements(pairs), "joint")
+    study = tomlens.evaluate_steering(planted.model, probes, stories.questions(pairs), k=1, alpha=9)
+    assert study.change.value == -1
+    assert study.verdict.startswith("Steering is not shown to help")
+
+
+def test_a_class_of_the_users_and_questions_with_no_group(planted, questions):
+    statements = [
+        replace(s, labels={"view": s.meta["condition"]})
+        for s in stories.statements(planted.pairs(40))
+    ]
+    probes = tomlens.probe(planted.model, statements, n_shuffles=1)
+    others = {"ungrouped": [replace(question, group=None) for question in questions]}
+    options = {"k": 3, "alpha": 5, "n_random": 1, "toward": "true_belief", "others": others}
+    study = tomlens.evaluate_steering(planted.model, probes, questions, **options)
+    assert study.to_frame().loc[1, ["true_belief", "false_belief"]].tolist() == [1, 0]
+    assert [q.story for q in study.tests["ungrouped"].questions] == [
+        q.story for q in study.questions
+    ]
 
 
 def test_settings_share_their_prompts_and_equal_the_reference(planted, monkeypatch):

@@ -147,6 +147,13 @@ def test_a_file_saved_again_reads_the_same(small, tmp_path, encoding):
     assert list(read_benchmark("bigtom", other)) == list(read_benchmark("bigtom", small))
 
 
+@pytest.mark.parametrize("written", ['"Oh," she says.', '"""Oh,"" she says."'])
+def test_quotation_marks_are_kept(tmp_path, written):
+    row = bigtom_row(0)
+    path = write_bigtom(tmp_path / "b.csv", [[row[0], written, *row[2:]]])
+    assert read_benchmark("bigtom", path)[0].story.endswith(' "Oh," she says.')
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

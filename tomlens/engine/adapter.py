@@ -177,15 +177,19 @@ class Adapter:
                     return True
         return False
 
+    @property
+    def is_processed(self) -> bool:
+        if self.is_bridge:
+            return bool(getattr(self.model, "_weights_processed", False))
+        # A HookedTransformer keeps no note of its processing; folded norms show in their type.
+        return str(self.cfg.normalization_type).endswith("Pre")
+
     def describe(self) -> dict[str, Any]:
         """What a result records of the model."""
         if self.is_bridge:
-            processed = bool(getattr(self.model, "_weights_processed", False))
-            processing = "compatibility mode" if processed else "none"
+            processing = "compatibility mode" if self.is_processed else "none"
         else:
-            # A HookedTransformer keeps no note of its processing; folded norms show in their type.
-            folded = str(self.cfg.normalization_type).endswith("Pre")
-            processing = "norms folded" if folded else "norms not folded"
+            processing = "norms folded" if self.is_processed else "norms not folded"
         return {
             "model": self.cfg.model_name,
             "model_class": "TransformerBridge" if self.is_bridge else "HookedTransformer",

@@ -52,7 +52,11 @@ class BatchEditor:
     def items(self, rows: Sequence[Row]) -> list[Item]:
         prompts = [Prompt(Item(row.prompt), {}, [], []) for row in rows]
         lone = [TokenPair(prompt, prompt, f"row {n}") for n, prompt in enumerate(prompts)]
-        return [pair.clean.item for pair in self.binder.place_texts(lone, self.edits)]
+        return [pair.clean.item for one in lone for pair in self.binder.place([one], self.edits)]
+
+    def onward_only(self, count: int) -> list[Item]:
+        """For tokens after prompts that are not known."""
+        return [Item((-1,), changes=self.binder.onward(self.edits))] * count
 
     def rows(self, given: Any, mask: Tensor | None = None, **options: Any) -> list[Row]:
         """Of texts, tokens or embeddings, as the model lays them out with these options."""

@@ -19,8 +19,8 @@ from tomlens.errors import TomlensError, counted, warn
 from tomlens.results.edits import ONWARD, Edits, Scope, Step
 from tomlens.stories.pair import Pair, check_pairs, locate_part
 
-# The edits of the `intervene` blocks that a model is in, outermost first.
-ACTIVE: WeakKeyDictionary[Model, tuple[Edits, ...]] = WeakKeyDictionary()
+# The `intervene` blocks that a model is in, outermost first.
+ACTIVE: WeakKeyDictionary[Model, tuple[tuple["Binder", Edits], ...]] = WeakKeyDictionary()
 # A mean of first tokens is kept apart from that of all others: the first is an attention sink.
 _FIRST, _LATER = 0, 1
 
@@ -37,7 +37,7 @@ class Binder:
         self._sources: dict[Step, list[tuple[Prompt, Positions]]] = {}
         self._values: dict[Step, Float[Tensor, "place unit"]] = {}
         self._encoded: dict[tuple[int, Scope], list[tuple[Prompt, Positions]]] = {}
-        self._learnt: dict[Tokens, Prompt] = {}
+        self._learnt: dict[Edits, dict[Tokens, list[Placed]]] = {}
 
     def check(self, edits: Edits) -> None:
         if edits in self._checked:
@@ -55,37 +55,30 @@ class Binder:
     def place(self, pairs: Sequence[TokenPair], edits: Edits) -> list[TokenPair]:
         """The pairs with the edits, after any that they already have."""
         self.check(edits)
-        located = {s: locate(s, pairs) for s in dict.fromkeys(s.scope for s in edits._steps)}
+        learnt = self._learnt.get(edits, {})
+        known = [len(pair.prompts) == 1 and pair.clean.item.prompt in learnt for pair in pairs]
+        found = iter(self._find([p for p, k in zip(pairs, known, strict=True) if not k], edits))
         placed = []
-        for index, pair in enumerate(pairs):
-            prompts = []
-            for side, prompt in enumerate(pair.prompts):
-                changes = list(prompt.item.changes)
-                for step in edits._steps:
-                    changes += self._placed(step, located[step.scope][index][side], pair.name)
-                item = replace(prompt.item, changes=_merged(changes))
-                prompts.append(replace(prompt, item=item))
+        for pair, is_known in zip(pairs, known, strict=True):
+            added = [learnt[pair.clean.item.prompt]] if is_known else next(found)
+            prompts = [
+                replace(
+                    prompt, item=replace(prompt.item, changes=_merged([*prompt.item.changes, *new]))
+                )
+                for prompt, new in zip(pair.prompts, added, strict=True)
+            ]
             placed.append(TokenPair(prompts[0], prompts[-1], pair.name))
         return placed
 
     def learn(self, pairs: Iterable[Pair] | None, edits: Edits) -> None:
         """Note where the edits fall in these pairs, to find their spans again in plain texts."""
-        if pairs is not None:
-            checked = check_pairs(pairs)
-            for with_answers in (True, False):
-                for pair in self.place(
-                    self.encoder.pairs(checked, with_answers=with_answers), edits
-                ):
-                    self._learnt |= {prompt.item.prompt: prompt for prompt in pair.prompts}
-
-    def place_texts(self, texts: Sequence[TokenPair], edits: Edits) -> list[TokenPair]:
-        placed = []
-        for text in texts:
-            if known := self._learnt.get(text.clean.item.prompt):
-                placed.append(TokenPair(known, known, text.name))
-            else:
-                placed += self.place([text], edits)
-        return placed
+        if pairs is None:
+            return
+        checked, learnt = check_pairs(pairs), self._learnt.setdefault(edits, {})
+        for with_answers in (True, False):
+            encoded = self.encoder.pairs(checked, with_answers=with_answers)
+            for pair, found in zip(encoded, self._find(encoded, edits), strict=True):
+                learnt |= zip((prompt.item.prompt for prompt in pair.prompts), found, strict=True)
 
     def onward(self, edits: Edits) -> tuple[Placed, ...]:
         """What the edits do to the tokens after any prompt."""
@@ -100,6 +93,22 @@ class Binder:
                 together[id(source), step.site].append(step)
         for steps in together.values():
             self._read(runner, steps)
+
+    def _find(self, pairs: Sequence[TokenPair], edits: Edits) -> list[list[list[Placed]]]:
+        """For each prompt of each pair."""
+        scopes = dict.fromkeys(step.scope for step in edits._steps) if pairs else {}
+        located = {scope: locate(scope, pairs) for scope in scopes}
+        return [
+            [
+                [
+                    placed
+                    for step in edits._steps
+                    for placed in self._placed(step, located[step.scope][index][side], pair.name)
+                ]
+                for side in range(len(pair.prompts))
+            ]
+            for index, pair in enumerate(pairs)
+        ]
 
     def _placed(self, step: Step, positions: Positions, name: str) -> list[Placed]:
         onward = step.scope.at in ONWARD

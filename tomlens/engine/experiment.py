@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from tomlens.engine.adapter import Adapter, Model
@@ -55,14 +56,24 @@ class Experiment:
         check_count("seed", seed, least=0)
         self.seed = int(seed)
         self._engine, self._progress = engine, progress
-        self._noise = 0.0
-        self.edits = combine([*ACTIVE.get(model, ()), edits])
-        self.binder = Binder(self.adapter, self.encoder)
-        self.binder.check(self.edits)
+        self._noise: float | None = None
+        self.binder, self._own_edits = Binder(self.adapter, self.encoder), combine(edits)
+        self.binder.check(self._own_edits)
+        self._bound = [*ACTIVE.get(model, ()), (self.binder, self._own_edits)]
+        self.edits = combine(edits for _, edits in self._bound)
 
     def encode(self, items: Any) -> list[TokenPair]:
         """Texts, statements or pairs, as tokens under the user's edits."""
-        return self.binder.place(self.encoder.items(items), self.edits)
+        return self.place(self.encoder.items(items))
+
+    def place(
+        self, prompts: list[TokenPair], pairs: Iterable[Pair] | None = None
+    ) -> list[TokenPair]:
+        """Under the edits of `intervene`, then of this call. Texts may take spans from `pairs`."""
+        self.binder.learn(pairs, self._own_edits)
+        for binder, edits in self._bound:
+            prompts = binder.place(prompts, edits)
+        return prompts
 
     @cached_property
     def _runner(self) -> Runner:
@@ -80,14 +91,9 @@ class Experiment:
         return self._runner
 
     def bar(self, label: str, total: int, unit: str) -> tqdm:
-        return tqdm(
-            desc=label,
-            total=total,
-            unit=unit,
-            delay=BAR_DELAY,
-            leave=False,
-            disable=not self._progress,
-        )
+        # disable=False would overrule the user's TQDM_DISABLE.
+        hidden: dict[str, Any] = {} if self._progress else {"disable": True}
+        return tqdm(desc=label, total=total, unit=unit, delay=BAR_DELAY, leave=False, **hidden)
 
     def check_writable(self, pair: TokenPair, site: str, layers: Sequence[int]) -> None:
         if isinstance(self.runner, ReferenceRunner):
@@ -115,17 +121,18 @@ class Experiment:
                     f"In {pair.name}: a score is not finite. In float16 that is usually overflow: "
                     "load the model in bfloat16 or float32. Otherwise check the metric."
                 )
-        if self.adapter.dtype.itemsize < 4:
-            self._measure_noise(first, scores[0])
+        self.measure_noise(first, scores[0, :, METRIC])
         return scores
 
-    def _measure_noise(self, job: Job, scores: Scores) -> None:
+    def measure_noise(self, job: Job, scores: Float[np.ndarray, " passes"]) -> None:
         """How far rounding alone moves a score: the same passes, in a batch of another shape."""
+        if self.adapter.dtype.itemsize >= 4:
+            return
         sample = np.unique(np.linspace(0, len(job.passes) - 1, 8).astype(int))
         again = Job(job.clean, [job.passes[index] for index in sample])
         runner = ReferenceRunner(self.adapter, copies=3)
         moved = runner.score([again], [self._metric], lambda _: None)[0][:, 0]
-        self._noise = max(self._noise, float(np.abs(moved - scores[sample, METRIC]).max()))
+        self._noise = max(self._noise or 0, float(np.abs(moved - scores[sample]).max()))
 
     def generate(
         self, prompts: Sequence[TokenPair], max_new_tokens: int, temperature: float = 0.0
@@ -157,7 +164,7 @@ class Experiment:
             "seed": self.seed,
             "engine": self.runner.name,
             "metric": self.metric_name,
-            "rounding_noise": self._noise if self.adapter.dtype.itemsize < 4 else None,
+            "rounding_noise": self._noise,
             "edits": list(map(str, self.edits._steps)),
             "arguments": arguments,
         }

@@ -1,4 +1,4 @@
-"""Edits on the user's own calls of a model: `intervene`, and their export as hooks."""
+"""`intervene`: edits on the user's own calls of a model."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from tomlens.engine.adapter import OWN_PASS, Model
+from tomlens.engine.adapter import OWN_PASS, Hook, Model
 from tomlens.engine.batch_hooks import BatchEditor, PassEditor, Row
 from tomlens.engine.binding import ACTIVE
 from tomlens.engine.edits import Item
 from tomlens.engine.prompt_format import Format
-from tomlens.engine.sites import hook_name
 from tomlens.errors import TomlensError
 from tomlens.results.edits import GivenEdits
 from tomlens.stories.pair import Pair
@@ -47,67 +47,23 @@ def intervene(
                 stack.enter_context(_wrapped(model, name, wrapper))
         outer = ACTIVE.get(model, ())
         stack.callback(ACTIVE.__setitem__, model, outer)
-        ACTIVE[model] = (*outer, editor.edits)
+        ACTIVE[model] = (*outer, (editor.binder, editor.edits))
         yield model
 
 
-def fwd_hooks(
-    model: Model,
-    edits: GivenEdits,
-    prompts: str | list[str] | Tensor | None = None,
-    *,
-    pairs: Iterable[Pair] | None = None,
-    format: Format | None = None,
-) -> list[tuple[str, Callable[..., Tensor]]]:
-    """The edits as TransformerLens hooks, for `model.run_with_hooks` or `model.hooks`.
-
-    A hook sees neither padding nor where a prompt ends, so give the `prompts` (texts or tokens)
-    that you will run. Without them, each pass is taken for one whole prompt, and a pass of one
-    token for a generated token. The other arguments are those of `intervene`.
-    """
-    editor = BatchEditor(model, edits, pairs, format)
-    given = None if prompts is None else editor.rows(prompts)
-    items = editor.items(given or [])
-
-    def edit(key: tuple[str, int], activation: Tensor, hook: Any = None) -> Tensor:
-        batch = len(activation) if activation.ndim > 2 else len(given or [None])
-        width = editor.adapter.by_position(key[0], activation, batch).shape[1]
-        if given is None and batch > 1 and editor.is_positional:
-            raise TomlensError(
-                "These hooks cannot see a batch's padding. Give fwd_hooks the prompts, or use "
-                "tomlens.intervene."
-            )
-        if given is None:
-            rows = [Row((-1,) * width, list(range(width)))] * batch
-            placed = _onward_only(editor, batch) if width == 1 else editor.items(rows)
-        else:
-            rows, placed = given, items
-        columns = len(rows[0].positions)
-        if len(rows) != batch or 1 < width < columns:
-            raise TomlensError(
-                f"These hooks were made for {len(rows)} × {columns} tokens, but got {batch} × "
-                f"{width}. Give fwd_hooks the prompts that you run."
-            )
-        is_cached = width == 1 and (given is None or columns > 1)
-        # Only a pattern shows how many tokens came before, and only for a pattern does it matter.
-        cached = max(columns, activation.shape[-1] - 1) if key[0] == "pattern" else columns
-        return PassEditor(editor.adapter, rows, placed, cached * is_cached, width)(key, activation)
-
-    return [(hook_name(*key), partial(edit, key)) for key in editor.keys]
-
-
-def _onward_only(editor: BatchEditor, batch: int) -> list[Item]:
-    """For tokens after a prompt that is not known."""
-    return [Item((-1,), changes=editor.binder.onward(editor.edits))] * batch
+@dataclass
+class _Batch:
+    rows: list[Row]
+    items: list[Item]
 
 
 @dataclass
 class _Generation:
-    """A call of `generate`: its input, until its first pass has shown how that is padded."""
+    """A call of `generate`. Its first pass shows how its prompts are padded."""
 
     given: Any
     options: dict[str, Any]
-    has_started: bool = False
+    batch: _Batch | None = None
 
 
 class _Calls:
@@ -116,31 +72,31 @@ class _Calls:
     def __init__(self, editor: BatchEditor) -> None:
         self._editor = editor
         self._generation: _Generation | None = None
-        self._rows: list[Row] = []
-        self._items: list[Item] = []
+        # The caches that were begun in this block. One kind cannot be hashed.
+        self._caches: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def forward(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         if OWN_PASS.get():
             return run()
-        editor, given = self._editor, arguments["input"]
-        start, generation = _cached_length(arguments), self._generation
-        if not start and not (generation and generation.has_started):
-            self._begin(arguments)
-        is_one = isinstance(given, str) or getattr(given, "ndim", 2) == 1
-        if (batch := 1 if is_one else len(given)) != len(self._rows):
-            self._continue_unknown(batch, start)
+        adapter, (cache, start) = self._editor.adapter, _cache(arguments)
+        if self._generation:
+            self._generation.batch = batch = self._generation.batch or self._begin(arguments)
+        else:
+            batch = self._continue(arguments, cache, start) if start else self._begin(arguments)
+        if cache is not None and not start:
+            self._caches[id(cache)] = cache
 
         def edit(key: tuple[str, int], activation: Tensor) -> Tensor:
             if not passes:
-                width = editor.adapter.by_position(key[0], activation, len(self._rows)).shape[1]
-                passes.append(PassEditor(editor.adapter, self._rows, self._items, start, width))
+                width = adapter.by_position(key[0], activation, len(batch.rows)).shape[1]
+                passes.append(PassEditor(adapter, batch.rows, batch.items, start, width))
             return passes[0](key, activation)
 
         passes: list[PassEditor] = []
         is_whole = not arguments.get("start_at_layer") and arguments.get("stop_at_layer") is None
-        hooks = {key: partial(edit, key) for key in editor.keys}
+        hooks: dict[tuple[str, int], Hook] = {key: partial(edit, key) for key in self._editor.keys}
         # Only for this pass: the model's own reset_hooks then cannot remove them.
-        with editor.adapter.hooked(hooks, first=True, must_fire=is_whole):  # type: ignore[arg-type]
+        with adapter.hooked(hooks, first=True, must_fire=is_whole):
             return run()
 
     def generate(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
@@ -149,14 +105,11 @@ class _Calls:
 
     def generate_stream(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
         steps, generation = run(), _Generation(arguments.get("input", ""), _text_options(arguments))
-        state = self._rows, self._items
         while True:
-            self._rows, self._items = state
             with self._generating(generation):
                 piece = next(steps, steps)
             if piece is steps:
                 return
-            state = self._rows, self._items
             yield piece
 
     @contextmanager
@@ -167,24 +120,29 @@ class _Calls:
         finally:
             self._generation = outer
 
-    def _begin(self, arguments: dict[str, Any]) -> None:
+    def _begin(self, arguments: dict[str, Any]) -> _Batch:
         given, options = arguments["input"], _text_options(arguments)
-        if self._generation:
-            self._generation.has_started = True
-            # A HookedTransformer passes on embeddings, in which no prompt can be looked up.
-            if isinstance(given, Tensor) and given.is_floating_point():
-                given, options = self._generation.given, self._generation.options
-        self._rows = self._editor.rows(given, arguments.get("attention_mask"), **options)
-        self._items = self._editor.items(self._rows)
+        # A HookedTransformer's generate passes on embeddings, in which no prompt can be looked up.
+        if self._generation and isinstance(given, Tensor) and given.is_floating_point():
+            given, options = self._generation.given, self._generation.options
+        rows = self._editor.rows(given, arguments.get("attention_mask"), **options)
+        return _Batch(rows, self._editor.items(rows))
 
-    def _continue_unknown(self, batch: int, start: int) -> None:
-        if self._editor.is_positional:
+    def _continue(self, arguments: dict[str, Any], cache: Any, start: int) -> _Batch:
+        """The user's own loop over a cache: whatever its prompts were, these tokens follow them."""
+        new = self._editor.rows(arguments["input"], **_text_options(arguments))
+        is_known = id(cache) in self._caches or len(new[0].positions) == 1
+        if self._editor.is_positional and not is_known:
             raise TomlensError(
-                "This pass continues a cache whose prompts did not run inside the block, so it is "
-                "not known where they end. Run them inside it."
+                "This pass continues a cache that was not begun inside the block, so it is not "
+                "known where its prompts end. Run them whole, inside it."
             )
-        self._rows = [Row((-1,), [0] * start)] * batch
-        self._items = _onward_only(self._editor, batch)
+        mask = getattr(cache, "previous_attention_mask", arguments.get("attention_mask"))
+        earlier = [[1] * start] * len(new)
+        if mask is not None and mask.ndim == 2 and mask.shape[1] >= start:
+            earlier = mask[:, :start].tolist()
+        rows = [Row((-1,), [0 if is_real else None for is_real in real]) for real in earlier]
+        return _Batch(rows, self._editor.onward_only(len(rows)))
 
 
 def _text_options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -192,12 +150,13 @@ def _text_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
-def _cached_length(arguments: dict[str, Any]) -> int:
+def _cache(arguments: dict[str, Any]) -> tuple[Any, int]:
+    """The pass's KV cache, if any, and how many tokens it holds."""
     if (cache := arguments.get("past_key_values")) is not None:
-        return int(cache.get_seq_length())
+        return cache, int(cache.get_seq_length())
     if (cache := arguments.get("past_kv_cache")) is not None:
-        return int(cache[0].past_keys.shape[1])
-    return 0
+        return cache, int(cache[0].past_keys.shape[1])
+    return None, 0
 
 
 def _refuse_hf_generate(run: Callable[[], Any], arguments: dict[str, Any]) -> NoReturn:

@@ -84,8 +84,7 @@ Metric = Callable[[Readout], Float[Tensor, " batch"]]
 
 
 def logit_diff(out: Readout) -> Float[Tensor, " batch"]:
-    answer, foil = out._later
-    return out._first_difference + answer.sum(1) - foil.sum(1)
+    return out._first_difference + out._later[0].sum(1) - out._later[-1].sum(1)
 
 
 def mean_logit_diff(out: Readout) -> Float[Tensor, " batch"]:

@@ -36,7 +36,7 @@ class Reading:
             tokens = whole.item.prompt
             prompt = replace(whole, item=Item(tokens[:LEAD], (tokens[LEAD:],)), sentences=[])
             prompts.append(TokenPair(prompt, prompt, name))
-        self._prompts = experiment.binder.place(prompts, experiment.edits)
+        self._prompts = experiment.place(prompts)
 
     def read(self, settings: Sequence[Edits]) -> xr.Dataset:
         placed = [self._experiment.binder.place(self._prompts, edits) for edits in settings]

@@ -85,7 +85,7 @@ class Exam:
             for options in orders(question):
                 text, name = prompt(question, options, instruction), name_item(index, question)
                 prompts.append(experiment.encoder.lone(text, name, answers))
-        self._prompts = experiment.binder.place(prompts, experiment.edits)
+        self._prompts = experiment.place(prompts)
         if method == "generation":
             self._arguments["max_new_tokens"] = int(max_new_tokens)
             experiment.check_room(self._prompts, max_new_tokens)
@@ -142,6 +142,11 @@ class Exam:
         metrics = [partial(option_score, option) for option in range(most)]
         with self.experiment.bar(label, len(self._prompts) * len(settings), " passes") as bar:
             scores = np.concatenate(self.experiment.runner.score(jobs(), metrics, bar.update))
+        first = next(jobs())
+        lasts = [len(run.item.answers) - 1 for run in first.passes]
+        self.experiment.measure_noise(
+            first, scores[: len(lasts), 0] - scores[range(len(lasts)), lasts]
+        )
         scores = scores.reshape(len(self._prompts), len(settings), most)
         for one, of_prompt in zip(self._prompts, scores, strict=True):
             if not np.isfinite(of_prompt[:, : len(one.clean.item.answers)]).all():

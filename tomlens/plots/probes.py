@@ -32,7 +32,9 @@ def views_scatter(
     points = Scatter(x=table["oracle"].tolist(), y=table["protagonist"].tolist(), marker=marker)
     figure = Figure(points.update(mode="markers", hovertext=hover, hoverinfo="text"))
     for name, x, y in table[table["best"]][["name", "oracle", "protagonist"]].to_numpy():
-        figure.add_annotation(x=x, y=y, text=name, ax=-22, ay=-22, arrowcolor="#333")
+        figure.add_annotation(
+            x=x, y=y, text=name, ax=22, ay=-22, arrowcolor="#333", bgcolor="white"
+        )
     for name, (x, y) in {"chance": chance, "word counts": words}.items():
         is_chance = name == "chance"
         add_level(figure, y, name, "bottom" if is_chance else "top")

@@ -62,9 +62,18 @@ def apply_probes(
     )
     data = data.assign_coords(group=("statement", groups), split=("statement", splits))
     record = probes.record | experiment.record(listed, **arguments)
-    source = probes.record.get("fitted_on_stimuli", probes.record["stimuli_hash"])
-    notes = [] if "test" in splits else ["All these statements are of fit or select scenarios."]
-    return Probes(data, listed, record | {"fitted_on_stimuli": source, "notes": notes})
+    source = {name: probes.record[name] for name in ("stimuli_hash", "edits")}
+    record |= {"source": probes.record.get("source", source), "notes": []}
+    if record["edits"] != record["source"]["edits"]:
+        record["notes"].append(
+            "The probes were fitted under other edits than these statements ran under."
+        )
+    if untested := len(splits) - splits.count("test"):
+        record["notes"].append(
+            f"{untested} of the {len(splits)} statements have the group or the text of one that "
+            "fitted or ranked the probes, and are not tested."
+        )
+    return Probes(data, listed, record)
 
 
 def show_probe(
@@ -113,6 +122,11 @@ def probing_experiment(
         model, format=format, engine=engine, progress=progress, seed=probes._seed, edits=edits
     )
     check_fitted_on(experiment.adapter, [probes.record["fitted_on"]], "These probes were")
+    if experiment.adapter.is_processed != probes.record["fitted_on"]["processed"]:
+        raise TomlensError(
+            "These probes were fitted under another weight processing, which shifts activations. "
+            "Load the model as it was then, or fit again."
+        )
     return experiment
 
 

@@ -34,6 +34,7 @@ def resolve_scope(at: Any) -> Scope:
         raise TomlensError(f"at={at!r} names many columns. Use 'all', or one span's name.")
     if isinstance(at, str):
         return Scope(at)
+    at = at.tolist() if hasattr(at, "tolist") else at
     positions = list(at) if isinstance(at, Iterable) else [at]
     if not positions or not all(map(is_whole_number, positions)):
         raise TomlensError(
@@ -81,6 +82,9 @@ class Edits:
     def __radd__(self, other: Literal[0]) -> "Edits":
         """For `sum`."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def save(self, path: Any) -> Any:
+        raise TomlensError("Only a steering saves. Save it before you combine it with other edits.")
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self._steps)) or "no edits"

@@ -64,11 +64,6 @@ class PairResult(Result):
         options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
         if any(longer[: len(shorter)] == shorter for shorter, longer in options):
             notes.append("Where one answer begins the other, the shorter always wins. End both.")
-        if (noise := self.record["rounding_noise"]) is not None:
-            notes.append(
-                f"In {self.record['dtype']}, scores move by up to {noise:.2g} when only the "
-                "batch's shape changes. Smaller raw effects may be rounding."
-            )
         return notes
 
     def to_frame(self, *, per_pair: bool = False) -> pd.DataFrame:

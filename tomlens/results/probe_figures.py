@@ -14,6 +14,7 @@ from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.probes import add_level, plane_scatter, views_scatter
 from tomlens.plots.theme import Title
+from tomlens.results.steering import unit_length
 
 if TYPE_CHECKING:
     from tomlens.results.probes import Index, Probes
@@ -95,13 +96,14 @@ def _views_figure(probes: "Probes") -> Figure:
 def _plane(probes: "Probes", cell: "Index") -> Figure:
     values = probes._data["activations"].values[probes._tested, cell[0], cell[1]].astype(float)
     views = [view for view in _views(probes, _TWO_VIEWS) if len(view.classes) == 2]
+    names = [f"{probes.target} = {probes.classes[number]}" for number in probes._test_labels]
     if len(views) == 2:
-        axes = {f"{v.target} probe's score": np.diff(v._scores(values, cell))[:, 0] for v in views}
         joint = 2 * views[0]._own["labels"].values + views[1]._own["labels"].values
         names = [_JOINT_CLASSES[number] for number in joint[probes._tested]]
+    if len(views) == 2 and probes.target in _TWO_VIEWS:
+        axes = {f"{v.target} probe's score": np.diff(v._scores(values, cell))[:, 0] for v in views}
     else:
         views, axes = [probes], _own_axes(probes, values, cell)
-        names = [f"{probes.target} = {probes.classes[number]}" for number in probes._test_labels]
     texts = [s.text for s, tested in zip(probes.statements, probes._tested, strict=True) if tested]
     found = [f"{v.target} {v._share(v._right[:, cell[0], cell[1]])}" for v in views]
     lines = [f"{probes.record['model']}; test accuracy: {', '.join(found)}", *probes.notes]
@@ -110,10 +112,17 @@ def _plane(probes: "Probes", cell: "Index") -> Figure:
 
 
 def _own_axes(probes: "Probes", values: np.ndarray, cell: "Index") -> dict[str, np.ndarray]:
-    rows = probes._own["weights"].values[cell][: len(probes.classes)]
-    directions, centred = np.linalg.svd(rows, full_matrices=False).Vh, values - values.mean(0)
-    if len(rows) > 2:
-        return {f"probe direction {n + 1}": centred @ directions[n] for n in range(2)}
-    rest = np.linalg.svd(centred - np.outer(centred @ directions[0], directions[0]), False)
-    score = np.diff(probes._scores(values, cell))[:, 0]
-    return {"probe's score": score, "largest other direction": rest.U[:, 0] * rest.S[0]}
+    scores = probes._scores(values, cell)
+    if len(probes.classes) > 2:
+        components = _components(scores)
+        return {f"component {n + 1} of the class scores": components[:, n] for n in range(2)}
+    direction = unit_length(probes._own["weights"].values[cell][1])
+    rest = _components(values - np.outer(values @ direction, direction))
+    return {"probe's score": np.diff(scores)[:, 0], "largest other direction": rest[:, 0]}
+
+
+def _components(points: np.ndarray) -> np.ndarray:
+    """The first two principal components. Two rows of zeros see that there are two."""
+    centred = points - points.mean(0)
+    axes = np.linalg.svd(np.pad(centred, ((0, 2), (0, 0))), full_matrices=False).Vh
+    return centred @ axes[:2].T

@@ -312,6 +312,6 @@ class Probes(Result):
 
     def _headline(self) -> list[str]:
         counts = ", ".join(f"{(self._splits == name).sum()} {name}" for name in SPLITS)
-        if "fitted_on_stimuli" in self.record:
+        if "source" in self.record:
             counts = f"fitted elsewhere; {self._tested.sum()} test"
         return [f"{self.record['model']}, {self._name()}; {counts} statements", self.verdict]

@@ -112,6 +112,11 @@ class Result(ABC):
             notes.append("With only one group there are no intervals.")
         elif 1 < groups < FEW_GROUPS:
             notes.append(f"With only {groups} groups, bootstrap intervals run narrow.")
+        if (noise := self.record["rounding_noise"]) is not None:
+            notes.append(
+                f"In {self.record['dtype']}, scores move by up to {noise:.2g} when only the "
+                "batch's shape changes. Smaller raw effects may be rounding."
+            )
         return notes
 
     @property

@@ -75,6 +75,9 @@ class Steering(Edits):
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: float) -> "Steering":
+        return self * (1 / divisor)
+
     def __neg__(self) -> "Steering":
         return self * -1
 

@@ -14,7 +14,14 @@ from tomlens.plots.steering import draw_study
 from tomlens.plots.theme import Title
 from tomlens.results.answers import Answers
 from tomlens.results.probe_steering import RANDOM
-from tomlens.results.statistics import Estimate, mean_estimate, ratio_estimate
+from tomlens.results.statistics import (
+    ALPHA,
+    Estimate,
+    familywise_p,
+    group_sums,
+    mean_estimate,
+    ratio_estimate,
+)
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF
 
 UNSTEERED = "unsteered"
@@ -60,11 +67,14 @@ class SteeringStudy(Answers):
             f"{before:.2f} to {after:.2f}, a change of {self.change}; "
             f"{counted(len(randoms), 'random draw')}: {min(randoms):.2f} to {max(randoms):.2f}"
         )
-        if self.change.high < 0:
+        steered = settings[self._main]
+        is_changed = self.change.excludes_zero and _survives_flips(self, steered, [0])
+        if is_changed and self.change.value < 0:
             return f"Steering hurts: {facts}."
-        if not self.change.low > 0:
+        if not is_changed:
             return f"Steering is not shown to help: {facts}."
-        if self.advantage.low > 0 and after > max(randoms):
+        is_ahead = self.advantage.low > 0 and _survives_flips(self, steered, settings[RANDOM])
+        if is_ahead and after > max(randoms):
             return f"Steering helps, more than random directions: {facts}."
         return f"Steering helps, but is not shown to beat random directions: {facts}."
 
@@ -180,7 +190,8 @@ class SteeringStudy(Answers):
     def _remarks(self) -> list[str]:
         counts = self.record["questions"]
         notes = [
-            f"Of the main questions, {counts[MAIN]['select']} tuned, {counts[MAIN]['test']} test, "
+            f"Of all the main questions, {counts[MAIN]['select']} tuned, "
+            f"{counts[MAIN]['test']} test, "
             f"and {counts[MAIN]['fit']} on the probes' fit scenarios are not asked."
         ]
         if skipped := sum(c["fit"] + c["select"] for name, c in counts.items() if name != MAIN):
@@ -202,9 +213,19 @@ def _find(test: Answers, variant: str, k: int, alpha: float) -> Settings:
     return np.flatnonzero((variants == variant) & (ks == k) & (alphas == alpha)).tolist()
 
 
-def _difference(test: Answers, settings: Settings, base: Settings) -> Estimate:
+def _paired(test: Answers, settings: Settings, base: Settings) -> tuple[np.ndarray, np.ndarray]:
     values, groups = test._measures[test._lead]
-    return mean_estimate(values[:, settings].mean(1) - values[:, base].mean(1), groups, test._seed)
+    return values[:, settings].mean(1) - values[:, base].mean(1), groups
+
+
+def _difference(test: Answers, settings: Settings, base: Settings) -> Estimate:
+    return mean_estimate(*_paired(test, settings, base), test._seed)
+
+
+def _survives_flips(test: Answers, settings: Settings, base: Settings) -> bool:
+    """A bootstrap of a few scenarios that agree claims certainty. A sign-flip test needs six."""
+    differences, groups = _paired(test, settings, base)
+    return familywise_p(group_sums(differences[:, None], groups), test._seed)[0] <= ALPHA
 
 
 def _columns(name: str, estimate: Estimate) -> dict[str, float]:

@@ -44,7 +44,5 @@ def generate(
     experiment = Experiment(
         model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
     )
-    experiment.binder.learn(pairs, experiment.edits)
     lone = [experiment.encoder.lone(str(text), f"prompt {n}") for n, text in enumerate(texts)]
-    placed = experiment.binder.place_texts(lone, experiment.edits)
-    return experiment.generate(placed, max_new_tokens, temperature)
+    return experiment.generate(experiment.place(lone, pairs), max_new_tokens, temperature)

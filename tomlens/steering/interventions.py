@@ -141,8 +141,10 @@ def _refuse_patterns(places: list[Place], what: str) -> None:
 
 
 def _rows(name: str, given: Any) -> Float[np.ndarray, "row unit"]:
-    if isinstance(given, Tensor):
-        given = given.detach().float().cpu().numpy()
+    def plain(one: Any) -> Any:
+        return one.detach().float().cpu().numpy() if isinstance(one, Tensor) else one
+
+    given = list(map(plain, given)) if isinstance(given, list | tuple) else plain(given)
     try:
         rows = np.array(given, dtype=np.float32, ndmin=2)
     except (TypeError, ValueError):

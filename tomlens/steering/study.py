@@ -14,12 +14,13 @@ from tomlens.evaluation.questions import Exam
 from tomlens.probes.applying import held_out, probing_experiment
 from tomlens.results import probe_steering
 from tomlens.results.answers import Answers
-from tomlens.results.edits import Edits, Scope
+from tomlens.results.edits import Edits, GivenEdits, Scope
 from tomlens.results.probe_steering import RANDOM, VARIANTS
 from tomlens.results.probes import Probes
 from tomlens.results.steering_study import GENERATION, SELECT, UNSTEERED, SteeringStudy
 from tomlens.stories.neutral import NEUTRAL_TEXTS
 from tomlens.stories.question import INSTRUCTION, Question, check_questions
+from tomlens.stories.statement import Label
 
 # The variant of probes on a label of the user's own.
 OWN = "probe"
@@ -41,11 +42,13 @@ def evaluate_steering(
     k: int | Iterable[int] | None = None,
     alpha: float | Iterable[float] = DEFAULT_ALPHAS,
     variants: str | Iterable[str] | None = None,
+    toward: Label | None = None,
     n_random: int = 5,
     generation: bool = False,
     others: Mapping[str, Iterable[Question] | tuple[Iterable[Question], Probes]] | None = None,
     neutral: Iterable[str] = NEUTRAL_TEXTS,
     instruction: str = INSTRUCTION,
+    edits: GivenEdits = None,
     engine: str = "auto",
     progress: bool = True,
 ) -> SteeringStudy:
@@ -58,18 +61,20 @@ def evaluate_steering(
         k, alpha: The grid. By default k is 4 and 16, as far as there are that many heads.
         variants: Each is tuned. The first is the one under study; by default "joint", then
             "protagonist" and "minus_oracle", or "probe" for a label of your own.
+        toward: The class that the variant "probe" pushes towards; by default 1.
         n_random: How many draws of random directions, on the same heads.
         generation: Also test by generated replies, which is slower.
         others: More sets of questions by name, for transfer or for side effects. Give
             `(questions, apply_probes(...))` to take sigma from that task's statements.
         neutral: Texts on which to measure perplexity.
+        edits: Edits that hold in every run, the unsteered one too.
     """
-    experiment = probing_experiment(model, probes, engine, progress, None)
+    experiment = probing_experiment(model, probes, engine, progress, edits)
     check_count("n_random", n_random)
     check_choice("generation", generation, (False, True))
-    variants = _variants(probes, variants)
+    variants = _variants(probes, OWN if toward is not None and variants is None else variants)
     grid = _grid(probes, k, alpha)
-    steerer = _Steerer(probes, variants[0], experiment.seed)
+    steerer = _Steerer(probes, variants[0], toward, experiment.seed)
     for variant in variants:
         steerer.make(_Setting(variant, *grid[-1]))
 
@@ -98,7 +103,12 @@ def evaluate_steering(
         parts[name] = its_steerer.run(exam, reported if name == GENERATION else brief, name)
     data = main._data.merge(reading.read([steerer.make(setting) for setting in brief]))
 
-    arguments = {"grid": list(map(list, grid)), "variants": variants, "n_random": int(n_random)}
+    arguments: dict[str, Any] = {
+        "grid": list(map(list, grid)),
+        "variants": variants,
+        "n_random": int(n_random),
+    }
+    arguments["toward"] = probes.classes[probes._class_number(toward)] if OWN in variants else None
     record = experiment.record(test.questions, **main.record["arguments"], **arguments)
     record["tuned"] = {s.variant: {"k": s.k, "alpha": s.alpha} for s in tuned}
     record["probes"] = {name: probes.record[name] for name in ("stimuli_hash", "arguments")}
@@ -106,18 +116,22 @@ def evaluate_steering(
     return SteeringStudy(data, test.questions, record, parts)._warned()  # type: ignore[arg-type]
 
 
-class _Steerer:
+class _Steerer(NamedTuple):
     """Random directions go on the heads of the variant under study."""
 
-    def __init__(self, probes: Probes, main: str, seed: int) -> None:
-        self.probes, self.main, self.seed = probes, main, seed
+    probes: Probes
+    main: str
+    toward: Label | None
+    seed: int
 
     def make(self, setting: _Setting) -> Edits:
         variant, k, alpha, draw = setting
         if variant == UNSTEERED:
             return Edits()
+        if variant == OWN:
+            return self.probes.steering(k, alpha, toward=self.toward)
         if variant != RANDOM:
-            return self.probes.steering(k, alpha, None if variant == OWN else variant)
+            return self.probes.steering(k, alpha, variant)
         ranked = probe_steering.ranked_by(self.probes, self.main)
         return probe_steering.at_random(
             ranked, ranked._ranking(k), alpha, self.seed + draw, Scope("reply")
@@ -168,8 +182,16 @@ def _split(
         raise TomlensError(f"{what}: {error}") from None
     splits = held_out(probes, [str(question.group) for question in listed])
     found: dict[str, list[Question]] = {"fit": [], "select": [], "test": []}
+    used = [
+        (s.text, split)
+        for s, split in zip(probes.statements, probes._splits, strict=True)
+        if split != "test"
+    ]
     for question, split in zip(listed, splits, strict=True):
-        found["test" if question.group is None else split].append(question)
+        if question.group is None:
+            story = question.story.strip()
+            split = next((name for text, name in used if story and story in text), "test")
+        found[split].append(question)
     for name in needed:
         if not found[name]:
             scenarios = "the probes' select scenarios" if name == "select" else "new scenarios"
@@ -194,7 +216,7 @@ def _other_exams(
             given, applied = given
             if not applied._data["weights"].equals(steerer.probes._data["weights"]):
                 raise TomlensError(f"The probes of {name!r} must be apply_probes of the main ones.")
-            its_steerer = _Steerer(applied.view(steerer.probes.target), steerer.main, steerer.seed)
+            its_steerer = steerer._replace(probes=applied.view(steerer.probes.target))
             its_steerer.make(_Setting(steerer.main, 1, 1.0))
         by_split = _split(steerer.probes, given, f"The questions {name!r}", ["test"])
         try:

@@ -1,7 +1,7 @@
 """BigToM: every condition, composed from the 200 scenarios of `bigtom.csv`."""
 
 import csv
-import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -101,6 +101,8 @@ class BigToM(Sequence[Question]):
     ) -> list[Question]:
         """A task's questions, scenario by scenario. "percept_to_belief" has one condition."""
         if task == PERCEPT_TASK:
+            if TRUE_BELIEF not in _conditions(conditions) or belief_shown:
+                raise TomlensError(f"{PERCEPT_TASK} has only true belief, with the belief hidden.")
             return [self._percept_question(scenario) for scenario in self._scenarios]
         made = []
         for scenario, meta, parts in self._stories(task, conditions, belief_shown):
@@ -163,10 +165,7 @@ class BigToM(Sequence[Question]):
         self, task: str, conditions: str | Iterable[str], belief_shown: bool
     ) -> Iterator[tuple[_Scenario, dict[str, Any], dict[str, str]]]:
         _check_task(task, belief_shown)
-        listed = [conditions] if isinstance(conditions, str) else list(conditions)
-        for condition in listed:
-            check_choice("condition", condition, (*BELIEFS, *CONTROLS))
-        for scenario, condition in product(self._scenarios, listed):
+        for scenario, condition in product(self._scenarios, _conditions(conditions)):
             meta = {"task": task, "condition": condition, "belief_shown": belief_shown}
             yield (
                 scenario,
@@ -200,6 +199,15 @@ class BigToM(Sequence[Question]):
 def _check_task(task: str, belief_shown: bool) -> None:
     check_choice("task", task, TASKS)
     check_choice("belief_shown", belief_shown, (False, True))
+
+
+def _conditions(given: str | Iterable[str]) -> list[str]:
+    listed: list[Any] = (
+        [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    )
+    for condition in listed:
+        check_choice("condition", condition, (*BELIEFS, *CONTROLS))
+    return listed
 
 
 def _crossed(
@@ -239,18 +247,24 @@ def _as_action(answer: str, compat: bool) -> str:
 
 def _parse(text: str) -> list[_Scenario]:
     scenarios: list[_Scenario] = []
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=";")
-    try:
-        for fields in reader:
-            if any(field.strip() for field in fields):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+        try:
+            if any(map(str.strip, fields := _fields(line))):
                 scenarios.append(_scenario(len(scenarios), fields))
-    except (TomlensError, csv.Error) as error:
-        raise TomlensError(
-            f"BigToM row {len(scenarios)} (counting from 0; line {reader.line_num}): {error}"
-        ) from None
+        except TomlensError as error:
+            where = f"row {len(scenarios)} (counting from 0; line {number})"
+            raise TomlensError(f"BigToM {where}: {error}") from None
     if not scenarios:
         raise TomlensError("The BigToM file has no rows. Give the published bigtom.csv.")
     return scenarios
+
+
+def _fields(line: str) -> list[str]:
+    """The published file has no quoting, but a spreadsheet that saves it again may add some."""
+    try:
+        return next(csv.reader([line], delimiter=";", strict=True))
+    except csv.Error:
+        return line.split(";")
 
 
 def _scenario(row: int, fields: list[str]) -> _Scenario:
