@@ -35,7 +35,12 @@ def test_the_rates_of_stub_answerers(planted, monkeypatch, reply, expected):
     asked = [replace(q, options=q.options[::-1]) if n % 2 else q for n, q in enumerate(TWINS)]
     replies = [reply(q, order) for q in TWINS for order in orders(q)]
     monkeypatch.setattr(Experiment, "generate", lambda *_: replies)
-    rates = tomlens.ask(planted.model, asked, method="generation").rates
+    answers = tomlens.ask(planted.model, asked, method="generation")
+    rates, notes = answers.rates, " ".join(answers.notes)
+    assert ("guessing" in notes, "no one option" in notes) == (
+        expected[2:] == [0, 0],
+        expected[3] == 1,
+    )
     assert [
         rates[name].value for name in ("true_belief", "false_belief", "both", "invalid")
     ] == expected

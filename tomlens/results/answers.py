@@ -143,6 +143,17 @@ class Answers(Result):
                 f"The model picks {letters(len(counts))[counts.argmax()]!r} in "
                 f"{counts.max() / len(chosen):.0%} of its valid replies, whichever option that is."
             )
+        guess = np.mean([1 / len(question.options) for question in self.questions])
+        if (invalid := self.rates["invalid"].value) >= 0.5:
+            notes.append(
+                f"{invalid:.0%} of the generated replies name no one option. See .replies()."
+            )
+        elif not self.rates["accuracy"].low > guess + 1e-9 and self._lead == "accuracy":
+            notes.append(f"An accuracy of {self.rates['accuracy']} is not shown to beat guessing.")
+        elif self._lead == "both" and not self.rates["both"].low > guess**2:
+            notes.append(
+                f"Both beliefs are right in {self.rates['both']}: no better than guessing."
+            )
         return notes
 
     def _table(self) -> pd.DataFrame:

@@ -187,6 +187,10 @@ class SteeringStudy(Answers):
         names = ["test", "steering", "k", "alpha", *_RATES[:3], "measure", "score", "change"]
         return table[[name for name in names if name in table]]
 
+    def _cautions(self) -> list[str]:
+        generated = self._parts[GENERATION]._cautions() if GENERATION in self._parts else []
+        return [f"Unsteered: {note}" for note in dict.fromkeys([*super()._cautions(), *generated])]
+
     def _remarks(self) -> list[str]:
         counts = self.record["questions"]
         notes = [
