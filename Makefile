@@ -33,7 +33,7 @@ test-tl4: lint
 
 test-tl3: .venv-tl3/installed
 	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider tests/engine tests/patching tests/evaluation \
-		tests/planted tests/probes/test_probe.py tests/steering
+		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal
 
 benchmark: .venv/installed
 	$(TL4)/python benchmarks/speed.py
@@ -41,6 +41,7 @@ benchmark: .venv/installed
 	$(TL4)/python benchmarks/exactness.py
 	$(TL4)/python benchmarks/probing.py $(BIGTOM)
 	$(TL4)/python benchmarks/generation.py
+	$(TL4)/python benchmarks/interchange.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -113,3 +113,8 @@ def bigtom_csv():
     if not (path := path / "bigtom" / "bigtom.csv").is_file():
         pytest.skip("needs bigtom/bigtom.csv in the folder that TOMLENS_DATA names")
     return path
+
+
+@pytest.fixture(scope="session")
+def lookback():
+    return tomlens.planted.lookback_model()

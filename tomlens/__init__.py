@@ -6,24 +6,33 @@ from typing import TYPE_CHECKING, Any
 
 from tomlens import stories
 from tomlens.errors import TomlensError, TomlensWarning
+from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
 from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
-    from tomlens import planted
+    from tomlens import lookbacks, planted
+    from tomlens.attribution.logits import attribute, logit_lens
+    from tomlens.attribution.patterns import attention, show_attention
+    from tomlens.causal.interchanges import interchange, knockout
+    from tomlens.causal.subspaces import find_subspace
+    from tomlens.causal.writes import Write
     from tomlens.engine.exporting import fwd_hooks
     from tomlens.engine.live import intervene
     from tomlens.engine.loading import load_model
     from tomlens.engine.prompt_format import Format
     from tomlens.evaluation.accuracy import evaluate
     from tomlens.evaluation.questions import ask
+    from tomlens.patching.circuits import evaluate_circuit
     from tomlens.patching.inspection import activations, show_alignment
+    from tomlens.patching.paths import path_patch
     from tomlens.patching.sweeps import patch
     from tomlens.patching.validation import validate
     from tomlens.probes.applying import apply_probes, show_probe
     from tomlens.probes.fitting import probe
+    from tomlens.results.circuit import plot_circuit
     from tomlens.results.grid import plot_sweeps
     from tomlens.results.kinds import load_result
     from tomlens.results.sweep import Sweep
@@ -44,26 +53,37 @@ if TYPE_CHECKING:
 _LAZY = {
     "Format": "engine.prompt_format",
     "Sweep": "results.sweep",
+    "Write": "causal.writes",
     "ablate": "steering.interventions",
     "activations": "patching.inspection",
     "add_vector": "steering.interventions",
     "apply_probes": "probes.applying",
     "ask": "evaluation.questions",
+    "attention": "attribution.patterns",
+    "attribute": "attribution.logits",
     "contrast_steering": "steering.contrast",
     "evaluate": "evaluation.accuracy",
+    "evaluate_circuit": "patching.circuits",
     "evaluate_steering": "steering.study",
+    "find_subspace": "causal.subspaces",
     "fwd_hooks": "engine.exporting",
     "generate": "steering.generation",
+    "interchange": "causal.interchanges",
     "intervene": "engine.live",
+    "knockout": "causal.interchanges",
     "load_model": "engine.loading",
     "load_result": "results.kinds",
+    "logit_lens": "attribution.logits",
     "patch": "patching.sweeps",
+    "path_patch": "patching.paths",
+    "plot_circuit": "results.circuit",
     "plot_sweeps": "results.grid",
     "probe": "probes.fitting",
     "project_out": "steering.interventions",
     "read_benchmark": "stories.published",
     "scale": "steering.interventions",
     "show_alignment": "patching.inspection",
+    "show_attention": "attribution.patterns",
     "show_probe": "probes.applying",
     "transform": "steering.interventions",
     "transplant": "steering.interventions",
@@ -71,6 +91,8 @@ _LAZY = {
 }
 __version__ = version("tomlens")
 __all__ = [
+    "Case",
+    "CausalModel",
     "Format",
     "Pair",
     "Question",
@@ -78,27 +100,39 @@ __all__ = [
     "Sweep",
     "TomlensError",
     "TomlensWarning",
+    "Write",
     "ablate",
     "activations",
     "add_vector",
     "apply_probes",
     "ask",
+    "attention",
+    "attribute",
     "contrast_steering",
     "evaluate",
+    "evaluate_circuit",
     "evaluate_steering",
+    "find_subspace",
     "fwd_hooks",
     "generate",
+    "interchange",
     "intervene",
+    "knockout",
     "load_model",
     "load_result",
+    "logit_lens",
+    "lookbacks",
     "patch",
+    "path_patch",
     "planted",
+    "plot_circuit",
     "plot_sweeps",
     "probe",
     "project_out",
     "read_benchmark",
     "scale",
     "show_alignment",
+    "show_attention",
     "show_probe",
     "split",
     "stories",
@@ -109,8 +143,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "planted":
-        return import_module("tomlens.planted")
+    if name in ("lookbacks", "planted"):
+        return import_module(f"tomlens.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'tomlens' has no attribute {name!r}")
     return getattr(import_module(f"tomlens.{_LAZY[name]}"), name)

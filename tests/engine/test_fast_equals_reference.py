@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tests import tiny
 from tests.samples import EQUAL, UNEQUAL, transfers
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Copy, Edit, Item, Job, Pass
+from tomlens.engine.fast import unedited
 from tomlens.engine.fast.batch import Batch
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.metrics import METRICS, logit_diff
@@ -119,3 +121,22 @@ def test_every_tensor_follows_the_model_and_not_the_default_device(model, site):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_on_a_gpu(build, kind, architecture):
     assert_same_sweep(build(architecture, kind).to("cuda"), UNEQUAL, "head", at="spans")
+
+
+def test_a_large_tree_attends_by_branch_with_the_same_result(any_model, monkeypatch):
+    monkeypatch.setattr(unedited, "_FOR_ONE_CALL", 0)
+    assert_same_sweep(any_model, UNEQUAL, "mlp", at="cue")
+
+
+@pytest.mark.parametrize("site", ["resid", "pattern"])
+def test_a_shared_beginning_carries_over_to_the_next_chunk(any_model, site, monkeypatch):
+    lead = "Cara puts the red jar in the blue room and then leaves. "
+    pairs = [
+        replace(p, clean=lead + p.clean, corrupt=lead + p.corrupt, spans=None) for p in transfers(3)
+    ]
+    make = FastRunner.__init__
+    monkeypatch.setattr(
+        FastRunner, "__init__", lambda r, a: make(r, a) or setattr(r, "max_nodes", 1)
+    )
+    edits = tomlens.scale(0, 0.5, site="mlp")
+    assert_same_sweep(any_model, pairs, site, at="all", layers=1, edits=edits)

@@ -34,7 +34,7 @@ def test_a_head_is_z_before_w_o_and_batches_change_nothing(model):
 
 
 def test_what_a_scenarios_statements_share_is_computed_once(planted, monkeypatch):
-    statements, sizes, run = stories.statements(planted.pairs(24)), [], runner.Unedited
+    statements, sizes, run = stories.statements(planted.pairs(48)), [], runner.Unedited
     tomlens.activations(planted.model, "warm", "head")
     monkeypatch.setattr(runner, "Unedited", lambda *a: sizes.append(len(a[1])) or run(*a))
     tomlens.activations(planted.model, statements[::2] + statements[1::2], "head")

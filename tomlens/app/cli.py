@@ -137,6 +137,41 @@ def steer(
     )
 
 
+@app.command()
+def lookbacks(
+    *,
+    model: ModelName,
+    out: Out,
+    experiment: Annotated[
+        list[str] | None, _option("Such as answer_pointer; repeat it. Default: all.")
+    ] = None,
+    n: Annotated[int, _option("Cases for each experiment, after the filter.")] = 20,
+    step: Annotated[int, _option("Sweep only every so many layers, and the last.")] = 1,
+    candidates: Annotated[
+        bool, _option("Score by the best state word, not by the top token.")
+    ] = False,
+    traces: Annotated[bool, _option("Also trace each entity by layer and token.")] = False,
+    knockout: Annotated[
+        bool, _option("Also knock out the visibility statement's attention.")
+    ] = False,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Test whether a model tracks beliefs by lookbacks, with interchange interventions."""
+    check_count("n", n)
+    check_count("step", step)
+    output = _open(out)
+
+    from tomlens.app.lookbacks_command import run
+    from tomlens.lookbacks import EXPERIMENTS
+
+    for name in experiment or ():
+        check_choice("experiment", name, EXPERIMENTS)
+    loaded = find_model(model, None, device, typer.echo, planted_for="lookbacks")
+    options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "candidates": candidates}
+    run(loaded, experiment or None, output, traces, knockout, n=n, seed=seed, **options)
+
+
 def _open(out: Path) -> "Output":
     try:
         out.mkdir(parents=True, exist_ok=True)

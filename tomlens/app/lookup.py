@@ -40,13 +40,19 @@ class Material(NamedTuple):
     transfers: dict[str, Task]
 
 
-def find_model(name: str, fallback: str | None, device: str, say: Callable[[str], None]) -> Any:
+def find_model(
+    name: str,
+    fallback: str | None,
+    device: str,
+    say: Callable[[str], None],
+    planted_for: str = "belief",
+) -> Any:
     from tomlens.app.memory import choose_model
     from tomlens.engine.loading import load_model
-    from tomlens.planted import belief_model
+    from tomlens.planted import belief_model, lookback_model
 
     if name == PLANTED:
-        return belief_model(device=device).model
+        return (belief_model if planted_for == "belief" else lookback_model)(device=device).model
     return load_model(choose_model(name, fallback, say), device=device)
 
 

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tomlens.engine.sites import PER_HEAD, hook_name
+from tomlens.engine.sites import PER_HEAD, SCORES, hook_name
 from tomlens.errors import TomlensError, is_whole_number
 
 # TransformerLens 4 has no HookedTransformer to name in a union.
@@ -94,7 +94,7 @@ class Adapter:
         self, site: str, activation: Tensor, batch: int
     ) -> Float[Tensor, "b pos *site"]:
         """A view of a hook's tensor. Some architectures flatten the batch or the heads."""
-        if site == "pattern":
+        if site in ("pattern", SCORES):
             return activation.transpose(1, 2)
         heads = self.heads(site)
         if heads is None:

@@ -1,4 +1,4 @@
-"""A GPT-2 from weights that were set by code, loaded as any other model is."""
+"""A GPT-2 or a Llama from weights that were set by code, loaded as any other model is."""
 
 from collections.abc import Iterable, Mapping
 from tempfile import TemporaryDirectory
@@ -6,7 +6,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    LlamaConfig,
+    PretrainedConfig,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils import logging
 
 from tomlens.engine.adapter import Model
@@ -35,12 +41,6 @@ def build_gpt2(
     device: str,
 ) -> Model:
     """`weights` are named as in Hugging Face's GPT-2. Its MLPs use ReLU."""
-    core = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token=START, eos_token=END, pad_token=END
-    )
     context, width = weights["transformer.wpe.weight"].shape
     config = GPT2Config(
         vocab_size=len(vocabulary),
@@ -51,13 +51,63 @@ def build_gpt2(
         n_inner=len(weights["transformer.h.0.mlp.c_fc.bias"]),
         activation_function="relu",
         tie_word_embeddings=False,
-        bos_token_id=vocabulary[START],
-        eos_token_id=vocabulary[END],
-        pad_token_id=vocabulary[END],
+        **_special_tokens(vocabulary),
+    )
+    return _build(name, config, weights, vocabulary, device)
+
+
+def build_llama(
+    name: str,
+    weights: Mapping[str, np.ndarray],
+    n_heads: int,
+    context: int,
+    theta: float,
+    vocabulary: dict[str, int],
+    device: str,
+) -> Model:
+    """`weights` are named as in Hugging Face's Llama. Its gates use ReLU."""
+    neurons, width = weights["model.layers.0.mlp.gate_proj.weight"].shape
+    config = LlamaConfig(
+        vocab_size=len(vocabulary),
+        max_position_embeddings=context,
+        hidden_size=width,
+        intermediate_size=neurons,
+        num_hidden_layers=sum(key.endswith("gate_proj.weight") for key in weights),
+        num_attention_heads=n_heads,
+        hidden_act="relu",
+        rope_parameters={"rope_type": "default", "rope_theta": theta},
+        tie_word_embeddings=False,
+        **_special_tokens(vocabulary),
+    )
+    return _build(name, config, weights, vocabulary, device)
+
+
+def _special_tokens(vocabulary: dict[str, int]) -> dict[str, int]:
+    return {
+        "bos_token_id": vocabulary[START],
+        "eos_token_id": vocabulary[END],
+        "pad_token_id": vocabulary[END],
+    }
+
+
+def _build(
+    name: str,
+    config: PretrainedConfig,
+    weights: Mapping[str, np.ndarray],
+    vocabulary: dict[str, int],
+    device: str,
+) -> Model:
+    core = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=START, eos_token=END, pad_token=END
     )
     with torch.device("meta"):
-        module = GPT2LMHeadModel(config)
-    tensors = {key: torch.from_numpy(values.astype(np.float32)) for key, values in weights.items()}
+        module = AutoModelForCausalLM.from_config(config)
+    tensors = {
+        key: torch.from_numpy(values.astype(np.float32, "C")) for key, values in weights.items()
+    }
     module.load_state_dict(tensors, assign=True)
 
     shows_bars = logging.is_progress_bar_enabled()

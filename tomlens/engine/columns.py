@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tomlens.engine.alignment import Alignment, Link, align, match_ends
 from tomlens.engine.edits import Positions, shared_length
-from tomlens.engine.tokens import Prompt, TokenPair
+from tomlens.engine.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError
 
 Spans = dict[str, tuple[Positions, Positions]]
@@ -89,6 +89,21 @@ def count_unpatched(pairs: Sequence[TokenPair], columns: Columns) -> int:
         any(len(c.links) < max(len(c.clean), len(c.corrupt)) for c in of_pair)
         for of_pair in columns.by_pair
     )
+
+
+def column_tokens(encoder: Encoder, pairs: Sequence[TokenPair], columns: Columns) -> list[str]:
+    """The tokens of the first pair that has every column: "clean / corrupt" where they differ."""
+    pair, of_pair = next(
+        (pair, of_pair)
+        for pair, of_pair in zip(pairs, columns.by_pair, strict=True)
+        if of_pair[0].clean
+    )
+    clean, corrupt = encoder.words(pair.clean), encoder.words(pair.corrupt)
+    words = ([clean[p] for p in c.clean] + [corrupt[p] for p in c.corrupt] for c in of_pair)
+    return [
+        both[0] if len(set(both)) == 1 else " / ".join(word.strip(" ") for word in both)
+        for both in words
+    ]
 
 
 def _shift_notes(pairs: Sequence[TokenPair]) -> list[str]:

@@ -76,6 +76,13 @@ class Copy:
     positions: Positions
 
 
+@dataclass(frozen=True)
+class Hide:
+    """For attention scores: these prompt positions cannot be attended to."""
+
+    keys: Positions
+
+
 @dataclass(frozen=True, eq=False)
 class Edit:
     """Overwrite a site at prompt positions, in one head or (with None) in all of it.
@@ -87,7 +94,7 @@ class Edit:
     layer: int
     head: int | None
     positions: Positions
-    new: Copy | Values | float
+    new: Copy | Hide | Values | float
 
     def __post_init__(self) -> None:
         if not isinstance(self.new, Copy):
@@ -161,8 +168,17 @@ class Runner(Protocol):
         site: str,
         layers: Sequence[int],
         receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+        positions: Sequence[Positions] | None = None,
     ) -> None:
-        """Hand each item's index and unedited values to `receive`, which keeps what it needs."""
+        """Hand each item's index and unedited values to `receive`: at its `positions`, or all."""
+
+    def record(
+        self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
+    ) -> list[dict[tuple[str, int], Values]]:
+        """Each pass's values of these (site, layer) at prompt positions.
+
+        After the last block's attention, an edited pass has values for its last token only.
+        """
 
     def generate(
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
@@ -175,6 +191,6 @@ def fit_keys(pattern: Float[Tensor, "*query key"], keys: int) -> Float[Tensor, "
     return functional.pad(pattern, (0, keys - pattern.shape[-1]))
 
 
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     shorter = min(len(a), len(b))
     return next((index for index in range(shorter) if a[index] != b[index]), shorter)

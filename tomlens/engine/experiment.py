@@ -90,9 +90,9 @@ class Experiment:
         self.binder.prepare(self._runner)
         return self._runner
 
-    def bar(self, label: str, total: int, unit: str) -> tqdm:
+    def bar(self, label: str, total: int, unit: str, shown: bool = True) -> tqdm:
         # disable=False would overrule the user's TQDM_DISABLE.
-        hidden: dict[str, Any] = {} if self._progress else {"disable": True}
+        hidden: dict[str, Any] = {} if self._progress and shown else {"disable": True}
         return tqdm(desc=label, total=total, unit=unit, delay=BAR_DELAY, leave=False, **hidden)
 
     def check_writable(self, pair: TokenPair, site: str, layers: Sequence[int]) -> None:

@@ -115,6 +115,18 @@ def answer_logprob(out: Readout) -> Float[Tensor, " batch"]:
     return out.answer_logprobs.sum(1)
 
 
+def top_token(out: Readout) -> Float[Tensor, " batch"]:
+    """Its number, which float32 holds exactly; NaN where the logits are not finite."""
+    best, token = out.logits.max(-1)
+    return token + 0 * best
+
+
+def top_option(out: Readout) -> Float[Tensor, " batch"]:
+    """The same among the answers' first tokens."""
+    best, option = out._first.max(-1)
+    return best.new_tensor([answer[0] for answer in out._answers])[option] + 0 * best
+
+
 METRICS: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (logit_diff, mean_logit_diff, first_token, probability, kl)

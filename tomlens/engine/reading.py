@@ -43,15 +43,18 @@ def read_values(
     unit = longest if site == "pattern" else adapter.cfg.d_head if heads else adapter.cfg.d_model
     values = np.full((len(prompts), len(layers), heads or 1, len(names), unit), np.nan, np.float32)
 
+    needed = [tuple(sorted(set().union(*of_prompt))) for of_prompt in tokens]
+
     def keep(index: int, read: Float[Tensor, "layer pos *site"]) -> None:
         read = fit_keys(read, longest) if site == "pattern" else read
         for column, positions in enumerate(tokens[index]):
-            mean = read[:, list(positions)].float().mean(1).reshape(len(layers), -1, unit)
+            rows = [needed[index].index(position) for position in positions]
+            mean = read[:, rows].float().mean(1).reshape(len(layers), -1, unit)
             values[index, :, :, column] = mean.cpu().numpy()
         bar.update()
 
     with experiment.bar(f"read {site}", len(prompts), " prompts") as bar:
-        experiment.runner.read([prompt.item for prompt in prompts], site, layers, keep)
+        experiment.runner.read([prompt.item for prompt in prompts], site, layers, keep, needed)
 
     last = "key" if site == "pattern" else "unit"
     array = xr.DataArray(

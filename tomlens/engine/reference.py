@@ -10,8 +10,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.adapter import Adapter
-from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Progress, Scores, Values, fit_keys
+from tomlens.engine.adapter import Adapter, Hook
+from tomlens.engine.edits import (
+    Copy,
+    Edit,
+    Hide,
+    Item,
+    Job,
+    Pass,
+    Positions,
+    Progress,
+    Scores,
+    Values,
+    fit_keys,
+)
 from tomlens.engine.metrics import Metric, Readout, measure
 from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
@@ -39,12 +51,33 @@ class ReferenceRunner:
         site: str,
         layers: Sequence[int],
         receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+        positions: Sequence[Positions] | None = None,
     ) -> None:
         with self.adapter.inference():
             for index, item in enumerate(items):
                 values = self._record(item, [(site, layer) for layer in layers])
                 stacked = [values[site, layer].to(self.adapter.device) for layer in layers]
-                receive(index, torch.stack(stacked))
+                receive(
+                    index,
+                    torch.stack(stacked)[:, list(positions[index]) if positions else slice(None)],
+                )
+
+    def record(
+        self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
+    ) -> list[dict[tuple[str, int], Values]]:
+        with self.adapter.inference():
+            sources = self.sources(passes)
+            found = [self._record(run.item, keys, self._writes(run, sources)) for run in passes]
+        return [{key: values[key][list(positions)] for key in keys} for values in found]
+
+    def sources(self, passes: Sequence[Pass]) -> dict[Item, dict[tuple[str, int], Values]]:
+        """The unedited values that these passes copy."""
+        wanted = defaultdict(set)
+        for run in passes:
+            for edit in run.edits:
+                if isinstance(edit.new, Copy):
+                    wanted[edit.new.item].add((edit.site, edit.layer))
+        return {item: self._record(item, keys) for item, keys in wanted.items()}
 
     def generate(
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
@@ -54,7 +87,7 @@ class ReferenceRunner:
             for index, item in enumerate(items):
                 going = True
                 while going:
-                    with self._changed(item):
+                    with self.changed(item):
                         logits = self._run(item.prompt + tuple(continuations.tokens[index]))
                     (going,) = continuations.extend([index], logits[:1, -1].float())
                 progress(1)
@@ -76,12 +109,7 @@ class ReferenceRunner:
             )
 
     def _score_job(self, job: Job, metrics: Sequence[Metric], progress: Progress) -> Scores:
-        wanted = defaultdict(set)
-        for run in job.passes:
-            for edit in run.edits:
-                if isinstance(edit.new, Copy):
-                    wanted[edit.new.item].add((edit.site, edit.layer))
-        sources = {item: self._record(item, keys) for item, keys in wanted.items()}
+        sources = self.sources(job.passes)
         clean_logits = cache(lambda: self._logits(Pass(job.clean), {})[0, 0])
 
         scores = []
@@ -91,17 +119,23 @@ class ReferenceRunner:
             progress(1)
         return np.concatenate(scores)
 
-    def _record(self, item: Item, keys: Iterable[tuple[str, int]]) -> dict[tuple[str, int], Values]:
+    def _record(
+        self,
+        item: Item,
+        keys: Iterable[tuple[str, int]],
+        writes: dict[tuple[str, int], Hook] | None = None,
+    ) -> dict[tuple[str, int], Values]:
         values = {}
 
         def keep(key: tuple[str, int], activation: Tensor) -> None:
             values[key] = self._by_position(key[0], activation)[0].clone()
 
-        with self._changed(item), self.adapter.hooked({key: partial(keep, key) for key in keys}):
+        keeps: dict[tuple[str, int], Hook] = {key: partial(keep, key) for key in keys}
+        with self.changed(item), self.adapter.hooked(writes or {}), self.adapter.hooked(keeps):
             self._run(item.prompt)
         return values
 
-    def _changed(self, item: Item) -> AbstractContextManager[None]:
+    def changed(self, item: Item) -> AbstractContextManager[None]:
         """Hooks for the item's own changes, which go one token at a time."""
 
         def change(key: tuple[str, int], activation: Tensor) -> Tensor:
@@ -124,9 +158,9 @@ class ReferenceRunner:
     def _run(self, tokens: tuple[int, ...]) -> Float[Tensor, "batch pos vocab"]:
         return self.adapter.run(self.adapter.indices([tokens] * self.copies))
 
-    def _logits(
+    def _writes(
         self, run: Pass, sources: dict[Item, dict[tuple[str, int], Values]]
-    ) -> Float[Tensor, "1 place vocab"]:
+    ) -> dict[tuple[str, int], Hook]:
         edits = defaultdict(list)
         for edit in run.edits:
             edits[edit.site, edit.layer].append(edit)
@@ -136,6 +170,10 @@ class ReferenceRunner:
             view = self._by_position(key[0], edited)
             for edit in edits[key]:
                 new = edit.new
+                if isinstance(new, Hide):
+                    for position in edit.positions:
+                        view[:, position, :, list(new.keys)] = -torch.inf
+                    continue
                 if isinstance(new, Copy):
                     new = sources[new.item][key][list(new.positions)]
                 head = slice(None) if edit.head is None else edit.head
@@ -145,11 +183,16 @@ class ReferenceRunner:
                 view[:, list(edit.positions), head] = new
             return edited
 
+        return {key: partial(write, key) for key in edits}
+
+    def _logits(
+        self, run: Pass, sources: dict[Item, dict[tuple[str, int], Values]]
+    ) -> Float[Tensor, "1 place vocab"]:
         # An answer's last token is only predicted, so one-token answers need just the prompt.
         item = run.item
         scored: list[Tensor] = []
         for branch in [answer[:-1] for answer in item.answers if answer[:-1]] or [()]:
-            with self._changed(item), self.adapter.hooked({k: partial(write, k) for k in edits}):
+            with self.changed(item), self.adapter.hooked(self._writes(run, sources)):
                 logits = self._run(item.prompt + branch)
             scored.append(logits[:1, len(item.prompt) if scored else item.last :])
         return torch.cat(scored, dim=1).float()

@@ -12,10 +12,12 @@ HOOKS = {
     "pattern": "attn.hook_pattern",
 }
 PER_HEAD = ("head", "q", "k", "v", "pattern")
+# Attention before the softmax. Only a knockout edits it.
+SCORES = "scores"
 
 
 def hook_name(site: str, layer: int) -> str:
-    return f"blocks.{layer}.{HOOKS[site]}"
+    return f"blocks.{layer}.{'attn.hook_attn_scores' if site == SCORES else HOOKS[site]}"
 
 
 def layer_axis(site: str, layers: list[int]) -> tuple[str, list[int], dict[str, str]]:

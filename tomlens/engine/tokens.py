@@ -134,6 +134,20 @@ class Encoder:
         both = zip(decoded, prompt.pieces, strict=True)
         return [piece if piece and "\ufffd" in word else word for word, piece in both]
 
+    def first_tokens(self, prompt: str, answers: Sequence[str]) -> list[int]:
+        """The token that each answer begins with, where it follows this prompt."""
+        end = render(self.format, self.tokenizer, prompt)[0][-40:]
+        firsts = []
+        for answer in answers:
+            tokens, offsets = self._encode(_join(end, answer.strip()))
+            firsts.append(
+                next(t for t, (_, to) in zip(tokens, offsets, strict=True) if to > len(end))
+            )
+        return firsts
+
+    def is_one_token(self, word: str) -> bool:
+        return len(self._encode(f"the {word}")[0]) == len(self._encode("the")[0]) + 1
+
     def continuation(self, prompt: Tokens, new: Sequence[int]) -> str:
         """Decoded after the prompt's end, since SentencePiece drops a text's leading space."""
         before, whole = (

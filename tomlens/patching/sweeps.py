@@ -8,7 +8,12 @@ import numpy as np
 import xarray as xr
 
 from tomlens.engine.adapter import Model
-from tomlens.engine.columns import Columns, check_strict, choose_columns, count_unpatched
+from tomlens.engine.columns import (
+    check_strict,
+    choose_columns,
+    column_tokens,
+    count_unpatched,
+)
 from tomlens.engine.edits import Edit, Pass
 from tomlens.engine.experiment import (
     CLEAN,
@@ -22,7 +27,7 @@ from tomlens.engine.experiment import (
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import HOOKS, PER_HEAD, layer_axis
-from tomlens.engine.tokens import Encoder, TokenPair
+from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice
 from tomlens.patching.rules import Rule, Side, swap
 from tomlens.results.edits import GivenEdits
@@ -102,7 +107,7 @@ def patch(
     data = _run(rule, kept, pairs, layers, side)
     data = data.assign_coords(pair=kept, group=("pair", [groups[index] for index in kept]))
     if columns.at == "each":
-        data.coords["token"] = "position", _tokens(experiment.encoder, encoded, columns)
+        data.coords["token"] = "position", column_tokens(experiment.encoder, encoded, columns)
 
     arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
     record = experiment.record(pairs, **arguments, align=align, only=only, ablation=ablation)
@@ -165,18 +170,3 @@ def _run(
     if has_ceiling:
         data["ceiling"] = ("pair", "layer"), edited[:, n_cells:].copy()
     return data
-
-
-def _tokens(encoder: Encoder, pairs: Sequence[TokenPair], columns: Columns) -> list[str]:
-    """The tokens of the first pair that has every column: "clean / corrupt" where they differ."""
-    pair, of_pair = next(
-        (pair, of_pair)
-        for pair, of_pair in zip(pairs, columns.by_pair, strict=True)
-        if of_pair[0].clean
-    )
-    clean, corrupt = encoder.words(pair.clean), encoder.words(pair.corrupt)
-    words = ([clean[p] for p in c.clean] + [corrupt[p] for p in c.corrupt] for c in of_pair)
-    return [
-        both[0] if len(set(both)) == 1 else " / ".join(word.strip(" ") for word in both)
-        for both in words
-    ]

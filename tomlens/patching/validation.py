@@ -2,32 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.adapter import Model
 from tomlens.engine.columns import check_strict, choose_columns, count_unpatched
 from tomlens.engine.edits import Edit, Pass
 from tomlens.engine.experiment import EDITED, MARGIN, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
-from tomlens.engine.sites import PER_HEAD
-from tomlens.errors import TomlensError, check_choice, check_count, counted, is_whole_number
+from tomlens.errors import TomlensError, check_choice, check_count, counted
+from tomlens.patching.heads import leaks, random_sets, resolve_head
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
 from tomlens.results.edits import GivenEdits
 from tomlens.results.validation import Validation
 from tomlens.stories.items import group_labels
-from tomlens.stories.pair import Pair, check_pairs, scenarios
-
-
-class _Head(NamedTuple):
-    site: str
-    layer: int
-    head: int
-    at: str
-    position: int | str | None
+from tomlens.stories.pair import Pair, check_pairs
 
 
 def validate(
@@ -69,10 +58,10 @@ def validate(
     )
     if not isinstance(heads, Iterable) or not (given := list(heads)):
         raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
-    chosen = list(dict.fromkeys(_resolve(cell, at, experiment.adapter) for cell in given))
+    chosen = list(dict.fromkeys(resolve_head(cell, at, experiment.adapter) for cell in given))
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
 
-    rules, notes = {}, _leaks(given, pairs)
+    rules, notes = {}, leaks(given, pairs)
     linked = all(cell._linked for cell in given if isinstance(cell, Cell))
     for site, place in dict.fromkeys((head.site, head.at) for head in chosen):
         columns = choose_columns(encoded, place, linked=linked)
@@ -86,7 +75,7 @@ def validate(
         if isinstance(cell, Cell) and at is None:
             _check_column(cell, rules[cell.site, cell.at].columns.names)
 
-    sets = [chosen, *_random_sets(chosen, experiment.adapter, n_random, experiment.seed)]
+    sets = [chosen, *random_sets(chosen, experiment.adapter, n_random, experiment.seed)]
     if len(sets) <= n_random:
         notes.append(f"These layers allow only {counted(len(sets) - 1, 'different random set')}.")
 
@@ -119,23 +108,6 @@ def validate(
     return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})._warned()
 
 
-def _resolve(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter) -> _Head:
-    if at in ("each", "spans"):
-        raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
-    if isinstance(cell, Cell):
-        if cell.head is None or cell.site not in PER_HEAD:
-            raise TomlensError(f"{cell!r} is not a head. Take the cells of a per-head sweep.")
-        head = _Head(cell.site, cell.layer, cell.head, at or cell.at, None if at else cell.position)
-    elif isinstance(cell, Iterable) and len(tuple(cell)) == 2 and all(map(is_whole_number, cell)):
-        head = _Head("head", int(cell[0]), int(cell[1]), at or "last", None)
-    else:
-        raise TomlensError(
-            f"{cell!r} is not a head. Give sweep.top(k), or a list of (layer, head)."
-        )
-    adapter.check_place(head.site, head.layer, head.head)
-    return head
-
-
 def _check_column(cell: Cell, names: Sequence[int | str]) -> None:
     is_moved = cell.at == "each" and cell._columns != len(names)
     if is_moved or (cell.position is not None and cell.position not in names):
@@ -143,16 +115,6 @@ def _check_column(cell: Cell, names: Sequence[int | str]) -> None:
             f"These pairs do not have the column of {cell!r}. Use pairs of the same layout, or "
             "name a place with at=."
         )
-
-
-def _leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
-    used = frozenset().union(*{cell._chosen_on for cell in cells if isinstance(cell, Cell)})
-    if leaked := sum(not used.isdisjoint(scenarios(pair)) for pair in pairs):
-        return [
-            f"{leaked} of these {len(pairs)} pairs share a scenario with those that the heads "
-            "were chosen on, so this is no held-out test. Use tomlens.split."
-        ]
-    return []
 
 
 def _without_overlap(edits: list[Edit]) -> tuple[Edit, ...]:
@@ -164,35 +126,3 @@ def _without_overlap(edits: list[Edit]) -> tuple[Edit, ...]:
         trimmed.append(edit.within(set(edit.positions) - done))
         done.update(edit.positions)
     return tuple(trimmed)
-
-
-def _random_sets(chosen: list[_Head], adapter: Adapter, n: int, seed: int) -> list[list[_Head]]:
-    """Up to n, all different: a set counted twice would make the p-value too small."""
-    rng, sets = np.random.default_rng(seed), {}
-    for _ in range(100 * n):
-        members = _random_like(chosen, adapter, rng)
-        if set(members) != set(chosen):
-            sets[frozenset(members)] = members
-        if len(sets) == n:
-            break
-    if not sets:
-        raise TomlensError(
-            "These are all the heads of their layers, so there are no random sets to compare "
-            "with. Choose fewer."
-        )
-    return list(sets.values())
-
-
-def _random_like(chosen: list[_Head], adapter: Adapter, rng: np.random.Generator) -> list[_Head]:
-    """The same layers and positions, with other heads wherever a layer has enough of them."""
-    taken = defaultdict(set)
-    for head in chosen:
-        taken[head.site, head.layer].add(head.head)
-    instead = {}
-    for (site, layer), numbers in taken.items():
-        every = range(adapter.heads(site) or 0)
-        others = [number for number in every if number not in numbers]
-        pool = others if len(others) >= len(numbers) else list(every)
-        drawn = rng.choice(pool, len(numbers), replace=False).tolist()
-        instead[site, layer] = dict(zip(sorted(numbers), drawn, strict=True))
-    return [head._replace(head=instead[head.site, head.layer][head.head]) for head in chosen]

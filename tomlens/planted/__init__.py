@@ -1,5 +1,6 @@
 """Small real transformers whose mechanism is known, because code set their weights."""
 
 from tomlens.planted.belief import belief_model
+from tomlens.planted.lookback import lookback_model
 
-__all__ = ["belief_model"]
+__all__ = ["belief_model", "lookback_model"]

@@ -17,16 +17,16 @@ ONE = "one"
 HEADS, HEAD_SIZE, NEURONS, CONTEXT = 8, 16, 64, 1024
 WIDTH = HEADS * HEAD_SIZE
 # Two features hold ± this, which dwarfs all others and so makes each layer norm all but linear.
-_BALLAST = 1000.0
+BALLAST = 1000.0
 # The lead in score at which attention goes to one token alone, to float32's precision.
-_DECISIVE = 32.0
+DECISIVE = 32.0
 # No two positions of the context agree in all of these.
 _PERIODS = (4, 5, 7, 9)
 
 
 def back(distance: int) -> Rule:
     """Attend to the token so many before this one."""
-    strength, rule = _DECISIVE / (1 - np.cos(2 * np.pi / max(_PERIODS))), []
+    strength, rule = DECISIVE / (1 - np.cos(2 * np.pi / max(_PERIODS))), []
     for period in _PERIODS:
         cos, sin = f"cos {period}", f"sin {period}"
         c, s = (strength * wave(2 * np.pi * distance / period) for wave in (np.cos, np.sin))
@@ -36,7 +36,7 @@ def back(distance: int) -> Rule:
 
 def latest(flag: str, sign: float = 1.0) -> Rule:
     """Attend to the last token with a flag, or else to the text's first token."""
-    return [({ONE: _DECISIVE * CONTEXT}, {flag: 3.0, "first token": 1.5, "time": sign})]
+    return [({ONE: DECISIVE * CONTEXT}, {flag: 3.0, "first token": 1.5, "time": sign})]
 
 
 def earliest(flag: str) -> Rule:
@@ -118,9 +118,9 @@ def _clock(position: int) -> Mix:
     for period in _PERIODS:
         angle = 2 * np.pi * position / period
         clock |= {f"cos {period}": np.cos(angle), f"sin {period}": np.sin(angle)}
-    return clock | {"ballast": _BALLAST, "counterweight": -_BALLAST}
+    return clock | {"ballast": BALLAST, "counterweight": -BALLAST}
 
 
 def _norm(name: str) -> dict[str, np.ndarray]:
-    gain = np.full(WIDTH, _BALLAST * (2 / WIDTH) ** 0.5)
+    gain = np.full(WIDTH, BALLAST * (2 / WIDTH) ** 0.5)
     return {f"{name}.weight": gain, f"{name}.bias": np.zeros(WIDTH)}

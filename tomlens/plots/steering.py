@@ -8,7 +8,7 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import COLOURS, Title, finish, plain, with_interval
+from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
 
 _GREY = "#888888"
 _ROW_HEIGHT, _DOSE_HEIGHT, _GAP = 22, 260, 105
@@ -81,7 +81,7 @@ def _dose(figure: Figure, line: pd.DataFrame, tuned: float | None, column: int) 
     values = Scatter(
         x=alphas, y=line["score"].tolist(), mode="lines+markers", line_color=COLOURS[0]
     )
-    add(values.update(error_y=_errors(line["score"], line["low"], line["high"])), lead)
+    add(values.update(error_y=error_bars(line["score"], line["low"], line["high"])), lead)
     if tuned is not None:
         ring = {"symbol": "circle-open", "size": 15, "color": "black"}
         score = line[line["alpha"] == tuned]["score"].tolist()[-1:]
@@ -96,7 +96,7 @@ def _forest(figure: Figure, rows: pd.DataFrame, unit: str, row: int) -> None:
     for members, colour in ((~is_random, COLOURS[0]), (is_random, _GREY)):
         value, low, high = (rows[f"change{end}"][members] for end in ("", "_low", "_high"))
         points = Scatter(x=value.tolist(), y=np.flatnonzero(members).tolist(), marker_color=colour)
-        points.update(mode="markers", error_x=_errors(value, low, high), showlegend=False)
+        points.update(mode="markers", error_x=error_bars(value, low, high), showlegend=False)
         hover = list(map(with_interval, value, low, high))
         figure.add_trace(points.update(hovertext=hover, hoverinfo="text"), **place)
     reach = 1.1 * np.nanmax([0.05, *rows[["change", "change_low", "change_high"]].abs().max()])
@@ -108,8 +108,3 @@ def _forest(figure: Figure, rows: pd.DataFrame, unit: str, row: int) -> None:
     figure.update_xaxes(**axis, **place)
     ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "automargin": True}
     figure.update_yaxes(range=[len(labels) - 0.4, -0.6], zeroline=False, **ticks, **place)
-
-
-def _errors(value: pd.Series, low: pd.Series, high: pd.Series) -> dict[str, Any]:
-    sizes = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
-    return sizes | {"thickness": 1.2, "width": 3}

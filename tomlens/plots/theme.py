@@ -3,6 +3,7 @@
 import html
 import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from plotly.graph_objects import Figure
@@ -32,6 +33,11 @@ def token_label(token: str) -> str:
 
 def with_interval(value: float, low: float, high: float) -> str:
     return f"{value:.3f}" if np.isnan(low) else f"{value:.3f} [{low:.3f}, {high:.3f}]"
+
+
+def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
+    sizes = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
+    return sizes | {"thickness": 1.2, "width": 3}
 
 
 def finish(figure: Figure, title: Title, width: int, height: int, gap: int = 10) -> Figure:

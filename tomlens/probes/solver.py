@@ -11,7 +11,7 @@ Features = Float[Tensor, "probe item unit"]
 Labels = Int[Tensor, " item"]
 MAX_STEPS = 1000
 # What the next step may still gain, as a share of the objective.
-TOLERANCE = 1e-7
+TOLERANCE = 1e-6
 # Numbers in the features of the probes that are solved together: they stay in the CPU's cache.
 _BLOCK = 2**21
 
@@ -81,7 +81,7 @@ def _minimise(
     active = torch.arange(n_probes, device=design.device)
     weights, logits = solution.clone(), design.new_zeros(n_probes, len(basis), items)
 
-    cycle = 3 if rows == 1 else 8
+    cycle = 3 if rows == 1 else 6
     for _ in range(MAX_STEPS // cycle):
         factor = _curvature(design, logits.softmax(1), decay)
         direction = last_gradient = torch.zeros_like(weights)

@@ -5,11 +5,16 @@ from typing import Any
 from tomlens.errors import TomlensError
 from tomlens.results import storage
 from tomlens.results.answers import Answers
+from tomlens.results.circuit import Circuit
 from tomlens.results.evaluation import Evaluation
+from tomlens.results.interchange import Interchange
+from tomlens.results.overview import Overview
 from tomlens.results.probes import Probes
+from tomlens.results.readings import Attribution, Readings
 from tomlens.results.result import Result
 from tomlens.results.steering import Steering
 from tomlens.results.steering_study import SteeringStudy
+from tomlens.results.subspace import Subspace
 from tomlens.results.sweep import Difference, Sweep
 from tomlens.results.validation import Validation
 
@@ -21,6 +26,12 @@ _CLASSES: tuple[type[Result], ...] = (
     Probes,
     Answers,
     SteeringStudy,
+    Readings,
+    Attribution,
+    Circuit,
+    Interchange,
+    Subspace,
+    Overview,
 )
 _KINDS = {cls._kind: cls for cls in _CLASSES}
 

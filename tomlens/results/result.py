@@ -35,7 +35,7 @@ class Result(ABC):
         data: xr.Dataset,
         items: Sequence[Any],
         record: dict[str, Any],
-        parts: Mapping[str, Self] | None = None,
+        parts: Mapping[str, "Result"] | None = None,
     ) -> None:
         if (scored := data.sizes[self._axis]) != len(items):
             raise TomlensError(f"There are {len(items)} {self._axis}s, but scores for {scored}.")

@@ -65,7 +65,7 @@ class Sweep(Grid):
         noises = [sweep.record["rounding_noise"] for sweep in (self, control)]
         record["rounding_noise"] = max((n for n in noises if n is not None), default=None)
         data = left._data[["clean", "corrupt", "clean_margin", "corrupt_margin"]]
-        return Difference(data, left.pairs, record, {"sweep": left, "control": right})  # type: ignore[dict-item]
+        return Difference(data, left.pairs, record, {"sweep": left, "control": right})
 
     def _scored_like(self, other: Grid) -> Self:
         """A control whose answer stays may have the other's foil as its answer.
@@ -116,10 +116,16 @@ class Sweep(Grid):
         place = _PLACES.get(arguments["at"], f"at span {arguments['at']!r}")
         ablation = arguments["ablation"]
         action = f"{ablation} ablation" if ablation else f"{arguments['direction'][:-1]}ing"
+        if "receivers" in arguments:
+            action += ", MLPs held" if arguments["hold_mlps"] else ""
         return f"{self._short_name()} {place}, {action}"
 
     def _short_name(self) -> str:
-        site = self.record["arguments"]["site"]
+        arguments = self.record["arguments"]
+        site = arguments["site"]
+        if "receivers" in arguments:
+            heads = ", ".join(f"{layer}.{head}" for layer, head in arguments["receivers"])
+            site += f" → {arguments['into']} of {heads}" if heads else " → logits"
         return f"{site} ({self._control_name})" if self._control_name else site
 
     def _doubts(self) -> list[str]:

@@ -113,7 +113,7 @@ def evaluate_steering(
     record["tuned"] = {s.variant: {"k": s.k, "alpha": s.alpha} for s in tuned}
     record["probes"] = {name: probes.record[name] for name in ("stimuli_hash", "arguments")}
     record["questions"] = {"main": {name: len(found) for name, found in by_split.items()}} | counts
-    return SteeringStudy(data, test.questions, record, parts)._warned()  # type: ignore[arg-type]
+    return SteeringStudy(data, test.questions, record, parts)._warned()
 
 
 class _Steerer(NamedTuple):

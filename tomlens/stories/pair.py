@@ -68,7 +68,7 @@ def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
         if name in RESERVED_NAMES:
             raise TomlensError(f"a span is named {name!r}, which is a value of `at`. Rename it.")
         clean = corrupt = parts
-        if isinstance(parts, tuple | list) and len(parts) == 2 and not _is_range(parts):
+        if isinstance(parts, tuple | list) and len(parts) == 2 and not is_range(parts):
             clean, corrupt = parts  # type: ignore[assignment]
         ranges[name] = (
             locate_part(name, clean, pair.clean, "clean"),
@@ -77,12 +77,12 @@ def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
     return ranges
 
 
-def _is_range(part: Any) -> bool:
+def is_range(part: Any) -> bool:
     return isinstance(part, tuple | list) and len(part) == 2 and all(map(is_whole_number, part))
 
 
 def locate_part(name: str, part: Any, text: str, side: str) -> Range:
-    if _is_range(part):
+    if is_range(part):
         start, end = int(part[0]), int(part[1])
         if not 0 <= start < end <= len(text):
             raise TomlensError(

@@ -1,14 +1,16 @@
 """Attention in which many cells read one copy of the keys and values that they share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from tomlens.engine.edits import fit_keys
 from tomlens.engine.fast.parts import Block, Rotation, soft_capped
+from tomlens.engine.sites import SCORES
 
 Heads = Float[Tensor, "row head d_head"]
 Weights = Float[Tensor, "kv_head cell query key"]
@@ -51,22 +53,25 @@ def attend(
     qkv: tuple[Heads, Heads, Heads],
     unedited: tuple[Heads, Heads],
     active: Sequence[tuple[Group, int]],
-    tap_pattern: Callable[[Tensor], Tensor] | None,
+    taps: Mapping[str, Callable[[Tensor], Tensor]],
 ) -> Heads:
     """The z of every row. `active` gives each group with the number of its cells that run."""
     q, k, v = qkv
     members = [(group, group.rows[:cells]) for group, cells in active]
-    weights = [_weights(block, q, k, unedited[0], group, rows) for group, rows in members]
 
-    if tap_pattern is not None:
-        pattern = q.new_zeros(*q.shape[:2], max(w.shape[-1] for w in weights))
-        for (_, rows), w in zip(members, weights, strict=True):
-            pattern[rows] = fit_keys(_by_row(w, rows), pattern.shape[-1])
-        pattern = tap_pattern(pattern)
-        weights = [
-            _by_kv_head(pattern[..., : w.shape[-1]], rows, len(w))
-            for (_, rows), w in zip(members, weights, strict=True)
-        ]
+    def tapped(site: str, parts: Iterable[Weights]) -> Iterable[Weights]:
+        if site not in taps:
+            return parts
+        listed = list(zip((rows for _, rows in members), parts, strict=True))
+        by_row = q.new_zeros(*q.shape[:2], max(w.shape[-1] for _, w in listed))
+        for rows, w in listed:
+            by_row[rows] = fit_keys(_by_row(w, rows), by_row.shape[-1])
+        by_row = taps[site](by_row)
+        return [_by_kv_head(by_row[..., : w.shape[-1]], rows, len(w)) for rows, w in listed]
+
+    scores = tapped(SCORES, (_scores(block, q, k, unedited[0], *member) for member in members))
+    precise = torch.promote_types(q.dtype, torch.float32)
+    weights = tapped("pattern", (s.softmax(-1, dtype=precise).to(q.dtype) for s in scores))
 
     z = torch.empty_like(q)
     for (group, rows), w in zip(members, weights, strict=True):
@@ -79,7 +84,7 @@ def attend(
     return z
 
 
-def _weights(
+def _scores(
     block: Block, q: Heads, k: Heads, unedited_k: Heads, group: Group, rows: Tensor
 ) -> Weights:
     kv_heads, (cells, n_own) = k.shape[1], rows.shape
@@ -91,18 +96,28 @@ def _weights(
     scores = soft_capped(scores, block.soft_cap)
     by_token = scores.view(kv_heads, cells, n_own, -1, scores.shape[-1])
     by_token.masked_fill_(group.hidden(block.window)[:, None], -torch.inf)
-    return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    return scores
 
 
 def _by_kv_head(
     x: Float[Tensor, "row head d"], rows: Int[Tensor, "cell own"], kv_heads: int
 ) -> Float[Tensor, "kv_head cell query d"]:
     """Gather a group's rows. Heads that share keys become further queries of one product."""
-    picked = x.unflatten(1, (kv_heads, -1)).transpose(0, 1).index_select(1, rows.flatten())
-    return picked.view(kv_heads, len(rows), -1, x.shape[-1])
+    # Rows first: a selection from a transposed view copies every row of the batch.
+    picked = x.index_select(0, rows.flatten()).unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    return picked.reshape(kv_heads, len(rows), -1, x.shape[-1])
 
 
 def _by_row(
     x: Float[Tensor, "kv_head cell query d"], rows: Int[Tensor, "cell own"]
 ) -> Float[Tensor, "cell own head d"]:
     return x.unflatten(2, (rows.shape[1], -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)
+
+
+def attend_masked(
+    block: Block, q: Heads, k: Heads, v: Heads, visible: Bool[Tensor, "row key"]
+) -> Heads:
+    """All rows against all keys in one call, which is quickest for a few hundred."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    z = scaled_dot_product_attention(q, k, v, visible, scale=block.scale, enable_gqa=True)
+    return z[0].transpose(0, 1).contiguous()

@@ -4,13 +4,14 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.edits import Copy, Item, Values, fit_keys
+from tomlens.engine.edits import Copy, Hide, Item, Positions, Values, fit_keys
 from tomlens.engine.fast.attention import Group
 from tomlens.engine.fast.block import KEYS, from_heads, up_to_heads
 from tomlens.engine.fast.cells import (
@@ -25,6 +26,8 @@ from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.unedited import Unedited
 from tomlens.engine.schedule import Schedule
 
+Key = tuple[str, int]  # site, layer
+
 
 @dataclass
 class _Writes:
@@ -32,7 +35,7 @@ class _Writes:
 
     whole: list[tuple[int, int]] = field(default_factory=list)  # row, source node
     per_head: list[tuple[int, int, int]] = field(default_factory=list)  # row, source node, head
-    given: list[tuple[list[int], int | None, Values | float]] = field(default_factory=list)
+    given: list[tuple[list[int], int | None, Hide | Values | float]] = field(default_factory=list)
 
 
 class Batch:
@@ -54,27 +57,54 @@ class Batch:
         ends = zip(self.offsets[1:], n_scored, strict=True)
         self.scored = self.indices([row for end, n in ends for row in range(end - n, end)])
         self.writes = self._gather_writes()
+        self._recorded: dict[Key, Tensor | None] = {}
         changes = [unedited.tree.changes[node] for nodes in own for node in nodes]
         self.changes = Schedule(changes)
         self.scored_changes = Schedule(changes[row] for row in self.scored.tolist())
 
     def run(self) -> dict[Cell, Float[Tensor, "place d_model"]]:
         """The final normed residual of each cell at its scored places."""
+        resid = self._forward(len(self.parts.blocks) - 1)
+        assert resid is not None, "every cell has joined by the end of the last block"
+        normed = self.parts.final_norm(resid).tensor_split(self.scored_offsets[1:-1])
+        return dict(zip(self.cells, normed, strict=True))
+
+    def record(self, keys: Sequence[Key], positions: Positions) -> dict[Cell, dict[Key, Values]]:
+        """Each cell's values at these positions: the unedited ones, where it computes none."""
+        self._recorded = dict.fromkeys(keys)
+        self._forward(max(layer for _, layer in keys))
+        found: dict[Cell, dict[Key, Values]] = {}
+        for index, cell in enumerate(self.cells):
+            slots = self.unedited.tree.slots[cell.item]
+            found[cell] = {}
+            for key, rows in self._recorded.items():
+                values = found[cell][key] = self.unedited.values[key][[slots[p] for p in positions]]
+                start, offset = cell.start, self.offsets[index]
+                if self._only_scored(*key):
+                    start, offset = cell.item.last, self.scored_offsets[index]
+                if rows is not None and offset < len(rows):
+                    computed = [n for n, position in enumerate(positions) if position >= start]
+                    values[computed] = rows[[offset + positions[n] - start for n in computed]]
+        return found
+
+    def _forward(self, last_layer: int) -> Tensor | None:
         parts, values = self.parts, self.unedited.values
         positions = self.indices(self.unedited.tree.positions)
         rotation = parts.rotation(positions[self.nodes])
         groups = self._groups(positions)
 
+        def shared(layer: int, *_: Tensor) -> tuple[Tensor, Tensor]:
+            return values[KEYS, layer], values["v", layer]
+
         resid = z = None
-        for layer in range(self.entries[0][0], len(parts.blocks)):
+        for layer in range(self.entries[0][0], last_layer + 1):
             resid = self._join(resid, "resid", layer, BLOCK_START)
             if resid is not None:
                 running = bisect_right(self.entries, (layer, BLOCK_START))
                 counts = [(group, bisect_left(members, running)) for group, members in groups]
                 active = [(group, count) for group, count in counts if count]
-                shared = values[KEYS, layer], values["v", layer]
                 resid = self("resid", layer, resid)
-                z = up_to_heads(parts, layer, resid, rotation, active, shared, self)
+                z = up_to_heads(parts, layer, resid, rotation, active, partial(shared, layer), self)
                 if layer == len(parts.blocks) - 1:
                     scored = self.scored[: self.scored_offsets[running]]
                     resid, z = resid[scored], z[scored]
@@ -85,10 +115,7 @@ class Batch:
             resid = self._join(resid, "resid_post", layer, BLOCK_END)
             if resid is not None:
                 resid = self("resid_post", layer, resid)
-
-        assert resid is not None, "every cell has joined by the end of the last block"
-        normed = parts.final_norm(resid).tensor_split(self.scored_offsets[1:-1])
-        return dict(zip(self.cells, normed, strict=True))
+        return resid
 
     def wants(self, site: str, layer: int) -> bool:
         return (site, layer) in self.writes or self.changes.wants(site, layer)
@@ -96,9 +123,14 @@ class Batch:
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
         if self.changes.wants(site, layer):
             self._change(site, layer, values)
-        writes = self.writes.get((site, layer))
-        if writes is None:
-            return values
+        if (site, layer) in self.writes:
+            self._write(site, layer, values)
+        if (site, layer) in self._recorded:
+            self._recorded[site, layer] = values.clone()
+        return values
+
+    def _write(self, site: str, layer: int, values: Tensor) -> None:
+        writes = self.writes[site, layer]
 
         def fitted(new: Tensor) -> Tensor:
             return (fit_keys(new, values.shape[-1]) if site == "pattern" else new).to(values)
@@ -110,16 +142,21 @@ class Batch:
             rows, nodes, heads = self.indices(writes.per_head).T
             values[rows, heads] = fitted(self.unedited.values[site, layer][nodes, heads])
         for given_rows, head, new in writes.given:
+            if isinstance(new, Hide):
+                values[self.indices(given_rows)[:, None], :, self.indices(new.keys)] = -torch.inf
+                continue
             part = slice(None) if head is None else head
             values[given_rows, part] = fitted(new[:, part]) if isinstance(new, Tensor) else new
-        return values
+
+    def _only_scored(self, site: str, layer: int) -> bool:
+        return (layer, STAGES[site]) > (len(self.parts.blocks) - 1, BLOCK_START)
 
     def _change(self, site: str, layer: int, values: Tensor) -> None:
         """The items' own changes. Cells that have just joined with this site already have them."""
         point = layer, STAGES[site]
         is_joined = site in ("resid", "head", "resid_post")
         cells = (bisect_left if is_joined else bisect_right)(self.entries, point)
-        if point > (len(self.parts.blocks) - 1, BLOCK_START):
+        if self._only_scored(site, layer):
             self.scored_changes(site, layer, values, self.scored_offsets[cells])
         else:
             self.changes(site, layer, values, self.offsets[cells])

@@ -1,6 +1,7 @@
 """One block over rows of tokens, in two halves, with a tap at each site."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 from jaxtyping import Float
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tomlens.engine.fast.attention import Group, Heads, attend, rotate
 from tomlens.engine.fast.parts import Parts, Rotation
+from tomlens.engine.sites import SCORES
 
 Resid = Float[Tensor, "row d_model"]
 # Keys as attention uses them: normed and rotated, unlike site "k".
@@ -28,13 +30,13 @@ def up_to_heads(
     resid: Resid,
     rotation: Rotation | None,
     active: Sequence[tuple[Group, int]],
-    unedited: tuple[Heads, Heads] | None,
+    unedited: Callable[[Heads, Heads], tuple[Heads, Heads]],
     tap: Tap,
 ) -> Heads:
-    """With no `unedited` keys and values, prefixes are rows of this same batch."""
+    """`unedited` gives the keys and values that prefixes index, from those of these rows."""
     q, k, v = project(parts, layer, resid, rotation, tap)
-    tap_pattern = (lambda p: tap("pattern", layer, p)) if tap.wants("pattern", layer) else None
-    return attend(parts.blocks[layer], (q, k, v), unedited or (k, v), active, tap_pattern)
+    taps = {s: partial(tap, s, layer) for s in (SCORES, "pattern") if tap.wants(s, layer)}
+    return attend(parts.blocks[layer], (q, k, v), unedited(k, v), active, taps)
 
 
 def project(

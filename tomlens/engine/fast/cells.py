@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tomlens.engine.edits import Copy, Edit, Item, Pass
 from tomlens.engine.fast.block import KEYS
 from tomlens.engine.fast.tree import TokenTree
+from tomlens.engine.sites import SCORES
 
 # The points in a block at which a cell can join the batch.
 BLOCK_START, AFTER_HEADS, BLOCK_END = range(3)
@@ -15,6 +16,7 @@ STAGES = {
     "k": BLOCK_START,
     "v": BLOCK_START,
     "pattern": BLOCK_START,
+    SCORES: BLOCK_START,
     "head": AFTER_HEADS,
     "attn": AFTER_HEADS,
     "mlp": AFTER_HEADS,
@@ -60,10 +62,12 @@ def plan(run: Pass, tree: TokenTree, n_layers: int) -> Cell:
     return Cell(item, [edit for edit in kept if edit.positions], start, entry)
 
 
-def attention_needs(cells: list[Cell], n_layers: int) -> set[tuple[str, int]]:
+def needs(cells: list[Cell], n_layers: int) -> set[tuple[str, int]]:
+    """The unedited values that these cells read."""
     first, stage = min(cell.entry for cell in cells)
     layers = range(first + (stage != BLOCK_START), n_layers)
-    return {(site, layer) for site in (KEYS, "v") for layer in layers}
+    attended = {(site, layer) for site in (KEYS, "v") for layer in layers}
+    return attended.union(*(cell.needs() for cell in cells))
 
 
 def past_last_attention(edit: Edit, n_layers: int) -> bool:

@@ -52,8 +52,8 @@ class Parts:
         take = _bridge_block if adapter.is_bridge else _hooked_block
         self.blocks = [take(block, adapter) for block in model.blocks]
         self.parallel = bool(cfg.parallel_attn_mlp)
-        self.final_norm = _optional(model, "ln_final")
-        self._soft_cap = _positive(cfg.output_logits_soft_cap)
+        self.final_norm = optional_norm(model, "ln_final")
+        self._soft_cap = positive(cfg.output_logits_soft_cap)
         if adapter.is_bridge:
             head = model.unembed.original_component
             self._unembedding, self._bias = head.weight, head.bias
@@ -90,11 +90,11 @@ def soft_capped(values: Tensor, cap: float | None) -> Tensor:
     return values if cap is None else torch.tanh(values / cap) * cap
 
 
-def _positive(cap: float | None) -> float | None:
+def positive(cap: float | None) -> float | None:
     return cap if cap is not None and cap > 0 else None
 
 
-def _optional(parent: nn.Module, name: str) -> Function:
+def optional_norm(parent: nn.Module, name: str) -> Function:
     """A norm that a block may lack. A bridge's wrapper would compute it twice, for its hooks."""
     norm = parent._modules.get(name)
     return nn.Identity() if norm is None else getattr(norm, "original_component", norm)
@@ -102,12 +102,12 @@ def _optional(parent: nn.Module, name: str) -> Function:
 
 def _norms(block: nn.Module) -> dict[str, Function]:
     return {
-        "attn_norm": _optional(block, "ln1"),
-        "attn_out_norm": _optional(block, "ln1_post"),
-        "mlp_norm": _optional(block, "ln2"),
-        "mlp_out_norm": _optional(block, "ln2_post"),
-        "q_norm": _optional(block.get_submodule("attn"), "q_norm"),
-        "k_norm": _optional(block.get_submodule("attn"), "k_norm"),
+        "attn_norm": optional_norm(block, "ln1"),
+        "attn_out_norm": optional_norm(block, "ln1_post"),
+        "mlp_norm": optional_norm(block, "ln2"),
+        "mlp_out_norm": optional_norm(block, "ln2_post"),
+        "q_norm": optional_norm(block.get_submodule("attn"), "q_norm"),
+        "k_norm": optional_norm(block.get_submodule("attn"), "k_norm"),
     }
 
 
@@ -142,7 +142,7 @@ def _hooked_block(block: Any, adapter: Adapter) -> Block:
         o=lambda z: torch.addmm(attn.b_O, z, attn.W_O.flatten(0, 1)),
         mlp=lambda rows: block.mlp(rows[None])[0],
         scale=1 / attn.attn_scale,
-        soft_cap=_positive(cfg.attn_scores_soft_cap),
+        soft_cap=positive(cfg.attn_scores_soft_cap),
         window=cfg.window_size if attn.attn_type == "local" else None,
         **_norms(block),
     )

@@ -12,13 +12,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
-from tomlens.engine.edits import Copy, Item, Job, Progress, Scores, shared_length
+from tomlens.engine.edits import (
+    Copy,
+    Item,
+    Job,
+    Pass,
+    Positions,
+    Progress,
+    Scores,
+    Values,
+    shared_length,
+)
 from tomlens.engine.fast.batch import Batch
-from tomlens.engine.fast.cells import Cell, attention_needs, plan
+from tomlens.engine.fast.cells import Cell, needs, plan
 from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.fast.unedited import Trunk, Unedited
 from tomlens.engine.metrics import Metric, Readout, measure
 from tomlens.engine.sampling import Continuations
 
@@ -40,10 +50,11 @@ class FastRunner:
     def score(
         self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
     ) -> list[Scores]:
-        scores = []
+        scores, trunk = [], Trunk()
         with self.adapter.inference():
             for chunk, tree in self._chunks(jobs, _items):
-                scores += self._score_chunk(chunk, tree, metrics, progress)
+                scored, trunk = self._score_chunk(chunk, tree, trunk, metrics, progress)
+                scores += scored
         return scores
 
     def read(
@@ -52,17 +63,36 @@ class FastRunner:
         site: str,
         layers: Sequence[int],
         receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+        positions: Sequence[Positions] | None = None,
     ) -> None:
         prompts = [replace(item, answers=()) for item in items]
         wanted = [(site, layer) for layer in layers]
         with self.adapter.inference():
-            families = _families(prompts, 4 * self.max_nodes)
+            families, trunk = _families(prompts, 4 * self.max_nodes), Trunk()
             for chunk, tree in self._chunks(families, lambda family: (prompts[i] for i in family)):
-                values = Unedited(self.parts, tree, wanted).values
+                unedited = Unedited(self.parts, tree, wanted, trunk)
+                values, trunk = unedited.values, unedited.trunk
                 for index in (index for family in chunk for index in family):
                     nodes = tree.slots[prompts[index]]
-                    stacked = torch.stack([values[key][nodes] for key in wanted])
+                    rows = self.adapter.indices(
+                        [nodes[p] for p in positions[index]] if positions else nodes
+                    )
+                    stacked = torch.stack([values[key][rows] for key in wanted])
                     receive(index, stacked[..., : len(nodes)] if site == "pattern" else stacked)
+
+    def record(
+        self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
+    ) -> list[dict[tuple[str, int], Values]]:
+        tree, n_layers = TokenTree(), self.adapter.n_layers
+        found: dict[Cell, dict[tuple[str, int], Values]] = {}
+        for item in _items(Job(passes[0].item, passes)):
+            tree.add(item)
+        cells = [plan(run, tree, n_layers) for run in passes]
+        with self.adapter.inference():
+            unedited = Unedited(self.parts, tree, {*keys, *needs(cells, n_layers)})
+            for batch in self._batches(cells, tree):
+                found |= Batch(self.parts, unedited, batch).record(keys, positions)
+        return [found[cell] for cell in cells]
 
     def generate(
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
@@ -87,15 +117,20 @@ class FastRunner:
             chunk.append(piece)
             for item in items_of(piece):
                 tree.add(item)
-            if len(tree) >= full:
+            if len(tree) - len(tree.trunk) >= full:
                 yield chunk, tree
                 chunk, tree = [], TokenTree()
         if chunk:
             yield chunk, tree
 
     def _score_chunk(
-        self, jobs: list[Job], tree: TokenTree, metrics: Sequence[Metric], progress: Progress
-    ) -> list[Scores]:
+        self,
+        jobs: list[Job],
+        tree: TokenTree,
+        trunk: Trunk,
+        metrics: Sequence[Metric],
+        progress: Progress,
+    ) -> tuple[list[Scores], Trunk]:
         n_layers = self.adapter.n_layers
         # Each cell, with its job and its place in the job.
         homes = {
@@ -104,8 +139,7 @@ class FastRunner:
             for index, run in enumerate(job.passes)
         }
         cells, final = list(homes), ("resid_post", n_layers - 1)
-        wanted = {final, *attention_needs(cells, n_layers), *(n for c in cells for n in c.needs())}
-        unedited = Unedited(self.parts, tree, wanted)
+        unedited = Unedited(self.parts, tree, {final, *needs(cells, n_layers)}, trunk)
 
         def clean_logits(job: Job) -> Float[Tensor, " vocab"]:
             resid = unedited.values[final][None, tree.slots[job.clean][job.clean.last]]
@@ -122,7 +156,7 @@ class FastRunner:
                 measured = self._measure(item, rows, metrics, partial(clean_logits, job))
                 scores[job][[homes[cell][1] for cell in members]] = measured
             progress(len(batch))
-        return [scores[job] for job in jobs]
+        return [scores[job] for job in jobs], unedited.trunk
 
     def _batches(self, cells: list[Cell], tree: TokenTree) -> Iterator[list[Cell]]:
         """Cells that share a prefix stay together, so that a batch has few attention groups."""

@@ -28,6 +28,13 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.positions)
 
+    @property
+    def trunk(self) -> list[tuple[int, Changes]]:
+        """What all texts begin with, short of any last token: the first nodes, in order."""
+        first, *others = self.branches
+        length = min([len(first.tokens) - 1, *(branch.start for branch in others)])
+        return list(zip(first.tokens[:length], self.changes, strict=False))
+
     def add(self, item: Item) -> None:
         if item not in self.slots:
             prompt = self._path(item, item.prompt, [])

@@ -2,50 +2,106 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tomlens.engine.edits import Tokens
-from tomlens.engine.fast.attention import Group
-from tomlens.engine.fast.block import from_heads, up_to_heads
+from tomlens.engine.edits import Changes, Tokens, fit_keys, shared_length
+from tomlens.engine.fast.attention import Group, attend_masked
+from tomlens.engine.fast.block import KEYS, from_heads, project, up_to_heads
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.schedule import Schedule
+
+# A shorter common beginning costs less to compute again than to keep.
+_WORTH_KEEPING = 8
+# Up to so many nodes, attention over the whole tree with a mask beats attention by branch.
+_FOR_ONE_CALL = 512
+_AFTER_HEADS = ("attn", "mlp", "resid_post")
+
+
+@dataclass
+class Trunk:
+    """What all texts of a tree began with, such as an instruction, kept for the next tree."""
+
+    tokens: list[tuple[int, Changes]] = field(default_factory=list)
+    values: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 
 
 class Unedited:
     """Runs as far as the wanted (site, layer) values, and keeps only those, a row per node."""
 
-    def __init__(self, parts: Parts, tree: TokenTree, wanted: Collection[tuple[str, int]]) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        tree: TokenTree,
+        wanted: Collection[tuple[str, int]],
+        earlier: Trunk | None = None,
+    ) -> None:
         self.tree = tree
         self.values: dict[tuple[str, int], Tensor] = {}
-        self._wanted, self._schedule = wanted, Schedule(tree.changes)
+        layers = range(max(layer for _, layer in wanted) + 1)
+        self._wanted, self._kept = wanted, {*wanted, *((s, n) for s in (KEYS, "v") for n in layers)}
+        tokens, self._earlier = tree.trunk, earlier or Trunk()
+        self.trunk = Trunk(tokens if len(tokens) >= _WORTH_KEEPING else [])
+        # The first nodes, whose values are taken from the earlier trunk.
+        is_whole = self._kept <= self._earlier.values.keys()
+        self._known = known = shared_length(tokens, self._earlier.tokens) if is_whole else 0
+        self._schedule = Schedule(tree.changes[known:])
 
         positions = parts.adapter.indices(tree.positions)
-        rotation, active = parts.rotation(positions), _groups(parts, tree, positions)
+        rotation = parts.rotation(positions[known:])
+        groups = cache(partial(_groups, parts, tree, positions, known))
+        visible = cache(partial(_visible, tree, positions, known))
         # Texts that differ only in their changes have the same embeddings.
         texts = list(dict.fromkeys(branch.tokens for branch in tree.branches))
         embedded = dict(zip(texts, embed(parts, texts), strict=True))
         resid = torch.cat([embedded[b.tokens][b.start : len(b.tokens)] for b in tree.branches])
+        resid = resid[known:]
         del embedded
 
-        for layer in range(max(layer for _, layer in wanted) + 1):
+        def of_all_nodes(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            return self._whole((KEYS, layer), k), self._whole(("v", layer), v)
+
+        for layer in layers:
             resid = self("resid", layer, resid)
-            z = up_to_heads(parts, layer, resid, rotation, active, None, self)
+            block, shared = parts.blocks[layer], partial(of_all_nodes, layer)
+            is_plain = not (block.soft_cap or self.wants("pattern", layer))
+            if is_plain and len(tree) <= _FOR_ONE_CALL:
+                q, k, v = project(parts, layer, resid, rotation, self)
+                z = attend_masked(block, q, *shared(k, v), visible(block.window))
+            else:
+                z = up_to_heads(parts, layer, resid, rotation, groups(), shared, self)
+            if layer == layers[-1] and not any((site, layer) in wanted for site in _AFTER_HEADS):
+                self("head", layer, z)
+                break
             resid = self("resid_post", layer, from_heads(parts, layer, resid, z, self))
+        self._earlier = Trunk()
 
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
-        if self._schedule.wants(site, layer):
+        key = site, layer
+        if self._schedule.wants(*key):
             # A copy, since one block's output is kept and is also the next one's input.
             values = self._schedule(site, layer, values.clone())
-        if (site, layer) in self._wanted:
-            self.values[site, layer] = values
+        if key in self._wanted:
+            self.values[key] = self._whole(key, values)
+        if key in self._kept and (length := len(self.trunk.tokens)):
+            self.trunk.values[key] = self._whole(key, values[: length - self._known]).clone()
         return values
 
     def wants(self, site: str, layer: int) -> bool:
         return (site, layer) in self._wanted or self._schedule.wants(site, layer)
+
+    def _whole(self, key: tuple[str, int], values: Tensor) -> Tensor:
+        if not self._known:
+            return values
+        known = self._earlier.values[key][: self._known]
+        return torch.cat(
+            [fit_keys(known, values.shape[-1]) if key[0] == "pattern" else known, values]
+        )
 
 
 def embed(parts: Parts, texts: Sequence[Tokens]) -> Float[Tensor, "text pos d_model"]:
@@ -55,15 +111,29 @@ def embed(parts: Parts, texts: Sequence[Tokens]) -> Float[Tensor, "text pos d_mo
     return parts.adapter.run(parts.adapter.indices(padded), stop_at_layer=0)
 
 
-def _groups(parts: Parts, tree: TokenTree, positions: Tensor) -> list[tuple[Group, int]]:
+def _visible(
+    tree: TokenTree, positions: Tensor, known: int, window: int | None
+) -> Bool[Tensor, "row node"]:
+    """A node sees itself and its ancestors."""
+    on_one_path = torch.zeros(len(tree), len(tree), dtype=torch.bool, device=positions.device)
+    for branch in tree.branches:
+        first = branch.path[branch.start]
+        on_one_path[first : branch.path[-1] + 1, branch.path] = True
+    distance = positions[:, None] - positions
+    return (on_one_path & (distance >= 0) & (distance < (window or len(tree))))[known:]
+
+
+def _groups(
+    parts: Parts, tree: TokenTree, positions: Tensor, known: int
+) -> list[tuple[Group, int]]:
     """Branches of one length from one node, such as a prompt's steerings, attend together."""
     siblings = defaultdict(list)
     for branch in tree.branches:
-        parent = branch.path[branch.start - 1] if branch.start else None
-        siblings[parent, len(branch.path)].append(branch)
+        start = max(branch.start, known)
+        siblings[branch.path[start - 1] if start else None, start, len(branch.path)].append(branch)
     groups = []
-    for branches in siblings.values():
-        path, start = parts.adapter.indices(branches[0].path), branches[0].start
-        own = parts.adapter.indices([branch.path[start:] for branch in branches])
+    for (_, start, _), branches in siblings.items():
+        path = parts.adapter.indices(branches[0].path)
+        own = parts.adapter.indices([branch.path[start:] for branch in branches]) - known
         groups.append((Group(own, path[:start], positions[path], torch.zeros_like(path)), len(own)))
     return groups

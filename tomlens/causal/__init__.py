@@ -1,0 +1,1 @@
+"""Interchange interventions: does a network compute the variables of a causal model?"""

@@ -1,0 +1,44 @@
+"""A sparse mask over directions, learnt by gradient descent."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+K = TypeVar("K", bound=Hashable)
+LEARNING_RATE = 0.1
+
+
+def project(
+    basis: Float[Tensor, "direction unit"],
+    mask: Float[Tensor, " direction"],
+    rows: Float[Tensor, "row unit"],
+) -> Float[Tensor, "row unit"]:
+    basis = basis.to(rows.device)
+    return (rows @ basis.T * mask.to(rows.device).square()) @ basis
+
+
+def learn_masks(
+    target_logit: Callable[[int, Mapping[K, Tensor]], Tensor],
+    sizes: Mapping[K, int],
+    n_cases: int,
+    sparsity: float,
+    epochs: int,
+) -> dict[K, Tensor]:
+    """Masks of zeros and ones. They start whole, and see one case at a time."""
+    masks = {key: torch.ones(size, requires_grad=True) for key, size in sizes.items()}
+    trained = list(masks.values())
+    optimiser = torch.optim.Adam(trained, LEARNING_RATE)
+    for case in [*range(n_cases)] * epochs:
+        with torch.enable_grad():
+            loss = sparsity * torch.cat(trained).abs().sum() - target_logit(case, masks).cpu()
+            optimiser.zero_grad()
+            # To the masks alone: the model's weights get no gradient.
+            loss.backward(inputs=trained)
+        optimiser.step()
+        with torch.no_grad():
+            for mask in trained:
+                mask.clamp_(0, 1)
+    return {key: mask.detach().round() for key, mask in masks.items()}

@@ -1,0 +1,126 @@
+"""`evaluate_circuit`: whether a set of heads is enough, and whether it is needed."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+
+from tomlens.engine.adapter import Model
+from tomlens.engine.columns import choose_columns
+from tomlens.engine.edits import Pass
+from tomlens.engine.experiment import EDITED, METRIC, Experiment, unedited_data
+from tomlens.engine.metrics import Metric
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError, check_count, counted
+from tomlens.patching.heads import leaks, random_sets, resolve_head
+from tomlens.patching.rules import SIDES, Rule
+from tomlens.results.cells import Cell, label
+from tomlens.results.circuit import MEASURES, Circuit
+from tomlens.results.edits import GivenEdits
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair, check_pairs
+
+
+def evaluate_circuit(
+    model: Model,
+    heads: Iterable[Cell | tuple[int, int]],
+    pairs: Iterable[Pair],
+    *,
+    at: str = "last",
+    sizes: Iterable[int] | None = None,
+    n_random: int = 10,
+    edits: GivenEdits = None,
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Circuit:
+    """The gap that is left with only the first k heads, and that is lost without them.
+
+    Heads are ablated to their mean over both prompts of the pairs, which should be held out.
+
+    Args:
+        heads: The best first: `.top(k)`, or a list of `(layer, head)`.
+        at: Where heads are ablated: "last", "all" or a span's name. Elsewhere all of them run.
+        sizes: The values of k; by default 1, 2, 4 and so on, and all.
+        n_random: Random sets from the same layers. The other arguments are those of `patch`.
+    """
+    pairs = check_pairs(pairs)
+    check_count("n_random", n_random)
+    experiment = Experiment(
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
+    )
+    adapter = experiment.adapter
+    if not isinstance(heads, Iterable) or not (given := list(heads)):
+        raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
+    resolved = [resolve_head(cell, at or "last", adapter) for cell in given]
+    if any(head.site in ("k", "v") for head in resolved):
+        raise TomlensError("Keys and values may serve several heads. Give (layer, head) instead.")
+    chosen = list(dict.fromkeys(head._replace(site="head") for head in resolved))
+    ks = _sizes(sizes, len(chosen))
+    encoded = experiment.encode(pairs)
+    columns = choose_columns(encoded, at, linked=False)
+    rule = Rule(experiment, encoded, group_labels(pairs), columns, "head", "mean")
+    sets, notes = (
+        [chosen, *random_sets(chosen, adapter, n_random, experiment.seed)],
+        leaks(given, pairs),
+    )
+    if len(sets) <= n_random:
+        notes.append(f"These layers allow only {counted(len(sets) - 1, 'different random set')}.")
+
+    every = list(product(range(adapter.n_layers), range(adapter.n_heads)))
+    ablated = [tuple(every)]
+    for members, k, measure in product(sets, ks, MEASURES):
+        inside = {(head.layer, head.head) for head in members[:k]}
+        ablated.append(tuple(h for h in every if (h in inside) == (measure == "necessity")))
+    distinct = {members: number for number, members in enumerate(dict.fromkeys(ablated))}
+
+    def passes(index: int) -> list[Pass]:
+        means = {(s, *h): rule.edits(index, s, 0, h[0], [h[1]])[0] for s in SIDES for h in every}
+        return [
+            Pass(rule.item(index, side), tuple(means[side, *head] for head in members))
+            for members, side in product(distinct, SIDES)
+        ]
+
+    rule.prepare(range(adapter.n_layers))
+    scores = experiment.score("circuit", encoded, map(passes, range(len(pairs))), 2 * len(distinct))
+    gaps = -np.diff(scores[:, EDITED, METRIC].reshape(len(pairs), -1, 2))[..., 0]
+    gaps = gaps[:, [distinct[members] for members in ablated]]
+    data = unedited_data(pairs, scores).assign(
+        gap_with_none=("pair", gaps[:, 0]),
+        gaps=(
+            ("pair", "set", "size", "measure"),
+            gaps[:, 1:].reshape(len(pairs), len(sets), len(ks), 2),
+        ),
+    )
+    data = data.assign_coords(
+        set=["chosen", *(f"random {n}" for n in range(1, len(sets)))],
+        size=ks,
+        measure=list(MEASURES),
+        heads=(
+            "set",
+            [", ".join(label(h.layer, h.head, None) for h in members) for members in sets],
+        ),
+    )
+    record = experiment.record(
+        pairs, heads=[[h.layer, h.head] for h in chosen], at=at, n_random=int(n_random)
+    )
+    return Circuit(data, pairs, record | {"notes": notes})._warned()
+
+
+def _sizes(given: Iterable[int] | None, most: int) -> list[int]:
+    if given is None:
+        return sorted({most, *(2**n for n in range(most.bit_length()))})
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    for size in sizes:
+        check_count("A size", size)
+    if not sizes or max(sizes) > most:
+        raise TomlensError(f"sizes is {sizes}. Give numbers from 1 to {most}, the number of heads.")
+    return sorted(set(map(int, sizes)))

@@ -1,0 +1,80 @@
+"""Heads that a user has chosen, and random sets to compare them with."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tomlens.engine.adapter import Adapter
+from tomlens.engine.sites import PER_HEAD
+from tomlens.errors import TomlensError, is_whole_number
+from tomlens.results.cells import Cell
+from tomlens.stories.pair import Pair, scenarios
+
+
+class Head(NamedTuple):
+    site: str
+    layer: int
+    head: int
+    at: str
+    position: int | str | None
+
+
+def resolve_head(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter) -> Head:
+    if at in ("each", "spans"):
+        raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
+    if isinstance(cell, Cell):
+        if cell.head is None or cell.site not in PER_HEAD:
+            raise TomlensError(f"{cell!r} is not a head. Take the cells of a per-head sweep.")
+        head = Head(cell.site, cell.layer, cell.head, at or cell.at, None if at else cell.position)
+    elif isinstance(cell, Iterable) and len(tuple(cell)) == 2 and all(map(is_whole_number, cell)):
+        head = Head("head", int(cell[0]), int(cell[1]), at or "last", None)
+    else:
+        raise TomlensError(
+            f"{cell!r} is not a head. Give sweep.top(k), or a list of (layer, head)."
+        )
+    adapter.check_place(head.site, head.layer, head.head)
+    return head
+
+
+def leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
+    used = frozenset().union(*{cell._chosen_on for cell in cells if isinstance(cell, Cell)})
+    if leaked := sum(not used.isdisjoint(scenarios(pair)) for pair in pairs):
+        return [
+            f"{leaked} of these {len(pairs)} pairs share a scenario with those that the heads "
+            "were chosen on, so this is no held-out test. Use tomlens.split."
+        ]
+    return []
+
+
+def random_sets(chosen: list[Head], adapter: Adapter, n: int, seed: int) -> list[list[Head]]:
+    """Up to n, all different: a set counted twice would make the p-value too small."""
+    rng, sets = np.random.default_rng(seed), {}
+    for _ in range(100 * n):
+        members = _random_like(chosen, adapter, rng)
+        if set(members) != set(chosen):
+            sets[frozenset(members)] = members
+        if len(sets) == n:
+            break
+    if not sets:
+        raise TomlensError(
+            "These are all the heads of their layers, so there are no random sets to compare "
+            "with. Choose fewer."
+        )
+    return list(sets.values())
+
+
+def _random_like(chosen: list[Head], adapter: Adapter, rng: np.random.Generator) -> list[Head]:
+    """The same layers and positions, with other heads wherever a layer has enough of them."""
+    taken = defaultdict(set)
+    for head in chosen:
+        taken[head.site, head.layer].add(head.head)
+    instead = {}
+    for (site, layer), numbers in taken.items():
+        every = range(adapter.heads(site) or 0)
+        others = [number for number in every if number not in numbers]
+        pool = others if len(others) >= len(numbers) else list(every)
+        drawn = rng.choice(pool, len(numbers), replace=False).tolist()
+        instead[site, layer] = dict(zip(sorted(numbers), drawn, strict=True))
+    return [head._replace(head=instead[head.site, head.layer][head.head]) for head in chosen]

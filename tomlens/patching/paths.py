@@ -1,0 +1,147 @@
+"""`path_patch`: each head's effect along its direct path to chosen heads, or to the logits."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import xarray as xr
+
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.columns import check_strict, choose_columns, count_unpatched
+from tomlens.engine.edits import Copy, Edit, Pass
+from tomlens.engine.experiment import EDITED, METRIC, Experiment, unedited_data
+from tomlens.engine.metrics import Metric
+from tomlens.engine.prompt_format import Format
+from tomlens.engine.sites import layer_axis
+from tomlens.errors import TomlensError, check_choice, is_whole_number
+from tomlens.patching.heads import resolve_head
+from tomlens.patching.rules import Side, swap
+from tomlens.results.cells import Cell
+from tomlens.results.edits import GivenEdits
+from tomlens.results.sweep import Sweep
+from tomlens.stories.pair import Pair, check_pairs
+
+LOGITS = "logits"
+
+
+def path_patch(
+    model: Model,
+    pairs: Iterable[Pair],
+    receivers: str | tuple[int, int] | Iterable[Cell | tuple[int, int]] = LOGITS,
+    into: str | None = None,
+    *,
+    at: str = "last",
+    layers: int | Iterable[int] | None = None,
+    hold_mlps: bool = False,
+    direction: str = "denoise",
+    align: str = "end",
+    edits: GivenEdits = None,
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Sweep:
+    """Patch each sender head with all other heads held fixed, and let only the receivers see it.
+
+    Args:
+        receivers: "logits", or heads: `.top(k)` or a list of `(layer, head)`.
+        into: The receivers' "q", "k" or "v".
+        at: The tokens at which senders write and receivers read: "last", "all" or a span's name.
+        layers: Of the senders; by default all below the highest receiver.
+        hold_mlps: Hold the MLPs on the path fixed too. The other arguments are those of `patch`.
+    """
+    pairs = check_pairs(pairs)
+    check_choice("direction", direction, ("denoise", "noise"))
+    check_choice("align", align, ("end", "strict"))
+    check_choice("hold_mlps", hold_mlps, (False, True))
+    experiment = Experiment(
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
+    )
+    adapter = experiment.adapter
+    heads = _receivers(receivers, into, adapter)
+    if at in ("each", "spans", None) or (not heads and at != "last"):
+        raise TomlensError(
+            f"at is {at!r}. Only 'last' has a direct path to the logits; for heads it may also be "
+            "'all' or a span's name."
+        )
+    top = max((layer for layer, _ in heads), default=adapter.n_layers)
+    senders = adapter.resolve_layers(range(max(top, 1)) if layers is None else layers)
+    if senders[-1] >= top:
+        raise TomlensError(
+            f"The highest receiver is in layer {top}, which cannot read a sender in layer "
+            f"{senders[-1]}. Choose receivers above their senders."
+        )
+    encoded = experiment.encode(pairs)
+    columns = choose_columns(encoded, at)
+    if align == "strict":
+        check_strict(encoded, columns, same_positions=False)
+    if count_unpatched(encoded, columns):
+        columns.notes.append("Prompts differ in length, so some tokens are left unpatched.")
+
+    side: Side = "corrupt" if direction == "denoise" else "clean"
+    targets: list[tuple[str, int, int | None]] = [(str(into), *head) for head in heads]
+    targets = targets or [("resid_post", top - 1, None)]
+    keys = list(dict.fromkeys(target[:2] for target in targets))
+    cells = [(layer, head) for layer in senders for head in range(adapter.n_heads)]
+
+    def passes(index: int) -> list[Pass]:
+        """First what the receivers would read along the path alone; then a run with that."""
+        item = getattr(encoded[index], side).item
+        positions, other = swap(encoded[index], columns.by_pair[index][0], side)
+        own, held = Copy(item, positions), {}
+        for layer in senders:
+            held[layer] = [Edit("head", n, None, positions, own) for n in range(layer + 1, top)]
+            held[layer] += [
+                Edit("mlp", n, None, positions, own) for n in range(layer, top) if hold_mlps
+            ]
+        first = [Pass(item, (Edit("head", n, h, positions, other), *held[n])) for n, h in cells]
+        runs = []
+        for (sender, _), read in zip(
+            cells, experiment.runner.record(first, keys, positions), strict=True
+        ):
+            above = [t for t in targets if t[1] > sender or not heads]
+            runs.append(Pass(item, tuple(Edit(*t, positions, read[t[:2]]) for t in above)))
+        return runs
+
+    for site in dict.fromkeys(["head", targets[0][0]]):
+        experiment.check_writable(encoded[0], site, senders if site == "head" else [keys[0][1]])
+    scores = experiment.score("path patch", encoded, map(passes, range(len(pairs))), len(cells))
+    grid = xr.DataArray(
+        scores[:, EDITED, METRIC].reshape(len(pairs), len(senders), -1).copy(),
+        {"layer": layer_axis("head", senders), "head": range(adapter.n_heads)},
+        ("pair", "layer", "head"),
+    )
+    arguments: dict[str, Any] = {"site": "head", "at": at, "layers": senders, "ablation": None}
+    arguments |= {"receivers": list(map(list, heads)), "into": into, "hold_mlps": hold_mlps}
+    record = experiment.record(pairs, **arguments, direction=direction, align=align)
+    data = unedited_data(pairs, scores).assign(scores=grid)
+    return Sweep(data, pairs, record | {"notes": columns.notes})._warned()
+
+
+def _receivers(given: Any, into: str | None, adapter: Adapter) -> list[tuple[int, int]]:
+    if isinstance(given, str):
+        check_choice("receiver", given, [LOGITS])
+        if into is not None:
+            raise TomlensError("into names an input of heads. Leave it out for the logits.")
+        return []
+    check_choice("value of into", into, ("q", "k", "v"))
+    is_one = isinstance(given, Cell) or not isinstance(given, Iterable)
+    listed = [given] if is_one else list(given)
+    listed = [given] if listed and all(map(is_whole_number, listed)) else listed
+    if not listed:
+        raise TomlensError("There are no receivers. Give .top(k), or a list of (layer, head).")
+    heads = []
+    for one in listed:
+        site, layer, head, *_ = resolve_head(one, "last", adapter)
+        # A head is named by its queries; with grouped queries it shares its keys and values.
+        count, own = adapter.heads(str(into)) or 1, adapter.heads(site) or 1
+        if count > own:
+            raise TomlensError(f"{one!r} serves several query heads. Name them as (layer, head).")
+        heads.append((layer, head * count // own))
+    return list(dict.fromkeys(heads))

@@ -1,0 +1,37 @@
+"""One head's attention on both prompts of a pair."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from plotly.graph_objects import Figure, Heatmap
+from plotly.subplots import make_subplots
+
+from tomlens.plots.theme import Title, finish, token_label
+
+
+def draw_patterns(sides: Mapping[str, tuple[Sequence[str], np.ndarray]], title: Title) -> Figure:
+    """Each side has its tokens, and its weights over query and key."""
+    size = max(340, 12 * max(len(tokens) for tokens, _ in sides.values())) + 110
+    spacing = 110 / (size * len(sides))
+    figure = make_subplots(cols=len(sides), subplot_titles=list(sides), horizontal_spacing=spacing)
+    for column, (tokens, weights) in enumerate(sides.values(), start=1):
+        labels, places = list(map(token_label, tokens)), list(range(len(tokens)))
+        hover = [
+            [f"{q} {labels[q]} → {k} {labels[k]}: {weights[q, k]:.3f}" for k in places]
+            for q in places
+        ]
+        cells = Heatmap(z=weights.tolist(), x=places, y=places, hovertext=hover, hoverinfo="text")
+        cells.update(
+            colorscale="Blues", zmin=0, zmax=1, showscale=column == 1, colorbar_thickness=14
+        )
+        figure.add_trace(cells, row=1, col=column)
+        ticks = {
+            "tickvals": places,
+            "ticktext": labels,
+            "tickfont": {"size": 10},
+            "automargin": True,
+        }
+        figure.update_xaxes(title="attended token", tickangle=-90, **ticks, col=column)
+        figure.update_yaxes(autorange="reversed", **ticks, col=column)
+    figure.update_yaxes(title="attending token", col=1).update_annotations(font={"size": 12})
+    return finish(figure, title, size * len(sides) + 60, size, gap=26)

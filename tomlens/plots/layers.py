@@ -1,0 +1,105 @@
+"""Shares of cases along the layers: as lines, and as a row for each experiment."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import xarray as xr
+from plotly.graph_objects import Figure, Heatmap, Scatter
+
+from tomlens.plots.heatmaps import layer_title
+from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
+
+# With fewer layers than this, intervals are bars: a band would suggest layers between them.
+_FOR_A_BAND = 8
+
+
+def share_lines(lines: Mapping[str, xr.Dataset], title: Title) -> Figure:
+    """Each has `value` over `layer`. One with no `low` and `high` is dotted; `label` is written."""
+    figure = Figure()
+    for number, (name, line) in enumerate(lines.items()):
+        layers, value = line["layer"].values.tolist(), line["value"].values
+        colour, group = COLOURS[number % len(COLOURS)], {"legendgroup": str(number)}
+        trace = Scatter(x=layers, y=value.tolist(), name=plain(name), mode="lines+markers", **group)
+        if "low" not in line:
+            figure.add_trace(
+                trace.update(line={"color": colour, "dash": "dot", "width": 1.5}, marker_size=4)
+            )
+            continue
+        low, high = line["low"].values, line["high"].values
+        if len(layers) >= _FOR_A_BAND:
+            band = Scatter(
+                x=layers + layers[::-1], y=[*high, *low[::-1]], mode="none", fill="toself"
+            )
+            figure.add_trace(
+                band.update(
+                    fillcolor=colour, opacity=0.2, showlegend=False, hoverinfo="skip", **group
+                )
+            )
+        else:
+            trace.update(error_y=error_bars(value, low, high))
+        if "label" in line:
+            trace.update(
+                mode="lines+markers+text",
+                text=line["label"].values.tolist(),
+                textposition="top right",
+                cliponaxis=False,
+            )
+        hover = list(map(with_interval, value, low, high))
+        figure.add_trace(trace.update(line_color=colour, hovertext=hover, hoverinfo="x+text+name"))
+    figure.update_xaxes(
+        title=layer_title(line), tickvals=layers[:: -(-len(layers) // 20)], zeroline=False
+    )
+    figure.update_yaxes(title="share of cases, with 95% interval", range=[-0.04, 1.08])
+    figure.update_layout(showlegend=True, legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    return finish(figure, title, 780, 380, gap=30)
+
+
+def draw_windows(
+    rows: Mapping[str, xr.Dataset | str],
+    published: Mapping[str, Sequence[float]],
+    depth: int,
+    title: Title,
+    unit: str,
+) -> Figure:
+    """A row has `value`, `low` and `high` over all layers, or says why it is empty."""
+    figure, values, hover = Figure(), np.full((len(rows), depth), np.nan), []
+    for y, (name, row) in enumerate(rows.items()):
+        if isinstance(row, str):
+            figure.add_annotation(
+                x=-0.5,
+                y=y,
+                text=plain(row),
+                showarrow=False,
+                xanchor="left",
+                font_color="grey",
+                bgcolor="rgba(255,255,255,0.8)",
+            )
+            hover.append([""] * depth)
+        else:
+            values[y] = row["value"].values
+            cells = map(with_interval, *(row[part].values for part in ("value", "low", "high")))
+            hover.append([f"{plain(name)}, layer {n}: {text}" for n, text in enumerate(cells)])
+        if name in published:
+            start, end = (fraction * depth - 0.5 for fraction in published[name])
+            figure.add_shape(
+                type="rect",
+                x0=start,
+                x1=end,
+                y0=y - 0.4,
+                y1=y + 0.4,
+                line={"color": COLOURS[5], "width": 2},
+            )
+    bar = {"title": {"text": plain(unit), "side": "right"}, "thickness": 14}
+    cells = Heatmap(z=values.tolist(), hovertext=hover, hoverinfo="text", hoverongaps=False, ygap=2)
+    figure.add_trace(cells.update(colorscale="Blues", zmin=0, zmax=1, colorbar=bar))
+    common = {"showgrid": False, "zeroline": False, "automargin": True}
+    figure.update_xaxes(
+        title="layer (hook_resid_post)", range=[-0.5, depth - 0.5], dtick=-(-depth // 16), **common
+    )
+    figure.update_yaxes(
+        tickvals=list(range(len(rows))),
+        ticktext=list(map(plain, rows)),
+        range=[len(rows) - 0.5, -0.5],
+        **common,
+    )
+    return finish(figure, title, 900, 30 * len(rows) + 120)

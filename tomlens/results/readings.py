@@ -1,0 +1,140 @@
+"""The results of `logit_lens`, `attention` and `attribute`: what unpatched runs hold."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from plotly.graph_objects import Figure
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.plots.circuits import draw_direct
+from tomlens.plots.heatmaps import heatmaps
+from tomlens.plots.lines import layer_lines
+from tomlens.plots.theme import Title
+from tomlens.results import statistics
+from tomlens.results.cells import Cells, label
+from tomlens.results.grid import Grid
+from tomlens.results.statistics import Ratio, group_sums
+from tomlens.results.sweep import Sweep
+from tomlens.stories.items import to_json
+
+SIDES = ("clean", "corrupt")
+
+
+class Readings(Grid):
+    """`raw` is the mean of clean − corrupt, and `effect` that as a share of the gap.
+
+    For attention, which is no part of the gap, both are the plain difference.
+    """
+
+    _kind = "readings"
+
+    @property
+    def values(self) -> xr.DataArray:
+        """Over `pair`, `side`, `layer`, then `head` and `position` where they apply."""
+        return self._data["values"]
+
+    def top(self, k: int | None = None) -> Cells:
+        cells = super().top(k)
+        for cell in cells if self._is_attention else ():
+            # An edit of such a head belongs where it attends from, not where it attends to.
+            cell.position = None
+        return cells
+
+    def plot(self, kind: str | None = None, *, side: str | None = None, **options: Any) -> Figure:
+        """As a sweep's. With `side`, "clean" or "corrupt", it shows that side's own values."""
+        if side is None:
+            return super().plot(kind, **options)
+        check_choice("side", side, SIDES)
+        check_choice("kind of plot with a side", kind, ("heatmap", "layers", None))
+        ratios = self._mean(self.values.sel(side=side).values, np.ones(len(self.pairs)))
+        bounds = statistics.bootstrap(ratios, self._seed).T
+        found = dict(
+            zip(("value", "low", "high"), (statistics.point(ratios), *bounds), strict=True)
+        )
+        panel = xr.Dataset({name: self._over_cells(name, values) for name, values in found.items()})
+        panel = panel.assign(significant=xr.zeros_like(self._layout, bool))
+        panel.attrs["at"] = self.record["arguments"]["at"]
+        title = Title(f"{self._short_name()}, {side}", self._title().lines)
+        unit = "attention" if self._is_attention else "logit difference"
+        if kind == "layers" or (kind is None and self._layout.ndim == 1):
+            return layer_lines(panel, title, unit)
+        return heatmaps({"": panel}, title, unit)
+
+    @property
+    def _is_attention(self) -> bool:
+        return self.record["arguments"]["reading"] == "attention"
+
+    @property
+    def _shares_mean_something(self) -> bool:
+        return super()._shares_mean_something and not self._is_attention
+
+    @cached_property
+    def _layout(self) -> xr.DataArray:
+        return self.values.isel(pair=0, side=0, drop=True)
+
+    def _mean(self, values: np.ndarray, denominator: np.ndarray) -> list[Ratio]:
+        flat = values.astype(float).reshape(len(self.pairs), -1)
+        return [Ratio(group_sums(flat, self._groups), group_sums(denominator, self._groups))]
+
+    def _ratios(self, shares: bool) -> list[Ratio]:
+        denominator = self._gaps if shares and not self._is_attention else np.ones(len(self.pairs))
+        return self._mean(self.values.values[:, 0] - self.values.values[:, 1], denominator)
+
+    def _test_terms(self) -> np.ndarray:
+        return self._ratios(shares=False)[0].numerator
+
+    def _unit(self, shares: bool) -> str:
+        return "change in attention" if self._is_attention else super()._unit(shares)
+
+    def _short_name(self) -> str:
+        arguments = self.record["arguments"]
+        if self._is_attention:
+            return f"attention from {arguments['at']!r} to {arguments['to']!r}"
+        return (
+            "logit lens"
+            if arguments["reading"] == "lens"
+            else f"direct effect of {arguments['part']}"
+        )
+
+    def _name(self) -> str:
+        return f"{self._short_name()}, clean − corrupt"
+
+
+class Attribution(Readings):
+    """What each head, MLP or layer adds to the logit difference by writing to the last token."""
+
+    _kind = "attribution"
+
+    @property
+    def rest(self) -> xr.DataArray:
+        """What all else adds, by `source`. With `values`, it sums to `clean` and `corrupt`."""
+        return self._data["rest"]
+
+    def plot_against(self, sweep: Sweep) -> Figure:
+        """Each cell's direct effect against its patched one. The rest goes through other parts."""
+        site = self.record["arguments"]["site"]
+        if (
+            not isinstance(sweep, Sweep)
+            or sweep.record["arguments"]["site"] != site
+            or "position" in sweep.effect.dims
+        ):
+            raise TomlensError(f"Give the result of tomlens.patch on site {site!r}, at one place.")
+        if list(map(to_json, sweep.pairs)) != list(map(to_json, self.pairs)):
+            raise TomlensError("The sweep is of other pairs. Run both on the same ones.")
+        shares = self._shares_mean_something and sweep._shares_mean_something
+        dims, layers = list(self._layout.dims), sweep.effect["layer"].values
+        direct = self._panel(shares).sel(layer=layers).to_dataframe(dims).reset_index()
+        heads = direct["head"] if "head" in direct else [None] * len(direct)
+        names = [
+            label(layer, head, None) for layer, head in zip(direct["layer"], heads, strict=True)
+        ]
+        lines = [self._title().lines[0], f"Patched: {sweep._name()}.", *sweep._cautions()]
+        title = Title("Direct against patched effect", lines)
+        return draw_direct(
+            direct, sweep._panel(shares).to_dataframe(dims), names, title, sweep._unit(shares)
+        )
+
+    def _pair_table(self) -> Any:
+        return Readings(self._data.drop_dims("source"), self.pairs, self.record)._pair_table()

@@ -1,0 +1,64 @@
+"""The result of `find_subspace`."""
+
+import pandas as pd
+import xarray as xr
+
+from tomlens.results.interchange import Interchange, spell_layers
+
+# How far a mask may beat the full vector before its effect counts as manufactured.
+SUSPECT_GAIN = 0.2
+
+
+class Subspace(Interchange):
+    """On the held-out cases. `iia` is that of the full vectors."""
+
+    _kind = "subspace"
+
+    @property
+    def masked_iia(self) -> xr.DataArray:
+        return self._masked_hits.mean("case").rename("masked_iia")
+
+    @property
+    def rank(self) -> xr.DataArray:
+        """How many directions are kept, over all of a layer's masks."""
+        return self._data["rank"]
+
+    @property
+    def manufactured(self) -> xr.DataArray:
+        """Where the mask beats the full vector by over 0.2: it makes states the model never has."""
+        return (self.masked_iia - self.iia > SUSPECT_GAIN + 1e-9).rename("manufactured")
+
+    @property
+    def _masked_hits(self) -> xr.DataArray:
+        return self._data["masked_top"] == self._data["predicted"]
+
+    def _other_lines(self) -> dict[str, xr.Dataset]:
+        flags = zip(self.rank.values.tolist(), self.manufactured.values.tolist(), strict=True)
+        labels = [f"rank {rank}{', manufactured' * flag}" for rank, flag in flags]
+        return {
+            "predicted answer, with the mask": self._panel(self._masked_hits).assign(
+                label=("layer", labels)
+            )
+        }
+
+    def _table(self) -> pd.DataFrame:
+        masked = self._panel(self._masked_hits).rename(
+            value="masked_iia", low="masked_low", high="masked_high"
+        )
+        more = (
+            masked.assign(rank=self.rank, manufactured=self.manufactured)
+            .to_dataframe()
+            .reset_index()
+        )
+        return super()._table()[["layer", "iia", "low", "high"]].merge(more)
+
+    def _shown(self) -> pd.DataFrame:
+        return self._table()
+
+    def _cautions(self) -> list[str]:
+        layers = self.rank["layer"].values[self.manufactured.values].tolist()
+        note = (
+            f"In layers {spell_layers(layers, self._layers)} the mask beats the full vector by over "
+            f"{SUSPECT_GAIN}, so it manufactures the effect. Held-out cases are no protection."
+        )
+        return super()._cautions() + [note] * bool(layers)
