@@ -39,7 +39,7 @@ def test_the_causal_model():
     )
     swapped = {"char_oi": {"Nina": 2, "Omar": 1}, "obj_oi": {"tin": 2, "sack": 1}}
     assert believes("Nina", "tin", **swapped) == "rice"
-    assert believes("Nina", "tin", **swapped, address={"rice": (1, 1), "salt": (2, 2)}) == "salt"
+    assert believes("Nina", "tin", **swapped, address={"tin": (1, 1), "sack": (2, 2)}) == "salt"
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
@@ -220,6 +220,25 @@ def test_the_bigtom_cases(lookback, tmp_path):
         asked = "Ben" if name == "character_pointer" else "Anna"
         assert result.cases[0].original.endswith(f"Answer: {asked} believes the jar holds")
         assert "not usable" in repr(result)
+
+
+def test_options_are_checked_and_recorded(lookback):
+    for option, message in (
+        ({"late_freez": True}, "Unknown option"),
+        ({"draws": 0}, "draws must be"),
+    ):
+        with pytest.raises(TomlensError, match=message):
+            lookbacks.run(lookback.model, "answer_pointer", 2, **option)
+    options = {
+        "layers": [0, 2],
+        "late_freeze": True,
+        "candidates": True,
+        "instruction": "Be brief.",
+    }
+    overview = lookbacks.overview(lookback.model, "binding_source", 2, **options)
+    assert options.items() <= overview.record["arguments"].items()
+    assert "Only 2 of 4 layers" in repr(overview)
+    assert overview.results["binding_source"].cases[0].original.startswith("Be brief.\n\nStory")
 
 
 def test_the_command(tmp_path, monkeypatch, capsys):

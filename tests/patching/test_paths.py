@@ -44,6 +44,7 @@ def test_a_path_is_what_hooks_written_by_hand_give(model, hold_mlps):
     sweep = tomlens.path_patch(model, [pair], [(2, 3)], "v", at="all", hold_mlps=hold_mlps)
     assert sweep.scores[0, 0, 1] == pytest.approx(expected, abs=1e-4)
     assert abs(sweep.raw[0, 1]) > 1e-3
+    assert "v of 2.3" in repr(sweep)
 
 
 def test_the_planted_wiring_is_recovered(planted):
@@ -110,6 +111,7 @@ def test_a_circuits_curve_is_the_gap_under_mean_ablation(model):
         ({"receivers": (1, 0)}, "Unknown value of into"),
         ({"receivers": (1, 7), "into": "q"}, "Unknown head"),
         ({"receivers": [], "into": "q"}, "no receivers"),
+        ({"receivers": [(0, 1), (2, 3)], "into": "q"}, "not above any sender"),
         ({"into": "q"}, "Leave it out"),
         ({"at": "cue"}, "Only 'last'"),
     ],

@@ -61,8 +61,21 @@ def test_files_of_format_1_open(kind):
     assert result.plot().data
 
 
-@pytest.mark.parametrize("kind", ["probes", "answers", "study", "steering"])
-def test_belief_files_of_format_1_open(kind):
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "probes",
+        "answers",
+        "study",
+        "steering",
+        "readings",
+        "attribution",
+        "circuit",
+        "subspace",
+        "overview",
+    ],
+)
+def test_further_files_of_format_1_open(kind):
     path = Path(__file__).parent / "format_1" / f"{kind}.tomlens"
     result = tomlens.load_result(path)
     expected = pd.read_csv(path.with_suffix(".csv")).select_dtypes("number")

@@ -104,7 +104,7 @@ def logit_lens(
 
 def _check_sum(total: np.ndarray, data: xr.Dataset, itemsize: int) -> None:
     measured = np.stack([data["clean"], data["corrupt"]], axis=1).ravel()
-    error, tolerance = np.abs(total - measured).max(), 0.01 if itemsize >= 4 else 0.2
+    error, tolerance = np.abs(total - measured).max(), 1e-3 if itemsize >= 4 else 0.2
     if not error <= tolerance * (1 + np.abs(measured).max()):
         raise TomlensError(
             f"The parts miss the logit difference by {error:.3g}: this model's stream is not a "

@@ -39,6 +39,8 @@ def attention(
     """
     if at in ("each", "spans", None):
         raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
+    if not isinstance(to, str):
+        raise TomlensError(f"to is {to!r}. Use 'spans', 'each', 'last', 'all' or one span's name.")
     reader = Reader(model, pairs, edits, format, engine, seed, progress)
     layers = reader.experiment.adapter.resolve_layers(layers)
     queries = reader.tokens(choose_columns(reader.encoded, at), allow_empty=False)

@@ -58,6 +58,10 @@ def find_subspace(
         sparsity: The penalty on each direction that is kept.
         n_basis: The singular vectors are of so many prompts at most, none of them of the test.
     """
+    if torch.is_inference_mode_enabled():
+        raise TomlensError(
+            "A mask is learnt by gradients. Call this outside torch.inference_mode()."
+        )
     check_number("sparsity", sparsity)
     check_count("epochs", epochs)
     check_count("n_basis", n_basis)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from tomlens.causal.writes import names
 from tomlens.engine.edits import Job, Pass, Positions
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.metrics import top_option, top_token
@@ -48,12 +49,12 @@ class Trial:
             raise TomlensError(
                 "Give the causal model as tomlens.CausalModel(variable=function, ...)."
             )
-        self.candidates = None if candidates is None else list(candidates)
-        if self.candidates is not None and (
-            isinstance(candidates, str)
-            or not all(isinstance(c, str) and c.strip() for c in self.candidates)
-        ):
+        is_many = isinstance(candidates, Iterable) and not isinstance(candidates, str)
+        if candidates is not None and not is_many:
             raise TomlensError("candidates must be a list of words.")
+        self.candidates = None if candidates is None else names("candidates", candidates)
+        if both := set(variables) & set(hold):
+            raise TomlensError(f"{min(both)!r} is in both variables and hold. Keep it in one.")
         self.encoded: list[TokenPair] = []
         # For each case: the first tokens of the predicted answer, and of the two prompts' own.
         self.targets: list[list[int]] = []
@@ -89,11 +90,11 @@ class Trial:
                 right += list(tops == self.words(np.array(self.targets)[batch, 1 : 1 + sides]))
                 bar.update((sum(map(all, right)) if n else len(right)) - bar.n)
         passed = [index for index, answered in enumerate(right) if all(answered)]
-        if len(passed) < (n or LEAST):
+        if len(passed) < (n or min(LEAST, total)):
             raise TooFewCases(
                 f"Too few cases are left after the filter: the model is right on {len(passed)} of "
-                f"the {len(right)} tried, and {n or LEAST} are needed. Give more cases, lower n, "
-                "or use a model that can do the task.",
+                f"the {len(right)} tried, and {n or min(LEAST, total)} are needed. Give more "
+                "cases, a lower n or only=None, or use a model that can do the task.",
                 len(passed),
                 len(right),
             )

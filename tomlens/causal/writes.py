@@ -34,6 +34,8 @@ class Write:
     each: bool = False
 
     def __post_init__(self) -> None:
+        for field in ("spans", "source")[: 1 + (self.source is not None)]:
+            object.__setattr__(self, field, tuple(names(field, getattr(self, field))))
         for flag in ("crossed", "frozen", "each"):
             check_choice(flag, getattr(self, flag), (False, True))
         if isinstance(self.layers, str):
@@ -84,6 +86,11 @@ def check_writes(given: Write | Iterable[Write]) -> list[Write]:
     if all(write.frozen for write in writes) or sum(write.each for write in writes) > 1:
         raise TomlensError(
             "At least one write must not be frozen, and at most one may have each=True."
+        )
+    if all(write.frozen or write.layers not in (None, *LAYERS[:3]) for write in writes):
+        raise TomlensError(
+            "No write depends on the swept layer. To choose which layers are swept, give layers= "
+            "to the experiment and not to its writes."
         )
     return writes
 

@@ -10,6 +10,7 @@ from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.prompt_format import resolve_format
 from tomlens.engine.tokens import Encoder
 from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.lookbacks.studies import check_options
 from tomlens.results.interchange import Interchange
 from tomlens.stories.bigtom import BigToM
 from tomlens.stories.case import Case, CausalModel
@@ -84,6 +85,9 @@ def bigtom(model: Model, benchmark: BigToM, name: str, n: int = 80, **options: A
     """
     check_choice("experiment on BigToM", name, EXPERIMENTS)
     check_count("n", n)
+    check_options(
+        options, ("layers", "only", "align", "edits", "format", "engine", "seed", "progress")
+    )
     if not isinstance(benchmark, BigToM):
         raise TomlensError("Give the benchmark as tomlens.read_benchmark('bigtom').")
     encoder = Encoder(Adapter(model), resolve_format(options.get("format")))

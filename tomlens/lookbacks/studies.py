@@ -32,6 +32,9 @@ from tomlens.stories.causaltom import INSTRUCTION, UNKNOWN, WORDS, causal_model
 
 # Cases drawn for each that is wanted. The filter stops as soon as it has enough.
 DRAWS = 6
+# The options that every study takes, and those that the ones on the fast engine add.
+_COMMON = ("draws", "instruction", "only", "format", "engine", "seed", "progress")
+_OF_SWEEPS = (*_COMMON, "layers", "candidates", "edits")
 
 
 def cases(
@@ -43,7 +46,7 @@ def cases(
 
 def run(model: Model, name: str, n: int = 80, **options: Any) -> Interchange:
     """One of `EXPERIMENTS`, on n cases that the model answers. The options are `overview`'s."""
-    check_choice("experiment", name, EXPERIMENTS)
+    check_options(options, (*_OF_SWEEPS, "late_freeze"))
     return _Study(model, [name], n, **options).run(name)._warned()
 
 
@@ -59,6 +62,7 @@ def overview(
         late_freeze: Freeze the states only from the swept layer on, as the published curves did.
         layers, only, edits, format, engine, seed, progress: As in `tomlens.interchange`.
     """
+    check_options(options, (*_OF_SWEEPS, "late_freeze"))
     listed = (
         list(EXPERIMENTS)
         if experiments is None
@@ -76,10 +80,17 @@ def overview(
             "published": window and [window[0] / PUBLISHED_DEPTH, (window[1] + 1) / PUBLISHED_DEPTH]
         }
     tried = [case for part in parts.values() for case in part.cases]
-    record = study.experiment.record(tried, n=int(n), n_layers=study.experiment.adapter.n_layers)
+    record = study.experiment.record(tried, **study.arguments)
     empty = xr.Dataset(coords={"case": np.arange(0)})
     return Overview(
-        empty, [], record | {"metric": "top token", "experiments": found}, parts
+        empty,
+        [],
+        record
+        | {
+            "metric": "top candidate" if study.arguments["candidates"] else "top token",
+            "experiments": found,
+        },
+        parts,
     )._warned()
 
 
@@ -89,6 +100,7 @@ def trace(model: Model, entity: str, n: int = 50, **options: Any) -> Interchange
     The original has another such entity in its story. One token at a time is restored.
     """
     check_choice("entity", entity, WORDS)
+    check_options(options, _OF_SWEEPS)
     drawn = _drawn(model, designs.replaced(list(WORDS).index(entity)), n, options)
     return interchange(
         model, drawn, causal_model, "payload", Write("story", each=True), n=n, **options
@@ -104,6 +116,7 @@ def block(
     **options: Any,
 ) -> Interchange:
     """Attention knockout in the story where the first character sees the second."""
+    check_options(options, _OF_SWEEPS)
     drawn = _drawn(model, designs.watched, n, options)
     return knockout(model, drawn, causal_model, queries, keys, n=n, **options)
 
@@ -113,6 +126,7 @@ def subspace(
 ) -> Subspace:
     """An experiment's low-rank subspace: n cases train the masks, and n others test them."""
     entry = _entry(name)
+    check_options(options, (*_COMMON, "sparsity", "epochs", "n_basis"))
     if entry.sparsity is None and "sparsity" not in options:
         raise TomlensError(f"The paper has no mask for {name!r}. Give sparsity= to learn one.")
     check_count("n", n)
@@ -152,6 +166,17 @@ class _Study:
         }
         used = dict.fromkeys(_entry(name).design for name in experiments)
         self._cases = {design: _drawn(model, design, n, dict(given)) for design in used}
+        self.arguments: dict[str, Any] = {
+            "n": int(n),
+            "draws": len(next(iter(self._cases.values()))),
+            "only": only,
+        }
+        self.arguments |= {"layers": self._layers, "n_layers": self.experiment.adapter.n_layers}
+        self.arguments |= {
+            "instruction": instruction,
+            "candidates": candidates,
+            "late_freeze": late_freeze,
+        }
         self._filtered: dict[Design, tuple[list[int], dict[str, Any]] | TooFewCases] = {}
 
     def run(self, name: str) -> Interchange:
@@ -185,6 +210,11 @@ class _Study:
         return result
 
 
+def check_options(options: Iterable[str], allowed: Sequence[str]) -> None:
+    for option in options:
+        check_choice("option", option, allowed)
+
+
 def _entry(name: str) -> Entry:
     check_choice("experiment", name, EXPERIMENTS)
     return EXPERIMENTS[name]
@@ -204,7 +234,8 @@ def _draw(model: Model, design: Design, count: int, seed: int, instruction: str)
 def _drawn(model: Model, design: Design, n: int, options: dict[str, Any]) -> list[Case]:
     """Takes the options that are the stories' out of `options`, and spells out the candidates."""
     check_count("n", n)
-    draws = options.pop("draws", None) or (DRAWS * n if options.get("only", "correct") else n)
+    if (draws := options.pop("draws", None)) is None:
+        draws = DRAWS * n if options.get("only", "correct") else n
     check_count("draws", draws, least=n)
     if "candidates" in options:
         options["candidates"] = _candidates(options["candidates"])

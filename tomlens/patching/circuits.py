@@ -12,7 +12,7 @@ from tomlens.engine.experiment import EDITED, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_count, counted
-from tomlens.patching.heads import leaks, random_sets, resolve_head
+from tomlens.patching.heads import leaks, list_heads, random_sets, resolve_head
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
 from tomlens.results.circuit import MEASURES, Circuit
@@ -58,9 +58,11 @@ def evaluate_circuit(
         edits=edits,
     )
     adapter = experiment.adapter
-    if not isinstance(heads, Iterable) or not (given := list(heads)):
+    if not isinstance(at, str):
+        raise TomlensError(f"at is {at!r}. Use 'last', 'all' or a span's name.")
+    if not (given := list_heads(heads)):
         raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
-    resolved = [resolve_head(cell, at or "last", adapter) for cell in given]
+    resolved = [resolve_head(cell, at, adapter) for cell in given]
     if any(head.site in ("k", "v") for head in resolved):
         raise TomlensError("Keys and values may serve several heads. Give (layer, head) instead.")
     chosen = list(dict.fromkeys(head._replace(site="head") for head in resolved))

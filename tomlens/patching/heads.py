@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,12 @@ class Head(NamedTuple):
     head: int
     at: str
     position: int | str | None
+
+
+def list_heads(given: Any) -> list[Any]:
+    """One head, or many."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Cell) else [given]
+    return [tuple(listed)] if listed and all(map(is_whole_number, listed)) else listed
 
 
 def resolve_head(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter) -> Head:

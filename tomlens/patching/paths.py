@@ -12,8 +12,8 @@ from tomlens.engine.experiment import EDITED, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import layer_axis
-from tomlens.errors import TomlensError, check_choice, is_whole_number
-from tomlens.patching.heads import resolve_head
+from tomlens.errors import TomlensError, check_choice
+from tomlens.patching.heads import list_heads, resolve_head
 from tomlens.patching.rules import Side, swap
 from tomlens.results.cells import Cell
 from tomlens.results.edits import GivenEdits
@@ -77,6 +77,11 @@ def path_patch(
             f"The highest receiver is in layer {top}, which cannot read a sender in layer "
             f"{senders[-1]}. Choose receivers above their senders."
         )
+    if unreached := [head for head in heads if head[0] <= senders[0]]:
+        raise TomlensError(
+            f"The receiver {unreached[0]} is not above any sender. Choose receivers above "
+            "their senders."
+        )
     encoded = experiment.encode(pairs)
     columns = choose_columns(encoded, at)
     if align == "strict":
@@ -85,7 +90,11 @@ def path_patch(
         columns.notes.append("Prompts differ in length, so some tokens are left unpatched.")
 
     side: Side = "corrupt" if direction == "denoise" else "clean"
-    targets: list[tuple[str, int, int | None]] = [(str(into), *head) for head in heads]
+    # A head is named by its queries; with grouped queries it shares its keys and values.
+    group = adapter.n_heads // (adapter.heads(str(into)) or 1)
+    targets: list[tuple[str, int, int | None]] = [
+        *{(str(into), n, h // group): 0 for n, h in heads}
+    ]
     targets = targets or [("resid_post", top - 1, None)]
     keys = list(dict.fromkeys(target[:2] for target in targets))
     cells = [(layer, head) for layer in senders for head in range(adapter.n_heads)]
@@ -131,17 +140,13 @@ def _receivers(given: Any, into: str | None, adapter: Adapter) -> list[tuple[int
             raise TomlensError("into names an input of heads. Leave it out for the logits.")
         return []
     check_choice("value of into", into, ("q", "k", "v"))
-    is_one = isinstance(given, Cell) or not isinstance(given, Iterable)
-    listed = [given] if is_one else list(given)
-    listed = [given] if listed and all(map(is_whole_number, listed)) else listed
+    listed = list_heads(given)
     if not listed:
         raise TomlensError("There are no receivers. Give .top(k), or a list of (layer, head).")
     heads = []
     for one in listed:
         site, layer, head, *_ = resolve_head(one, "last", adapter)
-        # A head is named by its queries; with grouped queries it shares its keys and values.
-        count, own = adapter.heads(str(into)) or 1, adapter.heads(site) or 1
-        if count > own:
+        if adapter.heads(site) != adapter.n_heads:
             raise TomlensError(f"{one!r} serves several query heads. Name them as (layer, head).")
-        heads.append((layer, head * count // own))
+        heads.append((layer, head))
     return list(dict.fromkeys(heads))

@@ -72,7 +72,9 @@ def _flatten(name: str, panel: xr.Dataset) -> dict[str, xr.Dataset]:
     for index, position in enumerate(panel["position"].values.tolist()):
         part = panel.isel(position=index)
         at = f"{position} {part['token'].item()!r}" if "token" in part.coords else position
-        flat[f"{name}\nat {at}".strip()] = part.assign_attrs(at=at)
+        flat[f"{name}\n{panel.attrs.get('preposition', 'at')} {at}".strip()] = part.assign_attrs(
+            at=at
+        )
     return flat
 
 
@@ -88,7 +90,11 @@ def _draw(
     axis = "head" if dim == "head" else "token" if "token" in panel.coords else "span"
     labels, layers = column_labels(panel, dim), panel["layer"].values.tolist()
     value, low, high, marked = (panel[n].values for n in ("value", "low", "high", "significant"))
-    at = f", at {plain(panel.attrs['at'])}" if dim == "head" else ""
+    at = (
+        f", {panel.attrs.get('preposition', 'at')} {plain(panel.attrs['at'])}"
+        if dim == "head"
+        else ""
+    )
     hover = [
         [
             f"layer {layer}, {axis} {f'{x} ' * (axis == 'token')}{label}{at}<br>"

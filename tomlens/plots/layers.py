@@ -71,7 +71,7 @@ def draw_windows(
                 text=plain(row),
                 showarrow=False,
                 xanchor="left",
-                font_color="grey",
+                font_color="#333",
                 bgcolor="rgba(255,255,255,0.8)",
             )
             hover.append([""] * depth)
@@ -102,4 +102,6 @@ def draw_windows(
         range=[len(rows) - 0.5, -0.5],
         **common,
     )
+    # Grey, so that what was not measured does not pass for zero.
+    figure.update_layout(plot_bgcolor="#dddddd")
     return finish(figure, title, 900, 30 * len(rows) + 120)

@@ -29,6 +29,7 @@ class Interchange(Result):
 
     _kind = "interchange"
     _axis = "case"
+    _resamples = False
 
     @staticmethod
     def _read_item(text: str) -> Case:
@@ -64,15 +65,32 @@ class Interchange(Result):
         return self._data["top"].copy(data=self._data["word"].values[self._data["top"].values])
 
     def share_of(self, words: Iterable[str]) -> xr.DataArray:
-        """Score the same passes against another prediction: one word for each case."""
-        listed = [word.strip().lower() for word in words]
-        if isinstance(words, str) or len(listed) != len(self.cases):
+        """Score the same passes against another prediction: a word of one token for each case."""
+        given = words.values.tolist() if isinstance(words, xr.DataArray) else list(words)
+        if (
+            isinstance(words, str)
+            or len(given) != len(self.cases)
+            or not all(isinstance(w, str) for w in given)
+        ):
             raise TomlensError(f"Give a list of {len(self.cases)} words: one for each of .cases.")
+        listed, tokens = (
+            [word.strip().lower() for word in given],
+            set(self._data["word"].values.tolist()),
+        )
+        for word in set(listed) - tokens:
+            if starts := sorted(
+                token for token in tokens if len(token) > 1 and word.startswith(token)
+            ):
+                raise TomlensError(
+                    f"{word!r} may take several tokens. Give its first, such as {starts[-1]!r}."
+                )
         return (self.words == xr.DataArray(listed, dims="case")).mean("case")
 
     def window(self, threshold: float = WINDOW) -> list[int]:
         """The layers at which `iia` reaches the threshold, at any token."""
         check_number("threshold", threshold)
+        if not 0 < threshold <= 1:
+            raise TomlensError(f"threshold is {threshold}. Give a share above 0, up to 1.")
         reached = (self.iia >= threshold).values.reshape(self.iia.sizes["layer"], -1).any(1)
         return self.iia["layer"].values[reached].tolist()
 
@@ -81,7 +99,9 @@ class Interchange(Result):
         title = Title(self._name(), [*self._headline()[1:], *self.notes])
         if "position" in self.iia.dims:
             panel = self._panel(self._hits).assign(significant=xr.zeros_like(self.iia, bool))
-            return heatmaps({"": panel}, title, self._unit)
+            figure = heatmaps({"": panel}, title, self._unit)
+            figure.update_traces(colorscale="Blues", zmin=0, zmid=0.5, zmax=1)
+            return figure.update_xaxes(title="token (of the first original)")
         lines = {
             "right answer" if self._is_knockout else "predicted answer": self._panel(self._hits)
         }
@@ -95,11 +115,16 @@ class Interchange(Result):
         )
         title = Title(first._name(), [f"{first.record['model']}: {first._unit}"])
         if "position" not in first.iia.dims:
-            return share_lines(panels, title)
+            return share_lines(panels | first._beside(results), title)
         plain = xr.zeros_like(first.iia, bool)
         return heatmaps(
             {n: p.assign(significant=plain) for n, p in panels.items()}, title, first._unit
         )
+
+    @classmethod
+    def _beside(cls, results: Mapping[str, Self]) -> dict[str, xr.Dataset]:
+        """Further lines of a breakdown's figure."""
+        return {}
 
     @property
     def _layers(self) -> list[int]:
@@ -153,7 +178,7 @@ class Interchange(Result):
 
     def _cautions(self) -> list[str]:
         notes, counts = super()._cautions(), self.record["counts"]
-        if "accuracy" in counts and counts["accuracy"][1] <= 0.5:
+        if "accuracy" in counts and counts["accuracy"][1] <= 0.5 and counts["accuracy"][0] < 1:
             notes.append(
                 f"The model is right on {counts['accuracy'][0]:.0%} of the prompts tried, which "
                 "guessing between two words could give. The filter then keeps lucky cases, which "

@@ -19,6 +19,7 @@ class Overview(Result):
 
     _kind = "overview"
     _axis = "case"
+    _resamples = False
     _read_item = staticmethod(Interchange._read_item)
 
     @property
@@ -100,6 +101,17 @@ class Overview(Result):
             *super()._cautions(),
             *(f"{', '.join(names)}: {note}" for note, names in noted.items()),
         ]
+
+    def _remarks(self) -> list[str]:
+        arguments, notes = self.record["arguments"], super()._remarks()
+        if (swept := len(arguments["layers"])) < arguments["n_layers"]:
+            notes.append(
+                f"Only {swept} of {arguments['n_layers']} layers were swept, so a narrow window "
+                "may be missed."
+            )
+        return (
+            notes + ["States are frozen only from the swept layer on."] * arguments["late_freeze"]
+        )
 
     def _headline(self) -> list[str]:
         total, windows = (

@@ -46,6 +46,8 @@ class Readings(Grid):
         """As a sweep's. With `side`, "clean" or "corrupt", it shows that side's own values."""
         if side is None:
             return super().plot(kind, **options)
+        if options:
+            raise TomlensError(f"{', '.join(options)} cannot be combined with side.")
         check_choice("side", side, SIDES)
         check_choice("kind of plot with a side", kind, ("heatmap", "layers", None))
         ratios = self._mean(self.values.sel(side=side).values, np.ones(len(self.pairs)))
@@ -55,7 +57,7 @@ class Readings(Grid):
         )
         panel = xr.Dataset({name: self._over_cells(name, values) for name, values in found.items()})
         panel = panel.assign(significant=xr.zeros_like(self._layout, bool))
-        panel.attrs["at"] = self.record["arguments"]["at"]
+        panel.attrs = self._panel(False).attrs
         title = Title(f"{self._short_name()}, {side}", self._title().lines)
         unit = "attention" if self._is_attention else "logit difference"
         if kind == "layers" or (kind is None and self._layout.ndim == 1):
@@ -73,6 +75,10 @@ class Readings(Grid):
     @cached_property
     def _layout(self) -> xr.DataArray:
         return self.values.isel(pair=0, side=0, drop=True)
+
+    def _panel(self, shares: bool) -> xr.Dataset:
+        panel, to = super()._panel(shares), self.record["arguments"].get("to")
+        return panel.assign_attrs(at=to, preposition="to") if to else panel
 
     def _mean(self, values: np.ndarray, denominator: np.ndarray) -> list[Ratio]:
         flat = values.astype(float).reshape(len(self.pairs), -1)
@@ -114,13 +120,21 @@ class Attribution(Readings):
 
     def plot_against(self, sweep: Sweep) -> Figure:
         """Each cell's direct effect against its patched one. The rest goes through other parts."""
-        site = self.record["arguments"]["site"]
+        site = self.record["arguments"]["part"]
+        if site == "layer":
+            raise TomlensError(
+                "No sweep patches one block's write alone. Attribute 'attn' or 'mlp'."
+            )
         if (
             not isinstance(sweep, Sweep)
             or sweep.record["arguments"]["site"] != site
             or "position" in sweep.effect.dims
         ):
             raise TomlensError(f"Give the result of tomlens.patch on site {site!r}, at one place.")
+        if sweep.record["metric"] not in ("logit_diff", "first_token"):
+            raise TomlensError(
+                "Direct effects are logit differences. Patch with metric='first_token'."
+            )
         if list(map(to_json, sweep.pairs)) != list(map(to_json, self.pairs)):
             raise TomlensError("The sweep is of other pairs. Run both on the same ones.")
         shares = self._shares_mean_something and sweep._shares_mean_something

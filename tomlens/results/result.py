@@ -29,6 +29,8 @@ class Result(ABC):
     _kind: ClassVar[str]
     # The axis of the data along which the stimuli lie.
     _axis: ClassVar[str]
+    # Whether intervals are bootstraps, which run narrow with few groups.
+    _resamples: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -110,7 +112,7 @@ class Result(ABC):
             notes.append(f"Run under edits: {'; '.join(edits[:3])}{more}.")
         if groups == 1:
             notes.append("With only one group there are no intervals.")
-        elif 1 < groups < FEW_GROUPS:
+        elif 1 < groups < FEW_GROUPS and self._resamples:
             notes.append(f"With only {groups} groups, bootstrap intervals run narrow.")
         if (noise := self.record["rounding_noise"]) is not None:
             notes.append(

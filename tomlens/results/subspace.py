@@ -1,5 +1,8 @@
 """The result of `find_subspace`."""
 
+from collections.abc import Mapping
+from typing import Self
+
 import pandas as pd
 import xarray as xr
 
@@ -41,6 +44,23 @@ class Subspace(Interchange):
             )
         }
 
+    @classmethod
+    def _beside(cls, results: Mapping[str, Self]) -> dict[str, xr.Dataset]:
+        return {
+            f"{n}, with the mask": line
+            for n, r in results.items()
+            for line in r._other_lines().values()
+        }
+
+    def _headline(self) -> list[str]:
+        best = int(self.masked_iia.values.argmax())
+        masked = (
+            f"With a mask it peaks at {self.masked_iia.values[best]:.2f}, in layer "
+            f"{self._layers[best]} with rank {self.rank.values[best]}."
+        )
+        name, full = super()._headline()
+        return [name, f"{full} {masked}"]
+
     def _table(self) -> pd.DataFrame:
         masked = self._panel(self._masked_hits).rename(
             value="masked_iia", low="masked_low", high="masked_high"
@@ -58,7 +78,7 @@ class Subspace(Interchange):
     def _cautions(self) -> list[str]:
         layers = self.rank["layer"].values[self.manufactured.values].tolist()
         note = (
-            f"In layers {spell_layers(layers, self._layers)} the mask beats the full vector by over "
-            f"{SUSPECT_GAIN}, so it manufactures the effect. Held-out cases are no protection."
+            f"In layers {spell_layers(layers, self._layers)} the mask beats the full vector by "
+            f"over {SUSPECT_GAIN}, so it manufactures the effect. Held-out cases are no protection."
         )
         return super()._cautions() + [note] * bool(layers)

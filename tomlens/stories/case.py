@@ -84,9 +84,7 @@ class CausalModel:
                 "Give each variable as a function, such as answer=lambda word: word."
             )
         self._variables = variables
-        self._parents = {
-            name: list(inspect.signature(f).parameters) for name, f in variables.items()
-        }
+        self._parents = {name: _parents(function) for name, function in variables.items()}
 
     def run(self, inputs: Mapping[str, Any], /, **do: Any) -> dict[str, Any]:
         """Every input and variable. A keyword sets one, whatever it would have been."""
@@ -99,10 +97,16 @@ class CausalModel:
                     f"the variable {name!r} needs {missing[0]!r}, which is neither an input nor an "
                     "earlier variable."
                 )
-            if name not in do:
+            if name in do:
+                continue
+            try:
                 values[name] = function(
                     **{parent: values[parent] for parent in self._parents[name]}
                 )
+            except Exception as error:  # the user's function may raise anything
+                raise TomlensError(
+                    f"the variable {name!r} failed with {error!r}. Check its inputs."
+                ) from error
         return values
 
     def answer(self, inputs: Mapping[str, Any], /, **do: Any) -> str:
@@ -126,3 +130,8 @@ class CausalModel:
         return "\n".join(
             f"{name} ← {', '.join(parents)}" for name, parents in self._parents.items()
         )
+
+
+def _parents(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]

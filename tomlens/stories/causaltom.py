@@ -60,7 +60,7 @@ class Tale(NamedTuple):
         words |= {"who": self.who, "what": self.what}
         for n, link in enumerate([(2, 1), (1, 2)], start=1):
             words[f"sees_{n}"] = "always" if link in (self.sees or ()) else "never"
-        text, opened = instruction, {}
+        text, opened = instruction + "\n\n" * bool(instruction[-1:].strip()), {}
         spans: dict[str, list[Range]] = {}
         template = _STORY + _VISIBILITY * (self.sees is not None) + _QUESTION
         for literal, field in _pieces(template):
@@ -81,23 +81,22 @@ def _pieces(template: str) -> list[tuple[str, str]]:
 def _pointer(
     address: dict[str, Any], state_oi: dict[str, int], q_char: int, q_obj: int, watched: list[int]
 ) -> int | None:
-    hits = (
-        state for state, (c, o) in address.items() if o == q_obj and (c == q_char or c in watched)
-    )
+    hits = (at for at, (c, o) in address.items() if o == q_obj and (c == q_char or c in watched))
     return state_oi.get(next(hits, ""))
 
 
 # An ordering ID (OI) is 1 for a story's first character, container or state, and 2 for the other.
+# A state token is known by its container, which stays the same when a counterfactual renews states.
 causal_model = CausalModel(
     char_oi=lambda rows: {row[0]: n for n, row in enumerate(rows, 1)},
     obj_oi=lambda rows: {row[1]: n for n, row in enumerate(rows, 1)},
-    state_oi=lambda rows: {row[2]: n for n, row in enumerate(rows, 1)},
-    address=lambda rows, char_oi, obj_oi: {s: (char_oi.get(c), obj_oi.get(o)) for c, o, s in rows},
+    state_oi=lambda rows: {row[1]: n for n, row in enumerate(rows, 1)},
+    address=lambda rows, char_oi, obj_oi: {o: (char_oi.get(c), obj_oi.get(o)) for c, o, _ in rows},
     q_char=lambda who, char_oi: char_oi.get(who),
     q_obj=lambda what, obj_oi: obj_oi.get(what),
     watched=lambda sees, q_char: [observed for observer, observed in sees if observer == q_char],
     pointer=_pointer,
-    payload=lambda state_oi, pointer: {n: state for state, n in state_oi.items()}.get(
-        pointer, UNKNOWN
+    payload=lambda rows, state_oi, pointer: next(
+        (s for _, o, s in rows if pointer is not None and state_oi.get(o) == pointer), UNKNOWN
     ),
 )
