@@ -10,17 +10,17 @@ TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test checks test-tl4 test-tl3 lint benchmark
+.PHONY: demo test checks test-tl4 test-tl3 test-pretrained lint benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
 		--wording kitchen --order plain --n 8 --out "$(OUT)"
 
-# The two environments run side by side, on one thread each.
+# The three parts run side by side, on one thread each.
 test:
-	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target checks
+	@$(MAKE) --no-print-directory --jobs 3 --output-sync=target checks
 
-checks: test-tl3 test-tl4
+checks: test-tl3 test-tl4 test-pretrained
 
 lint: .venv/installed
 	$(TL4)/ruff check .
@@ -29,10 +29,14 @@ lint: .venv/installed
 	$(TL4)/lint-imports
 
 test-tl4: lint
-	OMP_NUM_THREADS=1 $(TL4)/pytest -q
+	OMP_NUM_THREADS=1 $(TL4)/pytest -q -m "not pretrained"
+
+test-pretrained: .venv/installed
+	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m pretrained
 
 test-tl3: .venv-tl3/installed
-	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider tests/engine tests/patching tests/evaluation \
+	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -k "not indirect_object" \
+		tests/engine tests/patching tests/evaluation tests/lookbacks/test_lookbacks.py::test_the_reference_engine_agrees \
 		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal
 
 benchmark: .venv/installed

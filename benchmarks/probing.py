@@ -83,7 +83,7 @@ def time_collecting(statements: list[tomlens.Statement], device: str, repeats: i
     model, texts = tomlens.load_model(MODELS[1], device=device), [s.text for s in statements]
     ours = partial(tomlens.activations, model, site="head", engine="fast", progress=False)
     difference = np.abs(ours(texts[:8]).values - cached(model, texts[:8], 8)).max()
-    size = min((4, 8, 16, 32), key=lambda size: timed(cached, model, texts[:32], size)[0])
+    size = min((4, 8, 16), key=lambda size: timed(cached, model, texts[:64], size)[0])
     row = compare(partial(ours, texts), [partial(cached, model, texts, size)], repeats)
     print("\n| Statements | Peer's batch | tomlens | Peer | Ratio (range) | Largest difference |")
     print(f"|---|---|---|---|---|---|\n| {len(texts)} | {size} | {row} | {difference:.0e} |")

@@ -95,6 +95,13 @@ def test_every_experiment_gives_the_window_that_the_construction_predicts(lookba
     assert loaded.results["answer_pointer"].by("row").plot().data[0].y == (0, 0, 1, 0)
 
 
+def test_a_control_that_does_not_fail_is_noted(lookback):
+    overview = lookbacks.overview(lookback.model, ["binding_source", "binding_source_control"], 2)
+    assert "should fail" not in repr(overview)
+    overview._parts["binding_source_control"] = overview.results["binding_source"]
+    assert "binding_source_control: It should fail, yet reaches 1.00" in repr(overview)
+
+
 def test_the_reference_engine_agrees(lookback):
     overview = lookbacks.overview(lookback.model, n=2, engine="reference")
     assert " ".join(map(as_text, overview.results.values())) == IIA

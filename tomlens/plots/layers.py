@@ -66,11 +66,11 @@ def draw_windows(
     for y, (name, row) in enumerate(rows.items()):
         if isinstance(row, str):
             figure.add_annotation(
-                x=-0.5,
+                x=depth - 0.5,
                 y=y,
                 text=plain(row),
                 showarrow=False,
-                xanchor="left",
+                xanchor="right",
                 font_color="#333",
                 bgcolor="rgba(255,255,255,0.8)",
             )

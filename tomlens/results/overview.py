@@ -94,6 +94,10 @@ class Overview(Result):
 
     def _cautions(self) -> list[str]:
         noted: dict[str, list[str]] = {}
+        for name, control in self._parts.items():
+            if name.endswith("_control") and (peak := control.iia.max().item()) >= WINDOW / 2:
+                note = f"It should fail, yet reaches {peak:.2f}, so its experiment shows less."
+                noted[note] = [name]
         for name, part in self._parts.items():
             for note in part._cautions():
                 noted.setdefault(note, []).append(name)
