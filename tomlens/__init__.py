@@ -13,7 +13,15 @@ from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
-    from tomlens import lookbacks, planted
+    from tomlens import behaviour, lookbacks, planted
+    from tomlens.results.result import compare
+    from tomlens.stories.files.pairs import read_pairs
+    from tomlens.stories.files.labelled import read_questions
+    from tomlens.stories.files.labelled import read_statements
+    from tomlens.stories.files.writers import write_pairs
+    from tomlens.stories.files.writers import write_questions
+    from tomlens.stories.files.writers import write_statements
+    from tomlens.robustness.study import evaluate_robustness
     from tomlens.attribution.logits import attribute, logit_lens
     from tomlens.attribution.patterns import attention, show_attention
     from tomlens.causal.interchanges import interchange, knockout
@@ -24,7 +32,6 @@ if TYPE_CHECKING:
     from tomlens.engine.loading import load_model
     from tomlens.engine.prompt_format import Format
     from tomlens.evaluation.accuracy import evaluate
-    from tomlens.evaluation.questions import ask
     from tomlens.patching.circuits import evaluate_circuit
     from tomlens.patching.inspection import activations, show_alignment
     from tomlens.patching.paths import path_patch
@@ -47,7 +54,7 @@ if TYPE_CHECKING:
         transplant,
     )
     from tomlens.steering.study import evaluate_steering
-    from tomlens.stories.published import read_benchmark
+    from tomlens.stories.benchmarks.catalogue import read_benchmark
 
 # Imported on first use: torch and TransformerLens take seconds to load.
 _LAZY = {
@@ -58,12 +65,13 @@ _LAZY = {
     "activations": "patching.inspection",
     "add_vector": "steering.interventions",
     "apply_probes": "probes.applying",
-    "ask": "evaluation.questions",
     "attention": "attribution.patterns",
     "attribute": "attribution.logits",
+    "compare": "results.result",
     "contrast_steering": "steering.contrast",
     "evaluate": "evaluation.accuracy",
     "evaluate_circuit": "patching.circuits",
+    "evaluate_robustness": "robustness.study",
     "evaluate_steering": "steering.study",
     "find_subspace": "causal.subspaces",
     "fwd_hooks": "engine.exporting",
@@ -80,7 +88,10 @@ _LAZY = {
     "plot_sweeps": "results.grid",
     "probe": "probes.fitting",
     "project_out": "steering.interventions",
-    "read_benchmark": "stories.published",
+    "read_benchmark": "stories.benchmarks.catalogue",
+    "read_pairs": "stories.files.pairs",
+    "read_questions": "stories.files.labelled",
+    "read_statements": "stories.files.labelled",
     "scale": "steering.interventions",
     "show_alignment": "patching.inspection",
     "show_attention": "attribution.patterns",
@@ -88,9 +99,21 @@ _LAZY = {
     "transform": "steering.interventions",
     "transplant": "steering.interventions",
     "validate": "patching.validation",
+    "write_pairs": "stories.files.writers",
+    "write_questions": "stories.files.writers",
+    "write_statements": "stories.files.writers",
 }
 __version__ = version("tomlens")
 __all__ = [
+    "compare",
+    "read_pairs",
+    "read_questions",
+    "read_statements",
+    "write_pairs",
+    "write_questions",
+    "write_statements",
+    "evaluate_robustness",
+    "behaviour",
     "Case",
     "CausalModel",
     "Format",
@@ -105,7 +128,6 @@ __all__ = [
     "activations",
     "add_vector",
     "apply_probes",
-    "ask",
     "attention",
     "attribute",
     "contrast_steering",
@@ -143,7 +165,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("lookbacks", "planted"):
+    if name in ("behaviour", "lookbacks", "planted"):
         return import_module(f"tomlens.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'tomlens' has no attribute {name!r}")

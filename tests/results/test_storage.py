@@ -35,7 +35,7 @@ def test_every_result_comes_back_whole(results, tmp_path):
 def test_probes_answers_and_studies_come_back_whole(planted, planted_probes, rescue, tmp_path):
     questions = tomlens.stories.questions(planted.pairs(3))
     answers = [
-        tomlens.ask(planted.model, questions, method=m) for m in ("likelihood", "generation")
+        tomlens.evaluate(planted.model, questions, method=m) for m in ("likelihood", "generation")
     ]
     for result in (planted_probes.view("oracle"), rescue, *answers):
         loaded = tomlens.load_result(result.save(tmp_path / "result.tomlens"))

@@ -89,7 +89,7 @@ def test_settings_share_their_prompts_and_equal_the_reference(planted, monkeypat
     assert list(fast.tuned) == ["probe"]
     together = sum(sizes)
     sizes.clear()
-    tomlens.ask(model, fast.questions + fast.tests["select"].questions)
+    tomlens.evaluate(model, fast.questions + fast.tests["select"].questions)
     assert together < 1.5 * sum(sizes)
 
 
@@ -108,7 +108,7 @@ def test_another_task_lends_its_sigma(planted, planted_probes, questions):
         others=others,
     )
     for name, probes in {"own sigma": applied, "same sigma": planted_probes}.items():
-        expected = tomlens.ask(
+        expected = tomlens.evaluate(
             planted.model, study.questions, edits=probes.steering(1, 1)
         ).replies()
         found = study.tests[name].replies().query("variant == 'joint'")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tomlens import stories
 from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.stories.bigtom import TASKS, BigToM
+from tomlens.stories.benchmarks.bigtom import TASKS, BigToM
 from tomlens.stories.generators import NON_MENTAL
-from tomlens.stories.published import read_benchmark
+from tomlens.stories.benchmarks.catalogue import read_benchmark
 from tomlens.stories.question import Question
 from tomlens.stories.statement import Statement
 

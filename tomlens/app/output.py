@@ -9,7 +9,7 @@ from pathlib import Path
 from tomlens.app.page import Section, render_page
 from tomlens.errors import TomlensWarning
 from tomlens.results.result import Result
-from tomlens.results.storage import write_atomically
+from tomlens.disk import write_atomically
 
 
 @dataclass(frozen=True)

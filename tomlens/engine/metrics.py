@@ -111,6 +111,11 @@ def option_score(option: int, out: Readout) -> Float[Tensor, " batch"]:
     return out._first[:, option] + out._later[option].sum(1)
 
 
+def option_logprob(option: int, out: Readout) -> Float[Tensor, " batch"]:
+    score = option_score(option, out)
+    return score - out.logits.logsumexp(-1)
+
+
 def answer_logprob(out: Readout) -> Float[Tensor, " batch"]:
     return out.answer_logprobs.sum(1)
 

@@ -70,9 +70,9 @@ class Encoder:
             return [self.lone(text, f"item {index}") for index, text in enumerate(texts)]
         return self.pairs(check_pairs(listed))
 
-    def lone(self, text: str, name: str, answers: Sequence[str] = ()) -> TokenPair:
+    def lone(self, text: str, name: str, answers: Sequence[str] = (), *, reply: str = "", whole: bool = False) -> TokenPair:
         try:
-            prompt = self.prompt(text, {}, answers)
+            prompt = self.prompt(text, {}, answers, reply=reply, whole=whole)
         except TomlensError as error:
             raise TomlensError(f"In {name}: {error}") from None
         return TokenPair(prompt, prompt, name)
@@ -94,17 +94,21 @@ class Encoder:
             encoded.append(TokenPair(clean, corrupt, name))
         return encoded
 
-    def prompt(self, prompt: str, spans: dict[str, Range], answers: Sequence[str] = ()) -> Prompt:
-        """With two or more answers, the prompt ends where they part."""
+    def prompt(self, prompt: str, spans: dict[str, Range], answers: Sequence[str] = (), *, reply: str = "", whole: bool = False) -> Prompt:
+        """The prompt ends where the answers part, unless they are to be scored `whole`.
+
+        `reply` comes before them: in a chat, as the start of the assistant's turn.
+        """
         text, shift = render(self.format, self.tokenizer, prompt)
+        text += reply
         if not answers:
             tokens, offsets = self._encode(text)
             item = Item(tokens)
         else:
-            item, offsets = self._with_answers(text, answers)
+            item, offsets = self._with_answers(text, answers, whole)
 
         if not item.prompt:
-            raise TomlensError("the prompt has no tokens of its own. Make it longer.")
+            raise TomlensError("the prompt has no tokens of its own. Make it longer, or use bos=True.")
         length = len(item.prompt) + max((len(answer) - 1 for answer in item.answers), default=0)
         if length > self.cfg.n_ctx:
             raise TomlensError(
@@ -156,8 +160,8 @@ class Encoder:
         )
         return whole[len(before) :]
 
-    def _with_answers(self, text: str, options: Sequence[str]) -> tuple[Item, list[Range]]:
-        shared, rests = split_shared_words(*options)
+    def _with_answers(self, text: str, options: Sequence[str], whole: bool) -> tuple[Item, list[Range]]:
+        shared, rests = ("", tuple(map(str.strip, options))) if whole else split_shared_words(*options)
         text = text.rstrip(" ")
         if shared:
             text = _join(text, shared)
@@ -198,5 +202,5 @@ def _join(text: str, answer: str) -> str:
     unspaced_script = any(unicodedata.east_asian_width(c) in "WF" for c in text[-1:])
     is_hangul = "가" <= text[-1:] <= "힣"
     closes = re.match(r"[.,;:!?]+$|['’](s|d|m|t|ll|re|ve)\b", answer)
-    attached = _OPEN_ENDED.search(text) or closes or (unspaced_script and not is_hangul)
+    attached = not text or _OPEN_ENDED.search(text) or closes or (unspaced_script and not is_hangul)
     return text + ("" if attached else " ") + answer

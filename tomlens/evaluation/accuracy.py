@@ -1,25 +1,31 @@
-"""Score pairs and their controls."""
+"""`evaluate`: pairs with their controls, or questions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError
-from tomlens.results.edits import GivenEdits
+from tomlens.evaluation.questions import MAX_NEW_TOKENS, Exam
+from tomlens.results.edits import Edits, GivenEdits
 from tomlens.results.evaluation import Evaluation
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.question import INSTRUCTION, Question
+from tomlens.stories.views import check_stimuli
 
 
 def evaluate(
     model: Model,
-    pairs: Iterable[Pair],
+    items: Iterable[Pair] | Iterable[Question],
     *,
+    method: str = "likelihood",
+    instruction: str = INSTRUCTION,
+    max_new_tokens: int = MAX_NEW_TOKENS,
     controls: Mapping[str, Iterable[Pair]] | Literal[False] | None = None,
     edits: GivenEdits = None,
     metric: str | Metric = "logit_diff",
@@ -27,16 +33,30 @@ def evaluate(
     engine: str = "auto",
     seed: int = 0,
     progress: bool = True,
-) -> Evaluation:
-    """Can the model do the task, and for the right reason? See `.verdict`.
+) -> Any:
+    """Can the model do the task, and for the right reason? 
+
+    Pairs give a result with a `.verdict`, and questions one with `.rates`.
 
     Args:
+        method: For questions. "likelihood" takes the most probable letter, and "generation" reads
+            a greedy reply, both in every rotation of the options. "text" lists no options, and
+            takes the one whose words have the highest mean log-probability.
+        instruction: For questions: the text that opens a prompt which lists options.
         controls: Your own controls by name, run beside those that the pairs carry (a name that
             both have is yours). False runs none.
         metric: What the gap is measured in. Right and wrong always go by log p(answer) against
             log p(foil). The other arguments are those of `patch`.
     """
-    pairs = check_pairs(pairs)
+    pairs = check_stimuli(items)
+    is_exam = isinstance(pairs[0], Question)
+    if is_exam and (controls or metric != "logit_diff"):
+        raise TomlensError("controls and metric are for pairs. Leave them out for questions.")
+    if not is_exam and (method, instruction, max_new_tokens) != ("likelihood", INSTRUCTION, MAX_NEW_TOKENS):
+        raise TomlensError(
+            "method, instruction and max_new_tokens are for questions. Give "
+            "tomlens.stories.questions(pairs)."
+        )
     experiment = Experiment(
         model,
         format=format,
@@ -46,6 +66,9 @@ def evaluate(
         seed=seed,
         edits=edits,
     )
+    if is_exam:
+        exam = Exam(experiment, pairs, method, instruction, max_new_tokens)
+        return exam.sit([Edits()], "evaluate")._warned()
     encoded = experiment.encode(pairs)
     named = {}
     for name, given in _controls(pairs, controls).items():

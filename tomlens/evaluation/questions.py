@@ -1,16 +1,18 @@
-"""`ask`: multiple-choice questions in every order of their options, under any number of edits."""
+"""Multiple-choice questions in every order of their options, under any number of edits."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Float
 
 from tomlens.engine.adapter import Model
 from tomlens.engine.edits import Job, Pass
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.metrics import option_score
+from tomlens.engine.metrics import option_logprob, option_score
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
@@ -18,46 +20,20 @@ from tomlens.results.answers import NOT_ASKED, Answers
 from tomlens.results.edits import Edits, GivenEdits
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.question import (
-    INSTRUCTION,
+    INVALID,
     Question,
     check_questions,
     letters,
     orders,
     parse_reply,
+    pose,
     prompt,
 )
 
-METHODS = ("likelihood", "generation")
+METHODS = ("likelihood", "generation", "text")
 MAX_NEW_TOKENS = 20
-# Prompts that run together: enough for twins in both orders, which share most of their text.
-_TOGETHER = 4
-
-
-def ask(
-    model: Model,
-    questions: Iterable[Question],
-    *,
-    method: str = "likelihood",
-    edits: GivenEdits = None,
-    instruction: str = INSTRUCTION,
-    max_new_tokens: int = MAX_NEW_TOKENS,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
-) -> Answers:
-    """Ask each question once for every order of its options. See `.rates`.
-
-    Args:
-        method: "likelihood" takes the most probable letter. "generation" reads a greedy reply,
-            which may be invalid.
-        instruction: The text that opens each prompt.
-    """
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
-    exam = Exam(experiment, questions, method, instruction, max_new_tokens)
-    return exam.sit([Edits()], "ask")._warned()
+# Prompts of one scenario run together, since they share most of their text; at most so many.
+_TOGETHER = 24
 
 
 class Exam:
@@ -77,14 +53,20 @@ class Exam:
         if not isinstance(instruction, str):
             raise TomlensError(f"instruction must be text, not {instruction!r}.")
         self._arguments: dict[str, Any] = {"method": method, "instruction": instruction}
-        self._asked = [(n, o) for n, q in enumerate(self.questions) for o in range(len(q.options))]
+        # An option's own words are scored with no list of options, so they have one order.
+        self._orders = [orders(q)[: 1 if method == "text" else None] for q in self.questions]
+        self._asked = [(n, o) for n, of in enumerate(self._orders) for o in range(len(of))]
 
-        prompts = []
-        for index, question in enumerate(self.questions):
-            answers = letters(len(question.options)) if method == "likelihood" else []
-            for options in orders(question):
-                text, name = prompt(question, options, instruction), name_item(index, question)
-                prompts.append(experiment.encoder.lone(text, name, answers))
+        prompts, lone = [], experiment.encoder.lone
+        for index, order in self._asked:
+            question, options = self.questions[index], self._orders[index][order]
+            name = name_item(index, question)
+            if method == "text":
+                text, reply = pose(question, experiment.encoder.format.chat)
+                prompts.append(lone(text, name, options, reply=reply, whole=True))
+            else:
+                answers = letters(len(options)) if method == "likelihood" else []
+                prompts.append(lone(prompt(question, options, instruction), name, answers))
         self._prompts = experiment.place(prompts)
         if method == "generation":
             self._arguments["max_new_tokens"] = int(max_new_tokens)
@@ -94,8 +76,7 @@ class Exam:
         """What the settings leave unchanged of a prompt is computed once for them all."""
         for edits in settings:
             self.experiment.binder.check(edits)
-        most = max(len(question.options) for question in self.questions)
-        shape, dims = (len(self.questions), len(settings), most), ("question", "setting", "order")
+        shape, dims = (len(self.questions), len(settings), max(map(len, self._orders))), ("question", "setting", "order")
         choice, detail = np.full(shape, NOT_ASKED), np.zeros(shape, np.float32)
         coords = {name: ("setting", values) for name, values in coords.items()}
         coords |= {
@@ -105,15 +86,16 @@ class Exam:
 
         is_generated = self._arguments["method"] == "generation"
         texts = np.full(shape, "", object)
-        replies = self._generate(settings) if is_generated else self._score(settings, label, most)
+        replies = self._generate(settings) if is_generated else self._score(settings, label)
         for (index, order), reply in zip(self._asked, replies, strict=True):
-            options = orders(self.questions[index])[order]
+            options = self._orders[index][order]
             if is_generated:
                 choice[index, :, order] = [parse_reply(text, options) for text in reply]
                 texts[index, :, order] = reply
                 continue
             key = options.index(self.questions[index].answer)
-            choice[index, :, order] = reply.argmax(1)
+            is_tied = (reply == reply.max(1, keepdims=True)).sum(1) > 1
+            choice[index, :, order] = np.where(is_tied, INVALID, reply.argmax(1))
             detail[index, :, order] = reply[:, key] - np.delete(reply, key, 1).max(1)
 
         data = xr.Dataset({"choice": (dims, choice)}, coords)
@@ -126,37 +108,60 @@ class Exam:
             data, self.questions, self.experiment.record(self.questions, **self._arguments)
         )
 
-    def _under(self, prompts: Sequence[TokenPair], settings: Sequence[Edits]) -> list[TokenPair]:
-        """Each prompt in turn, under each setting."""
-        placed = [self.experiment.binder.place(prompts, edits) for edits in settings]
-        return [one for of_prompt in zip(*placed, strict=True) for one in of_prompt]
-
-    def _score(self, settings: Sequence[Edits], label: str, most: int) -> np.ndarray:
-        """Over prompt, setting and letter."""
-
-        def jobs() -> Iterator[Job]:
-            for start in range(0, len(self._prompts), _TOGETHER):
-                placed = self._under(self._prompts[start : start + _TOGETHER], settings)
-                yield Job(placed[0].clean.item, [Pass(one.clean.item) for one in placed])
-
-        metrics = [partial(option_score, option) for option in range(most)]
-        with self.experiment.bar(label, len(self._prompts) * len(settings), " passes") as bar:
-            scores = np.concatenate(self.experiment.runner.score(jobs(), metrics, bar.update))
-        first = next(jobs())
-        lasts = [len(run.item.answers) - 1 for run in first.passes]
-        self.experiment.measure_noise(
-            first, scores[: len(lasts), 0] - scores[range(len(lasts)), lasts]
-        )
-        scores = scores.reshape(len(self._prompts), len(settings), most)
-        for one, of_prompt in zip(self._prompts, scores, strict=True):
-            if not np.isfinite(of_prompt[:, : len(one.clean.item.answers)]).all():
-                raise TomlensError(
-                    f"In {one.name}: a score is not finite. Weaken the edits or, in float16, load "
-                    "the model in bfloat16 or float32."
-                )
+    def _score(self, settings: Sequence[Edits], label: str) -> np.ndarray:
+        groups = group_labels(self.questions)
+        by_text = self._arguments["method"] == "text"
+        scenarios = [groups[index] for index, _ in self._asked]
+        scores = score_options(self.experiment, self._prompts, scenarios, settings, label, by_text)
+        for row, one in enumerate(self._prompts if by_text else ()):
+            lengths = list(map(len, one.clean.item.answers))
+            scores[row, :, : len(lengths)] /= lengths
         return scores
 
     def _generate(self, settings: Sequence[Edits]) -> np.ndarray:
-        placed = self._under(self._prompts, settings)
+        placed = _under(self.experiment, self._prompts, settings)
         replies = self.experiment.generate(placed, self._arguments["max_new_tokens"])
         return np.array(replies, object).reshape(len(self._prompts), len(settings))
+
+
+def score_options(
+    experiment: Experiment,
+    prompts: Sequence[TokenPair],
+    scenarios: Sequence[str],
+    settings: Sequence[Edits],
+    label: str,
+    normalised: bool = False,
+) -> Float[np.ndarray, "prompt setting option"]:
+    """Summed log-probabilities; unless `normalised`, plus what a prompt's options share."""
+    most = max(len(one.clean.item.answers) for one in prompts)
+
+    def jobs() -> Iterator[Job]:
+        size = max(4, _TOGETHER // len(settings))
+        for _, members in groupby(range(len(prompts)), scenarios.__getitem__):
+            together = [prompts[index] for index in members]
+            for start in range(0, len(together), size):
+                placed = _under(experiment, together[start : start + size], settings)
+                yield Job(placed[0].clean.item, [Pass(one.clean.item) for one in placed])
+
+    metrics = [partial(option_logprob if normalised else option_score, n) for n in range(most)]
+    with experiment.bar(label, len(prompts) * len(settings), " passes") as bar:
+        scores = np.concatenate(experiment.runner.score(jobs(), metrics, bar.update))
+    first = next(jobs())
+    lasts = [len(run.item.answers) - 1 for run in first.passes]
+    experiment.measure_noise(first, scores[: len(lasts), 0] - scores[range(len(lasts)), lasts])
+    scores = scores.reshape(len(prompts), len(settings), most)
+    for one, of_prompt in zip(prompts, scores, strict=True):
+        if not np.isfinite(of_prompt[:, : len(one.clean.item.answers)]).all():
+            raise TomlensError(
+                f"In {one.name}: a score is not finite. Weaken the edits or, in float16, load "
+                "the model in bfloat16 or float32."
+            )
+    return scores
+
+
+def _under(
+    experiment: Experiment, prompts: Sequence[TokenPair], settings: Sequence[Edits]
+) -> list[TokenPair]:
+    """Each prompt in turn, under each setting."""
+    placed = [experiment.binder.place(prompts, edits) for edits in settings]
+    return [one for of_prompt in zip(*placed, strict=True) for one in of_prompt]

@@ -12,7 +12,7 @@ from tomlens.engine.tokens import Encoder
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.lookbacks.studies import check_options
 from tomlens.results.interchange import Interchange
-from tomlens.stories.bigtom import BigToM
+from tomlens.stories.benchmarks.bigtom import BigToM
 from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.causaltom import UNKNOWN
 from tomlens.stories.pair import Pair, span_ranges, split_shared_words

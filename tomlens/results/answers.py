@@ -1,4 +1,4 @@
-"""The result of `ask`."""
+"""The result of `evaluate` on questions."""
 
 import json
 from collections import defaultdict
@@ -12,12 +12,12 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 
 from tomlens.errors import counted
-from tomlens.plots.bars import interval_bars
+from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
-from tomlens.results.result import Result
+from tomlens.results.result import Result, shared_notes
 from tomlens.results.statistics import NOTHING, Estimate, mean_estimate, share
-from tomlens.stories.items import plain
-from tomlens.stories.question import FALSE_BELIEF, INVALID, TRUE_BELIEF, Question, letters, orders
+from tomlens.stories.items import meta_values
+from tomlens.stories.question import FALSE_BELIEF, INVALID, TRUE_BELIEF, Question, find_twins, letters, orders
 
 # The choice in an order that a question with fewer options does not have.
 NOT_ASKED = -2
@@ -28,6 +28,8 @@ class Measure(NamedTuple):
 
     values: Float[np.ndarray, "unit setting"]
     groups: np.ndarray
+    # What guessing gives.
+    chance: float
 
 
 class Answers(Result):
@@ -49,6 +51,11 @@ class Answers(Result):
         """Shares: "accuracy", "invalid", and for twins "true_belief", "false_belief", "both"."""
         return {name: self._rate(name, 0) for name in self._measures if name != "margin"}
 
+    @property
+    def chance(self) -> float:
+        """The accuracy of guessing."""
+        return self._measures["accuracy"].chance
+
     def replies(self) -> pd.DataFrame:
         """A row for each question, order and setting, with any generated text."""
         table = self._data.drop_dims("text", errors="ignore").to_dataframe().reset_index()
@@ -62,48 +69,45 @@ class Answers(Result):
 
     def plot(self) -> Figure:
         title = Title("Answers to the questions", [*self._headline(), *self.notes])
-        series = {"share": pd.DataFrame(self.rates.values())}
-        figure = interval_bars(
-            [n.replace("_", " ") for n in self.rates], series, title, "", "share"
-        )
-        return figure.update_yaxes(range=[0, 1.02])
+        return forest({"": self._forest()}, title)
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        series = {
-            name: pd.DataFrame([result.rates.get(name, NOTHING) for result in results.values()])
-            for name in ("accuracy", "both", "invalid")
-        }
-        title = Title(
-            "Answers to the questions", [str(next(iter(results.values())).record["model"])]
-        )
-        return interval_bars(list(results), series, title, "", "share")
+        title = Title("Answers to the questions", shared_notes(results))
+        return forest({name: result._forest() for name, result in results.items()}, title)
+
+    def _forest(self) -> pd.DataFrame:
+        table = self._table()
+        table = table[~table["rate"].str.startswith("invalid") | (table["value"] > 0)]
+        names = table["condition"].where(table["condition"] != "all", table["rate"])
+        return table.assign(name=names.str.replace("_", " "), section="share of questions", unit="share")
 
     @cached_property
     def _measures(self) -> dict[str, Measure]:
         choice = self._data["choice"].transpose("question", "setting", "order").values
         right, asked = np.zeros(choice.shape, bool), choice != NOT_ASKED
         for index, question in enumerate(self.questions):
-            keys = [options.index(question.answer) for options in orders(question)]
+            keys = [o.index(question.answer) for o in orders(question)[: choice.shape[-1]]]
             right[index, :, : len(keys)] = choice[index, :, : len(keys)] == keys
 
-        def measure(values: np.ndarray, members: list[int]) -> Measure:
+        def measure(values: np.ndarray, members: list[int], guesses: int = 0) -> Measure:
+            chance = np.mean([len(self.questions[n].options) ** -guesses for n in members])
             total = np.where(asked[members], values, 0).sum(-1)
-            return Measure(total / asked[members].sum(-1), self._groups[members])
+            return Measure(total / asked[members].sum(-1), self._groups[members], chance if guesses else np.nan)
 
         measures = {}
         true, false = self._twins
         if true:
-            measures["both"] = measure(right[true] & right[false], true)
+            measures["both"] = measure(right[true] & right[false], true, 2)
         conditions = [(question.meta or {}).get("condition") for question in self.questions]
         for condition in (TRUE_BELIEF, FALSE_BELIEF):
             if members := [n for n, found in enumerate(conditions) if found == condition]:
-                measures[condition] = measure(right[members], members)
+                measures[condition] = measure(right[members], members, 1)
                 measures[f"invalid_{condition}"] = measure(choice[members] == INVALID, members)
         # BigToM's two backward controls are one text, which must count once.
         texts = {(q.text, q.options, q.answer): n for n, q in enumerate(self.questions)}
         distinct = sorted(texts.values())
-        measures["accuracy"] = measure(right[distinct], distinct)
+        measures["accuracy"] = measure(right[distinct], distinct, 1)
         measures["invalid"] = measure(choice[distinct] == INVALID, distinct)
         if "margin" in self._data:
             measures["margin"] = measure(self._data["margin"].values[distinct], distinct)
@@ -111,15 +115,7 @@ class Answers(Result):
 
     @cached_property
     def _twins(self) -> tuple[list[int], list[int]]:
-        found: dict[object, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for index, (question, group) in enumerate(zip(self.questions, self._groups, strict=True)):
-            meta = dict(question.meta or {})
-            condition = str(meta.pop("condition", None))
-            rest = json.dumps(meta, sort_keys=True, default=plain)
-            found[group, len(question.options), rest][condition].append(index)
-        twins = [
-            t for of in found.values() for t in zip(of[TRUE_BELIEF], of[FALSE_BELIEF], strict=False)
-        ]
+        twins = find_twins(self.questions)
         return [true for true, _ in twins], [false for _, false in twins]
 
     @property
@@ -129,7 +125,7 @@ class Answers(Result):
 
     def _rate(self, name: str, settings: int | list[int]) -> Estimate:
         """Of one setting, or the mean of several."""
-        values, groups = self._measures[name]
+        values, groups, _ = self._measures[name]
         values = values[:, np.atleast_1d(settings)].mean(1)
         estimate = mean_estimate(values, groups, self._seed)
         # Resampling scenarios that all agree would claim certainty.
@@ -138,32 +134,40 @@ class Answers(Result):
     def _cautions(self) -> list[str]:
         notes, choice = super()._cautions(), self._data["choice"].isel(setting=0).values
         chosen = choice[choice >= 0]
-        if len(chosen) >= 10 and (counts := np.bincount(chosen)).max() >= 0.9 * len(chosen):
+        has_letters = self.record["arguments"]["method"] != "text"
+        if has_letters and len(chosen) >= 10 and (counts := np.bincount(chosen)).max() >= 0.9 * len(chosen):
             notes.append(
                 f"The model picks {letters(len(counts))[counts.argmax()]!r} in "
                 f"{counts.max() / len(chosen):.0%} of its valid replies, whichever option that is."
             )
-        guess = np.mean([1 / len(question.options) for question in self.questions])
+        guess = self.chance
         if (invalid := self.rates["invalid"].value) >= 0.5:
             notes.append(
-                f"{invalid:.0%} of the generated replies name no one option. See .replies()."
+                f"{invalid:.0%} of the replies name no one option. See .replies()."
             )
         elif not self.rates["accuracy"].low > guess + 1e-9 and self._lead == "accuracy":
             notes.append(f"An accuracy of {self.rates['accuracy']} is not shown to beat guessing.")
-        elif self._lead == "both" and not self.rates["both"].low > guess**2:
+        elif self._lead == "both" and not self.rates["both"].low > self._measures["both"].chance:
             notes.append(
                 f"Both beliefs are right in {self.rates['both']}: no better than guessing."
             )
         return notes
 
     def _table(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            [(name, *estimate) for name, estimate in self.rates.items()],
-            columns=["rate", "value", "low", "high"],
-        )
+        """Every rate, then the accuracy in each further condition."""
+        rated = [("all", self, name) for name in self.rates]
+        if all("condition" in (question.meta or {}) for question in self.questions):
+            parts = self.by("condition") if len(set(meta_values(self.questions, "condition"))) > 1 else {}
+            rated += [(str(c), part, "accuracy") for c, part in parts.items() if c not in self.rates]
+        rows = [
+            (condition, name, *part.rates[name], part._measures[name].chance, len(part._measures[name].groups))
+            for condition, part, name in rated
+        ]
+        return pd.DataFrame(rows, columns=["condition", "rate", "value", "low", "high", "chance", "count"])
 
     def _headline(self) -> list[str]:
         asked = (
             f"{counted(len(self.questions), 'question')} by {self.record['arguments']['method']}"
         )
-        return [f"{self.record['model']}: {asked}; {self._lead} {self.rates[self._lead]}"]
+        rates = [f"{name} {self.rates[name]}" for name in ("accuracy", "both") if name in self.rates]
+        return [f"{self.record['model']}: {asked}; {'; '.join(rates)}"]

@@ -1,12 +1,15 @@
-"""The result of `.by(key)`."""
+"""The result of `.by(key)` and of `compare`."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from tomlens.disk import FilePath
 from tomlens.results.display import as_text, html_table
+from tomlens.results.storage import write_csv
 
 if TYPE_CHECKING:
     from tomlens.results.result import Result
@@ -33,14 +36,21 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
         return self._stack([result.to_frame() for result in self.values()])
 
     def plot(self) -> Figure:
-        named = {f"{self._key} = {value}": result for value, result in self.items()}
+        named = {self._name(value): result for value, result in self.items()}
         return type(next(iter(self.values())))._plot_together(named)
 
     def __repr__(self) -> str:
         return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())
 
+    def to_csv(self, path: FilePath) -> Path:
+        return write_csv(path, self.to_frame())
+
+    def _name(self, value: Hashable) -> str:
+        return str(value) if self._key in ("model", "run") else f"{self._key} = {value}"
+
     def _repr_html_(self) -> str:
-        return as_text(html_table(self._stack([r._shown().head(3) for r in self.values()])))
+        rows = max(3, 60 // len(self))
+        return as_text(html_table(self._stack([r._shown().head(rows) for r in self.values()])))
 
     def _stack(self, frames: list[pd.DataFrame]) -> pd.DataFrame:
         column = f"meta.{self._key}" if self._key in frames[0] else self._key

@@ -19,7 +19,8 @@ from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.cells import Cell, Cells, label
 from tomlens.results.pair_result import PairResult
-from tomlens.results.statistics import Ratio
+from tomlens.results.result import shared_notes
+from tomlens.results.statistics import Estimate, Ratio
 from tomlens.stories.pair import scenarios
 
 # Below this, a difference between two float32 scores is rounding.
@@ -31,6 +32,15 @@ class Stability(NamedTuple):
 
     overlap: float
     chance: float
+    k: int
+
+
+class Agreement(NamedTuple):
+    """The share of their top k cells that two sweeps agree on, and the correlation of all cells."""
+
+    overlap: Estimate
+    chance: float
+    correlation: float
     k: int
 
 
@@ -115,6 +125,26 @@ class Grid(PairResult):
         )
         return Stability(float(overlaps.mean()), k / self._layout.size, k)
 
+    def agreement(self, other: "Grid", k: int | None = None) -> Agreement:
+        """Whether another sweep, as on another wording, finds the same top k cells."""
+        self._check_same_cells(other)
+        ours, theirs = self._ranking(k), other._ranking(k)
+        rng, groups = np.random.default_rng(self._seed), np.union1d(self._groups, other._groups)
+        draws = rng.multinomial(len(groups), [1 / len(groups)] * len(groups), 500)
+        tops = []
+        for grid in (self, other):
+            weights = draws[:, np.isin(groups, grid._groups)]
+            values = statistics.weighted(grid._ratios(grid._ranks_by_shares), weights)
+            tops.append(np.argsort(-values, axis=1, kind="stable")[:, : len(ours)])
+        value = len(np.intersect1d(ours, theirs)) / len(ours)
+        overlaps = [len(np.intersect1d(*both)) / len(ours) for both in zip(*tops, strict=True)]
+        low, high = np.quantile(overlaps, [0.025, 0.975]) if len(groups) > 1 else (np.nan, np.nan)
+        # Resampling adds noise to both rankings, so it can only lower their overlap.
+        overlap = Estimate(value, float(np.minimum(low, value)), float(np.maximum(high, value)))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            correlation = float(np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1])
+        return Agreement(overlap, len(ours) / self._layout.size, correlation, len(ours))
+
     def plot(
         self, kind: str | None = None, *, k: int | None = None, control: "Grid | None" = None
     ) -> Figure:
@@ -166,14 +196,7 @@ class Grid(PairResult):
                 for name, grid in results.items()
             ]
         title.heading = " | ".join(dict.fromkeys(grid._name() for grid in results.values()))
-        noted = defaultdict(list)
-        for name, grid in results.items():
-            for note in grid.notes:
-                noted[note].append(name)
-        title.lines[1:] = [
-            note if len(where) == len(results) else f"({', '.join(where)}) {note}"
-            for note, where in noted.items()
-        ]
+        title.lines[1:] = shared_notes(results)[1:]
         panels = [grid._panel(shares) for grid in results.values()]
         return heatmaps(dict(zip(names, panels, strict=True)), title, first._unit(shares))
 

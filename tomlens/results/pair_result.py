@@ -13,7 +13,7 @@ from tomlens.errors import counted
 from tomlens.results import storage
 from tomlens.results.result import Result
 from tomlens.results.statistics import Estimate, ratio_estimate, share
-from tomlens.results.storage import FilePath
+from tomlens.disk import FilePath
 from tomlens.stories.pair import Pair, from_json
 
 

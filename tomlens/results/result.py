@@ -2,7 +2,8 @@
 
 import html
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -17,7 +18,7 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_table
-from tomlens.results.storage import FilePath
+from tomlens.disk import FilePath
 from tomlens.stories.items import meta_values, to_json
 
 FEW_GROUPS = 10
@@ -165,3 +166,30 @@ class Result(ABC):
             "data": storage.pack(self._data, arrays),
             "parts": {name: part._describe(arrays) for name, part in self._parts.items()},
         }
+
+
+def shared_notes(results: Mapping[str, Result]) -> list[str]:
+    """The models of several results, then each note once, with the results that it is about."""
+    noted = defaultdict(list)
+    for name, result in results.items():
+        for note in result.notes:
+            noted[note].append(name)
+    models = dict.fromkeys(str(result.record["model"]) for result in results.values())
+    notes = [n if len(of) == len(results) else f"({', '.join(of)}) {n}" for n, of in noted.items()]
+    return [", ".join(models), *notes]
+
+
+def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:
+    """Results of one kind in one table and one figure: by model, or under the keys of a dict."""
+    given = results.values() if isinstance(results, Mapping) else results
+    listed = list(given) if isinstance(given, Iterable) else []
+    if len({type(result) for result in listed}) != 1 or not isinstance(listed[0], Result):
+        raise TomlensError("compare takes a list or a dict of results of one kind.")
+    if isinstance(results, Mapping):
+        return Breakdown("run", dict(zip(results, listed, strict=True)))
+    named: dict[Hashable, Result] = {result.record["model"]: result for result in listed}
+    if len(named) < len(listed):
+        raise TomlensError("Two results are of one model. Name them, in a dict.")
+    if len({result.record["stimuli_hash"] for result in listed}) > 1:
+        warn("These results are on different stimuli, so a difference may not be the model's.")
+    return Breakdown("model", named)

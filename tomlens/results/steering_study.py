@@ -218,7 +218,7 @@ def _find(test: Answers, variant: str, k: int, alpha: float) -> Settings:
 
 
 def _paired(test: Answers, settings: Settings, base: Settings) -> tuple[np.ndarray, np.ndarray]:
-    values, groups = test._measures[test._lead]
+    values, groups, _ = test._measures[test._lead]
     return values[:, settings].mean(1) - values[:, base].mean(1), groups
 
 

@@ -13,28 +13,13 @@ import xarray as xr
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from tomlens.disk import FilePath, write_atomically
 from tomlens.errors import TomlensError
+from tomlens.stories.files.delimited import guard
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "description"
 Arrays = dict[str, np.ndarray]
-FilePath = str | os.PathLike[str]
-
-
-def write_atomically(path: FilePath, content: bytes) -> Path:
-    """Whatever interrupts it, the path holds the old file or the whole new one."""
-    target = Path(path).expanduser()
-    partial = target.parent / f".{uuid.uuid4().hex}.part"
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    return target
 
 
 def check_suffix(path: FilePath) -> None:
@@ -112,9 +97,7 @@ def unpack(packed: dict[str, Any], arrays: Arrays) -> xr.Dataset:
 
 def write_csv(path: FilePath, frame: pd.DataFrame) -> Path:
     def as_text(value: Any) -> Any:
-        """A spreadsheet would run text that begins like a formula."""
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
+        return guard(value) if isinstance(value, str) else value
 
     safe = frame.rename(columns=as_text)
     for column in safe.select_dtypes(exclude=["number", "bool"]):

@@ -197,7 +197,7 @@ def _split(
             scenarios = "the probes' select scenarios" if name == "select" else "new scenarios"
             raise TomlensError(
                 f"{what} have none on {scenarios}. Give questions on all the scenarios that were "
-                "probed, with the statements' groups; to try one steering, use tomlens.ask."
+                "probed, with the statements' groups; to try one steering, use tomlens.evaluate."
             )
     return found
 

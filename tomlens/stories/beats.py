@@ -56,7 +56,7 @@ _SPANS: dict[str, dict[str, Callable[[World], object]]] = {
     "question": {
         "ask ask_still": lambda world: world.belief(HERO),
         "ask_other": lambda world: world.belief(OTHER),
-        "ask_nested": lambda world: world.belief(OTHER, about=HERO),
+        "ask_nested": lambda world: world.belief(OTHER, HERO),
         "ask_reality": World.reality,
         "ask_photo ask_photo_still ask_old_photo": lambda world: world.belief(CAMERA),
         "ask_new_photo": lambda world: world.belief(NEW_CAMERA),
@@ -75,6 +75,7 @@ class Telling:
     text: str
     spans: dict[str, Range]
     answer: str
+    world: World
 
 
 def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) -> Telling:
@@ -88,4 +89,4 @@ def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) 
         sentence = template.format_map(cast)
         text = f"{text} {sentence}".lstrip()
         spans[span] = (len(text) - len(sentence), len(text))
-    return Telling(text, spans, cast[str(outcome)])
+    return Telling(text, spans, cast[str(outcome)], world)

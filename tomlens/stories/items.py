@@ -1,6 +1,8 @@
 """What pairs, statements and questions share: a group, `meta`, checks, and a form for saving."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -57,6 +59,11 @@ def check_common(item: Any, mappings: Iterable[str]) -> None:
             ) from None
 
 
+def column_name(text: str) -> str:
+    """The one spelling of a column's name, whatever its case and spacing."""
+    return re.sub(r"[\s\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", text)).strip().casefold().replace(" ", "_")
+
+
 def group_labels(items: Iterable[Any]) -> list[str]:
     """An item with no group is a group of its own, named for its place in the list."""
     return [f"#{i}" if item.group is None else str(item.group) for i, item in enumerate(items)]
@@ -66,12 +73,13 @@ def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
     values = []
     for index, item in enumerate(items):
         meta = item.meta or {}
-        if key not in meta:
+        name = key if key in meta else column_name(str(key))
+        if name not in meta:
             raise TomlensError(
                 f"The meta of {name_item(index, item)} has no key {key!r}. "
                 f"Its keys are: {', '.join(map(repr, meta)) or 'none'}."
             )
-        value = meta[key]
+        value = meta[name]
         # Saving turns a tuple into a list; both must give the same key.
         is_nested = isinstance(value, list | tuple | dict)
         values.append(json.dumps(value, default=plain) if is_nested else value)

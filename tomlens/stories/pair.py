@@ -45,10 +45,10 @@ class Pair:
 
 
 def check_pairs(pairs: Pair | Iterable[Pair]) -> list[Pair]:
-    return check_items(pairs, Pair, "clean, corrupt, answer, foil", _check)
+    return check_items(pairs, Pair, "clean, corrupt, answer, foil", check_pair)
 
 
-def _check(pair: Pair) -> None:
+def check_pair(pair: Pair) -> None:
     for field in ("clean", "corrupt", "answer", "foil"):
         text = getattr(pair, field)
         if not isinstance(text, str) or not text.strip():
@@ -130,9 +130,13 @@ def scenarios(pair: Pair) -> set[str]:
 
 
 def from_json(text: str) -> Pair:
-    fields = json.loads(text)
-    if fields["spans"] is not None:
-        fields["spans"] = {name: _tuples(parts) for name, parts in fields["spans"].items()}
+    return from_fields(json.loads(text))
+
+
+def from_fields(fields: dict[str, Any]) -> Pair:
+    for key, convert in {"spans": _tuples, "controls": from_fields}.items():
+        if fields.get(key) is not None:
+            fields = fields | {key: {name: convert(v) for name, v in fields[key].items()}}
     return Pair(**fields)
 
 

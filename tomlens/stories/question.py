@@ -1,13 +1,15 @@
 """A multiple-choice question, the prompt that asks it, and how a reply is read."""
 
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from string import ascii_lowercase
 from typing import Any
 
 from tomlens.errors import TomlensError, is_whole_number
-from tomlens.stories.items import check_common, check_items
+from tomlens.stories.items import check_common, check_items, column_name, group_labels, plain
 
 INSTRUCTION = (
     "Use the story to pick an option. Reply briefly, in the form Answer:<option>)<answer>."
@@ -21,8 +23,12 @@ INVALID = -1
 class Question:
     """A question on a story, which may be empty. `answer` is the text of the right option.
 
-    Two questions of one `group` are twins if their `meta` differs only in "condition", which is
-    "true_belief" in one and "false_belief" in the other.
+    Two questions of one `group` are twins if `meta["condition"]` is "true_belief" in one and
+    "false_belief" in the other. Where a group has more, the rest of their `meta` must be equal.
+
+    Args:
+        stem: A sentence's beginning that the options complete. Where their text is scored, it
+            follows the story in place of the question.
     """
 
     story: str
@@ -31,6 +37,8 @@ class Question:
     answer: str
     group: str | int | None = None
     meta: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    stem: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.options, list):
@@ -42,10 +50,10 @@ class Question:
 
 
 def check_questions(questions: Iterable[Question]) -> list[Question]:
-    return check_items(questions, Question, "story, question, options, answer", _check)
+    return check_items(questions, Question, "story, question, options, answer", check_question)
 
 
-def _check(question: Question) -> None:
+def check_question(question: Question) -> None:
     options = question.options
     if not isinstance(question.story, str) or not isinstance(question.question, str):
         raise TomlensError("the story and the question must be text. The story may be ''.")
@@ -61,7 +69,31 @@ def _check(question: Question) -> None:
         raise TomlensError(
             f"the answer {question.answer!r} is not an option. Give the right option's text{hint}."
         )
+    if not isinstance(question.stem, str | None):
+        raise TomlensError(f"the stem is {question.stem!r}. Give text, or None.")
     check_common(question, ("meta",))
+
+
+def condition_name(text: str, *, keep_others: bool = False) -> str:
+    """"False Belief" and "FB" are one condition."""
+    name = column_name(text).rstrip(".")
+    name = {"fb": FALSE_BELIEF, "tb": TRUE_BELIEF}.get(name, name)
+    return text if keep_others and name not in (TRUE_BELIEF, FALSE_BELIEF) else name
+
+
+def find_twins(questions: Sequence[Question]) -> list[tuple[int, int]]:
+    """The indices of each true-belief question and its false-belief twin."""
+    groups = defaultdict(list)
+    for index, group in enumerate(group_labels(questions)):
+        meta = dict(questions[index].meta or {})
+        if (condition := meta.pop("condition", None)) in (TRUE_BELIEF, FALSE_BELIEF):
+            groups[group].append((index, condition, json.dumps(meta, sort_keys=True, default=plain)))
+    found: dict[object, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for group, members in groups.items():
+        for index, condition, rest in members:
+            key = group, len(questions[index].options), rest if len(members) > 2 else ""
+            found[key][condition].append(index)
+    return [t for of in found.values() for t in zip(of[TRUE_BELIEF], of[FALSE_BELIEF], strict=False)]
 
 
 def orders(question: Question) -> list[tuple[str, ...]]:
@@ -80,6 +112,21 @@ def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
     lines += [f"Question: {question.question}", "Choose one of the following:"]
     lines += [f"{letter}) {text}" for letter, text in zip(ascii_lowercase, options, strict=False)]
     return "\n".join([*lines, "Answer:"])
+
+
+def lead_in(question: Question) -> str:
+    """The text after which an option's own words are scored."""
+    if question.stem is not None:
+        return f"{question.story} {question.stem}".strip(" ")
+    story = f"Story: {question.story}\n" if question.story else ""
+    return f"{story}Question: {question.question}\nAnswer:"
+
+
+def pose(question: Question, chat: bool) -> tuple[str, str]:
+    """The prompt, and how the reply begins. In a chat, the stem is the assistant's."""
+    if chat and question.stem:
+        return f"{question.story}\n{question.question}".strip(), question.stem
+    return lead_in(question), ""
 
 
 def parse_reply(reply: str, options: Sequence[str]) -> int:

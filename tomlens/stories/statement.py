@@ -33,10 +33,10 @@ class Statement:
 
 
 def check_statements(statements: Iterable[Statement]) -> list[Statement]:
-    return check_items(statements, Statement, "text, labels, group", _check)
+    return check_items(statements, Statement, "text, labels, group", check_statement)
 
 
-def _check(statement: Statement) -> None:
+def check_statement(statement: Statement) -> None:
     if not isinstance(statement.text, str) or not statement.text.strip():
         raise TomlensError(f"text is {statement.text!r}. Give it some text.")
     if statement.labels is None:

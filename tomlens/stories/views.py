@@ -1,4 +1,4 @@
-"""The built-in stories as statements to probe and as questions to ask."""
+"""One kind of item as another: pairs and questions as statements to probe, pairs as questions."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from tomlens.errors import TomlensError
 from tomlens.stories.beats import NEW, OLD
 from tomlens.stories.generators import NON_MENTAL
-from tomlens.stories.items import name_item
+from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.pair import Pair, check_pairs, span_ranges
-from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
+from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question, check_questions, lead_in
 from tomlens.stories.statement import Statement
 
 
@@ -48,13 +48,22 @@ class _Story(NamedTuple):
         return _PHRASINGS[self.meta["task"]].claim.format(**self.meta, state=state)
 
 
-def statements(pairs: Iterable[Pair]) -> list[Statement]:
+def statements(items: Iterable[Pair] | Iterable[Question]) -> list[Statement]:
     """Four statements for each built-in pair: both of its stories, each with both claims.
 
     "oracle" is whether the claim is true. "protagonist" is whether it is the belief asked about.
+    Other pairs, and questions, give each prompt with each answer, labelled by "correct".
     """
+    listed = check_stimuli(items)
+    if not all(map(is_built_in, listed)) or isinstance(listed[0], Question):
+        asked = listed if isinstance(listed[0], Question) else questions(listed)
+        return [
+            Statement(f"{lead_in(q)} {option}", {"correct": int(option == q.answer)}, group, meta=q.meta)
+            for q, group in zip(asked, group_labels(asked), strict=True)
+            for option in q.options
+        ]
     made = []
-    for story in _stories(pairs):
+    for story in _stories(listed):
         disbelieved = story.meta[OLD if story.believed == story.meta[NEW] else NEW]
         for state in (story.believed, disbelieved):
             labels = {"oracle": state == story.meta[NEW], "protagonist": state == story.believed}
@@ -65,9 +74,14 @@ def statements(pairs: Iterable[Pair]) -> list[Statement]:
 
 
 def questions(pairs: Iterable[Pair]) -> list[Question]:
-    """Two questions for each built-in pair: its true-belief and its false-belief story."""
-    made = []
-    for story in _stories(pairs):
+    """Two questions for each built-in pair: its true-belief and its false-belief story.
+
+    Any other pair asks which answer comes next, with clean in the place of the false belief.
+    """
+    listed, made = check_pairs(pairs), []
+    if not all(map(is_built_in, listed)):
+        return [q for both in zip(listed, group_labels(listed), strict=True) for q in _as_asked(*both)]
+    for story in _stories(listed):
         phrasing = _PHRASINGS[story.meta["task"]]
         asked = phrasing.in_photo if story.meta.get("control") == NON_MENTAL else phrasing.question
         options = [story.claim(story.meta[state]) for state in (NEW, OLD)]
@@ -76,14 +90,42 @@ def questions(pairs: Iterable[Pair]) -> list[Question]:
     return made
 
 
-def _stories(pairs: Iterable[Pair]) -> Iterator[_Story]:
-    for index, pair in enumerate(check_pairs(pairs)):
+def check_stimuli(items: Any) -> list[Any]:
+    """Pairs, or questions."""
+    listed = list(items) if isinstance(items, Iterable) and not isinstance(items, str) else items
+    first = listed[0] if isinstance(listed, list) and listed else listed
+    return check_questions(listed) if isinstance(first, Question) else check_pairs(listed)
+
+
+def is_built_in(item: Pair | Question) -> bool:
+    meta = item.meta or {}
+    return str(meta.get("task")) in _PHRASINGS and {OLD, NEW, "thing", "wording"} <= set(meta)
+
+
+def twin_pair(true: Question, false: Question) -> Pair:
+    """The false belief is clean."""
+    texts = [lead_in(question) for question in (false, true)]
+    starts = [text.index(q.story) for text, q in zip(texts, (false, true), strict=True)]
+    story = [(start, start + len(q.story)) for start, q in zip(starts, (false, true), strict=True)]
+    asked = [(end + 1, len(text)) for (_, end), text in zip(story, texts, strict=True)]
+    spans: Any = {"story": tuple(story), "question": tuple(asked)}
+    meta = {k: v for k, v in (false.meta or {}).items() if (true.meta or {}).get(k) == v}
+    has_spans = all(start < end for start, end in [*story, *asked])
+    answers = false.answer, true.answer
+    return Pair(texts[0], texts[1], *answers, spans if has_spans else None, false.group, meta)
+
+
+def _as_asked(pair: Pair, group: str) -> Iterator[Question]:
+    options = pair.foil.strip(), pair.answer.strip()
+    sides = {TRUE_BELIEF: (pair.corrupt, pair.same_answer), FALSE_BELIEF: (pair.clean, True)}
+    for condition, (text, right) in sides.items():
+        meta = {**(pair.meta or {}), "condition": condition}
+        yield Question(text, "Which option comes next?", options, options[right], group, meta, stem="")
+
+
+def _stories(pairs: list[Pair]) -> Iterator[_Story]:
+    for index, pair in enumerate(pairs):
         meta = dict(pair.meta or {})
-        if meta.get("task") not in _PHRASINGS or not {OLD, NEW, "thing"} <= set(meta):
-            raise TomlensError(
-                f"{name_item(index, pair)} is not from a built-in generator. Write "
-                "tomlens.Statement or tomlens.Question yourself, or probe the pairs as they are."
-            )
         clean, corrupt = _without_question(pair)
         if clean == corrupt and "saw" in (pair.controls or {}):
             # The sides differ only in what is asked, so the true belief comes from a control.

@@ -1,6 +1,7 @@
-"""A belief simulator: what became of one thing, who witnessed it, and who knows that they did."""
+"""A belief simulator: what happened, who witnessed it, and who knows that they did."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -12,6 +13,8 @@ class Event:
     unnoticed: set[str] = field(default_factory=set)
     # False for an appearance, such as a wrong label: it sways its witnesses and changes nothing.
     real: bool = True
+    # What the state is of, where a story has more than one thing.
+    fact: str = ""
 
 
 class World:
@@ -21,8 +24,8 @@ class World:
         self.present = set(present)
         self.events: list[Event] = []
 
-    def happen(self, state: str, *, real: bool = True) -> None:
-        self.events.append(Event(state, set(self.present), real=real))
+    def happen(self, state: str, *, real: bool = True, fact: str = "") -> None:
+        self.events.append(Event(state, set(self.present), real=real, fact=fact))
 
     def leave(self, agent: str) -> None:
         self.present.discard(agent)
@@ -40,12 +43,25 @@ class World:
         self.events[-1].witnesses.discard(agent)
 
     def reality(self) -> str:
-        return [event.state for event in self.events if event.real][-1]
+        return str(self.belief())
 
-    def belief(self, agent: str, *, about: str | None = None) -> str | None:
-        """What the agent believes, or thinks that `about` believes; None with nothing to go on."""
-        for event in reversed(self.events):
-            known_to_see = event.witnesses - event.unnoticed | {agent}
-            if agent in event.witnesses and (about is None or about in known_to_see):
-                return event.state
-        return None
+    def witnessed(self, *chain: str) -> list[Event]:
+        """What the first agent thinks that the next thinks... happened. With none, what did."""
+        if not chain:
+            return [event for event in self.events if event.real]
+        return [
+            event
+            for event in self.events
+            if event.witnesses.issuperset(chain) and not event.unnoticed & (set(chain) - {chain[0]})
+        ]
+
+    def belief(self, *chain: str, fact: str = "") -> str | None:
+        """The latest state that all of the chain witnessed; None with nothing to go on."""
+        states = [event.state for event in self.witnessed(*chain) if event.fact == fact]
+        return states[-1] if states else None
+
+
+def posterior(prior: Sequence[float], *likelihoods: Sequence[float]) -> list[float]:
+    """A belief in hypotheses, after acts with these likelihoods under each."""
+    weights = [math.prod(terms) for terms in zip(prior, *likelihoods, strict=True)]
+    return [weight / sum(weights) for weight in weights]

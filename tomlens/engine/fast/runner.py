@@ -52,7 +52,7 @@ class FastRunner:
     ) -> list[Scores]:
         scores, trunk = [], Trunk()
         with self.adapter.inference():
-            for chunk, tree in self._chunks(jobs, _items):
+            for chunk, tree in self._chunks(jobs, _items, lambda job: len(job.passes)):
                 scored, trunk = self._score_chunk(chunk, tree, trunk, metrics, progress)
                 scores += scored
         return scores
@@ -108,15 +108,20 @@ class FastRunner:
                 decode(self.parts, items, order[start : start + size], continuations, progress)
 
     def _chunks(
-        self, work: Iterable[T], items_of: Callable[[T], Iterable[Item]]
+        self,
+        work: Iterable[T],
+        items_of: Callable[[T], Iterable[Item]],
+        passes_of: Callable[[T], int] | None = None,
     ) -> Iterator[tuple[list[T], TokenTree]]:
         stored_per_node = 5 * self.adapter.n_layers * self.adapter.cfg.d_model
-        full = min(self.max_nodes, self.budget // stored_per_node)
         chunk, tree = [], TokenTree()
         for piece in work:
             chunk.append(piece)
             for item in items_of(piece):
                 tree.add(item)
+            # Few passes would leave the kernels of the edited run empty.
+            is_thin = passes_of is not None and sum(map(passes_of, chunk)) < self.max_nodes
+            full = min(self.max_nodes * (1 + is_thin), self.budget // stored_per_node)
             if len(tree) - len(tree.trunk) >= full:
                 yield chunk, tree
                 chunk, tree = [], TokenTree()

@@ -10,10 +10,22 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.benchmarks.benchmark import About, Benchmark, find_files
+from tomlens.stories.files.content import read_text
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
 from tomlens.stories.statement import Statement
 
+ABOUT = About(
+    "BigToM",
+    "Gandhi, Fränken, Gerstenberg and Goodman (2023)",
+    "MIT",
+    (
+        "The published key of percept_to_belief marks the belief after an event that its story "
+        "leaves out. The first belief is marked here, unless compat=True.",
+    ),
+    has_pairs=True,
+)
 N_FIELDS, N_SENTENCES, N_SCENARIOS = 19, 5, 200
 RANDOM_EVENT = 14
 PERCEPT_TASK = "percept_to_belief"
@@ -64,7 +76,7 @@ class _Scenario:
         return (aware, unaware) if condition == TRUE_BELIEF else (unaware, aware)
 
 
-class BigToM(Sequence[Question]):
+class BigToM(Benchmark):
     """The questions of all 25 sets, whose `meta` has "task", "condition" and "belief_shown".
 
     The tasks are "forward_belief", "forward_action" and "backward_belief". With `belief_shown`,
@@ -73,24 +85,12 @@ class BigToM(Sequence[Question]):
 
     def __init__(self, text: str, compat: bool = False) -> None:
         self._scenarios, self._compat = _parse(text), compat
-        self._questions = [
+        questions = [
             question
             for task, shown in product(TASKS, (False, True))
             for question in self.questions(task, (*BELIEFS, *CONTROLS), belief_shown=shown)
-        ] + self.questions(PERCEPT_TASK)
-
-    def __len__(self) -> int:
-        return len(self._questions)
-
-    @overload
-    def __getitem__(self, index: int) -> Question: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Question]: ...
-    def __getitem__(self, index: int | slice) -> Question | list[Question]:
-        return self._questions[index]
-
-    def __repr__(self) -> str:
-        return f"<BigToM: {len(self)} questions on {len(self._scenarios)} scenarios>"
+        ]
+        super().__init__(ABOUT, questions + self.questions(PERCEPT_TASK))
 
     def questions(
         self,
@@ -196,6 +196,12 @@ class BigToM(Sequence[Question]):
         return splits
 
 
+def bigtom(source: Any, *, compat: bool = False) -> BigToM:
+    """`compat` restores the flaws of Zhu, Zhang and Wang's code, to compare with their figures."""
+    check_choice("compat", compat, (False, True))
+    return BigToM(read_text(find_files(source, "bigtom.csv")[0]), compat)
+
+
 def _check_task(task: str, belief_shown: bool) -> None:
     check_choice("task", task, TASKS)
     check_choice("belief_shown", belief_shown, (False, True))
@@ -247,7 +253,7 @@ def _as_action(answer: str, compat: bool) -> str:
 
 def _parse(text: str) -> list[_Scenario]:
     scenarios: list[_Scenario] = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         try:
             if any(map(str.strip, fields := _fields(line))):
                 scenarios.append(_scenario(len(scenarios), fields))

@@ -35,7 +35,7 @@ def test_the_rates_of_stub_answerers(planted, monkeypatch, reply, expected):
     asked = [replace(q, options=q.options[::-1]) if n % 2 else q for n, q in enumerate(TWINS)]
     replies = [reply(q, order) for q in TWINS for order in orders(q)]
     monkeypatch.setattr(Experiment, "generate", lambda *_: replies)
-    answers = tomlens.ask(planted.model, asked, method="generation")
+    answers = tomlens.evaluate(planted.model, asked, method="generation")
     rates, notes = answers.rates, " ".join(answers.notes)
     assert ("guessing" in notes, "no one option" in notes) == (
         expected[2:] == [0, 0],
@@ -50,10 +50,10 @@ def test_the_rates_of_stub_answerers(planted, monkeypatch, reply, expected):
 
 @pytest.mark.parametrize("method", ["likelihood", "generation"])
 def test_a_model_that_knows_is_right_until_it_is_steered(planted, planted_probes, method):
-    answers = tomlens.ask(planted.model, TWINS, method=method)
+    answers = tomlens.evaluate(planted.model, TWINS, method=method)
     assert answers.rates["both"].value == 1
     assert answers.replies()["right"].tolist() == [True] * 24
-    steered = tomlens.ask(planted.model, TWINS, method=method, edits=planted_probes.steering(1, 5))
+    steered = tomlens.evaluate(planted.model, TWINS, method=method, edits=planted_probes.steering(1, 5))
     assert [steered.rates[name].value for name in ("true_belief", "false_belief", "both")] == [
         0,
         1,
@@ -63,7 +63,7 @@ def test_a_model_that_knows_is_right_until_it_is_steered(planted, planted_probes
 
 
 def test_likelihood_compares_the_letters_in_each_order(model):
-    replies = tomlens.ask(model, SHORT, instruction="").replies()
+    replies = tomlens.evaluate(model, SHORT, instruction="").replies()
     expected = []
     for question in SHORT:
         for order in orders(question):
@@ -79,7 +79,7 @@ def test_likelihood_compares_the_letters_in_each_order(model):
 
 def test_a_model_that_always_picks_one_letter_is_exposed(planted):
     with pytest.warns(TomlensWarning, match="picks '.' in 100%"):
-        answers = tomlens.ask(
+        answers = tomlens.evaluate(
             planted.model,
             TWINS,
             edits=tomlens.ablate(range(3), site="mlp") + tomlens.ablate(range(3), site="attn"),
@@ -88,14 +88,14 @@ def test_a_model_that_always_picks_one_letter_is_exposed(planted):
 
 
 def test_half_precision_reports_its_rounding(build):
-    answers = tomlens.ask(build("llama", dtype="bfloat16"), SHORT, instruction="")
+    answers = tomlens.evaluate(build("llama", dtype="bfloat16"), SHORT, instruction="")
     assert 0 < answers.record["rounding_noise"] < 1
     assert "In bfloat16" in repr(answers)
 
 
 def test_a_question_that_comes_twice_counts_once(planted):
     wrong = replace(TWINS[0], answer=TWINS[1].answer)
-    assert tomlens.ask(planted.model, [TWINS[1], wrong, wrong]).rates["accuracy"].value == 0.5
+    assert tomlens.evaluate(planted.model, [TWINS[1], wrong, wrong]).rates["accuracy"].value == 0.5
 
 
 @pytest.mark.parametrize(
@@ -111,4 +111,4 @@ def test_a_question_that_comes_twice_counts_once(planted):
 )
 def test_a_bad_question_is_named_before_any_pass(model, no_passes, change, message):
     with pytest.raises(TomlensError, match=f"question 1.*{message}"):
-        tomlens.ask(model, [SHORT[1], replace(SHORT[0], **change)], instruction="")
+        tomlens.evaluate(model, [SHORT[1], replace(SHORT[0], **change)], instruction="")

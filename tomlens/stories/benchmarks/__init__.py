@@ -1,0 +1,1 @@
+"""Published benchmarks, read as their authors wrote them."""

@@ -1,0 +1,50 @@
+"""Published benchmarks by name."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.benchmarks import conversational, general, narrated, templated
+from tomlens.stories.benchmarks.benchmark import Benchmark
+from tomlens.stories.benchmarks.bigtom import bigtom
+from tomlens.stories.benchmarks.downloads import download
+from tomlens.stories.question import check_questions
+
+READERS: dict[str, Callable[..., Benchmark]] = {
+    "bigtom": bigtom,
+    "tomi": templated.tomi,
+    "hitom": templated.hitom,
+    "tombench": narrated.tombench,
+    "opentom": narrated.opentom,
+    "fantom": conversational.fantom,
+    "simpletom": narrated.simpletom,
+    "lm_pragmatics": conversational.lm_pragmatics,
+    "blimp": general.blimp,
+    "mmlu": general.mmlu,
+    "cola": general.COLA,
+    "mrpc": general.MRPC,
+    "qnli": general.QNLI,
+    "snli": general.SNLI,
+}
+
+
+def read_benchmark(name: str, path: Any = None, **options: Any) -> Any:
+    """A benchmark as a sequence of questions, with `.pairs()` where it has them.
+
+    Args:
+        name: "bigtom", "tomi", "hitom", "tombench", "opentom", "fantom", "simpletom",
+            "lm_pragmatics", "blimp", "mmlu", "cola", "mrpc", "qnli" or "snli".
+        path: The published file or its folder. With none, a set whose source is pinned is
+            downloaded once, into the user's cache or the folder that TOMLENS_CACHE names.
+        options: The set's own, such as `split`, `language` or BigToM's `compat`.
+    """
+    check_choice("benchmark", name, READERS)
+    _, *known = inspect.signature(READERS[name]).parameters
+    if unknown := [option for option in options if option not in known]:
+        raise TomlensError(
+            f"{name} has no option {unknown[0]!r}. Its options are: {', '.join(known) or 'none'}."
+        )
+    benchmark = READERS[name](download(name) if path is None else path, **options)
+    check_questions(benchmark)
+    return benchmark

@@ -1,0 +1,74 @@
+"""Benchmarks from pinned commits, each file checked against its SHA-256."""
+
+import hashlib
+import json
+import zipfile
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from tomlens.disk import write_atomically
+from tomlens.errors import TomlensError, warn
+
+
+class Source(NamedTuple):
+    """`url` is that of the files' folder, or of a zip archive that holds them."""
+
+    url: str
+    files: dict[str, str]
+    # What the pinned files leave out.
+    partial: str = ""
+
+
+_PINNED = json.loads(files(__package__).joinpath("sources.json").read_bytes())
+SOURCES = {name: Source(**fields) for name, fields in _PINNED.items()}
+
+
+def download(name: str) -> Path:
+    import pooch
+
+    if name not in SOURCES:
+        raise TomlensError(f"{name} has no pinned source. Get it from its authors; give its path.")
+    source = SOURCES[name]
+    cache = pooch.create(
+        pooch.os_cache("tomlens"),
+        base_url="",
+        env="TOMLENS_CACHE",
+        registry={f"{name}/{file}": f"sha256:{sha}" for file, sha in source.files.items()},
+        urls={f"{name}/{file}": f"{source.url}/{quote(file)}" for file in source.files},
+    )
+    try:
+        if source.url.endswith(".zip"):
+            _unpack(pooch, source, cache.abspath / name)
+        else:
+            for file in cache.registry:
+                cache.fetch(file)
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        cause = "its hash is not the pinned one" if isinstance(error, ValueError) else error
+        raise TomlensError(
+            f"Cannot download {source.url} ({cause}). Get {name} another way, and give its path."
+        ) from None
+    if source.partial:
+        warn(f"The download of {name} has {source.partial}. For all of it, give its folder.")
+    return cache.abspath / name
+
+
+def _unpack(pooch: Any, source: Source, folder: Path) -> None:
+    """The members are pinned, not the archive, and only they are taken out."""
+
+    def is_pinned(file: str, content: bytes) -> bool:
+        return hashlib.sha256(content).hexdigest() == source.files[file]
+
+    wanted = [f for f in source.files if not ((folder / f).is_file() and is_pinned(f, (folder / f).read_bytes()))]
+    if not wanted:
+        return
+    with TemporaryDirectory() as scratch:
+        pooch.HTTPDownloader()(source.url, f"{scratch}/archive.zip", None)
+        with zipfile.ZipFile(f"{scratch}/archive.zip") as archive:
+            for file in wanted:
+                copies = (archive.read(m) for m in archive.namelist() if Path(m).name == file)
+                if (content := next((c for c in copies if is_pinned(file, c)), None)) is None:
+                    raise ValueError(file)
+                write_atomically(folder / file, content)

@@ -1,0 +1,106 @@
+"""ToMi and Hi-ToM: generated stories of numbered lines."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.benchmarks.benchmark import (
+    About,
+    Benchmark,
+    Scenarios,
+    as_published,
+    find_files,
+    read_json,
+)
+from tomlens.stories.files.content import read_text
+from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
+
+TOMI = About(
+    "ToMi",
+    "Le, Boureau and Nickel (2019)",
+    "CC BY-NC 4.0",
+    (
+        "In 140 first_order_1_no_tom test items the agent misses the move, comes back, and is "
+        "labelled as knowing it.",
+        "story_type does not give the belief: go by condition, which comes from question_type.",
+    ),
+    has_pairs=True,
+)
+HITOM = About(
+    "Hi-ToM",
+    "He, Wu, Jia, Mihalcea, Chen and Deng (2023)",
+    "Apache-2.0",
+    (
+        "The CoTP and VP copies disagree on 138 labels. CoTP, the default, is the one that mostly "
+        "agrees with who was in the room.",
+        "The labels of sample_id 241, 261, 281, 285, 292 and 296 do not follow from the story; "
+        "127, 222, 236 and 238 follow only if coming back into a room reveals the object.",
+    ),
+)
+_NUMBERED = re.compile(r"^(\d+) (.*)$", re.MULTILINE)
+_QUESTIONS_PER_STORY = 6
+
+
+def tomi(source: Any, *, split: str = "test") -> Benchmark:
+    """The options are the first and the final container."""
+    check_choice("split", split, ("train", "val", "test"))
+    path = find_files(source, f"fb_all_{split}.txt", f"{split}.txt")[0].with_suffix(".txt")
+    traces = read_text(path.with_suffix(".trace")).split()
+    items = _tomi_items(path)
+    if len(items) != len(traces) or len(items) % _QUESTIONS_PER_STORY or not items:
+        raise TomlensError(
+            f"{str(path)!r} has {len(items)} items and its .trace {len(traces)}. Both must have "
+            f"{_QUESTIONS_PER_STORY} for each story: get the two files again."
+        )
+    questions = []
+    for start in range(0, len(items), _QUESTIONS_PER_STORY):
+        with as_published(path, f"item {start + 1}"):
+            story = slice(start, start + _QUESTIONS_PER_STORY)
+            kinds = [trace.split(",")[-2:] for trace in traces[story]]
+            answers = {kind: item[2] for (kind, _), item in zip(kinds, items[story], strict=True)}
+            options = answers["memory"], answers["reality"]
+        group = f"tomi-{start // _QUESTIONS_PER_STORY:04}"
+        for (kind, story_type), (text, asked, answer) in zip(kinds, items[story], strict=True):
+            belief = TRUE_BELIEF if kind.endswith("no_tom") else FALSE_BELIEF
+            conditions = {"first": belief, "second": f"second_order_{belief}"}
+            meta = {"condition": conditions.get(kind.split("_")[0], kind), "question_type": kind}
+            meta["story_type"] = story_type
+            questions.append(Question(text, asked, options, answer, group, meta))
+    return Benchmark(TOMI, questions)
+
+
+def _tomi_items(path: Path) -> list[tuple[str, str, str]]:
+    items: list[tuple[str, str, str]] = []
+    sentences: list[str] = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.strip():
+            with as_published(path, f"line {number}"):
+                count, text = line.strip().split(" ", 1)
+                if int(count) != len(sentences) + 1:
+                    raise ValueError(f"it should begin with {len(sentences) + 1}")
+                asked, *rest = text.split("\t")
+            if rest:
+                items.append((" ".join(sentences), asked, rest[0]))
+            sentences = [] if rest else [*sentences, text.removesuffix(".") + "."]
+    return items
+
+
+def hitom(source: Any, *, prompting: str = "CoTP") -> Benchmark:
+    """A belief is false where its answer differs from the story's answer at order 0."""
+    check_choice("prompting", prompting, ("CoTP", "VP"))
+    path, groups, questions = find_files(source, "Hi-ToM_data.json")[0], Scenarios("hitom"), []
+    with as_published(path):
+        records = [r for r in read_json(path)["data"] if r["prompting_type"] == prompting]
+        stories = [" ".join(text.strip() for _, text in _NUMBERED.findall(r["story"])) for r in records]
+        told = list(zip(stories, records, strict=True))
+        reality = {story: r["answer"] for story, r in told if r["question_order"] == 0}
+    for story, record in told:
+        with as_published(path, f"sample_id {record.get('sample_id')}"):
+            belief = TRUE_BELIEF if record["answer"] == reality[story] else FALSE_BELIEF
+            meta = {k: record[k] for k in ("question_order", "story_length", "deception", "sample_id")}
+            meta["condition"] = belief if record["question_order"] else "reality"
+            options = [choice.split(". ", 1)[1] for choice in record["choices"].split(", ")]
+            texts = story, record["question"], options, record["answer"]
+            questions.append(Question(*texts, groups[story], meta))
+    return Benchmark(HITOM, questions)

@@ -1,0 +1,113 @@
+"""CSV and TSV, with whichever separator gives the header."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+
+from tomlens.errors import TomlensError
+from tomlens.stories.files.grids import HEAD, choose_header, name_rows
+from tomlens.stories.files.rows import Lacking, Row
+
+SEPARATORS = ",;\t|"
+# A spreadsheet runs text that begins so. A leading ' stops that, and is taken off again here.
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
+Body = list[tuple[str, list[str]]]
+
+
+def guard(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _unguard(text: str) -> str:
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
+
+
+def read_delimited(
+    text: str, lacking: Lacking, where: str, header: Sequence[str] | None, quoted: bool
+) -> list[Row]:
+    lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
+
+    def cells(start: int, separator: str) -> list[str]:
+        if not quoted:
+            return lines[start][:-1].split(separator)
+        return next(csv.reader(lines[start : start + 20], **_dialect(separator)), [])
+
+    with _long_fields():
+        places = list(product(range(min(HEAD, len(lines))), SEPARATORS))
+        if header is None:
+            start, separator = places[choose_header([cells(*p) for p in places], lacking, where)]
+        else:
+            choose_header([header], lacking, where)
+            fitting = (s for n, s in places if len(cells(n, s)) == len(header))
+            start, separator = 0, next(fitting, SEPARATORS[0])
+        body = _parse(lines[start:], start, separator, where, quoted)
+    names = header or [_unguard(name) for name in body.pop(0)[1]]
+    return name_rows(names, body, where)
+
+
+def _parse(lines: list[str], above: int, separator: str, where: str, quoted: bool) -> Body:
+    def plain() -> Body:
+        return [(f"row {above + n}", t[:-1].split(separator)) for n, t in enumerate(lines, 1)]
+
+    def shape(body: Body) -> list[int]:
+        return [len(cells) for _, cells in body if len(cells) > 1]
+
+    if not quoted:
+        return plain()
+    # Tab-separated text often has no quoting, so that a cell may begin with a quotation mark.
+    unquoted = plain() if separator == "\t" else []
+    is_table = len({len(cells) for _, cells in unquoted if "".join(cells).strip()}) == 1
+    try:
+        body = _strictly(lines, above, separator, where)
+    except TomlensError as error:
+        try:
+            padded = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)')
+            body = _strictly([padded.sub("", line) for line in lines], above, separator, where)
+        except TomlensError:
+            if not is_table:
+                raise error from None
+            return unquoted
+    return unquoted if is_table and shape(body) != shape(unquoted) else body
+
+
+def _strictly(lines: list[str], above: int, separator: str, where: str) -> Body:
+    reader = csv.reader(lines, strict=True, **_dialect(separator))
+    body: Body = []
+    line = above + 1
+    try:
+        for row, cells in enumerate(reader, start=above + 1):
+            place = f"row {row}" if row == line else f"row {row} (line {line})"
+            body.append((place, list(map(_unguard, cells))))
+            line = above + reader.line_num + 1
+    except csv.Error:
+        column = _unclosed_column(lines[line - above - 1], separator)
+        raise TomlensError(
+            f"{where}, row {above + len(body) + 1} (line {line}), column {column}: a quotation "
+            "mark opens a cell and does not close it. Put the whole cell in quotes and double those "
+            "inside it, or give quoted=False."
+        ) from None
+    return body
+
+
+def _unclosed_column(line: str, separator: str) -> int:
+    cell = re.compile(rf' *(?:"(?:[^"]|"")*+" *|(?![" ])[^{separator}]*+)[{separator}]')
+    column, start = 1, 0
+    while found := cell.match(line, start):
+        column, start = column + 1, found.end()
+    return column
+
+
+def _dialect(separator: str) -> dict:
+    return {"delimiter": separator, "skipinitialspace": True}
+
+
+@contextmanager
+def _long_fields() -> Iterator[None]:
+    """The limit on a cell's length is one setting for the whole process."""
+    before = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)

@@ -1,0 +1,81 @@
+"""Which column holds which field: by its usual names, or as the user maps it."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.items import column_name
+
+Columns = Mapping[str, str | Sequence[str]]
+_SYNONYMS = {
+    "text": ("statement", "story", "passage", "prompt", "stimulus", "sentence"),
+    "story": ("context", "passage", "text"),
+    "options": ("choices",),
+    "item": ("item_id", "group", "scenario"),
+}
+_MANY = ("item", "options", "labels")
+
+
+@dataclass(frozen=True)
+class Layout:
+    needed: tuple[str, ...]
+    optional: tuple[str, ...]
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.needed + self.optional
+
+
+BY_PAIR = Layout(
+    ("clean", "corrupt", "answer", "foil"), ("group", "spans", "same_answer", "controls")
+)
+BY_CONDITION = Layout(("text", "answer", "condition", "item"), ("foil", "group"))
+STATEMENTS = Layout(("text",), ("labels", "group", "split"))
+QUESTIONS = Layout(("question", "answer"), ("story", "options", "foil", "group", "stem"))
+LABEL = re.compile(r"label(_.+)?|oracle|protagonist|joint")
+OPTION = re.compile(r"(?:option|choice)_?([a-z]|\d\d?)|([a-h])")
+
+
+def is_field(name: str) -> bool:
+    """Whether a reader could take a column of this name for something other than meta."""
+    fields = {"meta", *BY_PAIR.fields, *STATEMENTS.fields, *QUESTIONS.fields, "choices", "context"}
+    return name in fields or bool(LABEL.fullmatch(name) or OPTION.fullmatch(name))
+
+
+class Fields:
+    """A reader's layouts, under the user's `columns`. The first whose columns are there is used."""
+
+    def __init__(self, layouts: Sequence[Layout], columns: Columns | None) -> None:
+        if not isinstance(columns, Mapping | None):
+            raise TomlensError("columns must be a dict from fields to the names of your columns.")
+        known = dict.fromkeys(field for layout in layouts for field in layout.fields)
+        self._mapped = {}
+        for field, given in (columns or {}).items():
+            check_choice("field in columns", field, known)
+            names = [given] if isinstance(given, str) else given
+            is_texts = isinstance(names, Sequence) and all(isinstance(n, str) for n in names)
+            if not is_texts or not names or (len(names) > 1 and field not in _MANY):
+                raise TomlensError(f"columns[{field!r}] is {given!r}. Give a column's name.")
+            self._mapped[field] = [column_name(name) for name in names]
+        self._layouts = [lay for lay in layouts if set(self._mapped) <= set(lay.fields)]
+        if not self._layouts:
+            raise TomlensError(f"The fields {list(self._mapped)} belong to different layouts.")
+
+    def lacking(self, names: Collection[str]) -> list[str]:
+        return min((self._lacking(layout, names) for layout in self._layouts), key=len)
+
+    def resolve(self, names: Collection[str]) -> tuple[Layout, dict[str, list[str]]]:
+        layout = next(lay for lay in self._layouts if not self._lacking(lay, names))
+        return layout, {field: self.find(field, names) for field in layout.fields}
+
+    def _lacking(self, layout: Layout, names: Collection[str]) -> list[str]:
+        mapped = [name for given in self._mapped.values() for name in given if name not in names]
+        return mapped + [field for field in layout.needed if not self.find(field, names)]
+
+    def find(self, field: str, names: Collection[str]) -> list[str]:
+        if field in self._mapped:
+            return self._mapped[field]
+        taken = {name for given in self._mapped.values() for name in given}
+        usual = (field, *_SYNONYMS.get(field, ()))
+        return [name for name in usual if name in names and name not in taken][:1]

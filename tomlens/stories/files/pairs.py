@@ -1,0 +1,147 @@
+"""`read_pairs`: a row for each pair, or a row for each condition."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from tomlens.errors import TomlensError, counted, warn
+from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, Columns, Fields
+from tomlens.stories.files.marks import Marked, join_spans, read_prompt
+from tomlens.stories.files.rows import Row, checked
+from tomlens.stories.files.sources import Reading, columns_of, load_rows
+from tomlens.stories.items import column_name
+from tomlens.stories.pair import Pair, check_pair, from_fields
+from tomlens.stories.question import FALSE_BELIEF, condition_name
+
+Found = dict[str, list[str]]
+
+
+def read_pairs(
+    source: Any,
+    columns: Columns | None = None,
+    *,
+    conditions: Sequence[str] | None = None,
+    **options: Unpack[Reading],
+) -> list[Pair]:
+    """Pairs from CSV, TSV, JSON, JSON Lines or xlsx, a pandas frame, or a Hugging Face data set.
+
+    A row has `clean`, `corrupt`, `answer`, `foil` and perhaps `group`; or it is one condition of
+    an item, with `text`, `answer`, `condition` and `item`. Other columns become `meta`. A prompt
+    ends at a blank (`[MASK]` or `___`), and marks spans as `[[name: words]]`.
+
+    Args:
+        columns: Your column for a field, as in `{"clean": "story A"}`. "item" may be a list.
+        conditions: The clean condition, then the corrupt one. Needed where there are over two.
+        options: `encoding`; a workbook's `sheet`; `header`, the names of columns that have none;
+            `quoted=False`, where quotation marks are always text.
+    """
+    fields = Fields([BY_PAIR, BY_CONDITION] if conditions is None else [BY_CONDITION], columns)
+    rows = load_rows(source, fields.lacking, options)
+    layout, found = fields.resolve(columns_of(rows))
+    if layout is BY_PAIR:
+        at = {field: names[0] for field, names in found.items() if names}
+        pairs = [checked(_pair(row, at), check_pair, row.place) for row in rows]
+    else:
+        pairs = _pair_up(rows, found, conditions)
+    if cut := [pair for pair in pairs if "after_blank" in (pair.meta or {})]:
+        warn(
+            f"In {counted(len(cut), 'pair')}, words follow the blank, as in "
+            f"{(cut[0].meta or {})['after_blank']!r}. The model does not see them; meta keeps them."
+        )
+    return pairs
+
+
+def _pair(row: Row, at: dict[str, str]) -> Pair:
+    answers = [row.text(at[field], needed=True) for field in ("answer", "foil")]
+    meta, spans = row.meta(at.values()), row.nested(at.get("spans"), dict)
+    if spans is None:
+        clean, corrupt = (read_prompt(row, at[side]) for side in ("clean", "corrupt"))
+        texts, spans = [clean.text, corrupt.text], join_spans(clean, corrupt)
+        meta |= _after_blank(clean, corrupt)
+    else:
+        # Ranges count characters, so these prompts are taken exactly as they stand.
+        texts = [row.exact(at[side]) for side in ("clean", "corrupt")]
+    fields: dict[str, Any] = dict(zip(BY_PAIR.needed, [*texts, *answers], strict=True))
+    fields |= {"spans": spans or None, "group": row.text(at.get("group")) or None}
+    fields |= {"meta": meta or None, "same_answer": row.flag(at.get("same_answer"))}
+    try:
+        return from_fields(fields | {"controls": row.nested(at.get("controls"), dict)})
+    except (AttributeError, TypeError):
+        raise row.fault(at["controls"], "it must map names to the fields of a pair.") from None
+
+
+def _after_blank(clean: Marked, corrupt: Marked) -> dict[str, str]:
+    return {"after_blank": _both(clean.rest, corrupt.rest)} if clean.rest or corrupt.rest else {}
+
+
+def _both(clean: Any, corrupt: Any) -> Any:
+    return clean if clean == corrupt else f"{clean} / {corrupt}"
+
+
+def _pair_up(rows: list[Row], found: Found, conditions: Sequence[str] | None) -> list[Pair]:
+    (column,) = found["condition"]
+    labels = [condition_name(row.text(column, needed=True)) for row in rows]
+    sides = _sides(list(dict.fromkeys(labels)), conditions, column)
+    items: dict[tuple[str, ...], dict[str, Row]] = defaultdict(dict)
+    for row, label in zip(rows, labels, strict=True):
+        if label in sides:
+            item = items[tuple(column_name(row.text(c, needed=True)) for c in found["item"])]
+            if label in item:
+                raise _repeated(item[label], row, found)
+            item[label] = row
+    for key, item in items.items():
+        if missing := [side for side in sides if side not in item]:
+            raise next(iter(item.values())).fault(
+                found["item"][0],
+                f"the item {', '.join(key)} has no row in the condition {missing[0]!r}. Add that "
+                "row, or remove this one.",
+            )
+    if others := sum(label not in sides for label in labels):
+        warn(f"{counted(others, 'row')} in conditions other than {' and '.join(sides)} left out.")
+    return [_from_conditions(item[sides[0]], item[sides[1]], found) for item in items.values()]
+
+
+def _sides(present: list[str], conditions: Sequence[str] | None, column: str) -> list[str]:
+    """By default a false belief is clean; else the condition that comes first."""
+    sides = sorted(present, key=lambda name: name != FALSE_BELIEF)
+    if conditions is not None:
+        is_list = isinstance(conditions, list | tuple)
+        sides = [condition_name(str(name)) for name in conditions] if is_list else []
+    if len(set(sides)) != 2 or len(sides) != 2 or not set(sides) <= set(present):
+        raise TomlensError(
+            f"The column {column!r} has the conditions {', '.join(map(repr, present[:20]))}. A "
+            "pair needs two of them: name them, as in conditions=(clean, corrupt)."
+        )
+    return sides
+
+
+def _repeated(first: Row, row: Row, found: Found) -> TomlensError:
+    used = {name for names in found.values() for name in names}
+    differing = [c for c in row.cells if c not in used and row.value(c) != first.value(c)]
+    remedy = "Remove one of them"
+    if differing:
+        remedy = f"They differ in {differing}: list the columns that define an item, as in "
+        remedy += f"columns={{'item': {[*found['item'], differing[0]]}}}"
+    return row.fault(
+        found["item"][0], f"{first.place.rpartition(', ')[2]} has the same item and condition. {remedy}."
+    )
+
+
+def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
+    at = {field: names[0] for field, names in found.items() if names}
+    clean, corrupt = (read_prompt(row, at["text"]) for row in (first, second))
+    answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
+    if stays := answer == foil:
+        if "foil" not in at:
+            raise second.fault(
+                at["answer"], f"both conditions have the answer {foil!r}. Add a column 'foil'."
+            )
+        foil = first.text(at["foil"], needed=True)
+    used = {at["text"], at["answer"], at.get("foil"), at.get("group")}
+    ours, theirs = first.meta(used), second.meta(used)
+    meta = {key: _both(ours.get(key), theirs.get(key)) for key in ours | theirs}
+    group = first.text(at.get("group")) or first.text(at["item"])
+    texts = clean.text, corrupt.text, answer, foil
+    meta |= _after_blank(clean, corrupt)
+    pair = Pair(*texts, join_spans(clean, corrupt) or None, group, meta, same_answer=stays)
+    return checked(pair, check_pair, f"{first.place} and {second.place.rpartition(', ')[2]}")
