@@ -14,14 +14,6 @@ from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
     from tomlens import behaviour, lookbacks, planted
-    from tomlens.results.result import compare
-    from tomlens.stories.files.pairs import read_pairs
-    from tomlens.stories.files.labelled import read_questions
-    from tomlens.stories.files.labelled import read_statements
-    from tomlens.stories.files.writers import write_pairs
-    from tomlens.stories.files.writers import write_questions
-    from tomlens.stories.files.writers import write_statements
-    from tomlens.robustness.study import evaluate_robustness
     from tomlens.attribution.logits import attribute, logit_lens
     from tomlens.attribution.patterns import attention, show_attention
     from tomlens.causal.interchanges import interchange, knockout
@@ -42,7 +34,9 @@ if TYPE_CHECKING:
     from tomlens.results.circuit import plot_circuit
     from tomlens.results.grid import plot_sweeps
     from tomlens.results.kinds import load_result
+    from tomlens.results.result import compare
     from tomlens.results.sweep import Sweep
+    from tomlens.robustness.study import evaluate_robustness
     from tomlens.steering.contrast import contrast_steering
     from tomlens.steering.generation import generate
     from tomlens.steering.interventions import (
@@ -55,6 +49,9 @@ if TYPE_CHECKING:
     )
     from tomlens.steering.study import evaluate_steering
     from tomlens.stories.benchmarks.catalogue import read_benchmark
+    from tomlens.stories.files.labelled import read_questions, read_statements
+    from tomlens.stories.files.pairs import read_pairs
+    from tomlens.stories.files.writers import write_pairs, write_questions, write_statements
 
 # Imported on first use: torch and TransformerLens take seconds to load.
 _LAZY = {
@@ -105,15 +102,6 @@ _LAZY = {
 }
 __version__ = version("tomlens")
 __all__ = [
-    "compare",
-    "read_pairs",
-    "read_questions",
-    "read_statements",
-    "write_pairs",
-    "write_questions",
-    "write_statements",
-    "evaluate_robustness",
-    "behaviour",
     "Case",
     "CausalModel",
     "Format",
@@ -130,9 +118,12 @@ __all__ = [
     "apply_probes",
     "attention",
     "attribute",
+    "behaviour",
+    "compare",
     "contrast_steering",
     "evaluate",
     "evaluate_circuit",
+    "evaluate_robustness",
     "evaluate_steering",
     "find_subspace",
     "fwd_hooks",
@@ -152,6 +143,9 @@ __all__ = [
     "probe",
     "project_out",
     "read_benchmark",
+    "read_pairs",
+    "read_questions",
+    "read_statements",
     "scale",
     "show_alignment",
     "show_attention",
@@ -161,6 +155,9 @@ __all__ = [
     "transform",
     "transplant",
     "validate",
+    "write_pairs",
+    "write_questions",
+    "write_statements",
 ]
 
 

@@ -3,7 +3,8 @@
 import inspect
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,6 +23,14 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("tomlens.", "functools")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TomlensWarning, stacklevel=level)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A result prints its warnings as its notes. That of a slower engine is not among them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?!Using the slower)", TomlensWarning)
+        yield
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -69,8 +69,12 @@ def test_patch_on_the_planted_model(planted, tmp_path, monkeypatch):
     ("command", "options", "message"),
     [
         ("probe", ["--stories", "fables"], "Unknown story set"),
-        ("probe", ["--stories", "bigtom", "--data", "none.csv"], "no file 'none.csv'"),
-        ("probe", ["--task", "forward_action"], "belong to --stories bigtom"),
+        (
+            "probe",
+            ["--stories", "bigtom", "--data", "none.csv"],
+            "no file bigtom.csv at 'none.csv'",
+        ),
+        ("probe", ["--task", "forward_action"], "belong to a benchmark"),
         ("probe", ["--n", 2], "too few"),
         ("probe", ["--site", "ear"], "Unknown site"),
         ("steer", ["--k", 25], "only 24 heads"),

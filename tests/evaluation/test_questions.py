@@ -53,7 +53,9 @@ def test_a_model_that_knows_is_right_until_it_is_steered(planted, planted_probes
     answers = tomlens.evaluate(planted.model, TWINS, method=method)
     assert answers.rates["both"].value == 1
     assert answers.replies()["right"].tolist() == [True] * 24
-    steered = tomlens.evaluate(planted.model, TWINS, method=method, edits=planted_probes.steering(1, 5))
+    steered = tomlens.evaluate(
+        planted.model, TWINS, method=method, edits=planted_probes.steering(1, 5)
+    )
     assert [steered.rates[name].value for name in ("true_belief", "false_belief", "both")] == [
         0,
         1,

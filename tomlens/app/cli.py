@@ -2,33 +2,37 @@
 
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tomlens.app.lookup import BIGTOM, GENERATORS, PLANTED, find_material, find_model
+from tomlens.app.lookup import find_model
+from tomlens.app.options import (
+    Chat,
+    Column,
+    Conditions,
+    Data,
+    Device,
+    Encoding,
+    ModelName,
+    ModelNames,
+    OptionalStorySet,
+    Out,
+    Scenarios,
+    Seed,
+    Sheet,
+    StorySet,
+    TaskName,
+    option,
+)
+from tomlens.app.stimuli import FileOptions, Stimuli, choose_target, find_others
 from tomlens.errors import TomlensError, check_choice, check_count, check_number
 
 if TYPE_CHECKING:
     from tomlens.app.output import Output
 
-
-def _option(text: str, *names: str) -> typer.models.OptionInfo:
-    return typer.Option(*names, help=text)
-
-
-ModelName = Annotated[str, _option(f"A name on huggingface.co, a folder, or {PLANTED}.")]
-Out = Annotated[Path, _option("The folder for the results and index.html.")]
-Seed = Annotated[int, _option("For the stories and the statistics.")]
-Chat = Annotated[bool, _option("Use the model's chat template.", "--chat")]
-Device = Annotated[str, _option("Such as cpu or cuda.")]
-StorySet = Annotated[str, _option(f"One of: {', '.join([*GENERATORS, BIGTOM])}.")]
-Data = Annotated[Path | None, _option("The path of bigtom.csv; by default it is downloaded.")]
-TaskName = Annotated[
-    str | None, _option("Of BigToM: forward_belief (default), forward_action or backward_belief.")
-]
-Scenarios = Annotated[int | None, _option("How many scenarios; by default 100, or all of BigToM.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -39,28 +43,83 @@ def overview() -> None:
 
 
 @app.command()
-def patch(
+def evaluate(
     *,
-    model: ModelName,
-    stories: Annotated[str, _option(f"One of: {', '.join(GENERATORS)}.")] = "false_belief",
+    model: ModelNames,
+    stories: OptionalStorySet = None,
+    test: Annotated[list[str] | None, option("A behavioural test, or all; repeat it.")] = None,
     out: Out,
-    n: Annotated[int, _option("How many pairs.")] = 8,
-    wording: Annotated[str | None, _option("One wording; by default all.")] = None,
-    order: Annotated[str | None, _option("Of mention: plain or swapped; by default both.")] = None,
+    data: Data = None,
+    task: TaskName = None,
+    n: Scenarios = None,
+    method: Annotated[str, option("For questions: likelihood, generation or text.")] = "likelihood",
+    by: Annotated[
+        list[str] | None, option("A column to break the result down by; repeat it.")
+    ] = None,
+    robustness: Annotated[bool, option("Also vary names, places, order and wording.")] = False,
+    reasoning: Annotated[
+        int | None, option("For tests: a budget of tokens to reason with.")
+    ] = None,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
-    fallback: Annotated[str | None, _option("A smaller model, for when memory is short.")] = None,
+) -> None:
+    """Score models on stories, a benchmark or the behavioural tests, and compare them."""
+    check_choice("method", method, ("likelihood", "generation", "text"))
+    if test and not stories and (by or robustness or data or task or method != "likelihood"):
+        raise TomlensError("--by, --robustness, --method, --data and --task need --stories.")
+    if reasoning is not None and not test:
+        raise TomlensError("--reasoning belongs to --test.")
+    file = FileOptions(column, conditions, sheet, encoding)
+    source = Stimuli(stories or "false_belief", n, 32, seed, data, task, file)
+    items = source.items() if stories or not test else []
+
+    from tomlens.app.evaluate_command import Plan
+
+    plan = Plan(source.name, items, test or [], n, method, by or [], robustness, reasoning)
+    plan.run(model, lambda name: find_model(name, None, device, typer.echo), chat, seed, _open(out))
+
+
+@app.command()
+def patch(
+    *,
+    model: ModelName,
+    stories: StorySet = "false_belief",
+    out: Out,
+    data: Data = None,
+    task: TaskName = None,
+    n: Scenarios = None,
+    wording: Annotated[str | None, option("One wording; by default all.")] = None,
+    order: Annotated[str | None, option("Of mention: plain or swapped; by default both.")] = None,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+    fallback: Annotated[str | None, option("A smaller model, for when memory is short.")] = None,
 ) -> None:
     """Test a model on belief stories, patch its heads and residual stream, and draw heatmaps."""
-    check_choice("story set", stories, GENERATORS)
-    pairs = GENERATORS[stories](n, seed, wording=wording, order=order)
+    file = FileOptions(column, conditions, sheet, encoding)
+    pairs = Stimuli(stories, n, 8, seed, data, task, file, wording, order).pairs()
     output = _open(out)
 
     from tomlens.app.patch_command import run
     from tomlens.engine.prompt_format import Format
 
-    run(find_model(model, fallback, device, typer.echo), pairs, Format(chat=chat), seed, output)
+    run(
+        find_model(model, fallback, device, typer.echo),
+        stories,
+        pairs,
+        Format(chat=chat),
+        seed,
+        output,
+    )
 
 
 @app.command()
@@ -72,18 +131,23 @@ def probe(
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
-    target: Annotated[str, _option("To lead with: oracle, protagonist or joint.")] = "protagonist",
-    site: Annotated[str, _option("Such as head or resid.")] = "head",
-    method: Annotated[str, _option("logistic or mean_difference.")] = "logistic",
-    tests: Annotated[bool, _option("Also test on controls and other tasks.")] = True,
+    target: Annotated[str | None, option("A label; by default protagonist, or the first.")] = None,
+    site: Annotated[str, option("Such as head or resid.")] = "head",
+    method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
+    tests: Annotated[bool, option("Also test on controls and other tasks.")] = True,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
 ) -> None:
     """Probe every head for what is true and what a character believes."""
-    check_choice("target", target, ("oracle", "protagonist", "joint"))
     check_choice("method", method, ("logistic", "mean_difference"))
-    material, output = find_material(stories, data, task, n, seed), _open(out)
+    file = FileOptions(column, conditions, sheet, encoding)
+    material = Stimuli(stories, n, 100, seed, data, task, file).material()
+    target, output = choose_target(material, target, "protagonist"), _open(out)
 
     from tomlens.app.probe_command import run
     from tomlens.engine.prompt_format import Format
@@ -104,12 +168,21 @@ def steer(
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
-    probes: Annotated[Path | None, _option("probes.tomlens of the same stories, to reuse.")] = None,
-    k: Annotated[list[int] | None, _option("Heads to steer; repeat it. Default: 4, 16.")] = None,
-    alpha: Annotated[list[float] | None, _option("Repeat it. Default: 2, 5, 10, 20.")] = None,
-    n_random: Annotated[int, _option("Draws of random directions.")] = 5,
-    generation: Annotated[bool, _option("Also test by generated replies.")] = False,
-    transfer: Annotated[bool, _option("Also test on other tasks.")] = True,
+    probes: Annotated[Path | None, option("probes.tomlens of the same stories, to reuse.")] = None,
+    k: Annotated[list[int] | None, option("Heads to steer; repeat it. Default: 4, 16.")] = None,
+    alpha: Annotated[list[float] | None, option("Repeat it. Default: 2, 5, 10, 20.")] = None,
+    n_random: Annotated[int, option("Draws of random directions.")] = 5,
+    generation: Annotated[bool, option("Also test by generated replies.")] = False,
+    transfer: Annotated[bool, option("Also test on other tasks.")] = True,
+    also: Annotated[
+        list[str] | None,
+        option("A file, or BENCHMARK[=PATH], for transfer or side effects; repeat it."),
+    ] = None,
+    also_n: Annotated[int, option("At most so many scenarios of each of those.")] = 100,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
@@ -120,7 +193,11 @@ def steer(
     for strength in alpha or ():
         check_number("alpha", strength)
     check_count("n_random", n_random)
-    material, output = find_material(stories, data, task, n, seed), _open(out)
+    file = FileOptions(column, conditions, sheet, encoding)
+    source = Stimuli(stories, n, 100, seed, data, task, file)
+    source.items()
+    material, others = source.material(), find_others(also or (), also_n, seed)
+    output = _open(out)
 
     from tomlens.app import probe_command, steer_command
     from tomlens.engine.prompt_format import Format
@@ -129,11 +206,23 @@ def steer(
     loaded = find_model(model, None, device, typer.echo)
     if fitted is None:
         steer_command.check_heads(loaded, k or ())
-        options = {"target": "joint", "format": Format(chat=chat), "seed": seed}
+        options = {
+            "target": choose_target(material, None, "joint"),
+            "format": Format(chat=chat),
+            "seed": seed,
+        }
         fitted = probe_command.fit(loaded, material, output, **options)
     grid = {name: values for name, values in {"k": k, "alpha": alpha}.items() if values}
     steer_command.run(
-        loaded, fitted, material, output, transfer, n_random=n_random, generation=generation, **grid
+        loaded,
+        fitted,
+        material,
+        output,
+        transfer,
+        others,
+        n_random=n_random,
+        generation=generation,
+        **grid,
     )
 
 
@@ -141,35 +230,52 @@ def steer(
 def lookbacks(
     *,
     model: ModelName,
+    stories: OptionalStorySet = None,
     out: Out,
+    data: Data = None,
     experiment: Annotated[
-        list[str] | None, _option("Such as answer_pointer; repeat it. Default: all.")
+        list[str] | None, option("Such as answer_pointer; repeat it. Default: all.")
     ] = None,
-    n: Annotated[int, _option("Cases for each experiment, after the filter.")] = 20,
-    step: Annotated[int, _option("Sweep only every so many layers, and the last.")] = 1,
+    n: Annotated[int, option("Cases for each experiment, after the filter.")] = 20,
+    step: Annotated[int, option("Sweep only every so many layers, and the last.")] = 1,
     candidates: Annotated[
-        bool, _option("Score by the best state word, not by the top token.")
+        bool, option("Score by the best state word, not by the top token.")
     ] = False,
-    traces: Annotated[bool, _option("Also trace each entity by layer and token.")] = False,
+    traces: Annotated[bool, option("Also trace each entity by layer and token.")] = False,
     knockout: Annotated[
-        bool, _option("Also knock out the visibility statement's attention.")
+        bool, option("Also knock out the visibility statement's attention.")
     ] = False,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
     seed: Seed = 0,
     device: Device = "cpu",
 ) -> None:
     """Test whether a model tracks beliefs by lookbacks, with interchange interventions."""
     check_count("n", n)
     check_count("step", step)
+    if stories and (experiment or traces or knockout or candidates):
+        raise TomlensError(
+            "The experiments need their own stories. Leave out --stories to run them."
+        )
+    file = FileOptions(column, conditions, sheet, encoding)
+    pairs = Stimuli(stories, None, n, seed, data, file=file).up_to(n).pairs() if stories else []
     output = _open(out)
 
-    from tomlens.app.lookbacks_command import run
+    from tomlens.app.lookbacks_command import run, run_on_pairs
     from tomlens.lookbacks import EXPERIMENTS
 
     for name in experiment or ():
         check_choice("experiment", name, EXPERIMENTS)
-    loaded = find_model(model, None, device, typer.echo, planted_for="lookbacks")
+    loaded = find_model(
+        model, None, device, typer.echo, planted_for="belief" if pairs else "lookbacks"
+    )
     options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "candidates": candidates}
-    run(loaded, experiment or None, output, traces, knockout, n=n, seed=seed, **options)
+    if pairs:
+        run_on_pairs(loaded, pairs, output, layers=options["layers"], seed=seed)
+    else:
+        run(loaded, experiment or None, output, traces, knockout, n=n, seed=seed, **options)
 
 
 def _open(out: Path) -> "Output":
@@ -187,6 +293,7 @@ def _open(out: Path) -> "Output":
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app()
     except (TomlensError, OSError) as error:

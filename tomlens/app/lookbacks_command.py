@@ -5,12 +5,17 @@ from functools import partial
 from typing import Any
 
 from tomlens import lookbacks
-from tomlens.app.output import Output, quietly
+from tomlens.app.output import Output
 from tomlens.app.page import Section
+from tomlens.causal.interchanges import interchange
 from tomlens.causal.trial import TooFewCases
+from tomlens.causal.writes import Write
 from tomlens.engine.adapter import Model
+from tomlens.errors import quietly
 from tomlens.results.interchange import Interchange
+from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.causaltom import WORDS
+from tomlens.stories.pair import Pair, span_ranges, split_shared_words
 
 
 def run(
@@ -46,3 +51,30 @@ def run(
             output.keep(name, result)
             sections.append(Section(name, "", [result.plot()]))
     output.page(f"Lookbacks in {overview.record['model']}", overview._headline(), sections)
+
+
+def run_on_pairs(model: Model, pairs: Sequence[Pair], output: Output, **options: Any) -> None:
+    """Pairs state no causal model, so all that can be followed is their answer, span by span."""
+    cases, answer = list(map(_case, pairs)), CausalModel(payload=lambda word: word)
+    spans = [name for name in pairs[0].spans or () if all(name in (p.spans or ()) for p in pairs)]
+    sections = []
+    for number, span in enumerate(["last", *spans]):
+        with quietly():
+            result = interchange(
+                model, cases, answer, "payload", Write(span), align="end", only=None, **options
+            )
+        output.keep(f"span_{number}" if number else "last", result)
+        text = "How often the corrupt prompt's residual stream, written in here, brings its answer."
+        sections.append(Section(span, text, [result.plot()], result))
+    output.page(f"The answer's way through {result.record['model']}", [], sections)
+
+
+def _case(pair: Pair) -> Case:
+    shared, rests = split_shared_words(pair.answer, pair.foil)
+    clean, corrupt = (f"{text} {shared}" if shared else text for text in (pair.clean, pair.corrupt))
+    answer, foil = ({"word": rest.split()[0].rstrip(".,").lower()} for rest in rests)
+    ours, theirs = (
+        {name: both[side] for name, both in span_ranges(pair).items()} for side in (0, 1)
+    )
+    inputs = answer, answer if pair.same_answer else foil
+    return Case(clean, corrupt, *inputs, ours, theirs, group=pair.group, meta=pair.meta)

@@ -1,15 +1,12 @@
 """Where a command's results go: a folder, and the terminal."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tomlens.app.page import Section, render_page
-from tomlens.errors import TomlensWarning
-from tomlens.results.result import Result
 from tomlens.disk import write_atomically
+from tomlens.results.result import Result
 
 
 @dataclass(frozen=True)
@@ -27,11 +24,3 @@ class Output:
     def page(self, title: str, introduction: Sequence[str], sections: Sequence[Section]) -> None:
         page = render_page(title, introduction, sections)
         self.say(f"\nFigures: {write_atomically(self.folder / 'index.html', page.encode())}")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """A result prints its warnings as its notes. That of a slower engine is not among them."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?!Using the slower)", TomlensWarning)
-        yield

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
+from tomlens.results.breakdown import Breakdown
 from tomlens.results.result import Result
 
 _STYLE = """
@@ -22,7 +23,7 @@ class Section(NamedTuple):
     heading: str
     text: str
     figures: Sequence[Figure]
-    result: Result | None = None
+    result: Result | Breakdown | None = None
 
 
 def render_page(title: str, introduction: Sequence[str], sections: Sequence[Section]) -> str:

@@ -4,10 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from tomlens.app.lookup import Material
-from tomlens.app.output import Output, quietly
+from tomlens.app.output import Output
 from tomlens.app.page import Section
+from tomlens.app.stimuli import Material
 from tomlens.engine.adapter import Model
+from tomlens.errors import quietly
 from tomlens.probes.applying import apply_probes, held_out, show_probe
 from tomlens.probes.fitting import probe
 from tomlens.results import probe_figures
@@ -49,7 +50,7 @@ def run(model: Model, material: Material, output: Output, with_tests: bool, **op
         Section(
             "What is true, and what is believed",
             "Each probe is fitted on some scenarios, ranked on others, and tested on the rest.",
-            [probes.plot("controls"), probes.plot("views")],
+            [probes.plot("controls"), *(probes.plot("views") for _ in targets[1:2])],
         ),
         *(Section(f"The {t} probes", "", [probes.view(t).plot()], probes.view(t)) for t in targets),
         Section(

@@ -1,19 +1,20 @@
 """What `tomlens steer` does once it has probes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tomlens.app.lookup import Material
-from tomlens.app.output import Output, quietly
+from tomlens.app.output import Output
 from tomlens.app.page import Section
+from tomlens.app.stimuli import Material
 from tomlens.engine.adapter import Model
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, quietly
 from tomlens.probes.applying import apply_probes, held_out
 from tomlens.results.kinds import load_result
 from tomlens.results.probes import Probes
 from tomlens.results.storage import write_csv
-from tomlens.steering.study import evaluate_steering
+from tomlens.steering.study import OWN, evaluate_steering
+from tomlens.stories.question import Question
 
 
 def reuse(path: Path, material: Material, chat: bool) -> Probes:
@@ -36,9 +37,15 @@ def check_heads(model: Model, ks: Iterable[int]) -> None:
 
 
 def run(
-    model: Model, probes: Probes, material: Material, output: Output, transfer: bool, **options: Any
+    model: Model,
+    probes: Probes,
+    material: Material,
+    output: Output,
+    transfer: bool,
+    also: Mapping[str, list[Question]],
+    **options: Any,
 ) -> None:
-    others = {}
+    others: dict[str, Any] = dict(also)
     with quietly():
         for name, (statements, questions) in material.transfers.items() if transfer else ():
             # Only sigma is taken from them, and never from the test scenarios.
@@ -49,7 +56,9 @@ def run(
     output.keep("study", study)
     write_csv(output.folder / "dose_response.csv", study.dose_response())
     variant, dose = next(iter(study.tuned.items()))
-    probes.steering(variant=variant, **dose).save(output.folder / "steering.tomlens")
+    probes.steering(variant=None if variant == OWN else variant, **dose).save(
+        output.folder / "steering.tomlens"
+    )
 
     text = (
         "A push towards one answer raises false belief by spending true belief, so what counts is "

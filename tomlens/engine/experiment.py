@@ -1,10 +1,8 @@
 """What every method does around its own edits: check, tokenize, run, and keep the record."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
@@ -24,7 +22,8 @@ from tomlens.engine.sampling import Continuations
 from tomlens.engine.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.edits import GivenEdits, combine
-from tomlens.stories.items import group_labels, to_json
+from tomlens.results.result import provenance
+from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair
 
 # The columns of scores: the chosen metric, and the logit difference that decides right and wrong.
@@ -57,9 +56,9 @@ class Experiment:
         self.seed = int(seed)
         self._engine, self._progress = engine, progress
         self._noise: float | None = None
-        self.binder, self._own_edits = Binder(self.adapter, self.encoder), combine(edits)
-        self.binder.check(self._own_edits)
-        self._bound = [*ACTIVE.get(model, ()), (self.binder, self._own_edits)]
+        self.binder, self.own_edits = Binder(self.adapter, self.encoder), combine(edits)
+        self.binder.check(self.own_edits)
+        self._bound = [*ACTIVE.get(model, ()), (self.binder, self.own_edits)]
         self.edits = combine(edits for _, edits in self._bound)
 
     def encode(self, items: Any) -> list[TokenPair]:
@@ -70,7 +69,7 @@ class Experiment:
         self, prompts: list[TokenPair], pairs: Iterable[Pair] | None = None
     ) -> list[TokenPair]:
         """Under the edits of `intervene`, then of this call. Texts may take spans from `pairs`."""
-        self.binder.learn(pairs, self._own_edits)
+        self.binder.learn(pairs, self.own_edits)
         for binder, edits in self._bound:
             prompts = binder.place(prompts, edits)
         return prompts
@@ -154,19 +153,14 @@ class Experiment:
                 )
 
     def record(self, items: Sequence[Any], **arguments: Any) -> dict[str, Any]:
-        stimuli = "\n".join(map(to_json, items)).encode()
-        packages = ("tomlens", "torch", "transformer-lens", "transformers")
         return {
             **self.adapter.describe(),
+            **provenance(items, self.seed, **arguments),
             "format": asdict(self.encoder.format) | {"bos": bool(self.encoder.bos)},
-            "stimuli_hash": hashlib.sha256(stimuli).hexdigest(),
-            "versions": {package: version(package) for package in packages},
-            "seed": self.seed,
             "engine": self.runner.name,
             "metric": self.metric_name,
             "rounding_noise": self._noise,
             "edits": list(map(str, self.edits._steps)),
-            "arguments": arguments,
         }
 
 

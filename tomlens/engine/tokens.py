@@ -70,7 +70,15 @@ class Encoder:
             return [self.lone(text, f"item {index}") for index, text in enumerate(texts)]
         return self.pairs(check_pairs(listed))
 
-    def lone(self, text: str, name: str, answers: Sequence[str] = (), *, reply: str = "", whole: bool = False) -> TokenPair:
+    def lone(
+        self,
+        text: str,
+        name: str,
+        answers: Sequence[str] = (),
+        *,
+        reply: str = "",
+        whole: bool = False,
+    ) -> TokenPair:
         try:
             prompt = self.prompt(text, {}, answers, reply=reply, whole=whole)
         except TomlensError as error:
@@ -94,7 +102,15 @@ class Encoder:
             encoded.append(TokenPair(clean, corrupt, name))
         return encoded
 
-    def prompt(self, prompt: str, spans: dict[str, Range], answers: Sequence[str] = (), *, reply: str = "", whole: bool = False) -> Prompt:
+    def prompt(
+        self,
+        prompt: str,
+        spans: dict[str, Range],
+        answers: Sequence[str] = (),
+        *,
+        reply: str = "",
+        whole: bool = False,
+    ) -> Prompt:
         """The prompt ends where the answers part, unless they are to be scored `whole`.
 
         `reply` comes before them: in a chat, as the start of the assistant's turn.
@@ -108,7 +124,9 @@ class Encoder:
             item, offsets = self._with_answers(text, answers, whole)
 
         if not item.prompt:
-            raise TomlensError("the prompt has no tokens of its own. Make it longer, or use bos=True.")
+            raise TomlensError(
+                "the prompt has no tokens of its own. Make it longer, or use bos=True."
+            )
         length = len(item.prompt) + max((len(answer) - 1 for answer in item.answers), default=0)
         if length > self.cfg.n_ctx:
             raise TomlensError(
@@ -160,8 +178,12 @@ class Encoder:
         )
         return whole[len(before) :]
 
-    def _with_answers(self, text: str, options: Sequence[str], whole: bool) -> tuple[Item, list[Range]]:
-        shared, rests = ("", tuple(map(str.strip, options))) if whole else split_shared_words(*options)
+    def _with_answers(
+        self, text: str, options: Sequence[str], whole: bool
+    ) -> tuple[Item, list[Range]]:
+        shared, rests = (
+            ("", tuple(map(str.strip, options))) if whole else split_shared_words(*options)
+        )
         text = text.rstrip(" ")
         if shared:
             text = _join(text, shared)

@@ -34,7 +34,7 @@ def evaluate(
     seed: int = 0,
     progress: bool = True,
 ) -> Any:
-    """Can the model do the task, and for the right reason? 
+    """Can the model do the task, and for the right reason?
 
     Pairs give a result with a `.verdict`, and questions one with `.rates`.
 
@@ -52,7 +52,11 @@ def evaluate(
     is_exam = isinstance(pairs[0], Question)
     if is_exam and (controls or metric != "logit_diff"):
         raise TomlensError("controls and metric are for pairs. Leave them out for questions.")
-    if not is_exam and (method, instruction, max_new_tokens) != ("likelihood", INSTRUCTION, MAX_NEW_TOKENS):
+    if not is_exam and (method, instruction, max_new_tokens) != (
+        "likelihood",
+        INSTRUCTION,
+        MAX_NEW_TOKENS,
+    ):
         raise TomlensError(
             "method, instruction and max_new_tokens are for questions. Give "
             "tomlens.stories.questions(pairs)."

@@ -9,15 +9,13 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from tomlens.engine.adapter import Model
 from tomlens.engine.edits import Job, Pass
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.metrics import option_logprob, option_score
-from tomlens.engine.prompt_format import Format
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.answers import NOT_ASKED, Answers
-from tomlens.results.edits import Edits, GivenEdits
+from tomlens.results.edits import Edits
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.question import (
     INVALID,
@@ -76,7 +74,10 @@ class Exam:
         """What the settings leave unchanged of a prompt is computed once for them all."""
         for edits in settings:
             self.experiment.binder.check(edits)
-        shape, dims = (len(self.questions), len(settings), max(map(len, self._orders))), ("question", "setting", "order")
+        shape, dims = (
+            (len(self.questions), len(settings), max(map(len, self._orders))),
+            ("question", "setting", "order"),
+        )
         choice, detail = np.full(shape, NOT_ASKED), np.zeros(shape, np.float32)
         coords = {name: ("setting", values) for name, values in coords.items()}
         coords |= {

@@ -41,15 +41,25 @@ def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
                 is_first = bool(label) and trace.name not in {t.name for t in figure.data}
                 figure.add_trace(trace.update(showlegend=bool(trace.name) and is_first), row, 1)
             for place in places[rows["value"].isna().to_numpy()]:
-                note = {"text": "undefined", "font": {"size": 10, "color": "#777"}, "showarrow": False}
-                figure.add_annotation(x=0, xref="x domain", xanchor="left", y=place, row=row, col=1, **note)
+                note = {
+                    "text": "undefined",
+                    "font": {"size": 10, "color": "#777"},
+                    "showarrow": False,
+                }
+                figure.add_annotation(
+                    x=0, xref="x domain", xanchor="left", y=place, row=row, col=1, **note
+                )
         ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(plain, names))}
-        figure.update_yaxes(range=[len(names) - 0.3, -0.7], automargin=True, zeroline=False, row=row, **ticks)
+        figure.update_yaxes(
+            range=[len(names) - 0.3, -0.7], automargin=True, zeroline=False, row=row, **ticks
+        )
         scale = {"range": [-0.02, 1.02]} if unit == "share" else {"rangemode": "tozero"}
         figure.update_xaxes(zerolinecolor="#999", zerolinewidth=1, row=row, **scale)
     figure.update_xaxes(title="with 95% intervals; a grey stroke is chance", row=len(sections))
     figure.update_layout(legend={"orientation": "h", "y": 1 + 22 / total, "yanchor": "bottom"})
-    return finish(figure, title, 820, int(total) + 50, gap=30 + 25 * (len(series) + 1) // 3 * any(series))
+    return finish(
+        figure, title, 820, int(total) + 50, gap=30 + 25 * (len(series) + 1) // 3 * any(series)
+    )
 
 
 def _traces(rows: pd.DataFrame, places: np.ndarray, label: str, colour: str) -> list[Scatter]:

@@ -1,23 +1,30 @@
 """The result of `evaluate` on questions."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from plotly.graph_objects import Figure
 
 from tomlens.errors import counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.result import Result, shared_notes
-from tomlens.results.statistics import NOTHING, Estimate, mean_estimate, share
+from tomlens.results.statistics import Estimate, mean_estimate, share
 from tomlens.stories.items import meta_values
-from tomlens.stories.question import FALSE_BELIEF, INVALID, TRUE_BELIEF, Question, find_twins, letters, orders
+from tomlens.stories.question import (
+    FALSE_BELIEF,
+    INVALID,
+    TRUE_BELIEF,
+    Question,
+    find_twins,
+    letters,
+    orders,
+)
 
 # The choice in an order that a question with fewer options does not have.
 NOT_ASKED = -2
@@ -80,20 +87,38 @@ class Answers(Result):
         table = self._table()
         table = table[~table["rate"].str.startswith("invalid") | (table["value"] > 0)]
         names = table["condition"].where(table["condition"] != "all", table["rate"])
-        return table.assign(name=names.str.replace("_", " "), section="share of questions", unit="share")
+        return table.assign(
+            name=names.str.replace("_", " "), section="share of questions", unit="share"
+        )
 
     @cached_property
-    def _measures(self) -> dict[str, Measure]:
-        choice = self._data["choice"].transpose("question", "setting", "order").values
-        right, asked = np.zeros(choice.shape, bool), choice != NOT_ASKED
+    def _choices(self) -> Int[np.ndarray, "question setting order"]:
+        return self._data["choice"].transpose("question", "setting", "order").values
+
+    @cached_property
+    def _right(self) -> Bool[np.ndarray, "question setting order"]:
+        choice = self._choices
+        right = np.zeros(choice.shape, bool)
         for index, question in enumerate(self.questions):
             keys = [o.index(question.answer) for o in orders(question)[: choice.shape[-1]]]
             right[index, :, : len(keys)] = choice[index, :, : len(keys)] == keys
+        return right
+
+    @property
+    def _hits(self) -> Float[np.ndarray, " question"]:
+        """The share of its orders in which each question is right, in the first setting."""
+        return self._right[:, 0].sum(-1) / (self._choices[:, 0] != NOT_ASKED).sum(-1)
+
+    @cached_property
+    def _measures(self) -> dict[str, Measure]:
+        choice, right, asked = self._choices, self._right, self._choices != NOT_ASKED
 
         def measure(values: np.ndarray, members: list[int], guesses: int = 0) -> Measure:
             chance = np.mean([len(self.questions[n].options) ** -guesses for n in members])
             total = np.where(asked[members], values, 0).sum(-1)
-            return Measure(total / asked[members].sum(-1), self._groups[members], chance if guesses else np.nan)
+            return Measure(
+                total / asked[members].sum(-1), self._groups[members], chance if guesses else np.nan
+            )
 
         measures = {}
         true, false = self._twins
@@ -135,16 +160,18 @@ class Answers(Result):
         notes, choice = super()._cautions(), self._data["choice"].isel(setting=0).values
         chosen = choice[choice >= 0]
         has_letters = self.record["arguments"]["method"] != "text"
-        if has_letters and len(chosen) >= 10 and (counts := np.bincount(chosen)).max() >= 0.9 * len(chosen):
+        if (
+            has_letters
+            and len(chosen) >= 10
+            and (counts := np.bincount(chosen)).max() >= 0.9 * len(chosen)
+        ):
             notes.append(
                 f"The model picks {letters(len(counts))[counts.argmax()]!r} in "
                 f"{counts.max() / len(chosen):.0%} of its valid replies, whichever option that is."
             )
         guess = self.chance
         if (invalid := self.rates["invalid"].value) >= 0.5:
-            notes.append(
-                f"{invalid:.0%} of the replies name no one option. See .replies()."
-            )
+            notes.append(f"{invalid:.0%} of the replies name no one option. See .replies().")
         elif not self.rates["accuracy"].low > guess + 1e-9 and self._lead == "accuracy":
             notes.append(f"An accuracy of {self.rates['accuracy']} is not shown to beat guessing.")
         elif self._lead == "both" and not self.rates["both"].low > self._measures["both"].chance:
@@ -157,17 +184,33 @@ class Answers(Result):
         """Every rate, then the accuracy in each further condition."""
         rated = [("all", self, name) for name in self.rates]
         if all("condition" in (question.meta or {}) for question in self.questions):
-            parts = self.by("condition") if len(set(meta_values(self.questions, "condition"))) > 1 else {}
-            rated += [(str(c), part, "accuracy") for c, part in parts.items() if c not in self.rates]
+            parts = (
+                self.by("condition")
+                if len(set(meta_values(self.questions, "condition"))) > 1
+                else {}
+            )
+            rated += [
+                (str(c), part, "accuracy") for c, part in parts.items() if c not in self.rates
+            ]
         rows = [
-            (condition, name, *part.rates[name], part._measures[name].chance, len(part._measures[name].groups))
+            (
+                condition,
+                name,
+                *part.rates[name],
+                part._measures[name].chance,
+                len(part._measures[name].groups),
+            )
             for condition, part, name in rated
         ]
-        return pd.DataFrame(rows, columns=["condition", "rate", "value", "low", "high", "chance", "count"])
+        return pd.DataFrame(
+            rows, columns=["condition", "rate", "value", "low", "high", "chance", "count"]
+        )
 
     def _headline(self) -> list[str]:
         asked = (
             f"{counted(len(self.questions), 'question')} by {self.record['arguments']['method']}"
         )
-        rates = [f"{name} {self.rates[name]}" for name in ("accuracy", "both") if name in self.rates]
+        rates = [
+            f"{name} {self.rates[name]}" for name in ("accuracy", "both") if name in self.rates
+        ]
         return [f"{self.record['model']}: {asked}; {'; '.join(rates)}"]

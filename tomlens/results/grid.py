@@ -1,7 +1,6 @@
 """Effects over a grid of cells: intervals, the family-wise test, rankings and figures."""
 
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
@@ -129,8 +128,8 @@ class Grid(PairResult):
         """Whether another sweep, as on another wording, finds the same top k cells."""
         self._check_same_cells(other)
         ours, theirs = self._ranking(k), other._ranking(k)
-        rng, groups = np.random.default_rng(self._seed), np.union1d(self._groups, other._groups)
-        draws = rng.multinomial(len(groups), [1 / len(groups)] * len(groups), 500)
+        groups = np.union1d(self._groups, other._groups)
+        draws = statistics.resamples(len(groups), self._seed, 500)
         tops = []
         for grid in (self, other):
             weights = draws[:, np.isin(groups, grid._groups)]
@@ -138,11 +137,13 @@ class Grid(PairResult):
             tops.append(np.argsort(-values, axis=1, kind="stable")[:, : len(ours)])
         value = len(np.intersect1d(ours, theirs)) / len(ours)
         overlaps = [len(np.intersect1d(*both)) / len(ours) for both in zip(*tops, strict=True)]
-        low, high = np.quantile(overlaps, [0.025, 0.975]) if len(groups) > 1 else (np.nan, np.nan)
-        # Resampling adds noise to both rankings, so it can only lower their overlap.
+        _, low, high = statistics.from_draws(np.array([value, *overlaps]))
+        # Resampling adds noise to both rankings, which can leave the value outside.
         overlap = Estimate(value, float(np.minimum(low, value)), float(np.maximum(high, value)))
         with np.errstate(divide="ignore", invalid="ignore"):
-            correlation = float(np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1])
+            correlation = float(
+                np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1]
+            )
         return Agreement(overlap, len(ours) / self._layout.size, correlation, len(ours))
 
     def plot(

@@ -5,6 +5,7 @@ from typing import Any
 from tomlens.errors import TomlensError
 from tomlens.results import storage
 from tomlens.results.answers import Answers
+from tomlens.results.behaviour import Behaviour
 from tomlens.results.circuit import Circuit
 from tomlens.results.evaluation import Evaluation
 from tomlens.results.interchange import Interchange
@@ -12,6 +13,7 @@ from tomlens.results.overview import Overview
 from tomlens.results.probes import Probes
 from tomlens.results.readings import Attribution, Readings
 from tomlens.results.result import Result
+from tomlens.results.robustness import Robustness
 from tomlens.results.steering import Steering
 from tomlens.results.steering_study import SteeringStudy
 from tomlens.results.subspace import Subspace
@@ -32,6 +34,8 @@ _CLASSES: tuple[type[Result], ...] = (
     Interchange,
     Subspace,
     Overview,
+    Behaviour,
+    Robustness,
 )
 _KINDS = {cls._kind: cls for cls in _CLASSES}
 

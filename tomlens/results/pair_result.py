@@ -9,11 +9,11 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Float
 
+from tomlens.disk import FilePath
 from tomlens.errors import counted
 from tomlens.results import storage
 from tomlens.results.result import Result
 from tomlens.results.statistics import Estimate, ratio_estimate, share
-from tomlens.disk import FilePath
 from tomlens.stories.pair import Pair, from_json
 
 
@@ -107,6 +107,10 @@ class PairResult(Result):
     def _right(self) -> dict[str, Bool[np.ndarray, " pair"]]:
         margins = self._data["clean_margin"].values, self._data["corrupt_margin"].values
         return right_sides(self.pairs, *margins)
+
+    @property
+    def _hits(self) -> Bool[np.ndarray, " pair"]:
+        return self._right["both"]
 
     @property
     def _answers_stay(self) -> bool:

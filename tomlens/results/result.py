@@ -1,10 +1,12 @@
 """What all results share: their stimuli, a record, a display, and files."""
 
+import hashlib
 import html
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,11 +16,11 @@ import xarray as xr
 from jaxtyping import Bool
 from plotly.graph_objects import Figure
 
+from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_table
-from tomlens.disk import FilePath
 from tomlens.stories.items import meta_values, to_json
 
 FEW_GROUPS = 10
@@ -166,6 +168,18 @@ class Result(ABC):
             "data": storage.pack(self._data, arrays),
             "parts": {name: part._describe(arrays) for name, part in self._parts.items()},
         }
+
+
+def provenance(items: Sequence[Any], seed: int, **arguments: Any) -> dict[str, Any]:
+    """The part of a record that needs no model."""
+    packages = ("tomlens", "torch", "transformer-lens", "transformers")
+    return {
+        "stimuli_hash": hashlib.sha256("\n".join(map(to_json, items)).encode()).hexdigest(),
+        "versions": {package: version(package) for package in packages},
+        "seed": int(seed),
+        "rounding_noise": None,
+        "arguments": arguments,
+    }
 
 
 def shared_notes(results: Mapping[str, Result]) -> list[str]:

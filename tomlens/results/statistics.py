@@ -64,12 +64,26 @@ def point(ratios: Sequence[Ratio]) -> Float[np.ndarray, " cell"]:
     return weighted(ratios, np.ones((1, len(ratios[0].denominator))))[0]
 
 
+def resamples(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarray, "draw group"]:
+    """How often each group comes in each draw. One group allows none."""
+    weights = np.random.default_rng(seed).multinomial(groups, [1 / groups] * groups, draws)
+    return weights if groups > 1 else weights[:0]
+
+
+def from_draws(values: Float[np.ndarray, " draw"]) -> Estimate:
+    """The first is the value. Draws in which it is undefined say nothing of its interval."""
+    drawn = values[1:][~np.isnan(values[1:])]
+    if np.isnan(values[0]) or not len(drawn):
+        return NOTHING._replace(value=float(values[0]))
+    return Estimate(float(values[0]), *np.quantile(drawn, [ALPHA / 2, 1 - ALPHA / 2]).tolist())
+
+
 def bootstrap(ratios: Sequence[Ratio], seed: int) -> Float[np.ndarray, "cell bound"]:
     """Percentile intervals. All numerators and denominators see the same resampled groups."""
     groups, cells = ratios[0].numerator.shape
     if groups < 2:
         return np.full((cells, 2), np.nan)
-    weights = np.random.default_rng(seed).multinomial(groups, [1 / groups] * groups, RESAMPLES)
+    weights = resamples(groups, seed)
     blocks = [slice(start, start + _BLOCK) for start in range(0, cells, _BLOCK)]
     with np.errstate(invalid="ignore"):
         bounds = [

@@ -10,6 +10,7 @@ from tomlens.stories.generators import (
 )
 from tomlens.stories.pair import Pair
 from tomlens.stories.templates import from_template
+from tomlens.stories.variations import vary
 from tomlens.stories.views import questions, statements
 
 __all__ = [
@@ -22,5 +23,6 @@ __all__ = [
     "second_order",
     "statements",
     "unexpected_contents",
+    "vary",
     "whose_belief",
 ]

@@ -61,7 +61,12 @@ def check_common(item: Any, mappings: Iterable[str]) -> None:
 
 def column_name(text: str) -> str:
     """The one spelling of a column's name, whatever its case and spacing."""
-    return re.sub(r"[\s\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", text)).strip().casefold().replace(" ", "_")
+    return (
+        re.sub(r"[\s\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", text))
+        .strip()
+        .casefold()
+        .replace(" ", "_")
+    )
 
 
 def group_labels(items: Iterable[Any]) -> list[str]:

@@ -17,6 +17,8 @@ INSTRUCTION = (
 # The values of meta["condition"] that make two questions of a group twins.
 TRUE_BELIEF, FALSE_BELIEF = "true_belief", "false_belief"
 INVALID = -1
+# What stands before a trace of reasoning, and between it and the stem.
+THINK, CONCLUDE = "Let us go through it step by step.", "\nIn conclusion:"
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def check_question(question: Question) -> None:
 
 
 def condition_name(text: str, *, keep_others: bool = False) -> str:
-    """"False Belief" and "FB" are one condition."""
+    """ "False Belief" and "FB" are one condition."""
     name = column_name(text).rstrip(".")
     name = {"fb": FALSE_BELIEF, "tb": TRUE_BELIEF}.get(name, name)
     return text if keep_others and name not in (TRUE_BELIEF, FALSE_BELIEF) else name
@@ -87,13 +89,17 @@ def find_twins(questions: Sequence[Question]) -> list[tuple[int, int]]:
     for index, group in enumerate(group_labels(questions)):
         meta = dict(questions[index].meta or {})
         if (condition := meta.pop("condition", None)) in (TRUE_BELIEF, FALSE_BELIEF):
-            groups[group].append((index, condition, json.dumps(meta, sort_keys=True, default=plain)))
+            groups[group].append(
+                (index, condition, json.dumps(meta, sort_keys=True, default=plain))
+            )
     found: dict[object, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for group, members in groups.items():
         for index, condition, rest in members:
             key = group, len(questions[index].options), rest if len(members) > 2 else ""
             found[key][condition].append(index)
-    return [t for of in found.values() for t in zip(of[TRUE_BELIEF], of[FALSE_BELIEF], strict=False)]
+    return [
+        t for of in found.values() for t in zip(of[TRUE_BELIEF], of[FALSE_BELIEF], strict=False)
+    ]
 
 
 def orders(question: Question) -> list[tuple[str, ...]]:
@@ -117,7 +123,8 @@ def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
 def lead_in(question: Question) -> str:
     """The text after which an option's own words are scored."""
     if question.stem is not None:
-        return f"{question.story} {question.stem}".strip(" ")
+        space = "" if question.story.endswith("\n") else " "
+        return f"{question.story}{space}{question.stem}".strip(" ")
     story = f"Story: {question.story}\n" if question.story else ""
     return f"{story}Question: {question.question}\nAnswer:"
 
@@ -127,6 +134,27 @@ def pose(question: Question, chat: bool) -> tuple[str, str]:
     if chat and question.stem:
         return f"{question.story}\n{question.question}".strip(), question.stem
     return lead_in(question), ""
+
+
+def pose_reasoning(question: Question, chat: bool, trace: str | None = None) -> tuple[str, str]:
+    """As `pose`, but asking for reasoning; or with the trace, leading on to the answer."""
+    prompt = f"{question.story.rstrip()}\n{question.question} {THINK}"
+    reply = ""
+    if trace is not None:
+        # A budget may cut a thinking model off inside its own tags.
+        closing = "\n</think>" * (trace.count("<think>") > trace.count("</think>"))
+        reply = f"{trace.rstrip()}{closing}{CONCLUDE} {question.stem}"
+    return (prompt, reply) if chat else (prompt + reply, "")
+
+
+def last_sentence(text: str) -> int:
+    """Where the sentence that is to be finished begins, or the "Question:" that it answers."""
+    if (asked := text.rfind("\nQuestion:")) >= 0:
+        return asked + 1
+    ends = re.finditer(
+        r"(?<!\b[DM][rs])(?<!\bMrs)[.!][\"'”’)\]]*\s+(?=\S)|[。！](?=\S)|\n\s*(?=\S)", text
+    )
+    return max((end.end() for end in ends), default=0)
 
 
 def parse_reply(reply: str, options: Sequence[str]) -> int:

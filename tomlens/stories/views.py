@@ -58,7 +58,9 @@ def statements(items: Iterable[Pair] | Iterable[Question]) -> list[Statement]:
     if not all(map(is_built_in, listed)) or isinstance(listed[0], Question):
         asked = listed if isinstance(listed[0], Question) else questions(listed)
         return [
-            Statement(f"{lead_in(q)} {option}", {"correct": int(option == q.answer)}, group, meta=q.meta)
+            Statement(
+                f"{lead_in(q)} {option}", {"correct": int(option == q.answer)}, group, meta=q.meta
+            )
             for q, group in zip(asked, group_labels(asked), strict=True)
             for option in q.options
         ]
@@ -80,7 +82,9 @@ def questions(pairs: Iterable[Pair]) -> list[Question]:
     """
     listed, made = check_pairs(pairs), []
     if not all(map(is_built_in, listed)):
-        return [q for both in zip(listed, group_labels(listed), strict=True) for q in _as_asked(*both)]
+        return [
+            q for both in zip(listed, group_labels(listed), strict=True) for q in _as_asked(*both)
+        ]
     for story in _stories(listed):
         phrasing = _PHRASINGS[story.meta["task"]]
         asked = phrasing.in_photo if story.meta.get("control") == NON_MENTAL else phrasing.question
@@ -120,7 +124,9 @@ def _as_asked(pair: Pair, group: str) -> Iterator[Question]:
     sides = {TRUE_BELIEF: (pair.corrupt, pair.same_answer), FALSE_BELIEF: (pair.clean, True)}
     for condition, (text, right) in sides.items():
         meta = {**(pair.meta or {}), "condition": condition}
-        yield Question(text, "Which option comes next?", options, options[right], group, meta, stem="")
+        yield Question(
+            text, "Which option comes next?", options, options[right], group, meta, stem=""
+        )
 
 
 def _stories(pairs: list[Pair]) -> Iterator[_Story]:

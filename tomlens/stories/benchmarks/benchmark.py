@@ -93,7 +93,9 @@ def find_files(source: Any, *patterns: str) -> list[Path]:
 def read_json(path: Path) -> Any:
     found = read_lines(path)
     if len(found) != 1:
-        raise TomlensError(f"{str(path)!r} holds {len(found)} JSON values. Give the published file.")
+        raise TomlensError(
+            f"{str(path)!r} holds {len(found)} JSON values. Give the published file."
+        )
     return found[0][1]
 
 

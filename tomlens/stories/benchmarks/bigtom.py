@@ -1,11 +1,10 @@
 """BigToM: every condition, composed from the 200 scenarios of `bigtom.csv`."""
 
 import csv
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import numpy as np
 

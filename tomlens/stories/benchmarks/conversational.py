@@ -40,7 +40,11 @@ def fantom(source: Any, *, context: str = "short") -> Benchmark:
             story, group = record[f"{context}_context"].strip(), f"fantom-{record['conv_id']}"
             for task, text, options, answer, asked in _fantom_questions(record, context):
                 access = asked["missed_info_accessibility"]
-                belief = FALSE_BELIEF if asked["question_type"].endswith(":inaccessible") else TRUE_BELIEF
+                belief = (
+                    FALSE_BELIEF
+                    if asked["question_type"].endswith(":inaccessible")
+                    else TRUE_BELIEF
+                )
                 meta = {"task": task, "condition": belief if task == "belief" else task}
                 meta |= {"set_id": record["set_id"], "access": access}
                 meta["tom_type"] = asked.get("tom_type", "")

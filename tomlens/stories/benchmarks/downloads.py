@@ -61,7 +61,11 @@ def _unpack(pooch: Any, source: Source, folder: Path) -> None:
     def is_pinned(file: str, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == source.files[file]
 
-    wanted = [f for f in source.files if not ((folder / f).is_file() and is_pinned(f, (folder / f).read_bytes()))]
+    wanted = [
+        f
+        for f in source.files
+        if not ((folder / f).is_file() and is_pinned(f, (folder / f).read_bytes()))
+    ]
     if not wanted:
         return
     with TemporaryDirectory() as scratch:

@@ -1,8 +1,8 @@
 """Sets with no minds in them, on which to look for side effects."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 from tomlens.errors import check_choice
 from tomlens.stories.benchmarks.benchmark import (
@@ -52,7 +52,8 @@ def mmlu(source: Any, *, split: str = "test") -> Benchmark:
     return Benchmark(MMLU, questions)
 
 
-class Glue(NamedTuple):
+@dataclass(frozen=True)
+class Glue:
     """A column mapping for `read_questions`. `columns` are the published file's, label first."""
 
     about: About
@@ -71,7 +72,11 @@ class Glue(NamedTuple):
             label, *texts = self.columns
         template = self.question.format(*(f"{{{column}}}" for column in texts))
         options: dict[str, Any] = {"choices": self.choices, "header": self.header, "quoted": False}
-        read = [q for p in parts for q in read_questions(p, {"answer": label}, question=template, **options)]
+        read = [
+            q
+            for p in parts
+            for q in read_questions(p, {"answer": label}, question=template, **options)
+        ]
         name = self.about.title.lower()
         return Benchmark(self.about, (replace(q, group=f"{name}-{n}") for n, q in enumerate(read)))
 

@@ -83,7 +83,9 @@ def tombench(source: Any, *, language: str = "en") -> Benchmark:
                 meta["condition"] = _BELIEF_QUESTIONS[index - 1] if is_belief else path.stem
                 story, asked = record[story_key].strip(), record[question_key].strip()
                 group = groups[f"{path.stem} {record['STORY'].strip()}"]
-            questions.append(Question(story, asked, distinct(options.values()), answer, group, meta))
+            questions.append(
+                Question(story, asked, distinct(options.values()), answer, group, meta)
+            )
     return Benchmark(TOMBENCH, questions)
 
 

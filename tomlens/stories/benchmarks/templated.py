@@ -92,13 +92,17 @@ def hitom(source: Any, *, prompting: str = "CoTP") -> Benchmark:
     path, groups, questions = find_files(source, "Hi-ToM_data.json")[0], Scenarios("hitom"), []
     with as_published(path):
         records = [r for r in read_json(path)["data"] if r["prompting_type"] == prompting]
-        stories = [" ".join(text.strip() for _, text in _NUMBERED.findall(r["story"])) for r in records]
+        stories = [
+            " ".join(text.strip() for _, text in _NUMBERED.findall(r["story"])) for r in records
+        ]
         told = list(zip(stories, records, strict=True))
         reality = {story: r["answer"] for story, r in told if r["question_order"] == 0}
     for story, record in told:
         with as_published(path, f"sample_id {record.get('sample_id')}"):
             belief = TRUE_BELIEF if record["answer"] == reality[story] else FALSE_BELIEF
-            meta = {k: record[k] for k in ("question_order", "story_length", "deception", "sample_id")}
+            meta = {
+                k: record[k] for k in ("question_order", "story_length", "deception", "sample_id")
+            }
             meta["condition"] = belief if record["question_order"] else "reality"
             options = [choice.split(". ", 1)[1] for choice in record["choices"].split(", ")]
             texts = story, record["question"], options, record["answer"]

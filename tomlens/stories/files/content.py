@@ -13,7 +13,9 @@ MOST_DEPTH = 32
 _SPACE = re.compile(r"\s*")
 # Excel's plain CSV is Windows-1252 in the West. Any bytes would decode as that, so it is ruled out
 # by runs of high bytes (another script), UTF-8 letters, and bytes that it leaves undefined.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\0\x81\x8d\x8f\x90\x9d]")
+_NOT_WESTERN = re.compile(
+    rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\0\x81\x8d\x8f\x90\x9d]"
+)
 
 
 def check_size(size: int, path: Path) -> None:

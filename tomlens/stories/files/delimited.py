@@ -85,8 +85,8 @@ def _strictly(lines: list[str], above: int, separator: str, where: str) -> Body:
         column = _unclosed_column(lines[line - above - 1], separator)
         raise TomlensError(
             f"{where}, row {above + len(body) + 1} (line {line}), column {column}: a quotation "
-            "mark opens a cell and does not close it. Put the whole cell in quotes and double those "
-            "inside it, or give quoted=False."
+            "mark opens a cell and does not close it. Put the whole cell in quotes and double "
+            "those inside it, or give quoted=False."
         ) from None
     return body
 

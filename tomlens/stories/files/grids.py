@@ -12,6 +12,12 @@ from tomlens.stories.items import column_name
 HEAD = 50
 
 
+class MissingColumns(TomlensError):
+    def __init__(self, found: int, message: str) -> None:
+        super().__init__(message)
+        self.found = found
+
+
 def names_of(cells: Iterable[Any]) -> list[str]:
     return [column_name(cell) if isinstance(cell, str) else "" for cell in cells]
 
@@ -26,9 +32,10 @@ def choose_header(candidates: Sequence[Sequence[Any]], lacking: Lacking, where: 
         if len(missing) == len(lacking([])):
             best = max(range(min(len(named), 8)), key=lambda n: len(named[n]))
         found = ", ".join(repr(name[:30]) for name in named[best][:20])
-        raise TomlensError(
+        raise MissingColumns(
+            len(lacking([])) - len(missing),
             f"{where} has no column {' or '.join(map(repr, missing))}. The nearest to a header is: "
-            f"{found}. Rename the columns, map them with columns=, or give header= if it has none."
+            f"{found}. Rename the columns, map them with columns=, or give header= if it has none.",
         )
     return best
 

@@ -6,7 +6,15 @@ from string import ascii_lowercase
 from typing import Any, Unpack
 
 from tomlens.errors import check_choice, counted, warn
-from tomlens.stories.files.layouts import LABEL, OPTION, QUESTIONS, STATEMENTS, Columns, Fields, Layout
+from tomlens.stories.files.layouts import (
+    LABEL,
+    OPTION,
+    QUESTIONS,
+    STATEMENTS,
+    Columns,
+    Fields,
+    Layout,
+)
 from tomlens.stories.files.rows import Row, checked
 from tomlens.stories.files.sources import Reading, columns_of, load_rows
 from tomlens.stories.items import column_name
@@ -91,7 +99,9 @@ def read_questions(
     """
     check_choice("key", key, ("text", *_KEYS, None))
     slots = [column_name(slot) for slot in _SLOT.findall(question or "")]
-    fields = Fields([QUESTIONS if question is None else Layout(("answer",), QUESTIONS.optional)], columns)
+    fields = Fields(
+        [QUESTIONS if question is None else Layout(("answer",), QUESTIONS.optional)], columns
+    )
 
     def option_columns(names: Collection[str]) -> list[str]:
         found = {name: m[1] or m[2] for name in names if (m := OPTION.fullmatch(name))}

@@ -30,7 +30,7 @@ class Layout:
 BY_PAIR = Layout(
     ("clean", "corrupt", "answer", "foil"), ("group", "spans", "same_answer", "controls")
 )
-BY_CONDITION = Layout(("text", "answer", "condition", "item"), ("foil", "group"))
+BY_CONDITION = Layout(("text", "answer", "condition", "item"), ("question", "foil", "group"))
 STATEMENTS = Layout(("text",), ("labels", "group", "split"))
 QUESTIONS = Layout(("question", "answer"), ("story", "options", "foil", "group", "stem"))
 LABEL = re.compile(r"label(_.+)?|oracle|protagonist|joint")

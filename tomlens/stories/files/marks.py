@@ -22,8 +22,10 @@ def is_plain(text: str) -> bool:
     return text == tidy(text) and "[[" not in text and not _BLANK.search(text)
 
 
-def read_prompt(row: Row, column: str) -> Marked:
-    text, spans = _take_marks(row, column)
+def read_prompt(row: Row, column: str, *more: str) -> Marked:
+    """The text of further columns follows that of the first."""
+    source = " ".join(filter(None, [row.text(column, needed=True), *map(row.text, more)]))
+    text, spans = _take_marks(row, column, source)
     blanks = list(_BLANK.finditer(text))
     if not blanks:
         return Marked(text, spans)
@@ -38,8 +40,7 @@ def read_prompt(row: Row, column: str) -> Marked:
     return Marked(prompt, spans, rest.strip() if re.search(r"\w", rest) else "")
 
 
-def _take_marks(row: Row, column: str) -> tuple[str, dict[str, Range]]:
-    source = row.text(column, needed=True)
+def _take_marks(row: Row, column: str, source: str) -> tuple[str, dict[str, Range]]:
     text, done = "", 0
     spans: dict[str, Range] = {}
     opened: list[str] = []

@@ -26,7 +26,8 @@ def read_pairs(
     """Pairs from CSV, TSV, JSON, JSON Lines or xlsx, a pandas frame, or a Hugging Face data set.
 
     A row has `clean`, `corrupt`, `answer`, `foil` and perhaps `group`; or it is one condition of
-    an item, with `text`, `answer`, `condition` and `item`. Other columns become `meta`. A prompt
+    an item, with `text`, `answer`, `condition`, `item` and perhaps `question`.
+    Other columns become `meta`. A prompt
     ends at a blank (`[MASK]` or `___`), and marks spans as `[[name: words]]`.
 
     Args:
@@ -123,13 +124,15 @@ def _repeated(first: Row, row: Row, found: Found) -> TomlensError:
         remedy = f"They differ in {differing}: list the columns that define an item, as in "
         remedy += f"columns={{'item': {[*found['item'], differing[0]]}}}"
     return row.fault(
-        found["item"][0], f"{first.place.rpartition(', ')[2]} has the same item and condition. {remedy}."
+        found["item"][0],
+        f"{first.place.rpartition(', ')[2]} has the same item and condition. {remedy}.",
     )
 
 
 def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
     at = {field: names[0] for field, names in found.items() if names}
-    clean, corrupt = (read_prompt(row, at["text"]) for row in (first, second))
+    parts = [at[field] for field in ("text", "question") if field in at]
+    clean, corrupt = (read_prompt(row, *parts) for row in (first, second))
     answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
     if stays := answer == foil:
         if "foil" not in at:
@@ -137,7 +140,7 @@ def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
                 at["answer"], f"both conditions have the answer {foil!r}. Add a column 'foil'."
             )
         foil = first.text(at["foil"], needed=True)
-    used = {at["text"], at["answer"], at.get("foil"), at.get("group")}
+    used = {*parts, at["answer"], at.get("foil"), at.get("group")}
     ours, theirs = first.meta(used), second.meta(used)
     meta = {key: _both(ours.get(key), theirs.get(key)) for key in ours | theirs}
     group = first.text(at.get("group")) or first.text(at["item"])

@@ -58,7 +58,9 @@ class Row:
 
     def as_text(self, column: str, value: Any) -> str:
         if isinstance(value, Altered):
-            raise self.fault(column, f"{value.cause}. Format the column as text, and type it again.")
+            raise self.fault(
+                column, f"{value.cause}. Format the column as text, and type it again."
+            )
         if isinstance(value, dict | list):
             raise self.fault(column, f"it holds a {type(value).__name__}. Give it one text.")
         if isinstance(value, float) and value.is_integer():

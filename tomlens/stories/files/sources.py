@@ -120,7 +120,11 @@ def _in_memory(source: Any) -> Records:
     features = getattr(source, "features", None) or {}
     if classes := {name: f.names for name, f in features.items() if hasattr(f, "int2str")}:
         source = (
-            row | {name: names[row[name]] if row[name] >= 0 else None for name, names in classes.items()}
+            row
+            | {
+                name: names[row[name]] if row[name] >= 0 else None
+                for name, names in classes.items()
+            }
             for row in source
         )
     return _numbered(source)

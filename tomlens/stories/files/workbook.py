@@ -81,9 +81,9 @@ def _grid(sheet: Any, where: str) -> list[list[Any]]:
         grid[row - 1][column - 1] = value
     # A cell merged downwards, such as a scenario's name, holds for each of its rows.
     for merged in sheet.merged_cells.ranges:
-        if value := cells.get((merged.min_row, merged.min_col)):
-            for row in grid[merged.min_row : merged.max_row]:
-                row[merged.min_col - 1] = value
+        if corner := cells.get((merged.min_row, merged.min_col)):
+            for below in grid[merged.min_row : merged.max_row]:
+                below[merged.min_col - 1] = corner
     return grid
 
 

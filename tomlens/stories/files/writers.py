@@ -47,7 +47,11 @@ def write_statements(statements: Iterable[Statement], path: FilePath) -> Path:
     )
     records = [
         {"text": s.text}
-        | ({f"label_{n}": s.labels[n] for n in names} if as_columns and names else {"labels": s.labels})
+        | (
+            {f"label_{n}": s.labels[n] for n in names}
+            if as_columns and names
+            else {"labels": s.labels}
+        )
         | {"group": s.group, "split": s.split}
         for s in listed
     ]
@@ -59,7 +63,11 @@ def write_questions(questions: Iterable[Question], path: FilePath) -> Path:
     listed = check_questions(questions)
     most = ascii_lowercase[: max(len(question.options) for question in listed)]
     records = [
-        {"story": q.story, "question": q.question, "stem": None if q.stem is None else f"{q.stem} ___"}
+        {
+            "story": q.story,
+            "question": q.question,
+            "stem": None if q.stem is None else f"{q.stem} ___",
+        }
         | {f"option_{letter}": (*q.options, *[None] * 26)[n] for n, letter in enumerate(most)}
         | {"answer": q.answer, "group": q.group}
         for q in listed
@@ -69,7 +77,9 @@ def write_questions(questions: Iterable[Question], path: FilePath) -> Path:
 
 def _fields(pair: Pair) -> Record:
     controls = {name: _fields(c) | {"meta": c.meta} for name, c in (pair.controls or {}).items()}
-    return {name: v for name, v in vars(pair).items() if name != "meta"} | {"controls": controls or None}
+    return {name: v for name, v in vars(pair).items() if name != "meta"} | {
+        "controls": controls or None
+    }
 
 
 def _write(records: list[Record], items: Sequence[Any], path: FilePath) -> Path:

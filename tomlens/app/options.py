@@ -1,0 +1,38 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tomlens.app.lookup import GENERATORS, PLANTED
+
+
+def option(text: str, *names: str) -> typer.models.OptionInfo:
+    return typer.Option(*names, help=text)
+
+
+_STORIES = (
+    f"A file of yours, a benchmark such as bigtom or tomi, or one of: {', '.join(GENERATORS)}."
+)
+_MODEL = f"A name on huggingface.co, a folder, or {PLANTED}."
+
+ModelName = Annotated[str, option(_MODEL)]
+ModelNames = Annotated[list[str], option(f"{_MODEL} Repeat it to compare.")]
+Out = Annotated[Path, option("The folder for the results and index.html.")]
+Seed = Annotated[int, option("For the stories and the statistics.")]
+Chat = Annotated[bool, option("Use the model's chat template.", "--chat")]
+Device = Annotated[str, option("Such as cpu or cuda.")]
+StorySet = Annotated[str, option(_STORIES)]
+OptionalStorySet = Annotated[str | None, option(_STORIES)]
+Data = Annotated[Path | None, option("A benchmark's file or folder; by default it is downloaded.")]
+TaskName = Annotated[str | None, option("One task of a benchmark, such as forward_action.")]
+Scenarios = Annotated[
+    int | None, option("How many scenarios; by default all of a file or benchmark.")
+]
+Column = Annotated[
+    list[str] | None, option("FIELD=NAME: your file's column for a field; repeat it.")
+]
+Conditions = Annotated[str | None, option("CLEAN,CORRUPT: two conditions of your file to pair up.")]
+Sheet = Annotated[str | None, option("The sheet of your workbook.")]
+Encoding = Annotated[str | None, option("Of your file, if it is not Unicode.")]

@@ -1,0 +1,37 @@
+"""Word vectors from a sentence encoder, for baselines that know only which words are alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from transformers import AutoModel, AutoTokenizer
+
+from tomlens.errors import TomlensError
+
+
+class WordEncoder:
+    def __init__(self, name: str) -> None:
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(name)
+            self._model = AutoModel.from_pretrained(name).eval()
+        except (OSError, ValueError):
+            raise TomlensError(
+                f"Cannot load the encoder {name!r}. Give the name of a sentence encoder on "
+                "huggingface.co, or its folder."
+            ) from None
+
+    def common_words(self, count: int) -> list[str]:
+        """A WordPiece vocabulary lists its whole words by frequency."""
+        tokens = self._tokenizer.convert_ids_to_tokens(range(len(self._tokenizer)))
+        return [t for t in tokens if t.isascii() and t.isalpha() and len(t) > 3][:count]
+
+    @torch.no_grad()
+    def __call__(self, words: Sequence[str]) -> Float[np.ndarray, "word unit"]:
+        """The sum over each word's tokens, which points where their mean does."""
+        vectors = []
+        for start in range(0, len(words), 512):
+            batch = self._tokenizer(words[start : start + 512], padding=True, return_tensors="pt")
+            states = self._model(**batch).last_hidden_state
+            vectors.append((states * batch["attention_mask"][..., None]).sum(1))
+        return torch.cat(vectors).numpy()

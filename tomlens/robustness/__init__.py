@@ -1,0 +1,1 @@
+"""Whether results hold when stories change in ways that should not matter."""

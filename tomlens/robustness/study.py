@@ -1,0 +1,78 @@
+"""`evaluate_robustness`: accuracy and top heads under each variation."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError, check_count, quietly
+from tomlens.evaluation.accuracy import evaluate
+from tomlens.patching.sweeps import patch
+from tomlens.results.edits import GivenEdits
+from tomlens.results.robustness import ORIGINAL, Robustness
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair
+from tomlens.stories.question import Question
+from tomlens.stories.variations import VARIATIONS, try_vary
+from tomlens.stories.views import check_stimuli
+
+
+def evaluate_robustness(
+    model: Model,
+    items: Iterable[Pair] | Iterable[Question],
+    variations: str | Iterable[str] = VARIATIONS,
+    *,
+    k: int | None = None,
+    names: Iterable[str] | None = None,
+    method: str = "likelihood",
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Robustness:
+    """How much of the accuracy holds under each variation of `tomlens.stories.vary`.
+
+    Args:
+        k: For pairs: also sweep the heads at the last token, and compare the top k.
+        names: As in `vary`. `method` is that of `evaluate`, for questions.
+    """
+    listed = check_stimuli(items)
+    listed = [replace(i, group=g) for i, g in zip(listed, group_labels(listed), strict=True)]
+    common: dict[str, Any] = {"edits": edits, "format": format, "engine": engine, "seed": seed}
+    experiment = Experiment(model, **common, progress=progress)
+    common |= {"edits": experiment.own_edits, "progress": progress}
+    if k is not None:
+        check_count("k", k)
+        heads = experiment.adapter.n_layers * experiment.adapter.n_heads
+        if not isinstance(listed[0], Pair) or k > heads:
+            raise TomlensError(f"k needs pairs, and can be at most {heads}, the number of heads.")
+    names = names if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    chosen = [variations] if isinstance(variations, str) else list(variations)
+    varied = {ORIGINAL: listed} | {name: try_vary(listed, name, seed, names) for name in chosen}
+    kept = {name: [item for item in found if item is not None] for name, found in varied.items()}
+    for name, found in kept.items():
+        if found and isinstance(found[0], Pair):
+            try:
+                experiment.encode(found)
+            except TomlensError as error:
+                raise TomlensError(f"Under {name!r}: {error}") from None
+
+    right, parts = np.full((len(listed), len(varied)), np.nan), {}
+    with quietly():
+        for column, (name, found) in enumerate(kept.items()):
+            if found:
+                if k is None:
+                    parts[name] = evaluate(model, found, controls=False, method=method, **common)
+                else:
+                    parts[name] = patch(model, found, "head", at="last", **common)
+                right[[item is not None for item in varied[name]], column] = parts[name]._hits
+    coords = {"variation": list(varied), "group": ("item", group_labels(listed))}
+    data = xr.Dataset({"right": (("item", "variation"), right)}, coords)
+    record = experiment.record(listed, k=k and int(k), method=method)
+    return Robustness(data, listed, record, parts)._warned()

@@ -1,0 +1,183 @@
+"""Changes to a story that should leave its answer alone."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tomlens.errors import check_choice, check_count, warn
+from tomlens.stories import generators, views
+from tomlens.stories.baselines import find_words, mentions
+from tomlens.stories.names import find_names, swapped_names
+from tomlens.stories.pair import Pair, span_ranges, split_shared_words
+from tomlens.stories.question import Question, last_sentence
+from tomlens.stories.rewriting import Change, moved, rewrite
+
+VARIATIONS = ("names", "places", "order", "distractor", "wording")
+Item = Pair | Question
+# Model-written, with no minds and no containers in them.
+DISTRACTORS = (
+    "A bus goes past outside.",
+    "The weather is mild for the season.",
+    "Somewhere a dog barks twice.",
+    "The paint on the ceiling is new.",
+    "A train whistles far away.",
+    "The grass was cut last week.",
+)
+# Answers that name nothing, and would turn a story's meaning if swapped.
+_REPLIES = ("yes", "no", "not", "true", "false", "more", "less")
+
+
+def vary(
+    items: Iterable[Any], variation: str, seed: int = 0, *, names: Iterable[str] | None = None
+) -> list[Any]:
+    """Pairs or questions under one variation. It omits, with a warning, any that it cannot change.
+
+    Args:
+        variation: "names" or "places", swapped; "order" of mention; a "distractor" sentence; or
+            another "wording".
+        names: The characters' names. By default they are told by their capital letters.
+    """
+    listed = views.check_stimuli(items)
+    varied = [item for item in try_vary(listed, variation, seed, names) if item is not None]
+    if len(varied) < len(listed):
+        warn(
+            f"{variation!r} can change only {len(varied)} of {len(listed)} items, and keeps those."
+        )
+    return varied
+
+
+def try_vary(
+    items: Sequence[Any], variation: str, seed: int, names: Iterable[str] | None
+) -> list[Any]:
+    """None for an item that the variation does not apply to."""
+    check_choice("variation", variation, VARIATIONS)
+    check_count("seed", seed, least=0)
+    rng, texts = random.Random(int(seed)), [" ".join(_prompts(item)) for item in items]
+    known = find_names(texts, names) if variation == "names" else set()
+
+    def one(item: Item, text: str) -> Item | None:
+        if variation == "names":
+            return _exchanged(item, swapped_names(text, known), any_case=False)
+        if variation == "places":
+            places = _places(item)
+            return _exchanged(item, dict(zip(places, places[::-1], strict=True)), any_case=True)
+        if variation == "distractor":
+            return _distracted(item, rng.choice(DISTRACTORS))
+        if retold := _retold(item, variation):
+            return retold
+        return _reordered(item) if variation == "order" else _reworded(item, by_group)
+
+    by_group: dict[object, list[Item]] = {}
+    for item in items:
+        by_group.setdefault(item.group, []).append(item)
+    varied = map(one, items, texts)
+    return [None if new == item else new for new, item in zip(varied, items, strict=True)]
+
+
+def _prompts(item: Item) -> list[str]:
+    return [item.clean, item.corrupt] if isinstance(item, Pair) else [item.story, item.question]
+
+
+def _edited(item: Item, changes: Callable[[str], list[Change]], *, everywhere: bool) -> Item:
+    """The story, or with `everywhere` all texts. A pair's spans move with its words."""
+
+    def new(text: str, is_story: bool = False) -> str:
+        return rewrite(text, changes(text)) if is_story or everywhere else text
+
+    if isinstance(item, Question):
+        options, stem = [new(option) for option in item.options], item.stem and new(item.stem)
+        texts = new(item.story, True), new(item.question), options, new(item.answer)
+        return Question(*texts, item.group, item.meta, stem=stem)
+    spans = {
+        name: (moved(clean, changes(item.clean)), moved(corrupt, changes(item.corrupt)))
+        for name, (clean, corrupt) in span_ranges(item).items()
+    }
+    clean, corrupt = new(item.clean, True), new(item.corrupt, True)
+    if (clean, corrupt) == (item.clean, item.corrupt):
+        return item
+    answers = new(item.answer), new(item.foil)
+    return Pair(
+        clean, corrupt, *answers, spans or None, item.group, item.meta, same_answer=item.same_answer
+    )
+
+
+def _exchanged(item: Item, words: Mapping[str, str], *, any_case: bool) -> Item:
+    def changes(text: str) -> list[Change]:
+        found = []
+        for match in find_words(list(words), text) if words else ():
+            old = list(words)[int(str(match.lastgroup)[1:])]
+            if any_case or match[0] == old:
+                new, is_raised = words[old], match[0][0].isupper() and not old[0].isupper()
+                found.append((*match.span(), new[0].upper() + new[1:] if is_raised else new))
+        return found
+
+    varied = _edited(item, changes, everywhere=True)
+    meta = {k: words.get(v, v) if isinstance(v, str) else v for k, v in (item.meta or {}).items()}
+    return varied if varied == item else replace(varied, meta=meta or None)
+
+
+def _places(item: Item) -> list[str]:
+    """The words in which the answer differs from another, if the story mentions both."""
+    others = (
+        [item.foil] if isinstance(item, Pair) else [o for o in item.options if o != item.answer]
+    )
+    for other in others:
+        _, rests = split_shared_words(item.answer.strip(" .!"), other.strip(" .!"))
+        _, backwards = split_shared_words(*(rest[::-1] for rest in rests))
+        stories = _prompts(item)[: 1 + isinstance(item, Pair)]
+        words = [rest[::-1].strip() for rest in backwards]
+        is_word = all(len(word) > 1 and word.lower() not in _REPLIES for word in words)
+        if is_word and len(set(mentions(words, " ".join(stories)))) == 2:
+            # As the story spells them, since an option may be capitalised.
+            return [max(m[0] for m in find_words([word], " ".join(stories))) for word in words]
+    return []
+
+
+def _distracted(item: Item, sentence: str) -> Item | None:
+    if isinstance(item, Question) and item.story and item.stem != "":
+        return replace(item, story=f"{item.story} {sentence}")
+
+    def changes(text: str) -> list[Change]:
+        end = len(text[: last_sentence(text)].rstrip())
+        return [(end, end, f" {sentence}")] if end else []
+
+    stories = _prompts(item)[: 1 + isinstance(item, Pair)]
+    return _edited(item, changes, everywhere=False) if all(map(changes, stories)) else None
+
+
+def _reordered(item: Item) -> Item | None:
+    """Moving a user's sentences could change the facts, so a new first one changes the order."""
+    if not (places := _places(item)):
+        return None
+    first = mentions(places, " ".join(_prompts(item)))[0]
+    opening = f"Two words to look out for: {places[first == places[0]]} and {first}. "
+
+    def changes(text: str) -> list[Change]:
+        start = len("Story: ") * text.startswith("Story: ")
+        return [(start, start, opening)]
+
+    return _edited(item, changes, everywhere=False)
+
+
+def _retold(item: Item, key: str) -> Item | None:
+    """A built-in story in its next order or wording."""
+    if not views.is_built_in(item) or not (pair := generators.retell(item.meta or {}, key)):
+        return None
+    if isinstance(item, Pair):
+        return replace(pair, group=item.group)
+    condition = (item.meta or {}).get("condition")
+    found = (q for q in views.questions([pair]) if (q.meta or {})["condition"] == condition)
+    return next((replace(question, group=item.group) for question in found), None)
+
+
+def _reworded(item: Item, by_group: Mapping[object, list[Item]]) -> Item | None:
+    """The next item of the group that differs from this one in its "wording" and not its answer."""
+    members = by_group[item.group] if item.group is not None else [item]
+    place, meta = members.index(item), item.meta or {}
+    for other in members[place + 1 :] + members[:place]:
+        theirs = other.meta or {}
+        is_alike = other.answer == item.answer and theirs.get("condition") == meta.get("condition")
+        if is_alike and theirs.get("wording") != meta.get("wording"):
+            return other
+    return None
