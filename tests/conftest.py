@@ -108,11 +108,21 @@ def rescue(planted, planted_probes):
 
 
 @pytest.fixture(scope="session")
-def bigtom_csv():
-    path = Path(os.environ.get("TOMLENS_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    if not (path := path / "bigtom" / "bigtom.csv").is_file():
-        pytest.skip("needs bigtom/bigtom.csv in the folder that TOMLENS_DATA names")
-    return path
+def data():
+    """The folder of a published set, by its name."""
+    root = Path(os.environ.get("TOMLENS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+    def folder(name):
+        if not (root / name).is_dir():
+            pytest.skip(f"needs {name}/ in the folder that TOMLENS_DATA names")
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bigtom_csv(data):
+    return data("bigtom") / "bigtom.csv"
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import tomlens
-from tests.samples import EQUAL, UNEQUAL, transfers
+from tests.samples import EQUAL, UNEQUAL
 from tomlens import TomlensError
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Copy, Edit, Item, Pass
@@ -104,7 +104,7 @@ def test_only_what_is_asked_for_is_stored_and_for_few_pairs_at_a_time(model, mon
     tomlens.evaluate(model, EQUAL)
     made = []
     monkeypatch.setattr(runner, "Unedited", lambda *a: made.append(Unedited(*a)) or made[-1])
-    tomlens.activations(model, transfers(36), "mlp", layers=1)
+    tomlens.activations(model, [f"{n} " + EQUAL[0].clean for n in range(40)], "mlp", layers=1)
     assert all(list(unedited.values) == [("mlp", 1)] for unedited in made)
     assert len(made) > 1
     assert max(len(unedited.tree) for unedited in made) < 250

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import tomlens
 from tests import by_hand
@@ -79,13 +80,16 @@ def test_likelihood_compares_the_letters_in_each_order(model):
     )
 
 
-def test_a_model_that_always_picks_one_letter_is_exposed(planted):
-    with pytest.warns(TomlensWarning, match="picks '.' in 100%"):
-        answers = tomlens.evaluate(
-            planted.model,
-            TWINS,
-            edits=tomlens.ablate(range(3), site="mlp") + tomlens.ablate(range(3), site="attn"),
-        )
+def test_a_tie_is_wrong(planted):
+    blank = tomlens.ablate(range(3), site="mlp") + tomlens.ablate(range(3), site="attn")
+    rates = tomlens.evaluate(planted.model, TWINS, edits=blank).rates
+    assert (rates["accuracy"].value, rates["invalid"].value) == (0, 1)
+
+
+def test_a_model_that_always_picks_one_letter_is_exposed(planted, monkeypatch):
+    monkeypatch.setattr(Experiment, "generate", lambda _, prompts, *__: ["b)"] * len(prompts))
+    with pytest.warns(TomlensWarning, match="picks 'b' in 100%"):
+        answers = tomlens.evaluate(planted.model, TWINS, method="generation")
     assert (answers.rates["accuracy"].value, answers.rates["both"].value) == (0.5, 0)
 
 
@@ -114,3 +118,38 @@ def test_a_question_that_comes_twice_counts_once(planted):
 def test_a_bad_question_is_named_before_any_pass(model, no_passes, change, message):
     with pytest.raises(TomlensError, match=f"question 1.*{message}"):
         tomlens.evaluate(model, [SHORT[1], replace(SHORT[0], **change)], instruction="")
+
+
+@torch.no_grad()
+def test_text_is_the_mean_log_probability_of_each_whole_option(model):
+    options = ["the red box", "the bag", "Cara"]
+    asked = [
+        Question("Anna sees it.", "Where?", options, "the bag", stem="It is in"),
+        Question("", "Which?", ["Anna sees the box.", "Anna see box."], "Anna see box.", stem=""),
+    ]
+    margins = tomlens.evaluate(model, asked, method="text").replies()["margin"]
+    for question, lead, margin in zip(asked, ["Anna sees it. It is in ", ""], margins, strict=True):
+        means = []
+        for option in question.options:
+            tokens, start = model.to_tokens(lead + option), model.to_tokens(lead.strip()).shape[1]
+            logprobs = model(tokens)[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])
+            means.append(float(logprobs[start - 1 :].mean()))
+        assert margin == pytest.approx(means.pop(1) - max(means), abs=1e-4)
+
+
+def test_conditions_have_rows_with_their_chance(planted):
+    asked = [replace(q, meta={"condition": "near"}) for q in TWINS[:2]]
+    asked += [
+        replace(TWINS[2], options=[*TWINS[2].options, "No.", "Yes."], meta={"condition": "far"})
+    ]
+    table = tomlens.evaluate(planted.model, asked).to_frame().query("rate == 'accuracy'")
+    assert table["condition"].tolist() == ["all", "near", "far"]
+    assert table["chance"].tolist() == pytest.approx([5 / 12, 1 / 2, 1 / 4])
+    assert table["count"].tolist() == [3, 2, 1]
+
+
+def test_options_of_the_other_kind_of_item_are_refused(model, no_passes):
+    with pytest.raises(TomlensError, match="are for questions"):
+        tomlens.evaluate(model, tomlens.stories.false_belief(1), method="text")
+    with pytest.raises(TomlensError, match="are for pairs"):
+        tomlens.evaluate(model, SHORT, metric="kl")

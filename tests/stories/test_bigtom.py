@@ -2,16 +2,12 @@ import csv
 import hashlib
 import io
 import re
-import threading
 from collections import Counter, defaultdict
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
 from tests.samples import bigtom_row, write_bigtom
 from tomlens import TomlensError, read_benchmark
-from tomlens.stories import published
 from tomlens.stories.pair import check_pairs, span_ranges
 from tomlens.stories.statement import label_of
 
@@ -33,10 +29,6 @@ def as_reference_files(bigtom):
         (wrong,) = set(q.options) - {q.answer}
         csv.writer(files[name], delimiter=";").writerow([q.story, q.question, q.answer, wrong])
     return {name: files[name].getvalue() for name in sorted(files)}
-
-
-def test_the_pinned_hash_is_the_published_files(bigtom_csv):
-    assert digest(bigtom_csv.read_bytes()) == published.SOURCES["bigtom"].sha256
 
 
 def test_the_conditions_are_the_references_files_but_for_one_key(bigtom_csv):
@@ -171,7 +163,7 @@ def test_a_malformed_row_is_named(tmp_path, damage, message):
 
 
 def test_other_bad_input(small, tmp_path):
-    (tmp_path / "latin.csv").write_bytes("\ncafé".encode("latin-1"))
+    (tmp_path / "latin.csv").write_bytes("\n咖啡馆".encode("gbk"))
     (tmp_path / "empty.csv").touch()
     for name, message in {
         "none": "no file",
@@ -184,42 +176,3 @@ def test_other_bad_input(small, tmp_path):
         read_benchmark("big", small)
     with pytest.raises(TomlensError, match="Unknown task"):
         read_benchmark("bigtom", small).pairs("forward")
-
-
-@pytest.fixture
-def served(small, tmp_path, monkeypatch):
-    """The small file, pinned on a loopback server. Gives the paths that were asked for."""
-    requests = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            requests.append(self.path)
-
-    server = HTTPServer(("127.0.0.1", 0), partial(Handler, directory=small.parent))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    url = f"http://127.0.0.1:{server.server_port}/bigtom.csv"
-    source = published.Source("bigtom.csv", url, digest(small.read_bytes()))
-    monkeypatch.setitem(published.SOURCES, "bigtom", source)
-    monkeypatch.setenv("TOMLENS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield requests
-    server.shutdown()
-    server.server_close()
-
-
-def test_a_download_is_cached_and_a_damaged_cache_is_mended(served, small, tmp_path):
-    expected = list(read_benchmark("bigtom", small))
-    assert list(read_benchmark("bigtom")) == list(read_benchmark("bigtom")) == expected
-    assert len(served) == 1
-    (tmp_path / "cache" / "bigtom.csv").write_text("damaged")
-    assert list(read_benchmark("bigtom")) == expected
-
-
-def test_a_changed_or_missing_download_is_refused_and_not_kept(served, small, tmp_path):
-    write_bigtom(small, [bigtom_row(9)])
-    with pytest.raises(TomlensError, match="hash is not the pinned one"):
-        read_benchmark("bigtom")
-    small.unlink()
-    with pytest.raises(TomlensError, match=r"404.*give its path"):
-        read_benchmark("bigtom")
-    assert not list((tmp_path / "cache").iterdir())

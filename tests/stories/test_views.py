@@ -29,8 +29,17 @@ def test_where_the_protagonist_saw_it_both_views_agree():
 def test_pairs_that_say_nothing_of_belief_are_refused():
     with pytest.raises(TomlensError, match="side by side"):
         stories.statements(stories.control(stories.false_belief(2), "reality"))
-    with pytest.raises(TomlensError, match=r"pair 0.*not from a built-in"):
-        stories.questions(EQUAL)
+
+
+def test_any_pair_becomes_twin_questions_and_statements():
+    true, false = stories.questions(EQUAL[:1])
+    assert [(q.story, q.answer) for q in (true, false)] == [
+        (EQUAL[0].corrupt, "bag"),
+        (EQUAL[0].clean, "box"),
+    ]
+    assert true.group == false.group
+    held = [s.text for s in stories.statements(EQUAL[:1]) if s.labels["correct"]]
+    assert held == [f"{EQUAL[0].corrupt} bag", f"{EQUAL[0].clean} box"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from tomlens.engine.loading import footprint
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import check_choice, check_count, quietly
 from tomlens.evaluation.accuracy import evaluate
-from tomlens.results.result import Result, compare
+from tomlens.results.breakdown import Breakdown
+from tomlens.results.result import Result
 from tomlens.robustness.study import evaluate_robustness
 from tomlens.stories.items import meta_values
 from tomlens.stories.pair import Pair
@@ -70,7 +71,9 @@ class Plan:
 
         sections = []
         for part, by_model in results.items():
-            shown: Any = compare(by_model) if len(names) > 1 else by_model[names[0]]
+            shown: Any = (
+                Breakdown("model", dict(by_model.items())) if len(names) > 1 else by_model[names[0]]
+            )
             shown.to_csv(output.folder / f"{part}.csv")
             sections.append(Section(self.name if part == MAIN else part, "", [shown.plot()], shown))
         for number, key in enumerate(self.keys, start=1):

@@ -50,26 +50,25 @@ class Unembedding:
         def read(site: str, layer: int) -> Tensor:
             return values[site, layer][0].to(reader) @ reader
 
-        heads = []
+        heads, biases = [], []
         for layer in layers:
             block, z = adapter.model.blocks[layer], values["head", layer][0]
             written = torch.einsum("hd,hdm->hm", z.float(), block.attn.W_O.float()).to(reader)
-            # Gemma-2 norms the attention's output; it has no bias before that.
-            through = optional_norm(block, "ln1_post")
-            heads.append(written @ self._through(through, written.sum(0), reader)[0])
+            added = getattr(block.attn, "b_O", None)
+            added = torch.zeros_like(reader) if added is None else added.to(reader)
+            # Gemma-2 norms the attention's output.
+            before, _ = self._through(
+                optional_norm(block, "ln1_post"), written.sum(0) + added, reader
+            )
+            heads.append(written @ before)
+            biases.append(added @ before)
         return {
             "head": torch.stack(heads),
-            "attention biases": torch.stack(
-                [self._attention_bias(layer, reader) for layer in layers]
-            ),
+            "attention biases": torch.stack(biases),
             "mlp": torch.stack([read("mlp", layer) for layer in layers]),
             "embedding": read("resid", 0),
             "output biases": constant + signs @ bias,
         }
-
-    def _attention_bias(self, layer: int, reader: Vector) -> Tensor:
-        bias = getattr(self.adapter.model.blocks[layer].attn, "b_O", None)
-        return reader.new_zeros(()) if bias is None else bias.to(reader) @ reader
 
     def _answer_rows(self, item: Item) -> tuple[Float[Tensor, "2 d_model"], Float[Tensor, " 2"]]:
         tokens = [answer[0] for answer in item.answers]

@@ -21,7 +21,7 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_table
-from tomlens.stories.items import meta_values, to_json
+from tomlens.stories.items import meta_values, to_json, warn_of_lookalikes
 
 FEW_GROUPS = 10
 
@@ -84,6 +84,7 @@ class Result(ABC):
     def by(self, key: str) -> Breakdown[Self]:
         """The same result for each value of a key of the stimuli's `meta`, such as "wording"."""
         values = dict.fromkeys(meta_values(self._items, key))
+        warn_of_lookalikes(values, repr(key))
         return Breakdown(key, {value: self._where(key, value) for value in values})
 
     def save(self, path: FilePath) -> Path:

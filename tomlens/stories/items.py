@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from tomlens.errors import TomlensError, is_whole_number
+from tomlens.errors import TomlensError, is_whole_number, warn
 
 T = TypeVar("T")
 
@@ -89,6 +89,16 @@ def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
         is_nested = isinstance(value, list | tuple | dict)
         values.append(json.dumps(value, default=plain) if is_nested else value)
     return values
+
+
+def warn_of_lookalikes(values: Iterable[Any], what: str) -> None:
+    spellings: dict[str, str] = {}
+    for value in dict.fromkeys(value for value in values if isinstance(value, str)):
+        if (first := spellings.setdefault(column_name(value).rstrip("."), value)) != value:
+            warn(
+                f"{what} has both {first!r} and {value!r}, which count as two. If they are one, spell them alike."
+            )
+            return
 
 
 def to_json(item: Any) -> str:

@@ -15,13 +15,13 @@ from tomlens.stories.rewriting import Change, moved, rewrite
 
 VARIATIONS = ("names", "places", "order", "distractor", "wording")
 Item = Pair | Question
-# Model-written, with no minds and no containers in them.
+# Model-written, with no minds, containers or words of absence in them.
 DISTRACTORS = (
-    "A bus goes past outside.",
+    "A bus rumbles along the street.",
     "The weather is mild for the season.",
     "Somewhere a dog barks twice.",
     "The paint on the ceiling is new.",
-    "A train whistles far away.",
+    "A train whistles at the station.",
     "The grass was cut last week.",
 )
 # Answers that name nothing, and would turn a story's meaning if swapped.

@@ -67,7 +67,7 @@ class Chat(NamedTuple):
             "Change of plan: the {event} is now {prep} {new}"
             + (".", ", not {prep} {old}.")[swapped]
         )
-        talk = {"news": f"{{z}}: {news}", "reply": "{stays}: Thanks for telling me."}
+        talk = {"news": f"{{z}}: {news}", "thanks": "{stays}: Thanks for telling me."}
         small = {
             "weather": "{z}: What lovely weather today.",
             "agreement": "{z}: I may go for a walk.",

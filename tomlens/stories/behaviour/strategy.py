@@ -49,7 +49,7 @@ class Game(NamedTuple):
 
     @property
     def opening(self) -> str:
-        cards = "{}, {} or {}".format(*self.cards)
+        cards = "{}, {} or {}".format(*CARDS)
         return f"{self.rival} and {self.player} each show a {cards} card in every round."
 
     def lines(self, rounds: Sequence[Round], start: int = 0) -> str:
@@ -67,6 +67,7 @@ class Game(NamedTuple):
 def games(n: int, seed: int) -> list[Game]:
     """The switch shows in its first round, and the two games part at the lag of the pairs."""
     rng, orders, made = random.Random(seed), list(permutations(STRATEGIES, 2)), []
+    dealt: Counter[str] = Counter()
     for index, group, cast in scenarios("game", {("player", "rival", "_"): NAMES}, n, seed):
         old, new = orders[index % len(orders)]
         while True:
@@ -75,7 +76,13 @@ def games(n: int, seed: int) -> list[Game]:
             switched, steady = (_played(rival, first, old, later) for later in (new, old))
             if all(switched[BEFORE + lag] != steady[BEFORE + lag] for lag in (0, PAIR_LAG)):
                 break
-        cards = rotated(CARDS, index // len(orders))
+        # The colours are dealt so that each is right about equally often.
+        answers = [own for _, own in switched[BEFORE:] + steady[BEFORE:]]
+        cards = min(
+            (rotated(CARDS, turn) for turn in range(3)),
+            key=lambda colours: sum(dealt[colours[card]] for card in answers),
+        )
+        dealt.update(cards[card] for card in answers)
         made.append(Game(group, cast["player"], cast["rival"], cards, (old, new), switched, steady))
     return made
 
@@ -112,7 +119,7 @@ def questions(game: Game) -> Iterator[Question]:
             }
             meta = {"condition": condition, "lag": lag, "change": " to ".join(game.strategies)}
             meta |= {name: game.cards[pick] for name, pick in picks.items()}
-            texts = game.opening + game.lines(seen), asked, game.cards, game.cards[card]
+            texts = game.opening + game.lines(seen), asked, CARDS, game.cards[card]
             yield Question(*texts, game.group, meta, stem=game.stem)
 
 

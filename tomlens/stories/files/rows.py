@@ -25,7 +25,8 @@ class Altered(NamedTuple):
 
 
 def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip(_PADDING))
+    """Text that looks the same gets the same tokens."""
+    return unicodedata.normalize("NFC", text.strip(_PADDING).replace("\xa0", " "))
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from tomlens.stories.files.delimited import read_delimited
 from tomlens.stories.files.grids import choose_header, is_filled
 from tomlens.stories.files.rows import Lacking, Row
 from tomlens.stories.files.workbook import read_workbook
-from tomlens.stories.items import column_name
+from tomlens.stories.items import column_name, warn_of_lookalikes
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_FORMATS = {
@@ -47,6 +47,7 @@ def load_rows(source: Any, lacking: Lacking, options: Reading) -> list[Row]:
         rows = _named(_in_memory(source), lacking, where)
     if not rows:
         raise TomlensError(f"{where} has a header and no rows. Add at least one.")
+    warn_of_lookalikes((row.value("group") for row in rows), f"{where}, column 'group',")
     return rows
 
 
