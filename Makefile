@@ -43,9 +43,11 @@ benchmark: .venv/installed
 	$(TL4)/python benchmarks/speed.py
 	$(TL4)/python benchmarks/memory.py
 	$(TL4)/python benchmarks/exactness.py
-	$(TL4)/python benchmarks/probing.py $(BIGTOM)
+	$(TL4)/python benchmarks/probing.py $(DATA:%=%/bigtom)
 	$(TL4)/python benchmarks/generation.py
 	$(TL4)/python benchmarks/interchange.py
+	$(TL4)/python benchmarks/questions.py $(DATA:%=%/tombench)
+	$(TL4)/python benchmarks/reading.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

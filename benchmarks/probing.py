@@ -5,8 +5,6 @@ gets batches of like lengths, a name filter, no gradients, and stops before the 
 """
 
 import argparse
-import statistics
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +12,7 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
-from workload import MODELS, describe_machine, timed
+from workload import MODELS, compare, describe_machine, timed
 
 import tomlens
 from tomlens.probes.solver import logistic
@@ -22,18 +20,6 @@ from tomlens.stories.statement import label_of
 
 HEADS, ITEMS, UNITS = 480, 320, 64
 TARGETS = {"oracle": (2, 10), "protagonist": (2, 10), "joint": (4, 1)}
-
-
-def compare(ours: Callable[[], Any], peers: list[Callable[[], Any]], repeats: int) -> str:
-    """Against the fastest of the peer's settings."""
-    peer = min(peers, key=lambda run: timed(run)[0]) if len(peers) > 1 else peers[0]
-    runs = [(timed(ours)[0], timed(peer)[0]) for _ in range(repeats)]
-    ratios = [theirs / mine for mine, theirs in runs]
-    mine, theirs = map(statistics.median, zip(*runs, strict=True))
-    return (
-        f"{mine:.2f} s | {theirs:.1f} s | {statistics.median(ratios):.1f}× "
-        f"({min(ratios):.1f} to {max(ratios):.1f})"
-    )
 
 
 def loop(features: np.ndarray, labels: np.ndarray, threads: int, **options: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import statistics
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -49,3 +50,15 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
     start = perf_counter()
     result = function(*arguments, **options)
     return perf_counter() - start, result
+
+
+def compare(ours: Callable[[], Any], peers: list[Callable[[], Any]], repeats: int) -> str:
+    """Against the fastest of the peer's settings."""
+    peer = min(peers, key=lambda run: timed(run)[0]) if len(peers) > 1 else peers[0]
+    runs = [(timed(ours)[0], timed(peer)[0]) for _ in range(repeats)]
+    ratios = [theirs / mine for mine, theirs in runs]
+    mine, theirs = map(statistics.median, zip(*runs, strict=True))
+    return (
+        f"{mine:.2f} s | {theirs:.1f} s | {statistics.median(ratios):.1f}× "
+        f"({min(ratios):.1f} to {max(ratios):.1f})"
+    )

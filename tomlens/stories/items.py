@@ -95,9 +95,7 @@ def warn_of_lookalikes(values: Iterable[Any], what: str) -> None:
     spellings: dict[str, str] = {}
     for value in dict.fromkeys(value for value in values if isinstance(value, str)):
         if (first := spellings.setdefault(column_name(value).rstrip("."), value)) != value:
-            warn(
-                f"{what} has both {first!r} and {value!r}, which count as two. If they are one, spell them alike."
-            )
+            warn(f"{what} has both {first!r} and {value!r}, which count as two.")
             return
 
 

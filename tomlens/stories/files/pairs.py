@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Unpack
+from unicodedata import normalize
 
 from tomlens.errors import TomlensError, counted, warn
 from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, Columns, Fields
@@ -72,11 +73,16 @@ def _pair(row: Row, at: dict[str, str]) -> Pair:
 
 
 def _after_blank(clean: Marked, corrupt: Marked) -> dict[str, str]:
-    return {"after_blank": _both(clean.rest, corrupt.rest)} if clean.rest or corrupt.rest else {}
+    return (
+        {"after_blank": " / ".join(dict.fromkeys([clean.rest, corrupt.rest]))}
+        if clean.rest or corrupt.rest
+        else {}
+    )
 
 
 def _both(clean: Any, corrupt: Any) -> Any:
-    return clean if clean == corrupt else f"{clean} / {corrupt}"
+    is_one = column_name(str(clean)).rstrip(".") == column_name(str(corrupt)).rstrip(".")
+    return clean if is_one else f"{clean} / {corrupt}"
 
 
 def _pair_up(rows: list[Row], found: Found, conditions: Sequence[str] | None) -> list[Pair]:
@@ -143,7 +149,7 @@ def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
     used = {*parts, at["answer"], at.get("foil"), at.get("group")}
     ours, theirs = first.meta(used), second.meta(used)
     meta = {key: _both(ours.get(key), theirs.get(key)) for key in ours | theirs}
-    group = first.text(at.get("group")) or first.text(at["item"])
+    group = first.text(at.get("group")) or normalize("NFKC", first.text(at["item"]))
     texts = clean.text, corrupt.text, answer, foil
     meta |= _after_blank(clean, corrupt)
     pair = Pair(*texts, join_spans(clean, corrupt) or None, group, meta, same_answer=stays)
