@@ -48,6 +48,7 @@ benchmark: .venv/installed
 	$(TL4)/python benchmarks/interchange.py
 	$(TL4)/python benchmarks/questions.py $(DATA:%=%/tombench)
 	$(TL4)/python benchmarks/reading.py
+	$(TL4)/python benchmarks/localizing.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

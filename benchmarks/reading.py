@@ -21,9 +21,8 @@ def main() -> None:
         )
         for n, p in enumerate(make_pairs(1000) * 100)
     ]
-    print(
-        f"{describe_machine()}\n\n| Format | 10,000 rows | 100,000 rows | Ratio (range) |\n|---|---|---|---|"
-    )
+    print(f"{describe_machine()}\n")
+    print("| Format | 10,000 rows | 100,000 rows | Ratio (range) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         files = {
             suffix: [

@@ -13,7 +13,7 @@ from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
-    from tomlens import behaviour, lookbacks, planted
+    from tomlens import behaviour, localizers, lookbacks, planted
     from tomlens.attribution.logits import attribute, logit_lens
     from tomlens.attribution.patterns import attention, show_attention
     from tomlens.causal.interchanges import interchange, knockout
@@ -133,6 +133,7 @@ __all__ = [
     "knockout",
     "load_model",
     "load_result",
+    "localizers",
     "logit_lens",
     "lookbacks",
     "patch",
@@ -162,7 +163,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("behaviour", "lookbacks", "planted"):
+    if name in ("behaviour", "localizers", "lookbacks", "planted"):
         return import_module(f"tomlens.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'tomlens' has no attribute {name!r}")

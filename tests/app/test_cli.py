@@ -82,7 +82,13 @@ def test_import_and_help_load_no_torch():
 
 
 def test_no_module_hides_a_public_function():
-    functions = set(tomlens.__all__) - {"stories", "planted", "lookbacks", "behaviour"}
+    functions = set(tomlens.__all__) - {
+        "stories",
+        "planted",
+        "lookbacks",
+        "behaviour",
+        "localizers",
+    }
     assert all(callable(getattr(tomlens, name)) for name in sorted(functions) * 2)
 
 

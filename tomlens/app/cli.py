@@ -3,12 +3,13 @@
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tomlens.app.lookup import find_model
+from tomlens.app.lookup import check_models, find_model, find_model_and_sets
 from tomlens.app.options import (
     Chat,
     Column,
@@ -25,6 +26,7 @@ from tomlens.app.options import (
     Sheet,
     StorySet,
     TaskName,
+    TestSets,
     option,
 )
 from tomlens.app.stimuli import FileOptions, Stimuli, choose_target, find_others
@@ -276,6 +278,65 @@ def lookbacks(
         run_on_pairs(loaded, pairs, output, layers=options["layers"], seed=seed)
     else:
         run(loaded, experiment or None, output, traces, knockout, n=n, seed=seed, **options)
+
+
+@app.command()
+def localize(
+    *,
+    model: ModelNames,
+    stories: OptionalStorySet = None,
+    out: Out,
+    localizer: Annotated[
+        list[str] | None, option("Such as 'LB simple'; repeat it. Default: all 8.")
+    ] = None,
+    n: Annotated[int, option("Built-in stimuli in each condition.")] = 100,
+    site: Annotated[str, option("resid_post, neuron or head.")] = "resid_post",
+    share: Annotated[float, option("The most units to select, as a share of all.")] = 0.01,
+    folds: Annotated[int | None, option("Also cross-validate, in so many folds.")] = None,
+    exclude_massive: Annotated[bool, option("Keep massive activations out of masks.")] = False,
+    masks: Annotated[bool, option("Without them, models are only scored and compared.")] = True,
+    n_random: Annotated[int, option("Random masks for each localizer.")] = 10,
+    tom: TestSets = None,
+    pragmatics: TestSets = None,
+    language: TestSets = None,
+    set_n: Annotated[int, option("At most so many scenarios of each of those sets.")] = 100,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Find the units that respond to mental states, remove them, and see what suffers."""
+    check_count("n_random", n_random, least=0)
+    given = {"tom": tom, "pragmatics": pragmatics, "language": language}
+    sets = {
+        domain: find_others(names, set_n, seed, twins=False)
+        for domain, names in given.items()
+        if names
+    }
+    file = FileOptions(column, conditions, sheet, encoding)
+    items = Stimuli(stories, None, n, seed, file=file).contrasted() if stories else []
+    output, models = _open(out), list(dict.fromkeys(model))
+
+    from tomlens.app.localize_command import own_texts, run
+    from tomlens.engine.prompt_format import Format
+
+    check_models(models)
+    localizing = {
+        "localizers": localizer or None,
+        "n": n,
+        "site": site,
+        "share": share,
+        "folds": folds,
+    }
+    localizing |= {"exclude_massive": exclude_massive} | (own_texts(items) if items else {})
+    load = partial(find_model_and_sets, device=device, say=typer.echo)
+    common = {"format": Format(chat=chat), "seed": seed}
+    run(
+        models, load, output, localizing if masks else None, sets | {"n_random": n_random}, **common
+    )
 
 
 def _open(out: Path) -> "Output":

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tomlens import behaviour, stories
-from tomlens.app.lookup import PLANTED
+from tomlens.app.lookup import check_models
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.behaviour.studies import DEFAULT_N
 from tomlens.engine.adapter import Model
-from tomlens.engine.loading import footprint
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import check_choice, check_count, quietly
 from tomlens.evaluation.accuracy import evaluate
@@ -59,8 +58,7 @@ class Plan:
         output: Output,
     ) -> None:
         names = list(dict.fromkeys(models))
-        for name in set(names[1:]) - {PLANTED}:
-            footprint(name)  # a misspelt name should not wait for the models before it
+        check_models(names)
         results: dict[str, dict[str, Result]] = defaultdict(dict)
         for number, name in enumerate(names, start=1):
             with quietly():

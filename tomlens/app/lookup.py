@@ -1,6 +1,6 @@
 """Models and story sets by the names that the command line gives them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tomlens import stories
@@ -32,3 +32,21 @@ def find_model(
     if name == PLANTED:
         return (belief_model if planted_for == "belief" else lookback_model)(device=device).model
     return load_model(choose_model(name, fallback, say), device=device)
+
+
+def find_model_and_sets(name: str, device: str, say: Callable[[str], None]) -> tuple[Any, Any]:
+    """The planted model of the localizers knows only its own tasks."""
+    from tomlens.planted import localizer_model
+
+    if name != PLANTED:
+        return find_model(name, None, device, say), {}
+    planted = localizer_model(device=device)
+    return planted.model, planted.sets
+
+
+def check_models(names: Sequence[str]) -> None:
+    """A misspelt name should not wait for the models before it."""
+    from tomlens.engine.loading import footprint
+
+    for name in set(names[1:]) - {PLANTED}:
+        footprint(name)

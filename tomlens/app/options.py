@@ -36,3 +36,6 @@ Column = Annotated[
 Conditions = Annotated[str | None, option("CLEAN,CORRUPT: two conditions of your file to pair up.")]
 Sheet = Annotated[str | None, option("The sheet of your workbook.")]
 Encoding = Annotated[str | None, option("Of your file, if it is not Unicode.")]
+TestSets = Annotated[
+    list[str] | None, option("A file, or BENCHMARK[=PATH], to test on; repeat it.")
+]

@@ -81,6 +81,10 @@ class Stimuli:
         about = About(self.name, "", "", has_pairs=has_pairs)
         return self._sample(Benchmark(about, self._of_task).pairs())
 
+    def contrasted(self) -> list[Any]:
+        """Labelled statements, or else pairs."""
+        return self._source if isinstance(self._source[0], Statement) else self.pairs()
+
     def twins_or_all(self) -> list[Question]:
         """Where a set has twins, only they show a belief."""
         found = self._of_task
@@ -166,15 +170,17 @@ def choose_target(material: Material, given: str | None, usual: str) -> str:
     return given or (usual if usual in labels else labels[0])
 
 
-def find_others(names: Iterable[str], most: int, seed: int) -> dict[str, list[Question]]:
+def find_others(
+    names: Iterable[str], most: int, seed: int, twins: bool = True
+) -> dict[str, list[Any]]:
     check_count("also_n", most)
     others = {}
     for given in names:
         name, _, path = given.partition("=")
         if name not in READERS:
             name, path = given, ""
-        source = Stimuli(name, None, most, seed, Path(path) if path else None)
-        others[Path(name).stem] = source.up_to(most).twins_or_all()
+        source = Stimuli(name, None, most, seed, Path(path) if path else None).up_to(most)
+        others[Path(name).stem] = source.twins_or_all() if twins else source.items()
     return others
 
 

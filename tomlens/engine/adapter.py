@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tomlens.engine.sites import PER_HEAD, SCORES, hook_name
+from tomlens.engine.sites import NEURON, PER_HEAD, SCORES, hook_name
 from tomlens.errors import TomlensError, is_whole_number
 
 # TransformerLens 4 has no HookedTransformer to name in a union.
@@ -57,6 +57,14 @@ class Adapter:
         if site not in PER_HEAD:
             return None
         return self.n_kv_heads if site in ("k", "v") else self.n_heads
+
+    def units(self, site: str) -> int:
+        """How many units a mask has in each layer."""
+        if site == NEURON and not self.cfg.d_mlp:
+            raise TomlensError(
+                "This model does not say how many neurons it has. Choose another site."
+            )
+        return self.heads(site) or (self.cfg.d_mlp if site == NEURON else self.cfg.d_model)
 
     def resolve_layers(self, layers: int | Iterable[int] | None) -> list[int]:
         if layers is None:
@@ -183,6 +191,15 @@ class Adapter:
             return bool(getattr(self.model, "_weights_processed", False))
         # A HookedTransformer keeps no note of its processing; folded norms show in their type.
         return str(self.cfg.normalization_type).endswith("Pre")
+
+    def traits(self) -> dict[str, Any]:
+        """What models are compared by. A chat template is taken for instruction tuning."""
+        root = self.model.original_model if self.is_bridge else self.model
+        return {
+            "parameters": sum(weight.numel() for weight in root.parameters()),
+            "family": str(self.architecture),
+            "instruct": bool(self.model.tokenizer.chat_template),
+        }
 
     def describe(self) -> dict[str, Any]:
         """What a result records of the model."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.edits import Change, Placed, Positions, Runner, Tokens, fit_keys
 from tomlens.engine.identity import check_fitted_on
-from tomlens.engine.rules import Rule, make_rule
+from tomlens.engine.rules import Rule, make_rule, only_units
 from tomlens.engine.scopes import locate, needs_spans
 from tomlens.engine.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError, counted, warn
@@ -143,6 +143,8 @@ class Binder:
         return self._changes.get((step, place)) or self._add_change(step, place, rule)
 
     def _add_change(self, step: Step, place: int | None, rule: Rule) -> Change:
+        if step.units is not None:
+            rule = only_units(torch.tensor(step.units, device=self.adapter.device), rule)
         self._changes[step, place] = Change(step.site, step.layer, step.head, rule)
         return self._changes[step, place]
 

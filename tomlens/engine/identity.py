@@ -29,12 +29,31 @@ def identify(adapter: Adapter) -> dict[str, Any]:
 def check_fitted_on(adapter: Adapter, identities: Iterable[dict[str, Any]], what: str) -> None:
     ours = None
     for theirs in identities:
+        if "units" in theirs:
+            _check_mask(adapter, theirs)
+        if "model" not in theirs:
+            continue
         ours = ours or identify(adapter)
         if fault := _difference(ours, theirs):
+            what = "This mask was" if "units" in theirs else what
             raise TomlensError(
                 f"{what} fitted on another model, {theirs['model']!r}: {ours['model']!r} differs "
                 f"in its {fault}. Load that model, or fit again on this one."
             )
+
+
+def _check_mask(adapter: Adapter, theirs: dict[str, Any]) -> None:
+    site, *shape = theirs["units"]
+    if shape != (ours := [adapter.n_layers, adapter.units(site)]):
+        raise TomlensError(
+            f"This mask is from another model: it has {shape[0]} layers of {shape[1]} units, and "
+            f"{adapter.cfg.model_name!r} has {ours[0]} of {ours[1]}. Localize again on this one."
+        )
+    if theirs.get("processed", adapter.is_processed) != adapter.is_processed:
+        raise TomlensError(
+            "This mask was made under another weight processing, which shifts the residual "
+            "stream. Load the model as it was then, or localize again."
+        )
 
 
 def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:

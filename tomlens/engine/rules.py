@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
@@ -32,6 +32,10 @@ def make_rule(step: Step, adapter: Adapter) -> Rule:
         )
     vectors = torch.tensor(step.value, device=adapter.device)
     return partial(_add if step.kind == "add" else _project_out, vectors)
+
+
+def only_units(units: Bool[Tensor, " unit"], rule: Rule) -> Rule:
+    return lambda values: torch.where(units.to(values.device), rule(values), values)
 
 
 def _add(vector: Float[Tensor, " unit"], values: Rows) -> Rows:

@@ -1,7 +1,7 @@
 """Write a transformer's weights in terms of named features of its residual stream."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -43,15 +43,32 @@ def earliest(flag: str) -> Rule:
     return latest(flag, -1.0)
 
 
+def steady(position: int) -> Mix:
+    """What every position holds. A model with no more knows nothing of order."""
+    return {ONE: 1.0, "ballast": BALLAST, "counterweight": -BALLAST}
+
+
 class Circuit:
-    def __init__(self, words: Iterable[str], n_layers: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        words: Iterable[str],
+        n_layers: int,
+        rng: np.random.Generator,
+        clock: Callable[[int], Mix] | None = None,
+        first: Iterable[str] = (),
+    ) -> None:
+        """`first` names the features that take the lowest dimensions."""
         self.vocabulary, self._rng = make_vocabulary(words), rng
         self._features: dict[str, int] = defaultdict(lambda: len(self._features))
         self._tokens, self._logits = np.zeros((2, len(self.vocabulary), WIDTH))
         self._qkv = np.zeros((n_layers, WIDTH, 3, HEADS, HEAD_SIZE))
         self._out = np.zeros((n_layers, HEADS, HEAD_SIZE, WIDTH))
         self._neurons: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(n_layers)]
-        self._positions = np.array([self._write(_clock(position)) for position in range(CONTEXT)])
+        self._vector(dict.fromkeys(first, 0.0))
+        self._positions = np.array([self._write((clock or _clock)(n)) for n in range(CONTEXT)])
+
+    def index(self, feature: str) -> int:
+        return self._features[feature]
 
     def embed(self, word: str, features: Mix) -> None:
         """`word` is one token: with its space, where it has one."""
@@ -118,7 +135,7 @@ def _clock(position: int) -> Mix:
     for period in _PERIODS:
         angle = 2 * np.pi * position / period
         clock |= {f"cos {period}": np.cos(angle), f"sin {period}": np.sin(angle)}
-    return clock | {"ballast": BALLAST, "counterweight": -BALLAST}
+    return {**clock, **steady(position)}
 
 
 def _norm(name: str) -> dict[str, np.ndarray]:

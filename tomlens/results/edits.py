@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import xarray as xr
+
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.results.cells import label
 
@@ -56,6 +58,8 @@ class Step:
     value: Any = None
     # What sets this step's value apart, for the record.
     detail: str = ""
+    # Which numbers of the site's vector it changes, as booleans; None for all.
+    units: Any = None
 
     @property
     def place(self) -> str:
@@ -84,13 +88,15 @@ class Edits:
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def save(self, path: Any) -> Any:
-        raise TomlensError("Only a steering saves. Save it before you combine it with other edits.")
+        raise TomlensError(
+            "Only a steering or a mask saves. Save it before you combine it with other edits."
+        )
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self._steps)) or "no edits"
 
 
-GivenEdits: TypeAlias = "Edits | Iterable[GivenEdits] | None"
+GivenEdits: TypeAlias = "Edits | xr.DataArray | Iterable[GivenEdits] | None"
 
 
 def combine(edits: GivenEdits) -> Edits:
@@ -103,6 +109,10 @@ def _flatten(edits: Any) -> Iterator[Edits]:
     elif isinstance(edits, list | tuple | Iterator):
         for member in edits:
             yield from _flatten(member)
+    elif isinstance(edits, xr.DataArray):
+        from tomlens.results.masks import Mask  # which builds on this module
+
+        yield Mask._of(edits)
     elif edits is not None:
         raise TomlensError(
             f"Expected edits, not a {type(edits).__name__}. Make them with tomlens.ablate and its "

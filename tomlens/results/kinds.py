@@ -4,11 +4,15 @@ from typing import Any
 
 from tomlens.errors import TomlensError
 from tomlens.results import storage
+from tomlens.results.ablation_study import AblationStudy
+from tomlens.results.across_models import AcrossModels
 from tomlens.results.answers import Answers
 from tomlens.results.behaviour import Behaviour
 from tomlens.results.circuit import Circuit
 from tomlens.results.evaluation import Evaluation
 from tomlens.results.interchange import Interchange
+from tomlens.results.localization import Localization
+from tomlens.results.masks import Mask, Selection
 from tomlens.results.overview import Overview
 from tomlens.results.probes import Probes
 from tomlens.results.readings import Attribution, Readings
@@ -36,8 +40,12 @@ _CLASSES: tuple[type[Result], ...] = (
     Overview,
     Behaviour,
     Robustness,
+    Localization,
+    AblationStudy,
+    AcrossModels,
 )
 _KINDS = {cls._kind: cls for cls in _CLASSES}
+_EDITS: dict[str, Any] = {cls._kind: cls for cls in (Steering, Mask, Selection)}
 
 
 def load_result(path: storage.FilePath) -> Any:
@@ -58,6 +66,6 @@ def load_result(path: storage.FilePath) -> Any:
             {name: build(part) for name, part in described["parts"].items()},
         )
 
-    if description["kind"] == Steering._kind:
-        return Steering._load(description, arrays)
+    if description["kind"] in _EDITS:
+        return _EDITS[description["kind"]]._load(description, arrays)
     return build(description)

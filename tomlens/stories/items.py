@@ -101,7 +101,8 @@ def warn_of_lookalikes(values: Iterable[Any], what: str) -> None:
 
 def to_json(item: Any) -> str:
     """All that a result keeps of an item: a pair's controls belong to results of their own."""
-    fields = {name: value for name, value in vars(item).items() if name != "controls"}
+    named = item._asdict() if isinstance(item, tuple) else vars(item)  # type: ignore[attr-defined]
+    fields = {name: value for name, value in named.items() if name != "controls"}
     return json.dumps(fields, default=plain)
 
 

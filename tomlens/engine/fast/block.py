@@ -1,6 +1,7 @@
 """One block over rows of tokens, in two halves, with a tap at each site."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tomlens.engine.fast.attention import Group, Heads, attend, rotate
 from tomlens.engine.fast.parts import Parts, Rotation
-from tomlens.engine.sites import SCORES
+from tomlens.engine.sites import NEURON, SCORES
 
 Resid = Float[Tensor, "row d_model"]
 # Keys as attention uses them: normed and rotated, unlike site "k".
@@ -56,5 +57,12 @@ def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, tap: Tap) -> Re
     block = parts.blocks[layer]
     attn = block.attn_out_norm(block.o(tap("head", layer, z).flatten(1)))
     mid = resid + tap("attn", layer, attn)
-    mlp = block.mlp_out_norm(block.mlp(block.mlp_norm(resid if parts.parallel else mid)))
+
+    def neurons(values: Tensor) -> Tensor:
+        return tap(NEURON, layer, values.flatten(0, -2).clone()).view_as(values)
+
+    # MLPs come in too many forms to take apart, so their neurons are reached by their own hook.
+    is_tapped = tap.wants(NEURON, layer)
+    with parts.adapter.hooked({(NEURON, layer): neurons}) if is_tapped else nullcontext():
+        mlp = block.mlp_out_norm(block.mlp(block.mlp_norm(resid if parts.parallel else mid)))
     return mid.add_(tap("mlp", layer, mlp))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tomlens.engine.edits import Copy, Edit, Item, Pass
 from tomlens.engine.fast.block import KEYS
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.sites import SCORES
+from tomlens.engine.sites import NEURON, SCORES
 
 # The points in a block at which a cell can join the batch.
 BLOCK_START, AFTER_HEADS, BLOCK_END = range(3)
@@ -19,6 +19,7 @@ STAGES = {
     SCORES: BLOCK_START,
     "head": AFTER_HEADS,
     "attn": AFTER_HEADS,
+    NEURON: AFTER_HEADS,
     "mlp": AFTER_HEADS,
     "resid_post": BLOCK_END,
 }

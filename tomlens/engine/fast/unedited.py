@@ -15,12 +15,13 @@ from tomlens.engine.fast.block import KEYS, from_heads, project, up_to_heads
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.schedule import Schedule
+from tomlens.engine.sites import NEURON
 
 # A shorter common beginning costs less to compute again than to keep.
 _WORTH_KEEPING = 8
 # Up to so many nodes, attention over the whole tree with a mask beats attention by branch.
 _FOR_ONE_CALL = 512
-_AFTER_HEADS = ("attn", "mlp", "resid_post")
+_AFTER_HEADS = ("attn", NEURON, "mlp", "resid_post")
 
 
 @dataclass

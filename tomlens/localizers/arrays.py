@@ -1,0 +1,138 @@
+"""`select` and `cross_validate`, on activations that the user holds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.localizers.responses import (
+    Responses,
+    check_folds,
+    gather,
+    match_ids,
+    paired_in,
+    validate,
+)
+from tomlens.localizers.selecting import Rules, check_items, choose
+from tomlens.results.masks import SITES, Selection
+from tomlens.stories.localizing.suites import Localizer
+
+Pairs = Iterable[tuple[str, str]]
+Ids = tuple[Sequence[Any], Sequence[Any]]
+
+
+def select(
+    target: Any,
+    control: Any,
+    *,
+    ids: Ids | None = None,
+    conjunction: str | None = None,
+    pairs: Pairs | None = None,
+    direction: str = "both",
+    share: float = 0.01,
+    alpha: float | None = 0.05,
+    site: str = "resid_post",
+) -> Selection:
+    """The units whose absolute value differs most between target and control. See `.mask`.
+
+    Args:
+        target, control: `[item, layer, unit]` arrays, or dicts of them by condition.
+        ids: The items' ids on each side, which makes the test a paired one. Else it is Welch's.
+        conjunction: "strict" or "reference" tests each target condition against each control, or
+            only `pairs` of them, and keeps the weakest. By default the conditions are pooled.
+        direction: "both", or "target" for units that respond more to the target.
+        share: The most units to select, as a share of all.
+        alpha: The false discovery rate that they must pass; None for no such gate.
+        site: Where the units lie, for when the mask is used as an edit.
+    """
+    check_choice("site", site, SITES)
+    rules = Rules(share, alpha, direction, conjunction or "strict")
+    localizer, responses, shape = _prepare(target, control, ids, conjunction, pairs)
+    gathered = gather(responses, paired_in(localizer))
+    for name in responses:
+        if not np.isfinite(gathered[name].squares).all():
+            raise TomlensError(f"{name!r} has values that are not finite. Remove those items.")
+    data = choose(localizer, gathered, shape, rules)
+    return Selection(data, {"name": localizer.test, "site": site, "arguments": rules.described()})
+
+
+def cross_validate(
+    target: Any,
+    control: Any,
+    folds: int = 10,
+    *,
+    ids: Ids | None = None,
+    conjunction: str | None = None,
+    pairs: Pairs | None = None,
+    direction: str = "both",
+    share: float = 0.01,
+    alpha: float | None = 0.05,
+    seed: int = 0,
+) -> pd.Series:
+    """Select on all folds but one, and test on that one. The arguments are those of `select`."""
+    check_count("seed", seed, least=0)
+    rules = Rules(share, alpha, direction, conjunction or "strict")
+    localizer, responses, shape = _prepare(target, control, ids, conjunction, pairs)
+    check_folds(folds, {name: len(found.values) for name, found in responses.items()})
+    return pd.Series(validate(localizer, responses, shape, rules, folds, seed))
+
+
+def make_localizer(
+    targets: Sequence[str],
+    controls: Sequence[str],
+    is_paired: bool,
+    conjunction: str | None,
+    pairs: Pairs | None,
+) -> Localizer:
+    if shared := set(targets) & set(controls):
+        raise TomlensError(f"{min(shared)!r} is both a target and a control. Rename one.")
+    every = list(product(targets, controls))
+    if is_paired and (len(every) > 1 or conjunction or pairs):
+        raise TomlensError("A paired test takes one target and one control, and no conjunction.")
+    chosen: list[Any] = every if pairs is None else [tuple(pair) for pair in pairs]
+    if not chosen or not set(chosen) <= set(every):
+        raise TomlensError(
+            f"pairs must list (target, control) conditions, from {list(targets)} and "
+            f"{list(controls)}."
+        )
+    return Localizer(
+        chosen, "paired" if is_paired else "conjunctive" if conjunction or pairs else "welch"
+    )
+
+
+def _prepare(
+    target: Any, control: Any, ids: Ids | None, conjunction: str | None, pairs: Pairs | None
+) -> tuple[Localizer, dict[str, Responses], tuple[int, ...]]:
+    sides = [
+        g if isinstance(g, Mapping) else {n: g}
+        for n, g in (("target", target), ("control", control))
+    ]
+    localizer = make_localizer(list(sides[0]), list(sides[1]), ids is not None, conjunction, pairs)
+    arrays = {name: _array(name, given) for side in sides for name, given in side.items()}
+    shapes = {name: array.shape[1:] for name, array in arrays.items()}
+    if len(set(shapes.values())) > 1:
+        raise TomlensError(f"The conditions differ in their layers and units: {shapes}.")
+    check_items({name: len(array) for name, array in arrays.items()})
+    responses = {name: Responses(a.reshape(len(a), -1)) for name, a in arrays.items()}
+    if ids is not None:
+        if list(map(len, ids)) != list(map(len, arrays.values())):
+            raise TomlensError("ids must be (target ids, control ids), with one id for each item.")
+        (name,), ours, theirs = localizer.controls, *(np.asarray(side).tolist() for side in ids)
+        responses[name] = responses[name].take(match_ids(ours, theirs))
+    return localizer, responses, next(iter(shapes.values()))
+
+
+def _array(name: str, given: Any) -> np.ndarray:
+    try:
+        array = np.asarray(given.detach().float().cpu() if hasattr(given, "detach") else given)
+    except ValueError:
+        array = np.array(None)
+    if array.ndim != 3 or array.dtype.kind not in "fiu":
+        raise TomlensError(
+            f"{name!r} must be numbers over [item, layer, unit], not the shape {array.shape}. For "
+            "texts, use localizers.localize."
+        )
+    return array

@@ -1,0 +1,112 @@
+"""Means and variances of every unit, gathered as items stream by, and the tests on them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import stdtr
+
+Units = Float[np.ndarray, " unit"]
+# Numbers in a block, which then stays in the CPU's cache.
+_BLOCK = 2**17
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums of squares are about the mean. `cross` is that of each unit with the items' lengths."""
+
+    count: int
+    mean: Units
+    squares: Units
+    length: float
+    length_squares: float
+    cross: Units
+
+    @classmethod
+    def of(
+        cls,
+        values: Float[np.ndarray, "item unit"],
+        lengths: Float[np.ndarray, " item"] | None = None,
+        less: Float[np.ndarray, "item unit"] | None = None,
+    ) -> Self:
+        """Of the absolute values in float64; with `less`, of their differences from its."""
+        count, units = values.shape
+        sizes = np.zeros(count) if lengths is None else np.asarray(lengths, float)
+        spread, (mean, squares, cross) = sizes - sizes.mean(), np.zeros((3, units))
+        step = max(1, _BLOCK // count)
+        for start in range(0, units, step):
+            part = slice(start, start + step)
+            block = np.abs(values[:, part], dtype=float)
+            if less is not None:
+                block -= np.abs(less[:, part], dtype=float)
+            # From the first item, so that a constant unit has a variance of exactly zero.
+            first = block[0].copy()
+            block -= first
+            shift = block.mean(0)
+            block -= shift
+            mean[part], squares[part] = first + shift, np.einsum("iu,iu->u", block, block)
+            if lengths is not None:
+                cross[part] = spread @ block
+        return cls(count, mean, squares, sizes.mean(), spread @ spread, cross)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        share, weight = other.count / count, self.count * other.count / count
+        gap, longer = other.mean - self.mean, other.length - self.length
+        return Moments(
+            count,
+            self.mean + share * gap,
+            self.squares + other.squares + weight * gap**2,
+            self.length + share * longer,
+            self.length_squares + other.length_squares + weight * longer**2,
+            self.cross + other.cross + weight * gap * longer,
+        )
+
+    @property
+    def slope(self) -> Units:
+        return self.cross / (self.length_squares or np.inf)
+
+    def without(self, slope: Units) -> "Moments":
+        """Of each response less slope × length."""
+        squares = self.squares - 2 * slope * self.cross + slope**2 * self.length_squares
+        mean, cross = self.mean - slope * self.length, self.cross - slope * self.length_squares
+        return Moments(self.count, mean, squares.clip(0), self.length, self.length_squares, cross)
+
+    @property
+    def error(self) -> Units:
+        """The squared standard error of the mean."""
+        return self.squares / (self.count - 1) / self.count
+
+
+class Tested(NamedTuple):
+    t: Units
+    p: Units
+    df: Units
+
+
+def welch(x: Moments, y: Moments) -> Tested:
+    a, b = x.error, y.error
+    with np.errstate(divide="ignore", invalid="ignore"):
+        df = (a + b) ** 2 / (a**2 / (x.count - 1) + b**2 / (y.count - 1))
+        return _two_sided((x.mean - y.mean) / np.sqrt(a + b), df)
+
+
+def paired(differences: Moments) -> Tested:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = differences.mean / np.sqrt(differences.error)
+    return _two_sided(t, np.full(len(t), differences.count - 1.0))
+
+
+def _two_sided(t: Units, df: Units) -> Tested:
+    p = 2 * stdtr(df, -np.abs(t))
+    is_defined = np.isfinite(t) & np.isfinite(p)
+    return Tested(np.where(is_defined, t, 0), np.where(is_defined, p, 1), df)
+
+
+def benjamini_hochberg(p: Float[np.ndarray, "*family test"]) -> Float[np.ndarray, "*family test"]:
+    order, tests, q = np.argsort(p, axis=-1), p.shape[-1], np.empty_like(p)
+    scaled = np.take_along_axis(p, order, -1) * tests / np.arange(1, tests + 1)
+    smallest = np.minimum.accumulate(scaled[..., ::-1], axis=-1)[..., ::-1]
+    np.put_along_axis(q, order, smallest.clip(max=1), -1)
+    return q

@@ -1,0 +1,127 @@
+"""Responses that are held in memory, by condition: their moments, and cross-validation."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.stats import rankdata
+
+from tomlens.errors import TomlensError, check_count
+from tomlens.localizers.moments import Moments, benjamini_hochberg
+from tomlens.localizers.selecting import Gathered, Rules, check_items, choose, pooled
+from tomlens.results.statistics import from_draws, resamples
+from tomlens.stories.localizing.suites import Localizer
+
+
+class Responses(NamedTuple):
+    """Of one condition. For a paired test, its rows are in the order of its partner's."""
+
+    values: Float[np.ndarray, "item unit"]
+    lengths: Float[np.ndarray, " item"] | None = None
+
+    def take(self, rows: Any) -> "Responses":
+        return Responses(self.values[rows], None if self.lengths is None else self.lengths[rows])
+
+
+def gather(responses: Mapping[str, Responses], pairs: Sequence[tuple[str, str]]) -> Gathered:
+    """`pairs` are the conditions whose differences are wanted too."""
+    gathered: dict[Any, Moments] = {name: Moments.of(*found) for name, found in responses.items()}
+    for target, control in pairs:
+        (x, longer), (y, shorter) = responses[target], responses[control]
+        lengths = None if longer is None or shorter is None else longer - shorter
+        gathered[target, control] = Moments.of(x, lengths, y)
+    return gathered
+
+
+def paired_in(localizer: Localizer) -> Sequence[tuple[str, str]]:
+    return localizer.pairs if localizer.test == "paired" else []
+
+
+def match_ids(target: Sequence[Any], control: Sequence[Any]) -> list[int]:
+    """The control's row for each of the target's."""
+    for side, ids, others in (("target", target, control), ("control", control, target)):
+        if twice := [one for one, count in Counter(ids).items() if count > 1]:
+            raise TomlensError(
+                f"The id {twice[0]!r} comes twice in the {side}. Give each item its own."
+            )
+        known = set(others)
+        if alone := [one for one in ids if one not in known]:
+            raise TomlensError(
+                f"The id {alone[0]!r} is only in the {side} ({len(alone)} such). A paired test "
+                "needs each id on both sides: add the partner, or remove the item."
+            )
+    rows = {one: row for row, one in enumerate(control)}
+    return [rows[one] for one in target]
+
+
+def check_folds(folds: int, counts: Mapping[str, int]) -> None:
+    check_count("folds", folds, least=2)
+    check_items(counts, 2 * max(folds, 3), f"Cross-validation in {folds} folds")
+
+
+def validate(
+    localizer: Localizer,
+    responses: Mapping[str, Responses],
+    shape: tuple[int, ...],
+    rules: Rules,
+    folds: int,
+    seed: int,
+    barred: Bool[np.ndarray, "layer unit"] | None = None,
+) -> dict[str, float]:
+    """Folds are stratified by condition, and keep pairs together. NaN where no units are found."""
+    names, pairs = localizer.targets + localizer.controls, paired_in(localizer)
+    # One order for each size: conditions whose rows correspond then share their folds.
+    fold_of = {
+        name: np.random.default_rng(seed).permutation(len(responses[name].values)) % folds
+        for name in names
+    }
+    held = [{n: responses[n].take(fold_of[n] == fold) for n in names} for fold in range(folds)]
+    moments = [gather(part, pairs) for part in held]
+    masks, areas, again = [], [], []
+    for fold, part in enumerate(held):
+        rest = moments[:fold] + moments[fold + 1 :]
+        training = {key: sum((m[key] for m in rest[1:]), rest[0][key]) for key in rest[0]}
+        chosen = choose(localizer, training, shape, rules, barred)
+        masks.append(mask := chosen["mask"].values.ravel())
+        if mask.any():
+            signs = np.sign(chosen["t"].values.ravel()[mask])
+            areas.append(_area(localizer, part, pooled(training, names), mask, signs, rules))
+            p = choose(localizer, moments[fold], shape, rules)["p"].values.ravel()[mask]
+            again.append((benjamini_hochberg(p) < (rules.alpha or 0.05)).mean())
+
+    overlaps = [(a & b).sum() / (a | b).sum() for a, b in combinations(masks, 2) if (a | b).any()]
+    weights = np.vstack([np.ones(len(areas)), resamples(len(areas), seed)]) if areas else None
+    auc = from_draws(np.array([np.nan]) if weights is None else weights @ areas / len(areas))
+    return dict(zip(("auc", "auc_low", "auc_high"), auc, strict=True)) | {
+        "significant_again": float(np.mean(again)) if again else np.nan,
+        "jaccard": float(np.mean(overlaps)) if overlaps else np.nan,
+        "folds_with_units": len(areas),
+    }
+
+
+def _area(
+    localizer: Localizer,
+    held: Mapping[str, Responses],
+    training: Moments,
+    mask: Bool[np.ndarray, " unit"],
+    signs: Float[np.ndarray, " selected"],
+    rules: Rules,
+) -> float:
+    """Under the ROC curve of the signed z-scores, with the training items' means and spreads."""
+    slope = training.slope * rules.regress_length
+    training = training.without(slope)
+    spread = np.sqrt(training.error * training.count)[mask]
+
+    def scores(conditions: list[str]) -> np.ndarray:
+        found = []
+        for values, lengths in (held[condition] for condition in conditions):
+            trend = 0 if lengths is None else np.outer(lengths, slope[mask])
+            found.append((np.abs(values[:, mask]) - trend - training.mean[mask]) / spread @ signs)
+        return np.concatenate(found)
+
+    target, control = scores(localizer.targets), scores(localizer.controls)
+    ranks = rankdata(np.concatenate([target, control]))[: len(target)]
+    return float((ranks.mean() - (len(target) + 1) / 2) / len(control))

@@ -1,0 +1,231 @@
+"""The result of `localizers.across_models`."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import combinations
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.plots.forest import forest
+from tomlens.plots.theme import Title
+from tomlens.plots.units import model_scatter
+from tomlens.results import contrasts, regression
+from tomlens.results.contrasts import DOMAINS
+from tomlens.results.regression import Correlation, design_matrix, rank
+from tomlens.results.result import Result, shared_notes
+from tomlens.results.statistics import NOTHING, RESAMPLES, Estimate, from_draws, resamples
+from tomlens.stories.localizing.atoms import CATEGORIES
+
+LEAST_MODELS = 5
+_SIZES = {"small": 8.5e9, "medium": 50e9, "large": np.inf}
+
+
+class Score(NamedTuple):
+    model: str
+    set: str
+    domain: str
+    accuracy: float
+    items: int
+    parameters: float
+    family: str
+    instruct: bool
+    format: str
+
+
+class AcrossModels(Result):
+    """Regressions are least squares on the logit of accuracy."""
+
+    _kind = "across models"
+    _axis = "score"
+    _resamples = False
+
+    @staticmethod
+    def _read_item(text: str) -> Score:
+        return Score(**json.loads(text))
+
+    @cached_property
+    def models(self) -> pd.DataFrame:
+        """Each model's mean accuracy in each domain, with its sets weighted equally."""
+        scores = self._scores
+        traits = scores.groupby("model", sort=False)[["parameters", "size", "instruct"]].first()
+        return traits.join(scores.pivot_table("accuracy", "model", "domain")[list(DOMAINS)])
+
+    @cached_property
+    def correlation(self) -> Correlation:
+        tom, pragmatics, _ = (self.models[domain].to_numpy() for domain in DOMAINS)
+        return regression.correlate(tom, pragmatics)
+
+    @cached_property
+    def partial_correlation(self) -> Correlation:
+        """Given log size and the accuracy on general language."""
+        tom, pragmatics, language = (self.models[domain].to_numpy() for domain in DOMAINS)
+        size = np.log(self.models["parameters"].to_numpy(float))
+        return regression.correlate(tom, pragmatics, [size, language])
+
+    @cached_property
+    def comparison(self) -> tuple[float, float]:
+        """How much lower pragmatics' leave-one-out squared error is from ToM than from language.
+
+        The mean over models, and its standard error.
+        """
+        items = self._scores.pivot_table("items", "model", "domain", "sum").loc[self.models.index]
+        logits = {
+            d: contrasts.logit(self.models[d].to_numpy(), items[d].to_numpy()) for d in DOMAINS
+        }
+        base = design_matrix(self.models, ["size", "instruct"])
+        without, with_tom = (
+            regression.leave_one_out(np.column_stack([base, logits[domain]]), logits["pragmatics"])
+            for domain in ("language", "tom")
+        )
+        gains = without**2 - with_tom**2
+        return float(gains.mean()), float(gains.std(ddof=1) / np.sqrt(len(gains)))
+
+    @cached_property
+    def domain_effect(self) -> Estimate:
+        """Pragmatics less ToM, given family, size × tuning and format. Whole sets are resampled."""
+        table = self._scores[self._scores["domain"] != "language"]
+        table = table.assign(cell=table["size"] + table["instruct"].astype(str))
+        base = design_matrix(table, ["family", "cell", "format"])
+        design, y = (
+            np.column_stack([base, table["domain"] == "pragmatics"]),
+            table["logit"].to_numpy(),
+        )
+        if rank(design) == rank(base):
+            return NOTHING
+        weights = np.ones((RESAMPLES + 1, len(table)))
+        for number, domain in enumerate(DOMAINS[:2]):
+            own = (table["domain"] == domain).to_numpy()
+            codes, names = pd.factorize(table["set"][own])
+            drawn = resamples(len(names), self._seed + number)
+            weights[1:, own] = drawn[:, codes] if len(drawn) else 0
+        effects = []
+        for root in np.sqrt(weights):
+            is_known = rank(root[:, None] * design) > rank(root[:, None] * base)
+            effects.append(
+                regression.fit(root[:, None] * design, root * y)[-1] if is_known else np.nan
+            )
+        return from_draws(np.array(effects))
+
+    def atoms(self) -> pd.DataFrame:
+        """All 128 subsets of the categories, by their error on ToM sets left out whole."""
+        tags = self.record["arguments"]["atoms"]
+        table = self._scores[
+            (self._scores["domain"] == "tom") & self._scores["set"].isin(list(tags))
+        ]
+        if table["set"].nunique() < 3:
+            raise TomlensError("The ranking needs 3 ToM sets with tags. Give them with atoms=.")
+        base, y = (
+            design_matrix(table, ["family", "size", "instruct", "format"]),
+            table["logit"].to_numpy(),
+        )
+        flags = {c: np.array([c in tags[name] for name in table["set"]]) for c in CATEGORIES}
+        rows = []
+        for subset in (
+            s for size in range(len(CATEGORIES) + 1) for s in combinations(CATEGORIES, size)
+        ):
+            design = np.column_stack([base, *(flags[category] for category in subset)])
+            is_deficient = rank(design) < rank(base) + len(subset)
+            residuals = regression.leave_groups_out(design, y, table["set"].to_numpy())
+            rows.append(
+                (
+                    ", ".join(subset) or "none",
+                    np.nan if is_deficient else np.mean(residuals**2),
+                    is_deficient,
+                )
+            )
+        ranking = pd.DataFrame(rows, columns=["categories", "error", "rank_deficient"])
+        return ranking.sort_values("error", kind="stable", ignore_index=True)
+
+    def contrasts(self) -> pd.DataFrame:
+        """The contrasts of the studies that had masks. Models and sets are resampled."""
+        if len(self._parts) < 2:
+            raise TomlensError("Pooling contrasts needs studies with masks of at least 2 models.")
+        models, pooled = resamples(len(self._parts), self._seed), {}
+        found = [part._by_set(part._localizers) for part in self._parts.values()]
+        for number, domain in enumerate(DOMAINS, start=1):
+            cells = [
+                (m, name, v[:, 0])
+                for m, of in enumerate(found)
+                for name, v in of.get(domain, {}).items()
+            ]
+            if cells:
+                owners, names, values = map(np.array, zip(*cells, strict=True))
+                codes, sets = pd.factorize(names)
+                drawn = resamples(len(sets), self._seed + number)
+                weights = models[:, owners] * (drawn[:, codes] if len(drawn) else 1)
+                weights = np.vstack([np.ones(len(cells)), weights])
+                with np.errstate(invalid="ignore"):
+                    pooled[domain] = np.einsum(
+                        "dc,cuk->udk", weights / weights.sum(1, keepdims=True), values
+                    )
+        margin = next(iter(self._parts.values())).record["arguments"]["margin"]
+        logits, shares = (
+            {domain: values[unit] for domain, values in pooled.items()} for unit in (0, 1)
+        )
+        return contrasts.tabulate(logits, shares, margin)
+
+    def by(self, key: str) -> NoReturn:
+        raise TomlensError("Give across_models the models or sets of each part by themselves.")
+
+    def plot(self, kind: str = "scatter") -> Figure:
+        """The "scatter" of pragmatics against ToM, or the pooled "contrasts"."""
+        check_choice("kind of plot", kind, ("scatter", "contrasts"))
+        title = Title("ToM and pragmatics across models", [*self._headline(), *self.notes])
+        if kind == "scatter":
+            return model_scatter(self.models, title)
+        return forest({"": contrasts.as_forest(self.contrasts(), "logits of accuracy")}, title)
+
+    @classmethod
+    def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        series = {
+            name: result._table()
+            .rename(columns={"measure": "name"})
+            .assign(section="", unit="", chance=np.nan)
+            for name, result in results.items()
+        }
+        return forest(series, Title("ToM and pragmatics across models", shared_notes(results)))
+
+    @cached_property
+    def _scores(self) -> pd.DataFrame:
+        table = pd.DataFrame(self._items)
+        sizes = [
+            next(name for name, most in _SIZES.items() if p <= most) for p in table["parameters"]
+        ]
+        return table.assign(
+            size=sizes,
+            logit=contrasts.logit(table["accuracy"].to_numpy(), table["items"].to_numpy()),
+        )
+
+    def _table(self) -> pd.DataFrame:
+        gain, error = self.comparison
+        rows: list[tuple[Any, ...]] = [
+            ("correlation", *self.correlation.r, self.correlation.p),
+            ("partial correlation", *self.partial_correlation.r, self.partial_correlation.p),
+            (
+                "gain of ToM over language as a predictor",
+                gain,
+                gain - 1.96 * error,
+                gain + 1.96 * error,
+                np.nan,
+            ),
+            ("pragmatics − ToM, in logits", *self.domain_effect, np.nan),
+        ]
+        return pd.DataFrame(rows, columns=["measure", "value", "low", "high", "p"])
+
+    def _remarks(self) -> list[str]:
+        notes = []
+        if np.isnan(self.domain_effect.value):
+            notes.append("The domains' sets differ in format, so their difference cannot be told.")
+        tom = self._scores["set"][self._scores["domain"] == "tom"]
+        if untagged := sorted(set(tom) - set(self.record["arguments"]["atoms"])):
+            notes.append(f"The ATOMS ranking leaves out {', '.join(untagged)}, for want of tags.")
+        return notes
+
+    def _headline(self) -> list[str]:
+        partial = f"given size and language, {self.partial_correlation.r}"
+        return [f"{self.record['model']}: r = {self.correlation.r}; {partial}"]

@@ -1,0 +1,109 @@
+"""The six planned contrasts of Tsvilodub et al. (2026), and what they add up to."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from tomlens.results.statistics import Estimate, from_draws
+
+DOMAINS = ("tom", "pragmatics", "language")
+INTACT, SELECTED, LEAST, RANDOM = "intact", "selected", "least selective", "random"
+KINDS = (INTACT, SELECTED, LEAST, RANDOM)
+# For each domain: as observed, then on each resample. NaN for a kind that was not run.
+Draws = Mapping[str, Float[np.ndarray, "draw kind"]]
+_NAMES = {
+    "P1.1": "ToM: intact − selected",
+    "P1.2": "ToM: least selective − selected",
+    "P2.1": "pragmatics: intact − selected",
+    "P2.2": "pragmatics: least selective − selected",
+    "P3.1": "language: intact − selected",
+    "P3.2": "pragmatics' loss − language's",
+    "P1.2 random": "ToM: random − selected",
+    "P2.2 random": "pragmatics: random − selected",
+    "ToM over language": "ToM's loss − language's",
+}
+
+
+def logit(accuracy: np.ndarray, items: np.ndarray | int) -> np.ndarray:
+    clipped = np.clip(accuracy, 0.5 / items, 1 - 0.5 / items)
+    return np.log(clipped / (1 - clipped))
+
+
+def contrasts(draws: Draws) -> dict[str, Estimate]:
+    """Those whose domains and masks were run."""
+
+    def loss(domain: str, kind: str) -> np.ndarray:
+        values = draws.get(domain, np.full((1, len(KINDS)), np.nan))
+        return values[:, KINDS.index(kind)] - values[:, KINDS.index(SELECTED)]
+
+    tom, pragmatics, language = (loss(domain, INTACT) for domain in DOMAINS)
+    values = [tom, loss("tom", LEAST), pragmatics, loss("pragmatics", LEAST), language]
+    values += [
+        pragmatics - language,
+        loss("tom", RANDOM),
+        loss("pragmatics", RANDOM),
+        tom - language,
+    ]
+    found = {name: from_draws(value) for name, value in zip(_NAMES, values, strict=True)}
+    return {name: estimate for name, estimate in found.items() if not np.isnan(estimate.value)}
+
+
+def judge(name: str, estimate: Estimate, margin: float) -> str:
+    if name == "P3.1":
+        return (
+            "spared" if estimate.high < margin else "hurt" if estimate.low > 0 else "inconclusive"
+        )
+    return (
+        "supported" if estimate.low > 0 else "contradicted" if estimate.high < 0 else "inconclusive"
+    )
+
+
+def tabulate(logits: Draws, shares: Draws, margin: float) -> pd.DataFrame:
+    points = contrasts(shares)
+    rows = [
+        (name, _NAMES[name], *found, 100 * points[name].value, judge(name, found, margin))
+        for name, found in contrasts(logits).items()
+    ]
+    return pd.DataFrame(
+        rows, columns=["contrast", "meaning", "value", "low", "high", "points", "verdict"]
+    )
+
+
+def conclude(found: Mapping[str, Estimate], margin: float) -> tuple[str, str]:
+    """ "integration", "specialisation" or "inconclusive", and why."""
+
+    def hold(*names: str) -> bool:
+        return all(found[name].low > 0 for name in names if name in found)
+
+    if missing := [
+        d for d, name in zip(DOMAINS, ("P1.1", "P2.1", "P3.1"), strict=True) if name not in found
+    ]:
+        return "inconclusive", f"there is no contrast for {' or '.join(missing)}"
+    if not hold("P1.1", "P1.2", "P1.2 random"):
+        return (
+            "inconclusive",
+            "the selected units are not shown to matter more for ToM than the controls",
+        )
+    is_spared = found["P3.1"].high < margin
+    if hold("P2.1", "P2.2", "P2.2 random"):
+        if is_spared or hold("P3.2", "ToM over language"):
+            return (
+                "integration",
+                "ToM and pragmatics both suffer, more than under the controls and than language",
+            )
+    elif min(found["P2.1"].high, found["P2.2"].high) >= margin:
+        return (
+            "inconclusive",
+            "ToM suffers, but pragmatics is shown neither to suffer nor to be spared",
+        )
+    elif is_spared or hold("ToM over language"):
+        return "specialisation", "ToM suffers, and pragmatics no more than under the controls"
+    return "inconclusive", "language may suffer as much, so the damage may be general"
+
+
+def as_forest(table: pd.DataFrame, section: str) -> pd.DataFrame:
+    ids = table["contrast"].str.extract(r"^(P\d\.\d)$")[0].fillna("")
+    names = (ids + " " + table["meaning"]).str.strip()
+    return table.assign(name=names, section=section, unit="logit", chance=np.nan)
