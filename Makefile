@@ -37,7 +37,8 @@ test-pretrained: .venv/installed
 test-tl3: .venv-tl3/installed
 	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -k "not indirect_object" \
 		tests/engine tests/patching tests/evaluation tests/lookbacks/test_lookbacks.py::test_the_reference_engine_agrees \
-		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal
+		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal \
+		tests/localizers/test_masks.py
 
 benchmark: .venv/installed
 	$(TL4)/python benchmarks/speed.py

@@ -2,6 +2,7 @@
 
 import argparse
 import tracemalloc
+import warnings
 from functools import partial
 
 import numpy as np
@@ -46,13 +47,17 @@ def scaling(n: int, device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["selection", "scaling"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--n", type=int, default=64)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    warnings.simplefilter("ignore", tomlens.TomlensWarning)
     print(describe_machine(), end="\n\n")
-    selection(args.repeats)
-    scaling(args.n, args.device)
+    if args.only != "scaling":
+        selection(args.repeats)
+    if args.only != "selection":
+        scaling(args.n, args.device)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import tomlens
 from tests import samples, tiny
 
 CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
+# Version 4 runs every architecture on a bridge, so under version 3 one bridge stands for the rest.
+ANY = [(name, CLASSES[-1]) for name in tiny.ARCHITECTURES] + [("llama", "bridge")] * tiny.HAS_HOOKED
 
 
 @pytest.fixture(scope="session")
@@ -35,8 +37,13 @@ def kind(request):
 
 
 @pytest.fixture(params=tiny.ARCHITECTURES)
-def any_model(request, shared, kind):
+def every_model(request, shared, kind):
     return shared(request.param, kind)
+
+
+@pytest.fixture(params=ANY, ids="-".join)
+def any_model(request, shared):
+    return shared(*request.param)
 
 
 @pytest.fixture

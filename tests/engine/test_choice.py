@@ -18,8 +18,8 @@ def assert_falls_back(model, reason):
         choose_runner(Adapter(model), "fast")
 
 
-def test_auto_is_fast(any_model):
-    assert tomlens.patch(any_model, EQUAL, "head").engine == "fast"
+def test_auto_is_fast(every_model):
+    assert tomlens.patch(every_model, EQUAL, "head").engine == "fast"
 
 
 def test_an_unknown_architecture_is_served_by_the_reference(shared):

@@ -80,8 +80,8 @@ def random_job(rng, adapter):
     return Job(items[0], passes)
 
 
-def test_many_edits_in_one_pass_whatever_the_batch_size(any_model):
-    adapter, rng = Adapter(any_model), random.Random(0)
+def test_many_edits_in_one_pass_whatever_the_batch_size(every_model):
+    adapter, rng = Adapter(every_model), random.Random(0)
     jobs = [random_job(rng, adapter) for _ in range(5)]
     expected = ReferenceRunner(adapter).score(jobs, [logit_diff], lambda _: None)
     runner = FastRunner(adapter)

@@ -51,10 +51,7 @@ def select(
     check_choice("site", site, SITES)
     rules = Rules(share, alpha, direction, conjunction or "strict")
     localizer, responses, shape = _prepare(target, control, ids, conjunction, pairs)
-    gathered = gather(responses, paired_in(localizer))
-    for name in responses:
-        if not np.isfinite(gathered[name].squares).all():
-            raise TomlensError(f"{name!r} has values that are not finite. Remove those items.")
+    gathered = gather(responses, paired_in(localizer), each=ids is None)
     data = choose(localizer, gathered, shape, rules)
     return Selection(data, {"name": localizer.test, "site": site, "arguments": rules.described()})
 

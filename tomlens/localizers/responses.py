@@ -26,13 +26,18 @@ class Responses(NamedTuple):
         return Responses(self.values[rows], None if self.lengths is None else self.lengths[rows])
 
 
-def gather(responses: Mapping[str, Responses], pairs: Sequence[tuple[str, str]]) -> Gathered:
-    """`pairs` are the conditions whose differences are wanted too."""
-    gathered: dict[Any, Moments] = {name: Moments.of(*found) for name, found in responses.items()}
+def gather(
+    responses: Mapping[str, Responses], pairs: Sequence[tuple[str, str]], each: bool = True
+) -> Gathered:
+    """The moments of `each` condition, and of the differences within `pairs` of them."""
+    gathered: dict[Any, Moments] = {n: Moments.of(*found) for n, found in responses.items() if each}
     for target, control in pairs:
         (x, longer), (y, shorter) = responses[target], responses[control]
         lengths = None if longer is None or shorter is None else longer - shorter
         gathered[target, control] = Moments.of(x, lengths, y)
+    for key, moments in gathered.items():
+        if not np.isfinite(moments.squares).all():
+            raise TomlensError(f"{key!r} has values that are not finite. Remove those items.")
     return gathered
 
 

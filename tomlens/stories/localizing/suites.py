@@ -217,7 +217,7 @@ def stimuli(n: int = 100, seed: int = 0) -> list[Stimulus]:
     openings = _openings()
     for number in range(n):
         a, b = rng.sample(situations.NAMES, 2)
-        goal = rng.randrange(61, 84)
+        goal = rng.randrange(60, 84)
         opened: dict[str, str] = {}
         for write in _WRITERS:
             for condition, story, stem, options in write(_Draw(number + int(seed), a, b, rng)):
@@ -246,4 +246,4 @@ def _openings() -> dict[int, list[str]]:
 
 def _size(text: str) -> int:
     """Close to the number of tokens: words, marks and digits, and more for long words."""
-    return len(re.findall(r"[A-Za-z]{1,7}|\S|\n", text))
+    return len(re.findall(r'[A-Za-z]{1,7}|\."|\S|\n', text))
