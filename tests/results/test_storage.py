@@ -73,6 +73,8 @@ def test_files_of_format_1_open(kind):
         "circuit",
         "subspace",
         "overview",
+        *("behaviour", "robustness", "localization", "selection", "mask"),
+        *("ablation_study", "across_models"),
     ],
 )
 def test_further_files_of_format_1_open(kind):
@@ -88,6 +90,13 @@ def test_a_saved_steering_still_steers_its_model(planted):
     steering = tomlens.load_result(Path(__file__).parent / "format_1" / "steering.tomlens")
     pair = planted.pairs(1)[0]
     assert tomlens.generate(planted.model, pair.corrupt, edits=steering) == [f" {pair.answer}."]
+
+
+def test_a_saved_mask_still_ablates_its_model():
+    planted = tomlens.planted.localizer_model()
+    mask = tomlens.load_result(Path(__file__).parent / "format_1" / "selection.tomlens")
+    study = tomlens.localizers.study(planted.model, mask, **planted.sets, n_random=0)
+    assert study.verdict == "integration"
 
 
 def test_opening_and_plotting_need_no_torch(results, tmp_path):

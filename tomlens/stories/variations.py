@@ -17,11 +17,11 @@ VARIATIONS = ("names", "places", "order", "distractor", "wording")
 Item = Pair | Question
 # Model-written, with no minds, containers or words of absence in them.
 DISTRACTORS = (
-    "A bus rumbles along the street.",
+    "Buses rumble along the street.",
     "The weather is mild for the season.",
     "Somewhere a dog barks twice.",
     "The paint on the ceiling is new.",
-    "A train whistles at the station.",
+    "Trains whistle at the station.",
     "The grass was cut last week.",
 )
 # Answers that name nothing, and would turn a story's meaning if swapped.
