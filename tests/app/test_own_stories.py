@@ -7,6 +7,8 @@ import tomlens
 from tests import tiny
 from tests.app.test_belief_commands import figures
 from tests.app.test_cli import run
+from tomlens.app.stimuli import find_others
+from tomlens.stories.question import find_twins
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +94,20 @@ def test_models_compare_in_one_table(command, tmp_path):
 def test_bad_input(command, tmp_path, options, message):
     assert message in command("evaluate", *options)
     assert not list(tmp_path.iterdir())
+
+
+def test_two_test_sets_of_one_name_are_both_kept(planted, tmp_path):
+    paths = [
+        str(tomlens.write_pairs(planted.pairs(n), tmp_path / str(n) / "a.csv")) for n in (1, 2)
+    ]
+    assert list(map(len, find_others(paths, 9, 0, twins=False).values())) == [1, 2]
+
+
+def test_a_sheet_of_lettered_questions_by_item_and_condition():
+    rows = [(1, "TrueBelief", "Al sees it.", "B"), (1, "FalseBelief", "Al naps.", "A")]
+    table = pd.DataFrame(rows, columns=["Item", "Condition", "Story", "Answer"])
+    table = table.assign(question="Where?", option_a="box", option_b="bag")
+    assert find_twins(tomlens.read_questions(table)) == [(0, 1)]
+    with pytest.raises(tomlens.TomlensError, match="read_questions"):
+        tomlens.read_pairs(table)
+    assert tomlens.read_pairs(table.assign(Answer=["bag", "box"]))[0].answer == "box"

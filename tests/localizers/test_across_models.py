@@ -69,6 +69,9 @@ def test_the_best_atoms_subset_has_the_planted_category():
     twins = {name: ["beliefs", "desires"] * ("desires" in tags) for name, tags in TAGS.items()}
     ranking = across_models(scores(), atoms=twins).atoms()
     assert set(ranking["categories"][~ranking["rank_deficient"]]) == {"none", "beliefs", "desires"}
+    lone = {name: ["percepts"] * (name == "tom 0") for name in TAGS}
+    ranking = across_models(scores(), atoms=lone).atoms()
+    assert ranking["categories"][~ranking["rank_deficient"]].tolist() == ["none"]
 
 
 def test_studies_pool_their_contrasts_and_come_back_whole(tmp_path):
@@ -91,6 +94,9 @@ def test_studies_pool_their_contrasts_and_come_back_whole(tmp_path):
         (scores().drop(columns="items"), "lack items"),
         (scores().iloc[1:], "'m0' has no score on 'tom 0'"),
         (scores().assign(accuracy=65), "from 0 to 1"),
+        (scores().assign(instruct="no"), "True or False"),
+        (scores().assign(parameters=7), "not in billions"),
+        (scores().replace({"m3": None}), "a model and a set"),
         ([1, 2], "results of localizers.study"),
     ],
 )

@@ -4,6 +4,7 @@ import tracemalloc
 from collections import Counter, defaultdict
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -112,6 +113,7 @@ def test_responses_are_kept_only_for_cross_validation(planted):
         ({"paired": True}, "dict from ids to texts"),
         ({"target": TARGET[:2]}, "'target' has 2 items"),
         ({"target": "Anna thinks"}, "list of texts"),
+        ({"control": pd.DataFrame({"text": CONTROL, "a": 1, "b": 2})}, "column of texts"),
         ({"control": None}, "list of texts"),
         ({"control": [*CONTROL, " "]}, "Item 4 of 'control'"),
         ({"control": [*CONTROL, "Anna " * 200]}, "item 4 of 'control'"),

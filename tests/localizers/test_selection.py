@@ -130,6 +130,12 @@ def test_cross_validation_sees_planted_units_and_no_others(rng):
     assert (gated["folds_with_units"], np.isnan(gated["auc"])) == (0, True)
 
 
+def test_the_interval_of_the_auc_covers_chance_on_null_data(rng):
+    draws = rng.normal(5, 1, (60, 2, 50, 2, 64))
+    found = [cross_validate(x, y, 5, alpha=None, share=0.05) for x, y in draws]
+    assert sum(one["auc_low"] <= 0.5 <= one["auc_high"] for one in found) >= 54
+
+
 def test_a_selection_comes_back_whole(rng, tmp_path):
     found = select(draw(rng, range(10)), draw(rng))
     loaded = tomlens.load_result(found.save(tmp_path / "mask.tomlens"))
@@ -145,6 +151,7 @@ def test_a_selection_comes_back_whole(rng, tmp_path):
         ({"ids": (range(100), range(1, 101))}, "id 0 is only in the target"),
         ({"ids": ([7] * 100, range(100))}, "id 7 comes twice"),
         ({"ids": (range(99), range(99))}, "one id for each item"),
+        ({"ids": True}, "one id for each item"),
         ({"ids": IDS, "conjunction": "strict"}, "no conjunction"),
         ({"control": np.ones((2, 8, 256))}, "'control' has 2 items"),
         ({"control": np.ones((9, 8, 25))}, "differ in their layers and units"),

@@ -78,6 +78,7 @@ def test_damage_to_everything_and_a_wide_interval_are_inconclusive():
     for changed in (
         {"P3.1": hurt, "P3.2": none},
         {"P2.1": unsure, "P2.2": unsure},
+        {"P2.2": none, "P2.2 random": hurt},
         {"P1.2": unsure},
         {"P1.2 random": unsure},
     ):
@@ -130,19 +131,24 @@ def test_results_come_back_whole_and_text_stays_text(integrated, tmp_path):
         assert tomlens.compare({"a": result, "b": loaded}).plot().data
 
 
-def test_bad_sets_are_refused(integrated):
+def test_bad_sets_are_refused(integrated, tmp_path):
     planted, found, _ = integrated
+    saved = tomlens.load_result(found["LB simple"].save(tmp_path / "mask.tomlens"))
     story = found.stimuli[0].text.split("\n")[1]
     for options, message in [
         ({"tom": [replace(planted.sets["tom"][0], story=story)]}, "among the stimuli"),
         ({"tom": {"language": planted.sets["tom"]}}, "Two sets are named 'language'"),
         ({"pragmatics": []}, "The set 'pragmatics'"),
         ({"to": "noise"}, "zero"),
+        ({"tom": "bigtom"}, "read_benchmark"),
+        ({"margin": -1}, "above 0"),
     ]:
-        with pytest.raises(TomlensError, match=message):
-            localizers.study(planted.model, found, **planted.sets | options)
-    with pytest.raises(TomlensError, match="masks must be"):
-        localizers.study(planted.model, [found])
+        for masks in (found, saved):
+            with pytest.raises(TomlensError, match=message):
+                localizers.study(planted.model, masks, **planted.sets | options)
+    for masks in ([found], saved.mask):
+        with pytest.raises(TomlensError, match="masks must be"):
+            localizers.study(planted.model, masks)
 
 
 def test_the_default_sets_are_apart_from_the_stimuli():

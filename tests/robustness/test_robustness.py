@@ -130,3 +130,9 @@ def test_agreement_of_two_sweeps():
 def test_bad_input(model, no_passes, options, message):
     with pytest.raises(TomlensError, match=message):
         tomlens.evaluate_robustness(model, [OWN], **options)
+
+
+def test_an_article_follows_its_place():
+    story = "Al puts it in a box. Bo moves it to an oven. Al {}. Al looks in the"
+    (varied,) = vary([Pair(story.format("naps"), story.format("sees"), "box", "oven")], "places")
+    assert varied.clean.startswith("Al puts it in an oven. Bo moves it to a box.")

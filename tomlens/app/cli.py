@@ -289,7 +289,7 @@ def localize(
     localizer: Annotated[
         list[str] | None, option("Such as 'LB simple'; repeat it. Default: all 8.")
     ] = None,
-    n: Annotated[int, option("Built-in stimuli in each condition.")] = 100,
+    n: Annotated[int | None, option("Stimuli in each condition. Default: 100, or all.")] = None,
     site: Annotated[str, option("resid_post, neuron or head.")] = "resid_post",
     share: Annotated[float, option("The most units to select, as a share of all.")] = 0.01,
     folds: Annotated[int | None, option("Also cross-validate, in so many folds.")] = None,
@@ -317,7 +317,7 @@ def localize(
         if names
     }
     file = FileOptions(column, conditions, sheet, encoding)
-    items = Stimuli(stories, None, n, seed, file=file).contrasted() if stories else []
+    items = Stimuli(stories, n, 100, seed, file=file).contrasted() if stories else []
     output, models = _open(out), list(dict.fromkeys(model))
 
     from tomlens.app.localize_command import own_texts, run
@@ -326,7 +326,7 @@ def localize(
     check_models(models)
     localizing = {
         "localizers": localizer or None,
-        "n": n,
+        "n": 100 if n is None else n,
         "site": site,
         "share": share,
         "folds": folds,

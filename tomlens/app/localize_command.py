@@ -8,7 +8,9 @@ from tomlens import localizers
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment
 from tomlens.errors import TomlensError, quietly
+from tomlens.localizers.ablation import prepare_sets
 from tomlens.results.across_models import LEAST_MODELS
 from tomlens.results.storage import write_csv
 from tomlens.stories.statement import Statement, label_of
@@ -51,6 +53,9 @@ def run(
         masks = None
         with quietly():
             if localizing is not None:
+                # A bad set should not wait for the localizers.
+                experiment = Experiment(model, engine="auto", progress=False, **common)
+                prepare_sets(experiment, **{**sets, **studying})
                 masks = localizers.localize(model, **localizing, **common)
                 output.keep(f"localization{tag}", masks)
                 sections.append(

@@ -83,7 +83,10 @@ class Stimuli:
 
     def contrasted(self) -> list[Any]:
         """Labelled statements, or else pairs."""
-        return self._source if isinstance(self._source[0], Statement) else self.pairs()
+        is_labelled = not isinstance(self._source, BigToM) and isinstance(
+            self._source[0], Statement
+        )
+        return self._sample(self._source) if is_labelled else self.pairs()
 
     def twins_or_all(self) -> list[Question]:
         """Where a set has twins, only they show a belief."""
@@ -175,12 +178,13 @@ def find_others(
 ) -> dict[str, list[Any]]:
     check_count("also_n", most)
     others = {}
-    for given in names:
+    for given in dict.fromkeys(names):
         name, _, path = given.partition("=")
         if name not in READERS:
             name, path = given, ""
         source = Stimuli(name, None, most, seed, Path(path) if path else None).up_to(most)
-        others[Path(name).stem] = source.twins_or_all() if twins else source.items()
+        label = given if Path(name).stem in others else Path(name).stem
+        others[label] = source.twins_or_all() if twins else source.items()
     return others
 
 

@@ -21,6 +21,7 @@ from tomlens.results.statistics import share
 from tomlens.stories import generators
 from tomlens.stories.localizing import tasks
 from tomlens.stories.neutral import NEUTRAL_TEXTS
+from tomlens.stories.pair import Pair
 
 Setting = tuple[str, str, int]  # localizer, kind of mask, draw
 
@@ -63,23 +64,15 @@ def study(
     check_count("n_random", n_random, least=0)
     check_choice("value of to", to, ("zero", "mean"))
     check_number("margin", margin)
+    if margin <= 0:
+        raise TomlensError(f"margin is {margin}. Give a number above 0.")
     experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
     selections = _selections(masks)
     settings = _settings(selections, n_random, to, experiment.seed)
     for edits in [*selections.values(), *settings.values()]:
         experiment.binder.check(edits)
-    given, defaults = (
-        dict(zip(DOMAINS, (tom, pragmatics, language), strict=True)),
-        default_sets(seed=seed),
-    )
-    sets = [
-        (domain, ScoredSet(experiment, name, items))
-        for domain in DOMAINS
-        for name, items in _named(
-            domain, defaults[domain] if given[domain] is None else given[domain]
-        ).items()
-    ]
-    _check_apart([scored for _, scored in sets], masks)
+    sets = prepare_sets(experiment, tom=tom, pragmatics=pragmatics, language=language)
+    _check_apart([scored for _, scored in sets], selections.values())
     reading = Reading(experiment, NEUTRAL_TEXTS)
 
     parts = []
@@ -111,17 +104,32 @@ def study(
     items = [item for _, scored in sets for item in scored.items]
     record = experiment.record(items, n_random=int(n_random), to=to, margin=float(margin))
     record["units"] = {name: int(selection.mask.sum()) for name, selection in selections.items()}
-    record["notes"] = list(masks._cautions()) if isinstance(masks, Localization) else []
+    notes = [note for found in selections.values() for note in found.record.get("notes", [])]
+    record["notes"] = masks._cautions() if isinstance(masks, Localization) else notes
     return AblationStudy(data, items, record | experiment.adapter.traits())._warned()
+
+
+def prepare_sets(experiment: Experiment, **given: Any) -> list[tuple[str, ScoredSet]]:
+    """Each set with its domain, checked and tokenized."""
+    defaults, sets = default_sets(seed=experiment.seed), {}
+    for domain in DOMAINS:
+        own = given.get(domain)
+        for name, items in _named(domain, defaults[domain] if own is None else own).items():
+            if name in sets:
+                raise TomlensError(f"Two sets are named {name!r}. Rename one, in a dict.")
+            sets[name] = domain, ScoredSet(experiment, name, items)
+    return list(sets.values())
 
 
 def _selections(masks: Any) -> dict[str, Selection]:
     if isinstance(masks, Localization):
         return masks.selections
-    named = {masks.record["name"]: masks} if isinstance(masks, Selection) else masks or {}
+    named = {} if masks is None else masks
+    named = {masks.record["name"]: masks} if isinstance(masks, Selection) else named
     if not isinstance(named, Mapping) or not all(isinstance(s, Selection) for s in named.values()):
         raise TomlensError(
-            "masks must be the result of localize or select, or a dict of selections."
+            "masks must be the result of localize or select, or a dict of selections. Only they "
+            "have the statistics for control masks."
         )
     return {str(name): selection for name, selection in named.items()}
 
@@ -141,6 +149,8 @@ def _settings(
 
 
 def _named(domain: str, given: Any) -> Mapping[str, Any]:
+    if isinstance(given, str):
+        raise TomlensError(f"{domain} is a name. Give items, as from read_benchmark({given!r}).")
     if not isinstance(given, Mapping):
         return {str(getattr(given, "name", domain)).lower().replace("-", ""): given}
     if not given or not all(isinstance(name, str) for name in given):
@@ -148,16 +158,17 @@ def _named(domain: str, given: Any) -> Mapping[str, Any]:
     return given
 
 
-def _check_apart(sets: Iterable[ScoredSet], masks: Any) -> None:
-    stimuli = "\0".join(s.text for s in masks.stimuli) if isinstance(masks, Localization) else ""
-    names = set()
+def _check_apart(sets: Iterable[ScoredSet], selections: Iterable[Selection]) -> None:
+    stimuli = {text for selection in selections for text in selection._texts}
+    joined = "\0".join(stimuli)
     for scored in sets:
-        if scored.name in names:
-            raise TomlensError(f"Two sets are named {scored.name!r}. Rename one, in a dict.")
-        names.add(scored.name)
         for index, item in enumerate(scored.items):
-            text = getattr(item, "story", None) or getattr(item, "clean", "")
-            if len(text) > 30 and text in stimuli:
+            is_pair = isinstance(item, Pair)
+            texts = (
+                (item.clean, item.corrupt) if is_pair else (item.story, f"{item.story} {item.stem}")
+            )
+            # A short story may be part of another by chance.
+            if any(text in (joined if len(text) > 30 else stimuli) for text in texts):
                 raise TomlensError(
                     f"Item {index} of the set {scored.name!r} is among the stimuli that chose the "
                     "units, which would flatter them. Test on other items."

@@ -115,7 +115,8 @@ def _prepare(
     check_items({name: len(array) for name, array in arrays.items()})
     responses = {name: Responses(a.reshape(len(a), -1)) for name, a in arrays.items()}
     if ids is not None:
-        if list(map(len, ids)) != list(map(len, arrays.values())):
+        sizes = [np.size(side) for side in ids] if isinstance(ids, list | tuple) else None
+        if sizes != list(map(len, arrays.values())):
             raise TomlensError("ids must be (target ids, control ids), with one id for each item.")
         (name,), ours, theirs = localizer.controls, *(np.asarray(side).tolist() for side in ids)
         responses[name] = responses[name].take(match_ids(ours, theirs))

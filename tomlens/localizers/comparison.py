@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -32,12 +31,13 @@ def across_models(
         atoms: The ATOMS categories of your ToM sets, by name.
     """
     check_count("seed", seed, least=0)
-    studies = [] if isinstance(results, pd.DataFrame) else list(results)
+    listed: Any = results if isinstance(results, Iterable) else [results]
+    studies = [] if isinstance(results, pd.DataFrame) else list(listed)
     if not all(isinstance(found, AblationStudy) for found in studies):
         raise TomlensError("Give results of localizers.study, one for each model, or a frame.")
     table: Any = pd.concat([found._intact() for found in studies]) if studies else results
     table = _checked(table)
-    tags = {name: list(found) for name, found in (TAGS | dict(atoms or {})).items()}
+    tags = {n: [c] if isinstance(c, str) else list(c) for n, c in {**TAGS, **(atoms or {})}.items()}
     for category in (category for found in tags.values() for category in found):
         check_choice("ATOMS category", category, CATEGORIES)
 
@@ -46,6 +46,8 @@ def across_models(
         rows, seed, atoms={name: tags[name] for name in table["set"].unique() if name in tags}
     )
     record |= {"model": f"{table['model'].nunique()} models", "engine": "none"}
+    if len({found.record["stimuli_hash"] for found in studies}) > 1:
+        record["notes"] = ["The studies differ in their items, and not only in their models."]
     data = xr.Dataset(
         {"accuracy": ("score", table["accuracy"].to_numpy(float))},
         {"group": ("score", table["model"].tolist())},
@@ -61,16 +63,19 @@ def _checked(table: Any) -> pd.DataFrame:
     for domain in table["domain"].unique():
         check_choice("domain", domain, DOMAINS)
     numbers = table[["accuracy", "items", "parameters"]].apply(pd.to_numeric, errors="coerce")
-    is_sound = numbers["accuracy"].between(0, 1) & (numbers[["items", "parameters"]] > 0).all(
-        axis=1
-    )
-    is_sound &= ~table.duplicated(["model", "set"]) & np.isfinite(numbers).all(axis=1)
-    if not is_sound.all():
-        row = table[~is_sound.to_numpy()].iloc[0]
-        raise TomlensError(
-            f"{row['model']!r} on {row['set']!r} must come once, with an accuracy from 0 to 1 and "
-            "counts above 0."
-        )
+    rules = {
+        "a model and a set": table[["model", "set"]].notna().all(axis=1),
+        "one row only": ~table.duplicated(["model", "set"]),
+        "an accuracy from 0 to 1": numbers["accuracy"].between(0, 1),
+        "a count of items": numbers["items"].between(1, 1e15),
+        "parameters as a count, not in billions": numbers["parameters"].between(1e4, 1e15),
+        "True or False for instruct": table["instruct"].isin([True, False]),
+        "one domain for all models": table.groupby("set")["domain"].transform("nunique") == 1,
+    }
+    for rule, holds in rules.items():
+        if not holds.all():
+            row = table[~holds.to_numpy()].iloc[0]
+            raise TomlensError(f"The score of {row['model']!r} on {row['set']!r} needs {rule}.")
     if (count := table["model"].nunique()) < LEAST_MODELS:
         raise TomlensError(
             f"There are {count} models. A correlation needs at least {LEAST_MODELS}."

@@ -124,15 +124,17 @@ def _own(side: str, given: Any, paired: bool) -> list[Stimulus]:
     conditions = given if isinstance(given, Mapping) and not is_by_id else {side: given}
     made = []
     for condition, texts in conditions.items():
+        if hasattr(texts, "columns"):
+            raise TomlensError(f"{condition!r} is a table. Give its column of texts.")
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise TomlensError(f"{condition!r} must be a list of texts, not {texts!r}.")
         listed = list(texts.items() if isinstance(texts, Mapping) else enumerate(texts))
         check_items({condition: len(listed)})
         for key, text in listed:
-            text = getattr(text, "text", text)
+            text, reply = getattr(text, "text", text), getattr(text, "reply", "")
             if not isinstance(text, str) or not text.strip():
                 raise TomlensError(f"Item {key!r} of {condition!r} is {text!r}. Give it some text.")
-            made.append(Stimulus(str(condition), str(key), text))
+            made.append(Stimulus(str(condition), str(key), text, reply))
     return made
 
 
@@ -145,7 +147,8 @@ def _chosen(given: Any, known: Mapping[str, Localizer]) -> dict[str, Localizer]:
         return {
             str(n): make_localizer(targets, controls, False, "strict", p) for n, p in given.items()
         }
-    names = list(known) if given is None else [given] if isinstance(given, str) else list(given)
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    names = list(known) if given is None else [given] if is_one else list(given)
     for name in names or [None]:
         check_choice("localizer", name, known)
     return {name: known[name] for name in names}

@@ -46,7 +46,8 @@ class ScoredSet:
 
     @property
     def chance(self) -> float:
-        return 0.25 if self._is_pairs else float(np.mean([1 / len(q.options) for q in self.items]))
+        """Where a pair's answers compete, its two comparisons are one toss of a coin."""
+        return 0.5 if self._is_pairs else float(np.mean([1 / len(q.options) for q in self.items]))
 
     @property
     def format(self) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.plots.units import model_scatter
@@ -112,32 +112,27 @@ class AcrossModels(Result):
         return from_draws(np.array(effects))
 
     def atoms(self) -> pd.DataFrame:
-        """All 128 subsets of the categories, by their error on ToM sets left out whole."""
-        tags = self.record["arguments"]["atoms"]
-        table = self._scores[
-            (self._scores["domain"] == "tom") & self._scores["set"].isin(list(tags))
-        ]
+        """All 128 subsets of the categories, by their error on ToM sets left out whole.
+
+        A subset is `rank_deficient` if, with any one set left out, its terms cannot be told apart.
+        """
+        tags, table = self.record["arguments"]["atoms"], self._scores
+        table = table[(table["domain"] == "tom") & table["set"].isin(list(tags))]
         if table["set"].nunique() < 3:
             raise TomlensError("The ranking needs 3 ToM sets with tags. Give them with atoms=.")
-        base, y = (
-            design_matrix(table, ["family", "size", "instruct", "format"]),
-            table["logit"].to_numpy(),
-        )
+        factors = ["family", "size", "instruct", "format"]
+        if table.groupby("format")["set"].nunique().min() < 2:
+            warn("One set alone has its format, so the ranking leaves format out.")
+            factors.remove("format")
+        base, y = design_matrix(table, factors), table["logit"].to_numpy()
         flags = {c: np.array([c in tags[name] for name in table["set"]]) for c in CATEGORIES}
-        rows = []
-        for subset in (
-            s for size in range(len(CATEGORIES) + 1) for s in combinations(CATEGORIES, size)
-        ):
-            design = np.column_stack([base, *(flags[category] for category in subset)])
-            is_deficient = rank(design) < rank(base) + len(subset)
-            residuals = regression.leave_groups_out(design, y, table["set"].to_numpy())
-            rows.append(
-                (
-                    ", ".join(subset) or "none",
-                    np.nan if is_deficient else np.mean(residuals**2),
-                    is_deficient,
-                )
-            )
+        rows, sets = [], pd.factorize(table["set"])[0]
+        for size in range(len(CATEGORIES) + 1):
+            for subset in combinations(CATEGORIES, size):
+                design = np.column_stack([base, *(flags[category] for category in subset)])
+                error = np.mean(regression.leave_groups_out(design, y, sets) ** 2)
+                is_lost = bool(np.isnan(error)) or rank(design) < rank(base) + size
+                rows.append((", ".join(subset) or "none", np.nan if is_lost else error, is_lost))
         ranking = pd.DataFrame(rows, columns=["categories", "error", "rank_deficient"])
         return ranking.sort_values("error", kind="stable", ignore_index=True)
 
@@ -221,6 +216,12 @@ class AcrossModels(Result):
         notes = []
         if np.isnan(self.domain_effect.value):
             notes.append("The domains' sets differ in format, so their difference cannot be told.")
+        elif np.isnan(self.domain_effect.low):
+            notes.append("The domains' difference needs two sets of each for an interval.")
+        if np.isnan(self.comparison[0]):
+            notes.append(
+                "The predictors cannot be compared: one model alone has its size group or tuning."
+            )
         tom = self._scores["set"][self._scores["domain"] == "tom"]
         if untagged := sorted(set(tom) - set(self.record["arguments"]["atoms"])):
             notes.append(f"The ATOMS ranking leaves out {', '.join(untagged)}, for want of tags.")

@@ -72,35 +72,28 @@ def tabulate(logits: Draws, shares: Draws, margin: float) -> pd.DataFrame:
 
 
 def conclude(found: Mapping[str, Estimate], margin: float) -> tuple[str, str]:
-    """ "integration", "specialisation" or "inconclusive", and why."""
+    """The verdict, and why."""
 
     def hold(*names: str) -> bool:
         return all(found[name].low > 0 for name in names if name in found)
 
-    if missing := [
-        d for d, name in zip(DOMAINS, ("P1.1", "P2.1", "P3.1"), strict=True) if name not in found
-    ]:
-        return "inconclusive", f"there is no contrast for {' or '.join(missing)}"
+    def vanish(*names: str) -> bool:
+        return all(found[name].high < margin for name in names if name in found)
+
+    unsure = "inconclusive"
+    if missing := [d for n, d in enumerate(DOMAINS, start=1) if f"P{n}.1" not in found]:
+        return unsure, f"there is no contrast for {' or '.join(missing)}"
     if not hold("P1.1", "P1.2", "P1.2 random"):
-        return (
-            "inconclusive",
-            "the selected units are not shown to matter more for ToM than the controls",
-        )
-    is_spared = found["P3.1"].high < margin
+        return unsure, "the selected units are not shown to matter more for ToM than the controls"
     if hold("P2.1", "P2.2", "P2.2 random"):
-        if is_spared or hold("P3.2", "ToM over language"):
-            return (
-                "integration",
-                "ToM and pragmatics both suffer, more than under the controls and than language",
-            )
-    elif min(found["P2.1"].high, found["P2.2"].high) >= margin:
-        return (
-            "inconclusive",
-            "ToM suffers, but pragmatics is shown neither to suffer nor to be spared",
-        )
-    elif is_spared or hold("ToM over language"):
+        if vanish("P3.1") or hold("P3.2", "ToM over language"):
+            reason = "ToM and pragmatics suffer, more than under the controls and than language"
+            return "integration", reason
+    elif not (vanish("P2.1") or vanish("P2.2", "P2.2 random")):
+        return unsure, "ToM suffers, but pragmatics is shown neither to suffer nor to be spared"
+    elif vanish("P3.1") or hold("ToM over language"):
         return "specialisation", "ToM suffers, and pragmatics no more than under the controls"
-    return "inconclusive", "language may suffer as much, so the damage may be general"
+    return unsure, "language may suffer as much, so the damage may be general"
 
 
 def as_forest(table: pd.DataFrame, section: str) -> pd.DataFrame:

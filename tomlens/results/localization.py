@@ -36,17 +36,13 @@ class Localization(Result):
 
     @cached_property
     def selections(self) -> dict[str, Selection]:
-        arguments = self.record["arguments"]
-        record = {
-            "site": arguments["site"],
-            "fitted_on": self.record["fitted_on"],
-            "arguments": arguments,
-        }
+        record = {name: self.record[name] for name in ("arguments", "fitted_on", "notes")}
+        record["site"] = record["arguments"]["site"]
+        # The texts go along, so that a study can refuse to test on them.
+        data = self._data[_OF_UNITS].assign_coords(text=[s.text for s in self.stimuli])
         return {
-            name: Selection(
-                self._data[_OF_UNITS].sel(localizer=name, drop=True), record | {"name": name}
-            )
-            for name in self._data["localizer"].values.tolist()
+            name: Selection(data.sel(localizer=name, drop=True), record | {"name": name})
+            for name in data["localizer"].values.tolist()
         }
 
     def __getitem__(self, name: str) -> Selection:
@@ -98,7 +94,7 @@ class Localization(Result):
                 "share_significant": float((found.q < alpha).mean()),
                 "share_positive": found.share_positive,
                 "massive": int((found.mask & massive).sum()),
-                "massive_in_control": int((found.least_selective().mask & massive).sum()),
+                "massive_in_control": int(massive.values.ravel()[found._dullest].sum()),
             }
             for name, found in self.selections.items()
         )
@@ -117,7 +113,7 @@ class Localization(Result):
                 f"The masks or controls of {', '.join(held)} hold massive activations. "
                 "Zeroing one can wreck a model: use exclude_massive=True, or ablate to the mean."
             )
-        return notes
+        return notes + [note for found in self.selections.values() for note in found._shortage]
 
     def _headline(self) -> list[str]:
         units, site = self._data["massive"].size, self.record["arguments"]["site"]

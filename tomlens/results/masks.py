@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -135,14 +136,9 @@ class Selection(Mask):
 
     def least_selective(self) -> Mask:
         """As many units, of the smallest |t| among those that are significant in no test."""
-        size, is_quiet = int(self._data["mask"].sum()), self._data["quiet"].values.ravel()
-        order = np.lexsort((self._data["dullness"].values.ravel(), ~is_quiet))
-        units = order[self._others.ravel()[order]][:size]
-        if not is_quiet[units].all():
-            warn(
-                f"{self.record['name']} has too few insignificant units, so its control has others."
-            )
-        return self._control("least selective", units)
+        for note in self._shortage:
+            warn(note)
+        return self._control("least selective", self._dullest)
 
     def random(self, seed: int = 0) -> Mask:
         """As many units in each layer, drawn from those that were not selected."""
@@ -157,6 +153,21 @@ class Selection(Mask):
             drawn = rng.choice(np.flatnonzero(others[layer]), count, replace=False)
             units += (drawn + layer * others.shape[1]).tolist()
         return self._control(f"random {seed}", np.array(units, int))
+
+    @cached_property
+    def _dullest(self) -> np.ndarray:
+        dullness, is_quiet = (self._data[name].values.ravel() for name in ("dullness", "quiet"))
+        order = np.lexsort((dullness, ~is_quiet))
+        return order[self._others.ravel()[order]][: int(self._data["mask"].sum())]
+
+    @property
+    def _shortage(self) -> list[str]:
+        note = f"{self.record['name']} has too few insignificant units, so its control has others."
+        return [] if self._data["quiet"].values.ravel()[self._dullest].all() else [note]
+
+    @property
+    def _texts(self) -> list[str]:
+        return self._data["text"].values.tolist() if "text" in self._data.coords else []
 
     @property
     def _others(self) -> np.ndarray:

@@ -66,8 +66,10 @@ def leave_one_out(design: Design, y: Values) -> Values:
 
 
 def leave_groups_out(design: Design, y: Values, groups: np.ndarray) -> Values:
-    residuals = np.empty(len(y))
+    """NaN for a group that alone sets a term."""
+    residuals, whole = np.full(len(y), np.nan), rank(design)
     for group in np.unique(groups):
         held = groups == group
-        residuals[held] = y[held] - design[held] @ fit(design[~held], y[~held])
+        if rank(design[~held]) == whole:
+            residuals[held] = y[held] - design[held] @ fit(design[~held], y[~held])
     return residuals

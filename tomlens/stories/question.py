@@ -76,10 +76,16 @@ def check_question(question: Question) -> None:
     check_common(question, ("meta",))
 
 
+_SPELLINGS = {
+    **dict.fromkeys(("fb", "falsebelief"), FALSE_BELIEF),
+    **dict.fromkeys(("tb", "truebelief"), TRUE_BELIEF),
+}
+
+
 def condition_name(text: str, *, keep_others: bool = False) -> str:
     """ "False Belief" and "FB" are one condition."""
     name = column_name(text).rstrip(".")
-    name = {"fb": FALSE_BELIEF, "tb": TRUE_BELIEF}.get(name, name)
+    name = _SPELLINGS.get(name, name)
     return text if keep_others and name not in (TRUE_BELIEF, FALSE_BELIEF) else name
 
 

@@ -1,6 +1,7 @@
 """Changes to a story that should leave its answer alone."""
 
 import random
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ DISTRACTORS = (
     "Trains whistle at the station.",
     "The grass was cut last week.",
 )
+_ARTICLE = re.compile(r"\b([Aa]n?) $")
 # Answers that name nothing, and would turn a story's meaning if swapped.
 _REPLIES = ("yes", "no", "not", "true", "false", "more", "less")
 
@@ -109,6 +111,9 @@ def _exchanged(item: Item, words: Mapping[str, str], *, any_case: bool) -> Item:
             old = list(words)[int(str(match.lastgroup)[1:])]
             if any_case or match[0] == old:
                 new, is_raised = words[old], match[0][0].isupper() and not old[0].isupper()
+                article = _ARTICLE.search(text, 0, match.start())
+                if article and (new[0].lower() in "aeiou") != (old[0].lower() in "aeiou"):
+                    found.append((*article.span(1), article[1][0] + "n" * (len(article[1]) == 1)))
                 found.append((*match.span(), new[0].upper() + new[1:] if is_raised else new))
         return found
 

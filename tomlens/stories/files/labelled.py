@@ -137,7 +137,7 @@ def read_questions(
             asked,
             texts,
             answer,
-            row.text(at.get("group")) or None,
+            row.text(at.get("group", "item" if "item" in names else None)) or None,
             meta or None,
             stem=stem and re.sub(r" *(_{3,}|\[MASK\])\W*$", "", stem),
         )

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from unicodedata import normalize
 
 from tomlens.errors import TomlensError, counted, warn
-from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, Columns, Fields
+from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, OPTION, Columns, Fields
 from tomlens.stories.files.marks import Marked, join_spans, read_prompt
 from tomlens.stories.files.rows import Row, checked
 from tomlens.stories.files.sources import Reading, columns_of, load_rows
@@ -112,8 +112,9 @@ def _sides(present: list[str], conditions: Sequence[str] | None, column: str) ->
     """By default a false belief is clean; else the condition that comes first."""
     sides = sorted(present, key=lambda name: name != FALSE_BELIEF)
     if conditions is not None:
-        is_list = isinstance(conditions, list | tuple)
-        sides = [condition_name(str(name)) for name in conditions] if is_list else []
+        if not isinstance(conditions, list | tuple):
+            raise TomlensError(f"conditions is {conditions!r}. Give a tuple: (clean, corrupt).")
+        sides = [condition_name(str(name)) for name in conditions]
     if len(set(sides)) != 2 or len(sides) != 2 or not set(sides) <= set(present):
         raise TomlensError(
             f"The column {column!r} has the conditions {', '.join(map(repr, present[:20]))}. A "
@@ -140,6 +141,16 @@ def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
     parts = [at[field] for field in ("text", "question") if field in at]
     clean, corrupt = (read_prompt(row, *parts) for row in (first, second))
     answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
+    offered = [first.text(name) for name in first.cells if OPTION.fullmatch(name)]
+    if (
+        len(offered) > 1
+        and len(answer) == 1
+        and answer not in offered
+        and offered[0] not in clean.text
+    ):
+        raise first.fault(
+            at["answer"], f"{answer!r} names an option. Use read_questions, or give its text."
+        )
     if stays := answer == foil:
         if "foil" not in at:
             raise second.fault(
