@@ -1,9 +1,17 @@
-"""Models and story sets by the names that the command line gives them."""
+"""Models, story sets and folders by the names that the command line gives them."""
 
+import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
 
 from tomlens import stories
+from tomlens.errors import TomlensError
+
+if TYPE_CHECKING:
+    from tomlens.app.output import Output
 
 GENERATORS = {
     generator.__name__: generator
@@ -50,3 +58,17 @@ def check_models(names: Sequence[str]) -> None:
 
     for name in set(names[1:]) - {PLANTED}:
         footprint(name)
+
+
+def open_output(out: Path) -> "Output":
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise TomlensError(
+            f"Cannot write to {str(out)!r} ({error.strerror}). Give --out another folder."
+        ) from None
+
+    from tomlens.app.output import Output
+
+    return Output(out, typer.echo)

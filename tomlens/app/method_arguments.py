@@ -1,0 +1,210 @@
+"""The arguments of the commands that run one method: evaluate, patch, probe and steer."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tomlens.app.lookup import find_model, open_output
+from tomlens.app.options import (
+    Chat,
+    Column,
+    Conditions,
+    Data,
+    Device,
+    Encoding,
+    ModelName,
+    ModelNames,
+    OptionalStorySet,
+    Out,
+    Scenarios,
+    Seed,
+    Sheet,
+    StorySet,
+    TaskName,
+    option,
+)
+from tomlens.app.stimuli import FileOptions, Stimuli, choose_target, find_others
+from tomlens.errors import TomlensError, check_choice, check_count, check_number
+
+
+def evaluate(
+    *,
+    model: ModelNames,
+    stories: OptionalStorySet = None,
+    test: Annotated[list[str] | None, option("A behavioural test, or all; repeat it.")] = None,
+    out: Out,
+    data: Data = None,
+    task: TaskName = None,
+    n: Scenarios = None,
+    method: Annotated[str, option("For questions: likelihood, generation or text.")] = "likelihood",
+    by: Annotated[
+        list[str] | None, option("A column to break the result down by; repeat it.")
+    ] = None,
+    robustness: Annotated[bool, option("Also vary names, places, order and wording.")] = False,
+    reasoning: Annotated[
+        int | None, option("For tests: a budget of tokens to reason with.")
+    ] = None,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Score models on stories, a benchmark or the behavioural tests, and compare them."""
+    check_choice("method", method, ("likelihood", "generation", "text"))
+    if test and not stories and (by or robustness or data or task or method != "likelihood"):
+        raise TomlensError("--by, --robustness, --method, --data and --task need --stories.")
+    if reasoning is not None and not test:
+        raise TomlensError("--reasoning belongs to --test.")
+    file = FileOptions(column, conditions, sheet, encoding)
+    source = Stimuli(stories or "false_belief", n, 32, seed, data, task, file)
+    items = source.items() if stories or not test else []
+
+    from tomlens.app.evaluate_command import Plan
+
+    plan = Plan(source.name, items, test or [], n, method, by or [], robustness, reasoning)
+    plan.run(
+        model, lambda name: find_model(name, None, device, typer.echo), chat, seed, open_output(out)
+    )
+
+
+def patch(
+    *,
+    model: ModelName,
+    stories: StorySet = "false_belief",
+    out: Out,
+    data: Data = None,
+    task: TaskName = None,
+    n: Scenarios = None,
+    wording: Annotated[str | None, option("One wording; by default all.")] = None,
+    order: Annotated[str | None, option("Of mention: plain or swapped; by default both.")] = None,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+    fallback: Annotated[str | None, option("A smaller model, for when memory is short.")] = None,
+) -> None:
+    """Test a model on belief stories, patch its heads and residual stream, and draw heatmaps."""
+    file = FileOptions(column, conditions, sheet, encoding)
+    pairs = Stimuli(stories, n, 8, seed, data, task, file, wording, order).pairs()
+    output = open_output(out)
+
+    from tomlens.app.patch_command import run
+    from tomlens.engine.prompt_format import Format
+
+    run(
+        find_model(model, fallback, device, typer.echo),
+        stories,
+        pairs,
+        Format(chat=chat),
+        seed,
+        output,
+    )
+
+
+def probe(
+    *,
+    model: ModelName,
+    stories: StorySet = "false_belief",
+    out: Out,
+    data: Data = None,
+    task: TaskName = None,
+    n: Scenarios = None,
+    target: Annotated[str | None, option("A label; by default protagonist, or the first.")] = None,
+    site: Annotated[str, option("Such as head or resid.")] = "head",
+    method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
+    tests: Annotated[bool, option("Also test on controls and other tasks.")] = True,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Probe every head for what is true and what a character believes."""
+    check_choice("method", method, ("logistic", "mean_difference"))
+    file = FileOptions(column, conditions, sheet, encoding)
+    material = Stimuli(stories, n, 100, seed, data, task, file).material()
+    target, output = choose_target(material, target, "protagonist"), open_output(out)
+
+    from tomlens.app.probe_command import run
+    from tomlens.engine.prompt_format import Format
+    from tomlens.probes.features import check_place
+
+    check_place(site, "last")
+    loaded = find_model(model, None, device, typer.echo)
+    options = {"target": target, "site": site, "method": method, "format": Format(chat=chat)}
+    run(loaded, material, output, tests, seed=seed, **options)
+
+
+def steer(
+    *,
+    model: ModelName,
+    stories: StorySet = "false_belief",
+    out: Out,
+    data: Data = None,
+    task: TaskName = None,
+    n: Scenarios = None,
+    probes: Annotated[Path | None, option("probes.tomlens of the same stories, to reuse.")] = None,
+    k: Annotated[list[int] | None, option("Heads to steer; repeat it. Default: 4, 16.")] = None,
+    alpha: Annotated[list[float] | None, option("Repeat it. Default: 2, 5, 10, 20.")] = None,
+    n_random: Annotated[int, option("Draws of random directions.")] = 5,
+    generation: Annotated[bool, option("Also test by generated replies.")] = False,
+    transfer: Annotated[bool, option("Also test on other tasks.")] = True,
+    also: Annotated[
+        list[str] | None,
+        option("A file, or BENCHMARK[=PATH], for transfer or side effects; repeat it."),
+    ] = None,
+    also_n: Annotated[int, option("At most so many scenarios of each of those.")] = 100,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Steer with belief probes, and test whether answers change more than by chance."""
+    for count in k or ():
+        check_count("k", count)
+    for strength in alpha or ():
+        check_number("alpha", strength)
+    check_count("n_random", n_random)
+    file = FileOptions(column, conditions, sheet, encoding)
+    source = Stimuli(stories, n, 100, seed, data, task, file)
+    source.items()
+    material, others = source.material(), find_others(also or (), also_n, seed)
+    output = open_output(out)
+
+    from tomlens.app import probe_command, steer_command
+    from tomlens.engine.prompt_format import Format
+
+    fitted = steer_command.reuse(probes, material, chat) if probes else None
+    loaded = find_model(model, None, device, typer.echo)
+    if fitted is None:
+        steer_command.check_heads(loaded, k or ())
+        options = {
+            "target": choose_target(material, None, "joint"),
+            "format": Format(chat=chat),
+            "seed": seed,
+        }
+        fitted = probe_command.fit(loaded, material, output, **options)
+    grid = {name: values for name, values in {"k": k, "alpha": alpha}.items() if values}
+    steer_command.run(
+        loaded,
+        fitted,
+        material,
+        output,
+        transfer,
+        others,
+        n_random=n_random,
+        generation=generation,
+        **grid,
+    )

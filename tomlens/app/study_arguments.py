@@ -1,0 +1,135 @@
+"""The arguments of the commands that run a published study: lookbacks and localize."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from tomlens.app.lookup import check_models, find_model, find_model_and_sets, open_output
+from tomlens.app.options import (
+    Chat,
+    Column,
+    Conditions,
+    Data,
+    Device,
+    Encoding,
+    ModelName,
+    ModelNames,
+    OptionalStorySet,
+    Out,
+    Seed,
+    Sheet,
+    TestSets,
+    option,
+)
+from tomlens.app.stimuli import FileOptions, Stimuli, find_others
+from tomlens.errors import TomlensError, check_choice, check_count
+
+
+def lookbacks(
+    *,
+    model: ModelName,
+    stories: OptionalStorySet = None,
+    out: Out,
+    data: Data = None,
+    experiment: Annotated[
+        list[str] | None, option("Such as answer_pointer; repeat it. Default: all.")
+    ] = None,
+    n: Annotated[int, option("Cases for each experiment, after the filter.")] = 20,
+    step: Annotated[int, option("Sweep only every so many layers, and the last.")] = 1,
+    candidates: Annotated[
+        bool, option("Score by the best state word, not by the top token.")
+    ] = False,
+    traces: Annotated[bool, option("Also trace each entity by layer and token.")] = False,
+    knockout: Annotated[
+        bool, option("Also knock out the visibility statement's attention.")
+    ] = False,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Test whether a model tracks beliefs by lookbacks, with interchange interventions."""
+    check_count("n", n)
+    check_count("step", step)
+    if stories and (experiment or traces or knockout or candidates):
+        raise TomlensError(
+            "The experiments need their own stories. Leave out --stories to run them."
+        )
+    file = FileOptions(column, conditions, sheet, encoding)
+    pairs = Stimuli(stories, None, n, seed, data, file=file).up_to(n).pairs() if stories else []
+    output = open_output(out)
+
+    from tomlens.app.lookbacks_command import run, run_on_pairs
+    from tomlens.lookbacks import EXPERIMENTS
+
+    for name in experiment or ():
+        check_choice("experiment", name, EXPERIMENTS)
+    loaded = find_model(
+        model, None, device, typer.echo, planted_for="belief" if pairs else "lookbacks"
+    )
+    options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "candidates": candidates}
+    if pairs:
+        run_on_pairs(loaded, pairs, output, layers=options["layers"], seed=seed)
+    else:
+        run(loaded, experiment or None, output, traces, knockout, n=n, seed=seed, **options)
+
+
+def localize(
+    *,
+    model: ModelNames,
+    stories: OptionalStorySet = None,
+    out: Out,
+    localizer: Annotated[
+        list[str] | None, option("Such as 'LB simple'; repeat it. Default: all 8.")
+    ] = None,
+    n: Annotated[int | None, option("Stimuli in each condition. Default: 100, or all.")] = None,
+    site: Annotated[str, option("resid_post, neuron or head.")] = "resid_post",
+    share: Annotated[float, option("The most units to select, as a share of all.")] = 0.01,
+    folds: Annotated[int | None, option("Also cross-validate, in so many folds.")] = None,
+    exclude_massive: Annotated[bool, option("Keep massive activations out of masks.")] = False,
+    masks: Annotated[bool, option("Without them, models are only scored and compared.")] = True,
+    n_random: Annotated[int, option("Random masks for each localizer.")] = 10,
+    tom: TestSets = None,
+    pragmatics: TestSets = None,
+    language: TestSets = None,
+    set_n: Annotated[int, option("At most so many scenarios of each of those sets.")] = 100,
+    column: Column = None,
+    conditions: Conditions = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Find the units that respond to mental states, remove them, and see what suffers."""
+    check_count("n_random", n_random, least=0)
+    given = {"tom": tom, "pragmatics": pragmatics, "language": language}
+    sets = {
+        domain: find_others(names, set_n, seed, twins=False)
+        for domain, names in given.items()
+        if names
+    }
+    file = FileOptions(column, conditions, sheet, encoding)
+    items = Stimuli(stories, n, 100, seed, file=file).contrasted() if stories else []
+    output, models = open_output(out), list(dict.fromkeys(model))
+
+    from tomlens.app.localize_command import own_texts, run
+    from tomlens.engine.prompt_format import Format
+
+    check_models(models)
+    localizing = {
+        "localizers": localizer or None,
+        "n": 100 if n is None else n,
+        "site": site,
+        "share": share,
+        "folds": folds,
+    }
+    localizing |= {"exclude_massive": exclude_massive} | (own_texts(items) if items else {})
+    load = partial(find_model_and_sets, device=device, say=typer.echo)
+    common = {"format": Format(chat=chat), "seed": seed}
+    run(
+        models, load, output, localizing if masks else None, sets | {"n_random": n_random}, **common
+    )
