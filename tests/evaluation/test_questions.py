@@ -153,3 +153,13 @@ def test_options_of_the_other_kind_of_item_are_refused(model, no_passes):
         tomlens.evaluate(model, tomlens.stories.false_belief(1), method="text")
     with pytest.raises(TomlensError, match="are for pairs"):
         tomlens.evaluate(model, SHORT, metric="kl")
+
+
+def test_whole_sentences_follow_bos_also_in_a_model_that_adds_none(model, monkeypatch):
+    asked = tomlens.localizers.default_sets(2)["language"]["grammar"]
+    expected = tomlens.evaluate(model, asked, method="text").replies()["margin"]
+    monkeypatch.setattr(model.cfg, "default_prepend_bos", False)
+    found = tomlens.evaluate(model, asked, method="text").replies()["margin"]
+    assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-5)
+    with pytest.raises(tomlens.TomlensError, match="bos=True"):
+        tomlens.evaluate(model, asked, method="text", format=tomlens.Format(bos=False))

@@ -190,6 +190,10 @@ class Encoder:
             wholes = [text + rest for rest in rests]
         else:
             wholes = [_join(text, rest) for rest in rests]
+        if not text and not self.bos and self.format.bos is None:
+            # A whole sentence needs something to follow, also in a model that adds no BOS.
+            text = self.tokenizer.bos_token or ""
+            wholes = [text + sentence for sentence in wholes]
         encoded, (offsets, *_) = zip(*map(self._encode, wholes), strict=True)
         # A token that reaches past the prompt, or that differs with the answer, is the answer's.
         in_prompt = (
