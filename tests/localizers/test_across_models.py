@@ -8,6 +8,8 @@ from scipy import special, stats
 
 import tomlens
 from tomlens import TomlensError
+from tomlens.engine.adapter import Adapter
+from tomlens.engine.loading import footprint
 from tomlens.localizers import across_models, localize, study
 from tomlens.results import regression
 from tomlens.stories.localizing.atoms import CATEGORIES
@@ -103,3 +105,9 @@ def test_studies_pool_their_contrasts_and_come_back_whole(tmp_path):
 def test_bad_input(table, message):
     with pytest.raises(TomlensError, match=message):
         across_models(table)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "neox", "llama"])
+def test_a_models_size_is_that_of_its_checkpoint(shared, architecture):
+    model = shared(architecture, "bridge")
+    assert Adapter(model).traits()["parameters"] == footprint(model.cfg.model_name).parameters

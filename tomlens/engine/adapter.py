@@ -195,8 +195,13 @@ class Adapter:
     def traits(self) -> dict[str, Any]:
         """What models are compared by. A chat template is taken for instruction tuning."""
         root = self.model.original_model if self.is_bridge else self.model
+        sizes = {name: weight.numel() for name, weight in root.named_parameters()}
+        # A bridge keeps a fused projection beside the parts that it splits it into.
+        fused = [
+            name for name in sizes if ".qkv." in name and name.replace(".qkv.", ".q.") in sizes
+        ]
         return {
-            "parameters": sum(weight.numel() for weight in root.parameters()),
+            "parameters": sum(sizes.values()) - sum(sizes[name] for name in fused),
             "family": str(self.architecture),
             "instruct": bool(self.model.tokenizer.chat_template),
         }

@@ -55,7 +55,8 @@ def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
         )
         scale = {"range": [-0.02, 1.02]} if unit == "share" else {"rangemode": "tozero"}
         figure.update_xaxes(zerolinecolor="#999", zerolinewidth=1, row=row, **scale)
-    figure.update_xaxes(title="with 95% intervals; a grey stroke is chance", row=len(sections))
+    key = "; a grey stroke is chance" if everything["chance"].notna().any() else ""
+    figure.update_xaxes(title=f"with 95% intervals{key}", row=len(sections))
     figure.update_layout(legend={"orientation": "h", "y": 1 + 22 / total, "yanchor": "bottom"})
     return finish(
         figure, title, 820, int(total) + 50, gap=30 + 25 * (len(series) + 1) // 3 * any(series)
