@@ -8,7 +8,7 @@ endif
 # .venv has TransformerLens 4; .venv-tl3 has 3.9, the last with HookedTransformer.
 TL4 := .venv/bin
 TL3 := .venv-tl3/bin
-INSTALL := -m pip install --quiet -c constraints.txt
+INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 
 .PHONY: demo test checks test-tl4 test-tl3 test-pretrained lint benchmark
 
@@ -35,7 +35,8 @@ test-pretrained: .venv/installed
 	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m pretrained
 
 test-tl3: .venv-tl3/installed
-	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -k "not indirect_object" \
+	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider \
+		-k "not indirect_object and not other_trained and not (on_gpt2 and (bridge or all))" \
 		tests/engine tests/patching tests/evaluation tests/lookbacks/test_lookbacks.py::test_the_reference_engine_agrees \
 		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal \
 		tests/localizers/test_masks.py

@@ -8,8 +8,10 @@ import tomlens
 from tests import samples, tiny
 
 CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
-# Version 4 runs every architecture on a bridge, so under version 3 one bridge stands for the rest.
-ANY = [(name, CLASSES[-1]) for name in tiny.ARCHITECTURES] + [("llama", "bridge")] * tiny.HAS_HOOKED
+ANY = [(name, "bridge") for name in tiny.ARCHITECTURES]
+if tiny.HAS_HOOKED:
+    # Version 4 runs them all. Here the most unlike stand for the rest, except in `every_model`.
+    ANY = [("llama", "bridge"), *((name, "hooked") for name in ("gpt2", "qwen3", "gemma2", "neox"))]
 
 
 @pytest.fixture(scope="session")

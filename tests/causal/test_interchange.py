@@ -12,6 +12,7 @@ from tomlens.causal.interchanges import Plan
 from tomlens.engine.edits import Edit, Hide, Job, Pass
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.fast import unedited
+from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.sites import SCORES
 
 CAUSAL = CausalModel(place=lambda first: first, answer=lambda place: place)
@@ -152,6 +153,10 @@ def test_a_knockout_zeroes_its_weights_and_nothing_before_them(any_model, engine
 def test_an_instruction_that_all_prompts_share_is_computed_once(lookback, monkeypatch):
     model, rows, run = lookback.model, [], unedited.project
     tomlens.lookbacks.run(model, "answer_pointer", 2)
+    make = FastRunner.__init__
+    monkeypatch.setattr(
+        FastRunner, "__init__", lambda r, a: make(r, a) or setattr(r, "max_nodes", 64)
+    )
     monkeypatch.setattr(
         unedited, "project", lambda *a: rows.extend([len(a[2])] * (a[1] == 0)) or run(*a)
     )

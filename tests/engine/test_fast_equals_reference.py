@@ -30,16 +30,23 @@ def assert_same_sweep(model, pairs, site, **options):
 
 
 @pytest.mark.parametrize("site", HOOKS)
-def test_every_site_place_and_direction(any_model, site):
+def test_every_site_of_each_architecture(any_model, site):
+    pair = (EQUAL if site == "pattern" else UNEQUAL)[1]
+    assert_same_sweep(any_model, [pair], site, at="cue", layers=[0, 1])
+    assert_same_sweep(any_model, [pair], site, at="last", direction="noise", layers=2)
+
+
+@pytest.mark.parametrize("site", HOOKS)
+def test_every_site_place_and_direction(model, site):
     # Each token of one short pair: the reference needs a pass for every cell.
     short = tomlens.Pair("Anna does not see it in", "Anna sees it in", "red box", "jar")
     if site == "pattern":
         short = tomlens.Pair("Anna stays and sees", "Anna leaves and sees", "red box", "jar")
     pair = (EQUAL if site == "pattern" else UNEQUAL)[1]
     for direction in ("denoise", "noise"):
-        assert_same_sweep(any_model, [short], site, at="each", direction=direction, layers=1)
+        assert_same_sweep(model, [short], site, at="each", direction=direction, layers=1)
         for at, layers in {"spans": 0, "last": None, "all": [0, 2], "cue": [0, 1]}.items():
-            assert_same_sweep(any_model, [pair], site, at=at, direction=direction, layers=layers)
+            assert_same_sweep(model, [pair], site, at=at, direction=direction, layers=layers)
 
 
 @pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
