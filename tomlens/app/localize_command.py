@@ -56,6 +56,7 @@ def run(
                 # A bad set should not wait for the localizers.
                 experiment = Experiment(model, engine="auto", progress=False, **common)
                 prepare_sets(experiment, **{**sets, **studying})
+                del experiment  # or it would hold this model while the next one loads
                 masks = localizers.localize(model, **localizing, **common)
                 output.keep(f"localization{tag}", masks)
                 sections.append(

@@ -79,8 +79,12 @@ def study(
     with experiment.bar("study", len(sets) * len(settings), " runs") as bar:
         for domain, scored in sets:
             found = np.full((len(scored.items), len(settings), len(MEASURES)), np.nan)
-            for column, edits in enumerate(settings.values()):
-                if not column or share(found[:, 0, 0], np.array(scored.groups)).low > scored.chance:
+            intact, *masked = settings.values()
+            found[:, 0] = scored.score(intact)
+            bar.update()
+            beats_chance = share(found[:, 0, 0], np.array(scored.groups)).low > scored.chance
+            for column, edits in enumerate(masked, start=1):
+                if beats_chance:
                     found[:, column] = scored.score(edits)
                 bar.update()
             labels = {
