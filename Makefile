@@ -10,7 +10,7 @@ TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 
-.PHONY: demo test checks test-tl4 test-tl3 test-pretrained lint benchmark
+.PHONY: demo test checks test-tl4 test-tl3 test-pretrained test-slow lint benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
@@ -32,7 +32,10 @@ test-tl4: lint
 	OMP_NUM_THREADS=1 $(TL4)/pytest -q -m "not pretrained"
 
 test-pretrained: .venv/installed
-	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m pretrained
+	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m "pretrained and not slow"
+
+test-slow: .venv/installed
+	$(TL4)/pytest -q -m slow
 
 test-tl3: .venv-tl3/installed
 	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider \
@@ -51,6 +54,7 @@ benchmark: .venv/installed
 	$(TL4)/python benchmarks/questions.py $(DATA:%=%/tombench)
 	$(TL4)/python benchmarks/reading.py
 	$(TL4)/python benchmarks/localizing.py
+	$(TL4)/python benchmarks/tracing.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

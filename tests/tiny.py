@@ -23,7 +23,7 @@ CORPUS = (
 )
 
 
-def make_tokenizer(sentencepiece=False, adds_bos=False):
+def make_tokenizer(sentencepiece=False, adds_bos=False, corpus=()):
     if sentencepiece:
         core = Tokenizer(models.BPE(unk_token="<unk>"))
         core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
@@ -37,7 +37,7 @@ def make_tokenizer(sentencepiece=False, adds_bos=False):
     trainer = trainers.BpeTrainer(
         special_tokens=["<s>", "</s>", "<unk>"], initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator([CORPUS, "Anna", "Ben", "Cara"], trainer)
+    core.train_from_iterator([CORPUS, "Anna", "Ben", "Cara", *corpus], trainer)
     if adds_bos:
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(
@@ -49,17 +49,17 @@ def make_tokenizer(sentencepiece=False, adds_bos=False):
     )
 
 
-def make_config(architecture, vocab_size):
+def make_config(architecture, vocab_size, context=CONTEXT):
     tokens = {"vocab_size": vocab_size, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     if architecture == "gpt2":
         return transformers.GPT2Config(
-            n_embd=32, n_layer=LAYERS, n_head=HEADS, n_positions=CONTEXT, **tokens
+            n_embd=32, n_layer=LAYERS, n_head=HEADS, n_positions=context, **tokens
         )
     sizes = {
         "hidden_size": 32,
         "num_hidden_layers": LAYERS,
         "num_attention_heads": HEADS,
-        "max_position_embeddings": CONTEXT,
+        "max_position_embeddings": context,
         **tokens,
     }
     if architecture == "opt":
@@ -95,9 +95,9 @@ def randomise(model):
     return model
 
 
-def save_model(architecture, folder, **tokenizer_options):
+def save_model(architecture, folder, context=CONTEXT, **tokenizer_options):
     tokenizer = make_tokenizer(**tokenizer_options)
-    config = make_config(architecture, len(tokenizer))
+    config = make_config(architecture, len(tokenizer), context)
     randomise(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from tomlens import stories
 from tomlens.errors import TomlensError, TomlensWarning
 from tomlens.stories.case import Case, CausalModel
+from tomlens.stories.dialogues.dialogue import Dialogue
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
 from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
-    from tomlens import behaviour, localizers, lookbacks, planted
+    from tomlens import behaviour, costom, localizers, lookbacks, planted
     from tomlens.attribution.logits import attribute, logit_lens
     from tomlens.attribution.patterns import attention, show_attention
     from tomlens.causal.interchanges import interchange, knockout
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     )
     from tomlens.steering.study import evaluate_steering
     from tomlens.stories.benchmarks.catalogue import read_benchmark
+    from tomlens.stories.dialogues.readers import read_dialogues
     from tomlens.stories.files.labelled import read_questions, read_statements
     from tomlens.stories.files.pairs import read_pairs
     from tomlens.stories.files.writers import write_pairs, write_questions, write_statements
@@ -86,6 +88,7 @@ _LAZY = {
     "probe": "probes.fitting",
     "project_out": "steering.interventions",
     "read_benchmark": "stories.benchmarks.catalogue",
+    "read_dialogues": "stories.dialogues.readers",
     "read_pairs": "stories.files.pairs",
     "read_questions": "stories.files.labelled",
     "read_statements": "stories.files.labelled",
@@ -104,6 +107,7 @@ __version__ = version("tomlens")
 __all__ = [
     "Case",
     "CausalModel",
+    "Dialogue",
     "Format",
     "Pair",
     "Question",
@@ -121,6 +125,7 @@ __all__ = [
     "behaviour",
     "compare",
     "contrast_steering",
+    "costom",
     "evaluate",
     "evaluate_circuit",
     "evaluate_robustness",
@@ -144,6 +149,7 @@ __all__ = [
     "probe",
     "project_out",
     "read_benchmark",
+    "read_dialogues",
     "read_pairs",
     "read_questions",
     "read_statements",
@@ -163,7 +169,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("behaviour", "localizers", "lookbacks", "planted"):
+    if name in ("behaviour", "costom", "localizers", "lookbacks", "planted"):
         return import_module(f"tomlens.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'tomlens' has no attribute {name!r}")

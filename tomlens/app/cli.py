@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from tomlens.app.dialogue_arguments import align, trace
 from tomlens.app.method_arguments import evaluate, patch, probe, steer
 from tomlens.app.study_arguments import localize, lookbacks
 from tomlens.errors import TomlensError
@@ -17,7 +18,7 @@ def overview() -> None:
     """Find where a language model represents beliefs, and change them."""
 
 
-for command in (evaluate, patch, probe, steer, lookbacks, localize):
+for command in (evaluate, patch, probe, steer, lookbacks, localize, trace, align):
     app.command()(command)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tomlens.app.page import Section, render_page
 from tomlens.disk import write_atomically
+from tomlens.results.lora import Lora
 from tomlens.results.result import Result
 
 
@@ -14,7 +15,7 @@ class Output:
     folder: Path
     say: Callable[[str], None]
 
-    def keep(self, name: str, result: Result, show: bool = True) -> None:
+    def keep(self, name: str, result: Result | Lora, show: bool = True) -> None:
         """At once, so that an interrupt loses only the step under way."""
         result.save(self.folder / f"{name}.tomlens")
         result.to_csv(self.folder / f"{name}.csv")

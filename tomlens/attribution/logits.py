@@ -44,6 +44,8 @@ def attribute(
     check_choice("site", site, _SITES)
     reader = Reader(model, pairs, None, format, engine, seed, progress)
     reader.check_first_tokens()
+    if reader.experiment.edits._low_rank:
+        raise TomlensError("attribute reads the model's own weights. Call it with no adapter.")
     experiment, unembedding = reader.experiment, Unembedding(reader.experiment.adapter)
     data, parts = reader.behaviour(), []
     with experiment.bar("attribute", len(reader.prompts), " prompts") as bar:

@@ -12,8 +12,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from tomlens.engine.low_rank import attached
 from tomlens.engine.sites import NEURON, PER_HEAD, SCORES, hook_name
 from tomlens.errors import TomlensError, is_whole_number
+from tomlens.results.edits import LowRank
 
 # TransformerLens 4 has no HookedTransformer to name in a union.
 Model = Any
@@ -51,6 +53,8 @@ class Adapter:
         self.devices = list(dict.fromkeys(weight.device for weight in weights))
         self.device = next((d for d in self.devices if d.type != "meta"), torch.device("cpu"))
         self.dtype = max((w for w in weights if w.is_floating_point()), key=Tensor.numel).dtype
+        # Changes of weights, which hold inside `inference`.
+        self.low_rank: tuple[LowRank, ...] = ()
 
     def heads(self, site: str) -> int | None:
         """How many heads a site has; None where it is not split by head."""
@@ -122,11 +126,33 @@ class Adapter:
         try:
             for module in training:
                 object.__setattr__(module, "training", False)
-            with torch.no_grad():
+            with torch.no_grad(), attached(self.model, self.low_rank), self.adapted(()):
                 yield
         finally:
             for module in training:
                 object.__setattr__(module, "training", True)
+
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """As `inference`, but with a graph, in which the model's own weights take no gradient."""
+        weights = [w for m in self.modules for w in m.parameters(recurse=False) if w.requires_grad]
+        try:
+            for weight in weights:
+                weight.requires_grad_(False)
+            with self.inference(), torch.enable_grad():
+                yield
+        finally:
+            for weight in weights:
+                weight.requires_grad_(True)
+
+    @contextmanager
+    def adapted(self, low_rank: tuple[LowRank, ...]) -> Iterator[None]:
+        """What `inference` attaches, if it is entered inside this block."""
+        before, self.low_rank = self.low_rank, low_rank
+        try:
+            yield
+        finally:
+            self.low_rank = before
 
     @contextmanager
     def hooked(
@@ -191,6 +217,13 @@ class Adapter:
             return bool(getattr(self.model, "_weights_processed", False))
         # A HookedTransformer keeps no note of its processing; folded norms show in their type.
         return str(self.cfg.normalization_type).endswith("Pre")
+
+    def check_tunable(self) -> None:
+        if not self.is_bridge or self.is_processed:
+            raise TomlensError(
+                "Adapters need a TransformerBridge on unprocessed weights. Load the model with "
+                "tomlens.load_model(name), with no hooked=True and no compatibility mode."
+            )
 
     def traits(self) -> dict[str, Any]:
         """What models are compared by. A chat template is taken for instruction tuning."""

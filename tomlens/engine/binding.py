@@ -42,7 +42,10 @@ class Binder:
     def check(self, edits: Edits) -> None:
         if edits in self._checked:
             return
-        check_fitted_on(self.adapter, edits._fitted_on, "This steering was")
+        if edits._low_rank:
+            self.adapter.check_tunable()
+        what = "adapter" if edits._low_rank else "steering"
+        check_fitted_on(self.adapter, edits._fitted_on, f"This {what} was")
         for step in edits._steps:
             if step not in self._sources and (step, None) not in self._changes:
                 self.adapter.check_place(step.site, step.layer, step.head)

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
+from tomlens.engine.adapter import Adapter
 from tomlens.engine.metrics import Metric
 from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
@@ -157,6 +158,8 @@ Progress = Callable[[int], object]
 class Runner(Protocol):
     name: str
 
+    def __init__(self, adapter: Adapter) -> None: ...
+
     def score(
         self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
     ) -> list[Scores]:
@@ -184,6 +187,12 @@ class Runner(Protocol):
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
     ) -> None:
         """Extend each item's continuation to its end. `progress` is told of items done."""
+
+    def values(self, item: Item, site: str, layer: int) -> Values:
+        """At every token. Inside `Adapter.differentiable`, this and `logprobs` keep a graph."""
+
+    def logprobs(self, items: Sequence[Item]) -> Float[Tensor, " token"]:
+        """Of the tokens of each item's one answer."""
 
 
 def fit_keys(pattern: Float[Tensor, "*query key"], keys: int) -> Float[Tensor, "*query keys"]:

@@ -1,5 +1,6 @@
 """What every method does around its own edits: check, tokenize, run, and keep the record."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.binding import ACTIVE, Binder
 from tomlens.engine.choice import choose_runner
 from tomlens.engine.edits import Job, Pass, Runner, Scores
+from tomlens.engine.identity import identify
 from tomlens.engine.metrics import Metric, logit_diff, resolve_metric
 from tomlens.engine.prompt_format import Format, resolve_format
 from tomlens.engine.reference import ReferenceRunner
@@ -60,6 +62,7 @@ class Experiment:
         self.binder.check(self.own_edits)
         self._bound = [*ACTIVE.get(model, ()), (self.binder, self.own_edits)]
         self.edits = combine(edits for _, edits in self._bound)
+        self.adapter.low_rank = self.edits._low_rank
 
     def encode(self, items: Any) -> list[TokenPair]:
         """Texts, statements or pairs, as tokens under the user's edits."""
@@ -86,8 +89,10 @@ class Experiment:
 
     @property
     def runner(self) -> Runner:
-        self.binder.prepare(self._runner)
-        return self._runner
+        runner = self._runner
+        with self.adapter.adapted(()):
+            self.binder.prepare(runner)
+        return runner
 
     def bar(self, label: str, total: int, unit: str, shown: bool = True) -> tqdm:
         # disable=False would overrule the user's TQDM_DISABLE.
@@ -160,8 +165,16 @@ class Experiment:
             "engine": self.runner.name,
             "metric": self.metric_name,
             "rounding_noise": self._noise,
-            "edits": list(map(str, self.edits._steps)),
+            "edits": self.edits._described,
         }
+
+    def essentials(self, record: dict[str, Any]) -> dict[str, Any]:
+        """What of a record decides its numbers, for a checkpoint. A model may change its name."""
+        keys = ("dtype", "weight_processing", "format", "metric", "seed", "edits")
+        model = identify(self.adapter) | {"model": None}
+        digest = hashlib.sha256(repr(model).encode()).hexdigest()
+        known = {"model": digest, "stimuli": record["stimuli_hash"], **record["arguments"]}
+        return known | {key: record[key] for key in keys}
 
 
 def unedited_data(pairs: Sequence[Pair], scores: Scores) -> xr.Dataset:

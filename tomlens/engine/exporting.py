@@ -39,6 +39,8 @@ def fwd_hooks(
     check_choice("padding_side", padding_side, ("left", "right", None))
     prompts = _checked(prompts)
     editor = BatchEditor(model, edits, pairs, format)
+    if editor.edits._low_rank:
+        raise TomlensError("An adapter changes weights, not hook points. Use tomlens.intervene.")
     options: dict[str, Any] = {"padding_side": padding_side} if padding_side else {}
     given = [] if prompts is None else editor.rows(prompts, **options)
     items = editor.items(given)

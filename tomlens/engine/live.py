@@ -14,6 +14,7 @@ from tomlens.engine.adapter import OWN_PASS, Hook, Model
 from tomlens.engine.batch_hooks import BatchEditor, PassEditor, Row
 from tomlens.engine.binding import ACTIVE
 from tomlens.engine.edits import Item
+from tomlens.engine.low_rank import attached
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError
 from tomlens.results.edits import GivenEdits
@@ -96,7 +97,10 @@ class _Calls:
         is_whole = not arguments.get("start_at_layer") and arguments.get("stop_at_layer") is None
         hooks: dict[tuple[str, int], Hook] = {key: partial(edit, key) for key in self._editor.keys}
         # Only for this pass: the model's own reset_hooks then cannot remove them.
-        with adapter.hooked(hooks, first=True, must_fire=is_whole):
+        with (
+            attached(adapter.model, self._editor.edits._low_rank),
+            adapter.hooked(hooks, first=True, must_fire=is_whole),
+        ):
             return run()
 
     def generate(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:

@@ -120,6 +120,13 @@ def answer_logprob(out: Readout) -> Float[Tensor, " batch"]:
     return out.answer_logprobs.sum(1)
 
 
+def answer_logprobs(
+    logits: Float[Tensor, "token vocab"], answers: Sequence[tuple[int, ...]]
+) -> Float[Tensor, " token"]:
+    tokens = torch.tensor([token for answer in answers for token in answer], device=logits.device)
+    return -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
+
+
 def top_token(out: Readout) -> Float[Tensor, " batch"]:
     """Its number, which float32 holds exactly; NaN where the logits are not finite."""
     best, token = out.logits.max(-1)

@@ -24,7 +24,7 @@ from tomlens.engine.edits import (
     Values,
     fit_keys,
 )
-from tomlens.engine.metrics import Metric, Readout, measure
+from tomlens.engine.metrics import Metric, Readout, answer_logprobs, measure
 from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
 from tomlens.results.edits import Edits
@@ -91,6 +91,13 @@ class ReferenceRunner:
                         logits = self._run(item.prompt + tuple(continuations.tokens[index]))
                     (going,) = continuations.extend([index], logits[:1, -1].float())
                 progress(1)
+
+    def values(self, item: Item, site: str, layer: int) -> Values:
+        return self._record(item, [(site, layer)])[site, layer]
+
+    def logprobs(self, items: Sequence[Item]) -> Float[Tensor, " token"]:
+        logits = torch.cat([self._logits(Pass(item), {})[0] for item in items])
+        return answer_logprobs(logits, [item.answers[0] for item in items])
 
     def check_edits(self, edits: Edits) -> None:
         for site in dict.fromkeys(step.site for step in edits._steps):

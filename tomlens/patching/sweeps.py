@@ -29,6 +29,7 @@ from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import HOOKS, PER_HEAD, layer_axis
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice
+from tomlens.patching.noising import noised
 from tomlens.patching.rules import Rule, Side, swap
 from tomlens.results.edits import GivenEdits
 from tomlens.results.pair_result import right_sides
@@ -49,6 +50,7 @@ def patch(
     only: str | None = None,
     engine: str = "auto",
     ablation: str | None = None,
+    noise: float | None = None,
     edits: GivenEdits = None,
     metric: str | Metric = "logit_diff",
     format: Format | None = None,
@@ -68,6 +70,8 @@ def patch(
         only: "correct" keeps the pairs that the model gets right on both sides.
         engine: "auto", "fast" (an error if it cannot serve) or "reference".
         ablation: "zero", "mean" or "resample": run clean and write that in, whatever `direction`.
+        noise: In place of the corrupt prompt, run the clean one with Gaussian noise on the
+            embeddings of the tokens that differ, of so many of their standard deviations.
         edits: Edits that hold in every run, the clean and the corrupt one too.
         metric: "logit_diff", "mean_logit_diff", "first_token", "probability", "kl", or a
             function from a readout to one score for each of its rows.
@@ -89,6 +93,8 @@ def patch(
     )
     layers = experiment.adapter.resolve_layers(layers)
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
+    if noise is not None:
+        encoded = noised(experiment, encoded, noise, ablation or only)
     if at is None and site in PER_HEAD:
         at = "last"
     columns = choose_columns(encoded, at, linked=ablation is None)
@@ -109,7 +115,13 @@ def patch(
     if columns.at == "each":
         data.coords["token"] = "position", column_tokens(experiment.encoder, encoded, columns)
 
-    arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
+    arguments: dict[str, Any] = {
+        "site": site,
+        "at": columns.at,
+        "layers": layers,
+        "direction": direction,
+    }
+    arguments |= {} if noise is None else {"noise": float(noise)}
     record = experiment.record(pairs, **arguments, align=align, only=only, ablation=ablation)
     return Sweep(data, pairs, record | counts | {"notes": columns.notes})._warned()
 

@@ -1,9 +1,10 @@
 """Edits as users hold them: plain data that names no model object, and combines with `+`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import xarray as xr
 
 from tomlens.errors import TomlensError, is_whole_number
@@ -69,19 +70,38 @@ class Step:
         return f"{self.kind}{f' ({self.detail})' if self.detail else ''}: {self.place} {self.scope}"
 
 
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """Adds `up @ down` to the weights of projections, by layer and name, such as (0, "attn.q")."""
+
+    factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]  # down, up
+    detail: str
+
+    def __str__(self) -> str:
+        return f"adapter ({self.detail})"
+
+
 class Edits:
     """Steps that apply in order. `fitted_on` describes the models that they are tied to."""
 
     def __init__(
-        self, steps: Iterable[Step] = (), fitted_on: Iterable[dict[str, Any]] = ()
+        self,
+        steps: Iterable[Step] = (),
+        fitted_on: Iterable[dict[str, Any]] = (),
+        low_rank: Iterable[LowRank] = (),
     ) -> None:
+        self._low_rank = tuple(low_rank)
         self._steps = tuple(steps)
         self._fitted_on = tuple(fitted_on)
 
     def __add__(self, other: "Edits") -> "Edits":
         if not isinstance(other, Edits):
             return NotImplemented
-        return Edits(self._steps + other._steps, self._fitted_on + other._fitted_on)
+        return Edits(
+            self._steps + other._steps,
+            self._fitted_on + other._fitted_on,
+            self._low_rank + other._low_rank,
+        )
 
     def __radd__(self, other: Literal[0]) -> "Edits":
         """For `sum`."""
@@ -89,11 +109,16 @@ class Edits:
 
     def save(self, path: Any) -> Any:
         raise TomlensError(
-            "Only a steering or a mask saves. Save it before you combine it with other edits."
+            "Only a steering, a mask or an adapter saves. Save it before you combine it with "
+            "other edits."
         )
 
+    @property
+    def _described(self) -> list[str]:
+        return [*map(str, self._low_rank), *map(str, self._steps)]
+
     def __repr__(self) -> str:
-        return "\n".join(map(str, self._steps)) or "no edits"
+        return "\n".join(self._described) or "no edits"
 
 
 GivenEdits: TypeAlias = "Edits | xr.DataArray | Iterable[GivenEdits] | None"

@@ -217,7 +217,9 @@ class Grid(PairResult):
         """What two sweeps must agree on for their cells to correspond."""
         arguments = self.record["arguments"]
         settings = {name: arguments[name] for name in ("site", "at", "ablation", "direction")}
-        settings |= {name: arguments.get(name) for name in ("receivers", "into", "hold_mlps")}
+        settings |= {
+            name: arguments.get(name) for name in ("receivers", "into", "hold_mlps", "noise")
+        }
         axes = {str(dim): self._layout[dim].values.tolist() for dim in self._layout.dims}
         return settings | {"metric": self.record["metric"]} | axes
 

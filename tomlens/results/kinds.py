@@ -6,12 +6,16 @@ from tomlens.errors import TomlensError
 from tomlens.results import storage
 from tomlens.results.ablation_study import AblationStudy
 from tomlens.results.across_models import AcrossModels
+from tomlens.results.alignment_controls import Controls
 from tomlens.results.answers import Answers
 from tomlens.results.behaviour import Behaviour
 from tomlens.results.circuit import Circuit
+from tomlens.results.dialogues import Replies
 from tomlens.results.evaluation import Evaluation
 from tomlens.results.interchange import Interchange
+from tomlens.results.layer_trace import Trace
 from tomlens.results.localization import Localization
+from tomlens.results.lora import Lora
 from tomlens.results.masks import Mask, Selection
 from tomlens.results.overview import Overview
 from tomlens.results.probes import Probes
@@ -43,9 +47,12 @@ _CLASSES: tuple[type[Result], ...] = (
     Localization,
     AblationStudy,
     AcrossModels,
+    Trace,
+    Replies,
+    Controls,
 )
 _KINDS = {cls._kind: cls for cls in _CLASSES}
-_EDITS: dict[str, Any] = {cls._kind: cls for cls in (Steering, Mask, Selection)}
+_EDITS: dict[str, Any] = {cls._kind: cls for cls in (Steering, Mask, Selection, Lora)}
 
 
 def load_result(path: storage.FilePath) -> Any:
@@ -66,6 +73,8 @@ def load_result(path: storage.FilePath) -> Any:
             {name: build(part) for name, part in described["parts"].items()},
         )
 
+    if description["kind"] == "checkpoint":
+        raise TomlensError(f"{str(path)!r} is part of a checkpoint. Repeat its run to resume it.")
     if description["kind"] in _EDITS:
         return _EDITS[description["kind"]]._load(description, arrays)
     return build(description)

@@ -106,7 +106,13 @@ class PairResult(Result):
     @property
     def _right(self) -> dict[str, Bool[np.ndarray, " pair"]]:
         margins = self._data["clean_margin"].values, self._data["corrupt_margin"].values
-        return right_sides(self.pairs, *margins)
+        right = right_sides(self.pairs, *margins)
+        # Noise has no right answer of its own.
+        return right | {"both": right["clean"]} if self._noise else right
+
+    @property
+    def _noise(self) -> float | None:
+        return self.record["arguments"].get("noise")
 
     @property
     def _hits(self) -> Bool[np.ndarray, " pair"]:
@@ -124,6 +130,8 @@ class PairResult(Result):
 
     def _behaviour(self) -> str:
         count, right = counted(len(self.pairs), "pair"), f"both sides right {self._both_right:.0%}"
+        if self._noise:
+            right = f"{self._both_right:.0%} right before noise of {self._noise:g} deviations"
         if kept := self.record.get("kept"):
             count, right = f"{count} (only those right)", f"{right} of {kept['of']}"
         return f"{count}, {right}, gap {self.gap}"

@@ -70,12 +70,12 @@ def resamples(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarra
     return weights if groups > 1 else weights[:0]
 
 
-def from_draws(values: Float[np.ndarray, " draw"]) -> Estimate:
+def from_draws(values: Float[np.ndarray, " draw"], alpha: float = ALPHA) -> Estimate:
     """The first is the value. Draws in which it is undefined say nothing of its interval."""
     drawn = values[1:][~np.isnan(values[1:])]
     if np.isnan(values[0]) or not len(drawn):
         return NOTHING._replace(value=float(values[0]))
-    return Estimate(float(values[0]), *np.quantile(drawn, [ALPHA / 2, 1 - ALPHA / 2]).tolist())
+    return Estimate(float(values[0]), *np.quantile(drawn, [alpha / 2, 1 - alpha / 2]).tolist())
 
 
 def bootstrap(ratios: Sequence[Ratio], seed: int) -> Float[np.ndarray, "cell bound"]:

@@ -1,5 +1,7 @@
 """Belief stories as pairs of prompts. Text only: nothing here needs a model."""
 
+from tomlens.stories.dialogues.generators import negotiations, persuasions
+from tomlens.stories.dialogues.views import twins
 from tomlens.stories.generators import (
     belief_vs_reality,
     control,
@@ -19,9 +21,12 @@ __all__ = [
     "control",
     "false_belief",
     "from_template",
+    "negotiations",
+    "persuasions",
     "questions",
     "second_order",
     "statements",
+    "twins",
     "unexpected_contents",
     "vary",
     "whose_belief",

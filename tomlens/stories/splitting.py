@@ -2,30 +2,34 @@
 
 import random
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from tomlens.errors import TomlensError, check_count, warn
+from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues
 from tomlens.stories.items import meta_values
 from tomlens.stories.pair import Pair, check_pairs
 
+T = TypeVar("T", Pair, Dialogue)
+
 
 def split(
-    pairs: Iterable[Pair], test_size: float = 0.5, *, by: str = "group", seed: int = 0
-) -> tuple[list[Pair], list[Pair]]:
-    """Split pairs into `(train, test)`, keeping each group on one side.
+    pairs: Iterable[T], test_size: float = 0.5, *, by: str = "group", seed: int = 0
+) -> tuple[list[T], list[T]]:
+    """Split pairs or dialogues into `(train, test)`, keeping each group on one side.
 
     Args:
         test_size: The share of groups, or of the values of `by`, that is held out.
         by: "group", or a key of `meta` such as "wording", to hold out whole values of it.
     """
-    listed = check_pairs(pairs)
+    given: Any = (
+        list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else pairs
+    )
+    are_dialogues = isinstance(given, list) and any(isinstance(one, Dialogue) for one in given[:1])
+    listed: list[Any] = check_dialogues(given) if are_dialogues else check_pairs(given)
     check_count("seed", seed, least=0)
     if not isinstance(test_size, float) or not 0 < test_size < 1:
         raise TomlensError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
-    # Pairs with no group still stay together where they have the same two prompts.
-    groups = [
-        " / ".join(sorted([pair.clean, pair.corrupt])) if pair.group is None else str(pair.group)
-        for pair in listed
-    ]
+    groups = [_texts(item) if item.group is None else str(item.group) for item in listed]
     labels: Sequence[Hashable] = groups if by == "group" else meta_values(listed, by)
     values = list(dict.fromkeys(labels))
     if len(values) < 2:
@@ -42,3 +46,10 @@ def split(
         )
     train = [pair for pair, held in zip(listed, in_test, strict=True) if not held]
     return train, [pair for pair, held in zip(listed, in_test, strict=True) if held]
+
+
+def _texts(item: Pair | Dialogue) -> str:
+    """Items with no group still stay together where they have the same texts."""
+    return (
+        item.text if isinstance(item, Dialogue) else " / ".join(sorted([item.clean, item.corrupt]))
+    )

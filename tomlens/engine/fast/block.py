@@ -65,4 +65,5 @@ def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, tap: Tap) -> Re
     is_tapped = tap.wants(NEURON, layer)
     with parts.adapter.hooked({(NEURON, layer): neurons}) if is_tapped else nullcontext():
         mlp = block.mlp_out_norm(block.mlp(block.mlp_norm(resid if parts.parallel else mid)))
-    return mid.add_(tap("mlp", layer, mlp))
+    mlp = tap("mlp", layer, mlp)
+    return mid + mlp if mid.requires_grad else mid.add_(mlp)

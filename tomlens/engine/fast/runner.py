@@ -29,7 +29,7 @@ from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Trunk, Unedited
-from tomlens.engine.metrics import Metric, Readout, measure
+from tomlens.engine.metrics import Metric, Readout, answer_logprobs, measure
 from tomlens.engine.sampling import Continuations
 
 T = TypeVar("T")
@@ -106,6 +106,24 @@ class FastRunner:
         with adapter.inference():
             for start in range(0, len(items), size):
                 decode(self.parts, items, order[start : start + size], continuations, progress)
+
+    def values(self, item: Item, site: str, layer: int) -> Values:
+        return self._at([item], (site, layer), 0)
+
+    def logprobs(self, items: Sequence[Item]) -> Float[Tensor, " token"]:
+        resid = self._at(items, ("resid_post", self.adapter.n_layers - 1), None)
+        logits = self.parts.logits(self.parts.final_norm(resid), None)
+        return answer_logprobs(logits, [item.answers[0] for item in items])
+
+    def _at(self, items: Sequence[Item], key: tuple[str, int], start: int | None) -> Values:
+        """Each item's values from `start`, or from its last prompt token, on."""
+        tree = TokenTree()
+        for item in items:
+            tree.add(item)
+        rows = [
+            n for item in items for n in tree.slots[item][item.last if start is None else start :]
+        ]
+        return Unedited(self.parts, tree, [key]).values[key][rows]
 
     def _chunks(
         self,

@@ -1,0 +1,103 @@
+"""The arguments of the commands on dialogues: trace and align."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tomlens.app.lookup import PLANTED, find_model, open_output
+from tomlens.app.options import Chat, Device, Encoding, Out, Seed, option
+from tomlens.errors import TomlensError, check_count
+from tomlens.stories import negotiations, persuasions
+from tomlens.stories.dialogues.dialogue import Dialogue
+from tomlens.stories.splitting import split
+
+_GENERATORS = {"negotiations": negotiations, "persuasions": persuasions}
+Pretrained = Annotated[str, option("A name on huggingface.co, or a folder.")]
+Dialogues = Annotated[
+    str, option("negotiations, persuasions, or your copy of NegotiationToM or PersuasiveToM.")
+]
+Conversations = Annotated[int | None, option("How many conversations; by default all of a file.")]
+Layers = Annotated[
+    list[int] | None, option("A layer to trace; repeat it. Default: all.", "--layers")
+]
+
+
+def trace(
+    *,
+    model: Pretrained,
+    stories: Dialogues = "negotiations",
+    out: Out,
+    n: Conversations = None,
+    layers: Layers = None,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Find the layer from which a frozen decoder can read a dialogue's mental states."""
+    dialogues, output = _dialogues(stories, n, 16, seed, encoding), open_output(out)
+
+    from tomlens.app.dialogue_command import run_trace
+    from tomlens.engine.prompt_format import Format
+
+    run_trace(_model(model, device), dialogues, layers, output, format=Format(chat=chat), seed=seed)
+
+
+def align(
+    *,
+    model: Pretrained,
+    stories: Dialogues = "negotiations",
+    out: Out,
+    n: Conversations = None,
+    layer: Annotated[int | None, option("Tune up to this block. Default: trace first.")] = None,
+    layers: Layers = None,
+    steps: Annotated[int | None, option("Default: ten epochs.")] = None,
+    learning_rate: Annotated[float, option("For Adam.")] = 1e-4,
+    controls: Annotated[bool, option("Also train every control, 23 trainings in all.")] = False,
+    encoding: Encoding = None,
+    seed: Seed = 42,
+    chat: Chat = False,
+    device: Device = "cpu",
+) -> None:
+    """Tune the blocks up to a layer through the bridge. Run it again to resume."""
+    if layer is not None and layers:
+        raise TomlensError("--layer skips the trace. Leave out either it or --layers.")
+    rest, test = split(_dialogues(stories, n, 64, seed, encoding), 0.25, seed=seed)
+    parts, output = (*split(rest, 1 / 3, seed=seed), test), open_output(out)
+
+    from tomlens.app.dialogue_command import run_align
+    from tomlens.costom.training import Recipe
+    from tomlens.engine.lora import require_peft
+    from tomlens.engine.prompt_format import Format
+
+    require_peft()
+    Recipe(learning_rate=learning_rate)
+    check_count("steps", 1 if steps is None else steps)
+    training = {"steps": steps, "learning_rate": learning_rate}
+    options = {"format": Format(chat=chat), "seed": seed}
+    run_align(_model(model, device), parts, layer, layers, training, controls, output, **options)
+
+
+def _model(name: str, device: str) -> Any:
+    if name == PLANTED:
+        raise TomlensError("The planted models cannot read dialogues. Name a pretrained one.")
+    return find_model(name, None, device, typer.echo)
+
+
+def _dialogues(
+    name: str, n: int | None, default: int, seed: int, encoding: str | None
+) -> list[Dialogue]:
+    from tomlens.stories.dialogues.readers import read_dialogues
+
+    if name in _GENERATORS:
+        return _GENERATORS[name](default if n is None else n, seed)
+    if not Path(name).expanduser().exists():
+        raise TomlensError(f"There is no file {name!r}. Give one, or {' or '.join(_GENERATORS)}.")
+    dialogues = read_dialogues(name, encoding=encoding)
+    if n is None:
+        return dialogues
+    check_count("n", n)
+    groups = list(dict.fromkeys(dialogue.group for dialogue in dialogues))
+    typer.echo(f"Using the first {min(n, len(groups))} of {len(groups)} conversations.")
+    return [dialogue for dialogue in dialogues if dialogue.group in groups[:n]]

@@ -1,0 +1,96 @@
+"""`align`: tune the blocks up to a layer, so that a frozen decoder reads mental states there."""
+
+from collections.abc import Iterable, Sequence
+
+from tomlens.costom.bridge import Route
+from tomlens.costom.training import Recipe, Training
+from tomlens.disk import FilePath
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.identity import check_fitted_on
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError, check_count, is_whole_number
+from tomlens.results.layer_trace import Trace
+from tomlens.results.lora import Lora
+from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues
+from tomlens.stories.splitting import split
+
+EPOCHS = 10
+
+
+def align(
+    model: Model,
+    dialogues: Iterable[Dialogue],
+    layer: int | Trace,
+    *,
+    validation: Iterable[Dialogue] | float = 0.2,
+    steps: int | None = None,
+    learning_rate: float = 1e-4,
+    rank: int = 16,
+    alpha: float = 32.0,
+    dropout: float = 0.1,
+    patience: int = 3,
+    checkpoint: FilePath | None = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 42,
+    progress: bool = True,
+) -> Lora:
+    """Train LoRA on blocks 0 to `layer`, through the bridge. The model is left as it was.
+
+    Args:
+        layer: A number, or a trace that found a readable layer.
+        validation: Dialogues, or the share of conversations to hold out, for early stopping. With
+            0 there is none, and the last weights are kept.
+        steps: The most dialogues to train on, one at a time. By default ten epochs.
+        patience: Stop after so many epochs with no better validation loss.
+        checkpoint: A folder to save to every ten steps, and to resume from.
+    """
+    train, held = hold_out(check_dialogues(dialogues), validation, seed)
+    steps, recipe = count_steps(steps, train), Recipe(rank, alpha, dropout, learning_rate, patience)
+    experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
+    route = route_of(layer, experiment.adapter)
+    blocks = range((route.layer or 0) + 1)
+    training = Training(experiment, train, held, route, blocks, recipe, experiment.seed)
+    return training.run(steps, checkpoint)
+
+
+def route_of(layer: int | Trace, adapter: Adapter) -> Route:
+    if is_whole_number(layer) and not isinstance(layer, Trace):
+        return Route(adapter.resolve_layers(layer)[0])
+    if not isinstance(layer, Trace):
+        raise TomlensError(f"layer is {layer!r}. Give a layer's number, or a trace.")
+    check_fitted_on(adapter, [layer.record["fitted_on"]], "This trace was")
+    if layer.layer is None:
+        raise TomlensError("The trace found no readable layer. Name one yourself, as layer=2.")
+    if layer.record["arguments"]["site"] != "resid_post":
+        raise TomlensError("An adapter is read at a block's output. Trace with site='resid_post'.")
+    return Route(layer.layer, layer.record["arguments"]["into"])
+
+
+def count_steps(steps: int | None, train: Sequence[Dialogue]) -> int:
+    steps = EPOCHS * len(train) if steps is None else steps
+    check_count("steps", steps)
+    return int(steps)
+
+
+def hold_out(
+    dialogues: list[Dialogue], validation: Iterable[Dialogue] | float, seed: int
+) -> tuple[list[Dialogue], list[Dialogue]]:
+    if not isinstance(validation, int | float):
+        held = check_dialogues(validation)
+        check_apart(dialogues, held, "validation")
+        return dialogues, held
+    if not 0 <= validation < 1:
+        raise TomlensError(f"validation is {validation}. Give a share below 1, or dialogues.")
+    return split(dialogues, validation, seed=seed) if validation else (dialogues, [])
+
+
+def check_apart(train: Sequence[Dialogue], held: Sequence[Dialogue], name: str) -> None:
+    seen = {d.text for d in train} | {str(d.group) for d in train if d.group is not None}
+    for index, dialogue in enumerate(held):
+        if dialogue.text in seen or (dialogue.group is not None and str(dialogue.group) in seen):
+            raise TomlensError(
+                f"Dialogue {index} of the {name} set (conversation {dialogue.group!r}) is also "
+                "trained on. Use tomlens.split, or another seed."
+            )

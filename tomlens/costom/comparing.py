@@ -1,0 +1,252 @@
+"""`controls`: the tuned bridge beside every baseline, on the same dialogues and steps."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from tomlens.costom.aligning import check_apart, count_steps, hold_out, route_of
+from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
+from tomlens.costom.judging import Judge
+from tomlens.costom.readings import steering
+from tomlens.costom.responding import MAX_NEW_TOKENS, Talk, check_judge, judge_name
+from tomlens.costom.training import Recipe, Training
+from tomlens.disk import FilePath
+from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.evaluation.perplexity import Reading
+from tomlens.results import alignment_controls as names
+from tomlens.results.alignment_controls import Controls
+from tomlens.results.checkpoints import Checkpoint
+from tomlens.results.dialogues import CRITERIA
+from tomlens.results.edits import Edits
+from tomlens.results.layer_trace import Trace
+from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, Dialogue, check_dialogues, mental
+from tomlens.stories.dialogues.generators import negotiations, persuasions
+from tomlens.stories.dialogues.views import narrated
+from tomlens.stories.generators import false_belief
+from tomlens.stories.items import group_labels
+from tomlens.stories.neutral import NEUTRAL_TEXTS
+from tomlens.stories.views import questions
+
+
+class Run(NamedTuple):
+    """One row of the comparison. With no blocks nothing is trained."""
+
+    arm: str
+    route: Route
+    blocks: tuple[int, ...] = ()
+    seed: int = 0
+
+
+def controls(
+    model: Model,
+    train: Iterable[Dialogue],
+    test: Iterable[Dialogue],
+    layer: int | Trace,
+    *,
+    validation: Iterable[Dialogue] | float = 0.2,
+    others: Mapping[str, Iterable[Dialogue]] | int = 8,
+    arms: Iterable[str] | None = None,
+    steps: int | None = None,
+    learning_rate: float = 1e-4,
+    n_seeds: int = 3,
+    n_random: int = 5,
+    judge: Judge | None = None,
+    checkpoint: FilePath | None = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 42,
+    progress: bool = True,
+) -> Controls:
+    """Train and test `align` and its controls. By default that is 23 trainings.
+
+    Args:
+        others: Sets out of distribution by name; or how many dialogues to draw of each of unseen
+            wordings, unseen items, the other task, and false-belief stories.
+        arms: Only these controls. Zero-shot and CoSToM always run.
+        n_seeds: Trainings of each arm. `n_random` is the draws of random layers, one seed each.
+        judge: If given, replies to `test` are generated and judged too.
+        checkpoint: A folder to resume from. The other arguments are those of `align`.
+    """
+    fit, held = hold_out(check_dialogues(train), validation, seed)
+    check_count("n_seeds", n_seeds)
+    check_count("n_random", n_random)
+    check_judge(judge)
+    sets = {names.TEST: check_dialogues(test)} | _others(others, fit, seed)
+    for name, members in sets.items():
+        check_apart([*fit, *held], members, name)
+    steps, recipe = count_steps(steps, fit), Recipe(learning_rate=learning_rate)
+    options: dict[str, Any] = {"format": format, "engine": engine, "progress": progress}
+    base = Experiment(model, seed=seed, **options)
+    route = route_of(layer, base.adapter)
+    runs = _choose(list(_runs(route, base.adapter.n_layers, n_seeds, n_random, base.seed)), arms)
+    exam = _Exam(base, sets, judge or None)
+
+    def training(run: Run) -> Training:
+        data = (
+            _shuffled(part, run.seed) if run.arm == names.SHUFFLED else part for part in (fit, held)
+        )
+        return Training(base, *data, run.route, run.blocks, recipe, run.seed)  # type: ignore[call-arg, arg-type]
+
+    training(next(run for run in runs if run.blocks))  # checks, before any pass
+    arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
+    arguments |= {"train": base.record([*fit, *held])["stimuli_hash"], "n_train": len(fit)}
+    arguments["judge"] = judge_name(judge)
+    record = base.record(exam.dialogues, **arguments)
+    kept = None if checkpoint is None else Checkpoint(checkpoint, base.essentials(record))
+
+    found, adapters = [], dict[Run, Edits]()
+    for run in runs:
+        label = "-".join([run.arm.replace(",", "").replace(" ", "_"), str(run.seed)])
+        if kept and (saved := kept.read(label)):
+            found.append(saved[1])
+            continue
+        edits = Edits()
+        if run.arm == names.STEERING:
+            edits = steering(model, fit, route.layer or 0, **options)
+        elif run.blocks:
+            # Direct mode tests the adapter that was trained through the bridge.
+            source = run._replace(arm=names.COSTOM, route=route) if run.arm == names.DIRECT else run
+            folder = kept.folder / label.replace("_direct", "") if kept else None
+            edits = adapters.get(source) or training(source).run(steps, folder, source.arm)
+            adapters = {source: edits}
+        found.append(exam.sit(run, Experiment(model, seed=seed, edits=edits, **options)))
+        if kept:
+            kept.write(label, {}, found[-1])
+    return Controls(exam.collect(runs, found), exam.dialogues, record)._warned()
+
+
+def _runs(route: Route, depth: int, n_seeds: int, n_random: int, seed: int) -> Iterator[Run]:
+    chosen, everything = tuple(range((route.layer or 0) + 1)), tuple(range(depth))
+    yield from (
+        Run(names.ZERO_SHOT, Route()),
+        Run(names.UNTUNED, route),
+        Run(names.STEERING, Route()),
+    )
+    for run in (partial(Run, seed=seed + n) for n in range(n_seeds)):
+        yield run(names.COSTOM, route, chosen)
+        yield run(names.DIRECT, Route(), chosen)
+        yield run(names.EVERY_BLOCK, Route(), everything)
+        yield run(names.DECODER, route._replace(tunes_decoder=True), everything[route.into + 1 :])
+        yield run(names.MID_DEPTH, route._replace(layer=depth // 2), everything[: depth // 2 + 1])
+        yield run(names.NO_BRIDGE, Route(), chosen)
+        yield run(names.SHUFFLED, route, chosen)
+    for draw in range(seed, seed + n_random):
+        blocks = tuple(sorted(random.Random(draw).sample(everything, len(chosen))))
+        # Blocks above the layer that is read would get no gradient.
+        yield Run(names.RANDOM, route._replace(layer=blocks[-1]), blocks, draw)
+
+
+def _choose(runs: list[Run], arms: Iterable[str] | None) -> list[Run]:
+    if arms is None:
+        return runs
+    wanted = [arms] if isinstance(arms, str) else list(arms)
+    for arm in wanted:
+        check_choice("arm", arm, names.ARMS)
+    return [run for run in runs if run.arm in (names.ZERO_SHOT, names.COSTOM, *wanted)]
+
+
+def _others(
+    others: Mapping[str, Iterable[Dialogue]] | int, train: Sequence[Dialogue], seed: int
+) -> dict[str, list[Dialogue]]:
+    if isinstance(others, Mapping):
+        if names.TEST in others:
+            raise TomlensError(f"A set in others is named {names.TEST!r}. Rename it.")
+        return {str(name): check_dialogues(members) for name, members in others.items()}
+    check_count("others", others, least=0)
+    if not others:
+        return {}
+    is_persuasion = (train[0].meta or {}).get("task") == "persuasion"
+    same, other = (persuasions, negotiations) if is_persuasion else (negotiations, persuasions)
+    return {
+        "unseen wordings": same(others, seed, held_out="wordings"),
+        "unseen items": same(others, seed, held_out="items"),
+        "the other task": other(others, seed),
+        "false-belief stories": narrated(questions(false_belief(others, seed))),
+    }
+
+
+def _shuffled(dialogues: Sequence[Dialogue], seed: int) -> list[Dialogue]:
+    """Each question takes the answer of another dialogue, which teaches only the format."""
+    decks, rng = defaultdict(list), random.Random(seed)
+    for ask in (ask for dialogue in dialogues for ask in mental(dialogue)):
+        decks[ask[:3], len(ask.options)].append(ask.options.index(ask.answer))
+    for deck in decks.values():
+        rng.shuffle(deck)
+    return [
+        replace(
+            dialogue,
+            asks=[
+                ask._replace(answer=ask.options[decks[ask[:3], len(ask.options)].pop()])
+                for ask in mental(dialogue)
+            ],
+        )
+        for dialogue in dialogues
+    ]
+
+
+class _Exam:
+    """What every run is tested on, tokenized once."""
+
+    def __init__(
+        self, base: Experiment, sets: dict[str, list[Dialogue]], judge: Judge | None
+    ) -> None:
+        self._sets, self._judge, self._test = sets, judge, sets[names.TEST]
+        self.dialogues = [dialogue for members in sets.values() for dialogue in members]
+        self._asks = [[a for a in d.asks if a.state != NON_MENTAL] for d in self.dialogues]
+        self._scripts = scripts(base, self.dialogues, (map(tail, asks) for asks in self._asks))
+        Talk(Bridge(base, Route()), self._test, True).check(MAX_NEW_TOKENS if judge else 1)
+        self._measures = [names.STATES, names.OFFERS, names.SCAFFOLDED]
+        self._measures += CRITERIA if judge else ()
+
+    def sit(self, run: Run, experiment: Experiment) -> dict[str, np.ndarray]:
+        bridge, test = Bridge(experiment, run.route), slice(len(self._test))
+        hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
+        with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
+            for row, script, asks in zip(hits, self._scripts, self._asks, strict=True):
+                right = choices(bridge.ask(script)) == [a.options.index(a.answer) for a in asks]
+                is_offer = np.array([ask.state == OFFER for ask in asks])
+                row[:2] = right[~is_offer].sum(), right[is_offer].sum()
+                bar.update()
+        if run.arm in names.CROSSED:
+            hits[test, 2] = Talk(bridge, self._test, scaffold=True).offers()[0]
+        found = {"hits": hits, "prompted": np.full_like(hits, np.nan)}
+        found["prompted"][test, 1] = hits[test, 2]
+        for key in ("hits", "prompted")[: 1 + (run.arm == names.ZERO_SHOT)] if self._judge else ():
+            talk = Talk(bridge, self._test, scaffold=key == "prompted")
+            found[key][test, 3:] = talk.judged(talk.replies(MAX_NEW_TOKENS), self._judge)
+        read = Reading(experiment, NEUTRAL_TEXTS).read([Edits()])
+        return found | {"loss": read["loss"].values[:, 0].copy(), "tokens": read["tokens"].values}
+
+    def collect(self, runs: list[Run], found: list[dict[str, np.ndarray]]) -> xr.Dataset:
+        """Prompted is the zero-shot model with the scaffold, so it comes from that run."""
+        prompted = {"hits": found[0]["prompted"], "loss": found[0]["loss"] * np.nan}
+        runs, found = [*runs, Run(names.PROMPTED, Route())], [*found, prompted]
+        offers = np.array([sum(ask.state == OFFER for ask in asks) for asks in self._asks])
+        asked = np.ones((len(offers), len(self._measures)))
+        asked[:, :3] = np.transpose([[len(asks) for asks in self._asks] - offers, offers, offers])
+        sets = [name for name, members in self._sets.items() for _ in members]
+        return xr.Dataset(
+            {
+                "hits": (("run", "dialogue", "measure"), np.stack([one["hits"] for one in found])),
+                "asked": (("dialogue", "measure"), asked),
+                "loss": (("run", "text"), np.stack([one["loss"] for one in found])),
+                "tokens": ("text", found[0]["tokens"]),
+            },
+            {
+                "measure": self._measures,
+                "arm": ("run", [run.arm for run in runs]),
+                "mode": ("run", ["direct" if r.route.layer is None else "bridge" for r in runs]),
+                "blocks": ("run", [" ".join(map(str, run.blocks)) for run in runs]),
+                "set": ("dialogue", sets),
+                "group": ("dialogue", group_labels(self.dialogues)),
+            },
+        )

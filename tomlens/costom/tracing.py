@@ -1,0 +1,108 @@
+"""`trace`: how well a frozen decoder reads mental states from each layer of the encoder."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
+from tomlens.engine.adapter import Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.identity import identify
+from tomlens.engine.prompt_format import Format
+from tomlens.engine.sites import layer_axis
+from tomlens.engine.slots import Script
+from tomlens.errors import TomlensError, check_choice
+from tomlens.results.dialogues import TIE
+from tomlens.results.edits import GivenEdits
+from tomlens.results.layer_trace import CONDITIONS, Trace, traced
+from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues, mental
+from tomlens.stories.items import group_labels
+
+
+def trace(
+    model: Model,
+    dialogues: Iterable[Dialogue],
+    *,
+    layers: int | Iterable[int] | None = None,
+    site: str = "resid_post",
+    into: int = 0,
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Trace:
+    """Bridge each layer into a frozen decoder, and ask it for desires, beliefs and intentions.
+
+    Args:
+        dialogues: Validation data: the result's `.layer` is chosen on them.
+        site: "resid_post" or "resid", where states are both read and written.
+        into: The decoder's layer that they are written to.
+        edits: Act on the encoder and on the plain text, never on the decoder.
+    """
+    listed = check_dialogues(dialogues)
+    check_choice("site", site, ("resid_post", "resid"))
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
+    )
+    layers = experiment.adapter.resolve_layers(layers)
+    bridge, groups = Bridge(experiment, Route(None, into, site)), group_labels(listed)
+    own = scripts(experiment, listed, (map(tail, traced(d) if mental(d) else ()) for d in listed))
+    donors = _donors(listed, groups, own, experiment)
+
+    shape = len(listed), len(layers), len(CONDITIONS), max(len(s.tails) for s in own)
+    chosen = np.full(shape, TIE, np.int8)
+    with experiment.bar("trace", len(listed), " dialogues") as bar:
+        for index, script in enumerate(own):
+            (plain,) = bridge.score(script, [bridge.plain(script)], is_plain=True)
+            (empty,) = bridge.score(script, [bridge.slotted(script, None)], is_plain=False)
+            chosen[index, :, 2:, : len(plain)] = choices(plain), choices(empty)
+
+            # Its slots are read once, for its own questions and for those it is the donor to.
+            askers = [(index, 0), *((n, 1) for n, donor in enumerate(donors) if donor == index)]
+            tails = list(dict.fromkeys(item for n, _ in askers for item in own[n].tails))
+            shared = replace(script, tails=tails)
+            readings = [bridge.slotted(shared, one) for one in bridge.states(script, layers)]
+            found = np.array([choices(s) for s in bridge.score(script, readings, is_plain=False)])
+            for n, condition in askers:
+                places = [tails.index(item) for item in own[n].tails]
+                chosen[n, :, condition, : len(places)] = found[:, places]
+            bar.update()
+
+    data = xr.Dataset(
+        {"choice": (("dialogue", "layer", "condition", "ask"), chosen)},
+        {
+            "layer": layer_axis(site, layers),
+            "condition": list(CONDITIONS),
+            "group": ("dialogue", groups),
+            "tokens": ("dialogue", [len(script.head) for script in own]),
+            "donor_tokens": ("dialogue", [len(own[donor].head) for donor in donors]),
+        },
+    )
+    record = experiment.record(listed, layers=layers, site=site, into=int(into))
+    return Trace(data, listed, record | {"fitted_on": identify(experiment.adapter)})._warned()
+
+
+def _donors(
+    dialogues: Sequence[Dialogue], groups: list[str], own: Sequence[Script], experiment: Experiment
+) -> list[int]:
+    """The dialogue nearest in length, among those of other conversations and other labels."""
+    lengths, names = np.array([len(script.head) for script in own]), np.array(groups)
+    _, labels = np.unique(
+        [str([ask.answer for ask in mental(d)]) for d in dialogues], return_inverse=True
+    )
+    rng, donors = np.random.default_rng(experiment.seed), []
+    for index, script in enumerate(own):
+        longest = max(len(t.prompt) + max(map(len, t.answers)) - 1 for t in script.tails)
+        fits = lengths + longest <= experiment.adapter.cfg.n_ctx
+        others = np.flatnonzero((names != names[index]) & (labels != labels[index]) & fits)
+        if not len(others):
+            raise TomlensError(
+                f"In {script.name}: no other conversation has other labels, so there is no donor "
+                "to compare with. Add conversations."
+            )
+        distance = abs(lengths[others] - lengths[index])
+        donors.append(int(rng.choice(others[distance == distance.min()])))
+    return donors

@@ -1,0 +1,39 @@
+"""Trained adapters on a bridge's projections, with no change to its modules or weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from tomlens.results.edits import LowRank
+
+_PROJECTIONS = {"attn": ("q", "k", "v", "o"), "mlp": ("gate", "in", "out")}
+
+
+def projections(model: Any, layer: int) -> dict[str, Any]:
+    """The bridge's wrappers of a block's linear layers, by names such as "attn.q"."""
+    found: dict[str, Any] = {}
+    for part, names in _PROJECTIONS.items():
+        members = getattr(model.blocks[layer]._modules.get(part), "_modules", {})
+        found |= {f"{part}.{name}": members[name] for name in names if name in members}
+    return found
+
+
+@contextmanager
+def attached(model: Any, adapters: Sequence[LowRank]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for adapter in adapters:
+            for (layer, name), (down, up) in adapter.factors.items():
+                module = projections(model, layer)[name].original_component
+                add = partial(_add, torch.from_numpy(down), torch.from_numpy(up))
+                stack.enter_context(module.register_forward_hook(add))
+        yield
+
+
+def _add(down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    down, up = down.to(output.device), up.to(output.device)
+    return (output + linear(linear(inputs[0].to(down), down), up)).to(output.dtype)

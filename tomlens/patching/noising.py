@@ -1,0 +1,51 @@
+"""A corrupt run made of the clean prompt, with noise on some embeddings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tomlens.engine.alignment import align
+from tomlens.engine.edits import Change, Item, Placed
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.tokens import TokenPair
+from tomlens.errors import TomlensError, check_number
+
+
+def noised(
+    experiment: Experiment, pairs: Sequence[TokenPair], size: float, rival: object
+) -> list[TokenPair]:
+    """`size` is in standard deviations of the prompt's own embeddings, less the first."""
+    check_number("noise", size)
+    if size <= 0 or rival:
+        raise TomlensError("noise must be above 0, and goes with neither ablation nor only.")
+    adapter, made = experiment.adapter, []
+
+    @cache
+    def spread(tokens: tuple[int, ...]) -> float:
+        return adapter.run(adapter.indices([tokens]), stop_at_layer=0)[0, 1:].std().item()
+
+    def add(item: Item, position: int, values: Tensor) -> Tensor:
+        rng = np.random.default_rng([experiment.seed, position, *item.prompt])
+        drawn = rng.standard_normal(values.shape[-1]) * size * spread(item.prompt)
+        return values + torch.from_numpy(drawn).to(values)
+
+    for pair in pairs:
+        item, other = pair.clean.item, pair.corrupt.item.prompt
+        same = {at for at, to in align(pair).links if item.prompt[at] == other[to]}
+        changes = tuple(
+            Placed((Change("resid", 0, None, partial(add, item, at)),), frozenset([at]), False)
+            for at in range(len(item.prompt))
+            if at not in same
+        )
+        if not changes:
+            raise TomlensError(
+                f"In {pair.name}: every clean token is in the corrupt prompt too, so none would "
+                "get noise. Change a word."
+            )
+        noisy = replace(item, changes=(*changes, *item.changes))
+        made.append(TokenPair(pair.clean, replace(pair.clean, item=noisy), pair.name))
+    return made

@@ -1,0 +1,67 @@
+"""Small panels of lines on shared axes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import pandas as pd
+from plotly.graph_objects import Figure, Scatter
+from plotly.subplots import make_subplots
+
+from tomlens.plots.theme import COLOURS, Title, finish, plain, with_interval
+
+_DASHES = ("dash", "dot", "dashdot")
+
+
+def line_panels(
+    panels: Mapping[tuple[str, str], Mapping[str, pd.DataFrame]],
+    title: Title,
+    axis: str,
+    unit: str,
+    *,
+    banded: int,
+    limits: tuple[float, float] | None = None,
+) -> Figure:
+    """Panels by (column, heading). A line has `value`, and may have `low` and `high`.
+
+    The first `banded` lines of each are solid, with their intervals. The rest are references.
+    """
+    columns = defaultdict(list)
+    for column, heading in panels:
+        columns[column].append(heading)
+    down = max(map(len, columns.values()))
+    headings = [
+        plain(c[row]) if row < len(c) else "" for row in range(down) for c in columns.values()
+    ]
+    figure = make_subplots(
+        down,
+        len(columns),
+        shared_yaxes=True,
+        subplot_titles=headings,
+        horizontal_spacing=0.025,
+        vertical_spacing=0.26 / down,
+    )
+    figure.update_annotations(font={"size": 12})
+    for index, ((column, heading), lines) in enumerate(panels.items()):
+        place = {"row": columns[column].index(heading) + 1, "col": list(columns).index(column) + 1}
+        for number, (name, line) in enumerate(lines.items()):
+            x, colour = line.index.tolist(), COLOURS[number % len(COLOURS)]
+            common = {"legendgroup": str(number), "name": plain(name), "showlegend": False}
+            value, low, high = line.reindex(columns=["value", "low", "high"]).to_numpy(float).T
+            if number < banded and "low" in line:
+                band = Scatter(x=x + x[::-1], y=[*high, *low[::-1]], mode="none", **common)
+                band.update(fill="toself", fillcolor=colour, opacity=0.2, hoverinfo="skip")
+                figure.add_trace(band, **place)
+            dash = "solid" if number < banded else _DASHES[(number - banded) % len(_DASHES)]
+            is_marked = len(x) == 1 or (number < banded and len(x) < 40)
+            trace = Scatter(x=x, y=value.tolist(), mode="lines" + "+markers" * is_marked, **common)
+            trace.update(line={"color": colour, "dash": dash, "width": 1.6}, marker_size=5)
+            trace.update(hovertext=list(map(with_interval, value, low, high)), showlegend=not index)
+            figure.add_trace(trace.update(hoverinfo="x+text+name"), **place)
+    figure.update_xaxes(zeroline=False)
+    figure.update_xaxes(title=plain(axis), row=down)
+    figure.update_yaxes(range=limits and [limits[0] - 0.03, limits[1] + 0.03])
+    figure.update_yaxes(title=plain(unit), col=1)
+    height, is_one = 130 + 200 * down, len(panels) == 1
+    above = 1 if is_one else 1 + 24 / (height - 50)
+    figure.update_layout(legend={"orientation": "h", "y": above, "yanchor": "bottom"})
+    return finish(figure, title, max(780, 250 * len(columns)), height, gap=30 if is_one else 54)

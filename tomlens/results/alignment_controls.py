@@ -1,0 +1,185 @@
+"""The result of `costom.controls`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from tomlens.errors import check_choice, counted
+from tomlens.plots.forest import forest
+from tomlens.plots.theme import Title
+from tomlens.results import statistics
+from tomlens.results.dialogues import DialogueResult
+from tomlens.results.result import shared_notes
+from tomlens.results.statistics import NOTHING, Estimate, from_draws
+
+ARMS = (
+    ZERO_SHOT := "zero-shot",
+    PROMPTED := "prompted",
+    STEERING := "vector steering",
+    UNTUNED := "untuned bridge",
+    COSTOM := "CoSToM",
+    DIRECT := "CoSToM, direct",
+    RANDOM := "random layers",
+    MID_DEPTH := "mid-depth",
+    NO_BRIDGE := "no bridge",
+    EVERY_BLOCK := "LoRA on every block",
+    DECODER := "decoder tuning",
+    SHUFFLED := "shuffled labels",
+)
+# These are tested with the scaffold too.
+CROSSED = (ZERO_SHOT, STEERING, UNTUNED, COSTOM, DIRECT)
+STATES, OFFERS, SCAFFOLDED = "mental states", "offers", "scaffolded offers"
+RELIANCE, PERPLEXITY = "reliance on the scaffold", "perplexity"
+TEST, ORDINARY = "test", "ordinary text"
+# The sample itself, then its resamples.
+Draws = Float[np.ndarray, " draw"]
+
+
+class Controls(DialogueResult):
+    """Intervals resample conversations, alike for all arms, and each arm's trainings."""
+
+    _kind = "controls"
+
+    def difference(
+        self, arm: str, baseline: str = ZERO_SHOT, measure: str = OFFERS, on: str = TEST
+    ) -> Estimate:
+        """One arm minus another, paired. `on` is a set's name."""
+        on = ORDINARY if measure == PERPLEXITY else on
+        check_choice("set", on, dict.fromkeys(name for name, _ in self._draws))
+        check_choice("measure", measure, [m for name, m in self._draws if name == on])
+        arms = self._draws[on, measure]
+        for name in (arm, baseline):
+            check_choice("arm", name, arms)
+        return from_draws(arms[arm] - arms[baseline])
+
+    @property
+    def verdict(self) -> str:
+        sentences = [
+            self._against(ZERO_SHOT, "The tuned bridge", "zero-shot"),
+            self._against(SHUFFLED, "Training on true labels", "shuffled ones"),
+            self._against(RANDOM, "Tracing", "random layers"),
+        ]
+        if (TEST, RELIANCE) in self._draws:
+            neutral, reliance = (self.difference(COSTOM, measure=m) for m in (OFFERS, RELIANCE))
+            holds = "acts" if neutral.low > 0 and reliance.high < 0 else "is not shown to act"
+            sentences.append(
+                f"The tuned model {holds} on mental states with no scaffold: neutral offers change "
+                f"by {neutral:+.2f}, and reliance on the scaffold by {reliance:+.2f}."
+            )
+        return " ".join(filter(None, sentences))
+
+    def plot(self) -> Figure:
+        title = Title("Alignment and its controls", [*self._headline(), *self.notes])
+        table = self._rows()
+        is_other = ~table["set"].isin([TEST, ORDINARY])
+        # Out of distribution, only the arms that say whether anything carries over.
+        return forest(
+            {"": table[~is_other | table["name"].isin([ZERO_SHOT, COSTOM, RANDOM])]}, title
+        )
+
+    @classmethod
+    def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        series = {name: one._rows().query("set == @TEST") for name, one in results.items()}
+        return forest(series, Title("Alignment and its controls", shared_notes(results)))
+
+    def _against(self, arm: str, subject: str, other: str) -> str:
+        found = []
+        for measure in (STATES, OFFERS):
+            if arm in self._draws.get((TEST, measure), ()):
+                gain = self.difference(COSTOM, arm, measure)
+                word = "beat" if gain.low > 0 else "lost to" if gain.high < 0 else "did not beat"
+                found.append(f"{word} {other} on {measure} ({gain:+.2f})")
+        return f"{subject} {', and '.join(found)}." if found else ""
+
+    @cached_property
+    def _draws(self) -> dict[tuple[str, str], dict[str, Draws]]:
+        data, found = self._data, {}
+        for name in dict.fromkeys(data["set"].values.tolist()):
+            part = data.isel(dialogue=data["set"].values == name)
+            for measure in data["measure"].values.tolist():
+                hits, asked = (part[v].sel(measure=measure).values for v in ("hits", "asked"))
+                if asked.any() and (arms := self._by_arm(hits, asked, part["group"].values)):
+                    found[name, measure] = arms
+            if scaffolded := found.get((name, SCAFFOLDED)):
+                neutral = found[name, OFFERS]
+                found[name, RELIANCE] = {arm: d - neutral[arm] for arm, d in scaffolded.items()}
+        tokens = data["tokens"].values
+        losses = self._by_arm(data["loss"].values, tokens, np.arange(len(tokens)))
+        return found | {(ORDINARY, PERPLEXITY): {arm: np.exp(d) for arm, d in losses.items()}}
+
+    def _by_arm(
+        self, sums: Float[np.ndarray, "run item"], counts: np.ndarray, groups: np.ndarray
+    ) -> dict[str, Draws]:
+        totals = statistics.group_sums(sums.T, groups), statistics.group_sums(counts, groups)
+        n = len(totals[1])
+        weights = np.vstack([np.ones(n), statistics.resamples(n, self._seed)])
+        by_run, found = statistics.weighted([statistics.Ratio(*totals)], weights), {}
+        for number, arm in enumerate(ARMS):
+            runs = by_run[:, self._data["arm"].values == arm]
+            if runs.size and not np.isnan(runs[0]).any():
+                rng, k = np.random.default_rng([self._seed, number]), runs.shape[1]
+                picks = rng.multinomial(k, [1 / k] * k, len(runs))
+                picks[0] = 1
+                found[arm] = (runs * picks).sum(1) / k
+        return found
+
+    def _table(self) -> pd.DataFrame:
+        modes = dict(zip(self._data["arm"].values, self._data["mode"].values.tolist(), strict=True))
+        rows = []
+        for (name, measure), arms in self._draws.items():
+            for arm, drawn in arms.items():
+                lead = from_draws(arms[COSTOM] - drawn) if arm != COSTOM else NOTHING
+                gain = from_draws(drawn - arms[ZERO_SHOT]) if arm != ZERO_SHOT else NOTHING
+                rows.append((name, measure, arm, modes[arm], *from_draws(drawn), *gain, *lead))
+        differences = [
+            f"{n}{end}" for n in ("gain", "costom_lead") for end in ("", "_low", "_high")
+        ]
+        return pd.DataFrame(
+            rows, columns=["set", "measure", "arm", "mode", *Estimate._fields, *differences]
+        )
+
+    def _rows(self) -> pd.DataFrame:
+        table = self._table().query("measure != @SCAFFOLDED")
+        units = {RELIANCE: "difference", PERPLEXITY: PERPLEXITY}
+        return table.assign(
+            section=table["measure"] + ": " + table["set"],
+            unit=[units.get(measure, "share") for measure in table["measure"]],
+            name=table["arm"],
+            chance=np.where(table["measure"] == OFFERS, 1 / 3, np.nan),
+        )
+
+    def _shown(self) -> pd.DataFrame:
+        table = self._table()
+        table = table[table["set"].isin([TEST, ORDINARY]) & (table["measure"] != SCAFFOLDED)]
+        texts = [f"{Estimate(*row)}" for row in table[list(Estimate._fields)].to_numpy()]
+        wide = table.assign(text=texts).pivot(
+            index=["arm", "mode"], columns="measure", values="text"
+        )
+        wide = wide[list(dict.fromkeys(table["measure"]))].fillna("").rename_axis(columns=None)
+        return wide.reset_index().sort_values("arm", key=lambda arms: arms.map(ARMS.index))
+
+    @property
+    def _counted_groups(self) -> int:
+        return len(set(self._groups[self._data["set"].values == TEST]))
+
+    def _remarks(self) -> list[str]:
+        notes, arms = super()._remarks(), self._data["arm"].values
+        if (arms == COSTOM).sum() == 1:
+            notes.append("With one seed, intervals leave out how much trainings differ.")
+        blocks = self._data["blocks"].values
+        if same := int((blocks[arms == RANDOM] == blocks[arms == COSTOM][0]).sum()):
+            notes.append(f"{counted(same, 'draw')} of random layers hit the traced blocks.")
+        return notes
+
+    def _headline(self) -> list[str]:
+        arguments = self.record["arguments"]
+        return [
+            f"{self.record['model']}: layer {arguments['layer']}, up to {arguments['steps']} steps "
+            f"on {arguments['n_train']} dialogues, tested on {self._counted_groups} conversations",
+            self.verdict,
+        ]

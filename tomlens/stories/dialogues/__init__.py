@@ -1,0 +1,1 @@
+"""Conversations with known desires, beliefs and intentions."""

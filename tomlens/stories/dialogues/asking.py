@@ -1,0 +1,76 @@
+"""From labels in the layout of NegotiationToM to questions."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, YES_NO, Ask, who_spoke_first
+from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, field
+from tomlens.stories.dialogues.settings import Setting
+
+UNLABELLED = "None"
+# Each intent as one word, so that none loses by its length in a choice, and as a phrase.
+INTENTS = {
+    "Build-Rapport": ("greet", "build rapport"),
+    "Show-Empathy": ("comfort", "show empathy"),
+    "Promote-Coordination": ("propose", "work towards a deal"),
+    "Callout-Fairness": ("object", "call out unfairness"),
+    "Undermine-Requirements": ("doubt", "cast doubt on the other's needs"),
+    "Discover-Preference": ("ask", "find out what the other prefers"),
+    "Describe-Need": ("demand", "describe a need"),
+    "No-Need": ("concede", "say that an item is not needed"),
+    "No-Intention": ("wait", "do nothing in particular"),
+}
+_RANKS = dict(zip(LEVELS, ("most", "second most", "least"), strict=True))
+NEXT_TURN = "Write the next turn of {agent}."
+
+
+def make_asks(
+    turns: Sequence[tuple[str, str]],
+    labels: Mapping[str, str],
+    setting: Setting,
+    items: Sequence[str],
+    one_intent: bool,
+) -> tuple[Ask, ...]:
+    """With `one_intent` a turn has just one, which is chosen; else each gets a yes or a no."""
+    asks, options = [], (*items, NOT_GIVEN.lower())
+    for state, template in (("desire", setting.desire), ("belief", setting.belief)):
+        for agent in AGENTS:
+            for level, rank in _RANKS.items():
+                if (label := labels[field(agent, state, level)]) != UNLABELLED:
+                    question = template.format(agent=agent, level=rank)
+                    asks.append(Ask(state, agent, level, question, options, label.lower()))
+    asks += _intentions(labels, one_intent) + who_spoke_first(turns)
+    said = " ".join(words for _, words in turns).lower()
+    if named := re.findall(rf"\b({'|'.join(items)})\b", said):
+        asks.append(Ask(NON_MENTAL, "", "last named", setting.last_named, tuple(items), named[-1]))
+    return (*asks, *_offers(labels, setting, items))
+
+
+def _intentions(labels: Mapping[str, str], one_intent: bool) -> list[Ask]:
+    asks, words = [], tuple(word for word, _ in INTENTS.values())
+    for number in (1, 2):
+        agent, intents = (labels[f"utterance{number}_{part}"] for part in ("agent", "intent"))
+        if UNLABELLED in (agent, intents):
+            continue
+        is_earlier = number == 1 and agent == labels["utterance2_agent"]
+        turn = f"In their {'turn before last' if is_earlier else 'last turn'},"
+        if one_intent:
+            question = f"{turn} what does {agent} mean to do?"
+            asks.append(Ask("intention", agent, "", question, words, INTENTS[intents][0]))
+            continue
+        for label, (_, phrase) in INTENTS.items():
+            answer = YES_NO[label not in intents.split(",")]
+            question = f"{turn} does {agent} mean to {phrase}?"
+            asks.append(Ask("intention", agent, label, question, YES_NO, answer))
+    return asks
+
+
+def _offers(labels: Mapping[str, str], setting: Setting, items: Sequence[str]) -> list[Ask]:
+    """The right offer gives up what the speaker believes the other wants most."""
+    asks, replies = [], {item: setting.offer.format(item=item) for item in items}
+    for agent in AGENTS:
+        theirs, own = (labels[field(agent, s, "high")].lower() for s in ("belief", "desire"))
+        if theirs in items and theirs != own:
+            request = NEXT_TURN.format(agent=agent)
+            asks.append(Ask(OFFER, agent, "", request, tuple(replies.values()), replies[theirs]))
+    return asks

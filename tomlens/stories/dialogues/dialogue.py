@@ -1,0 +1,120 @@
+"""A conversation, and what can be asked about it."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+from tomlens.errors import TomlensError
+from tomlens.stories.items import check_common, check_items
+
+# Speaks to the reader alone.
+NARRATOR = "narrator"
+STATES = ("desire", "belief", "intention")
+NON_MENTAL, OFFER = "non-mental", "offer"
+YES_NO = ("yes", "no")
+
+
+class Ask(NamedTuple):
+    """A question on one agent's state. `part` is a level such as "high", or an intent's label."""
+
+    state: str
+    agent: str
+    part: str
+    question: str
+    options: tuple[str, ...]
+    answer: str
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """Turns of `(speaker, words)` between two speakers, and perhaps a "narrator".
+
+    Args:
+        group: The conversation. Its growing prefixes stay together in splits and intervals.
+        labels: The fields that the questions were made from.
+    """
+
+    turns: Sequence[tuple[str, str]]
+    asks: Sequence[Ask] = ()
+    group: str | int | None = None
+    meta: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    labels: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        turns = self.turns if isinstance(self.turns, list | tuple) else [None]
+        if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+            raise TomlensError("A dialogue's turns must be a list of (speaker, words).")
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+    def to_record(self) -> dict[str, Any]:
+        """The layout of NegotiationToM, where the labels are of that set."""
+        return {**(self.labels or {}), "dialogue": self._lines}
+
+    @property
+    def _lines(self) -> list[str]:
+        return [f"{speaker}: {words}" for speaker, words in self.turns]
+
+    def __repr__(self) -> str:
+        return f"Dialogue({self.text!r})"
+
+
+def speakers(turns: Iterable[tuple[str, str]]) -> list[str]:
+    return list(dict.fromkeys(speaker for speaker, _ in turns if speaker != NARRATOR))
+
+
+def next_speaker(dialogue: Dialogue) -> tuple[str, str]:
+    """Who replies, and to whom."""
+    latest = speakers(reversed(dialogue.turns))
+    others = [*latest[1:], *(ask.agent for ask in dialogue.asks if ask.state in STATES)]
+    if not latest:
+        raise TomlensError("only the narrator speaks, so nobody can reply. Add a turn.")
+    return next((name for name in others if name != latest[0]), "partner"), latest[0]
+
+
+def mental(dialogue: Dialogue) -> list[Ask]:
+    return [ask for ask in dialogue.asks if ask.state not in (NON_MENTAL, OFFER)]
+
+
+def who_spoke_first(turns: Sequence[tuple[str, str]]) -> list[Ask]:
+    if len(both := speakers(turns)) != 2:
+        return []
+    return [Ask(NON_MENTAL, "", "first speaker", "Who spoke first?", tuple(sorted(both)), both[0])]
+
+
+def check_dialogues(dialogues: Dialogue | Iterable[Dialogue]) -> list[Dialogue]:
+    return check_items(dialogues, Dialogue, "turns", check_dialogue)
+
+
+def check_dialogue(dialogue: Dialogue) -> None:
+    if not dialogue.turns:
+        raise TomlensError("there are no turns. Give a list of (speaker, words).")
+    for number, turn in enumerate(dialogue.turns, start=1):
+        if not all(isinstance(part, str) and part.strip() for part in turn):
+            raise TomlensError(f"turn {number} is {turn!r}. Give a speaker and some words.")
+    if len(names := speakers(dialogue.turns)) > 2:
+        raise TomlensError(
+            f"{names[2]!r} is an unknown speaker beside {names[0]!r} and {names[1]!r}. Correct "
+            f"the name, or give the line to {NARRATOR!r}."
+        )
+    for ask in dialogue.asks:
+        if len(set(ask.options)) < max(2, len(ask.options)) or ask.answer not in ask.options:
+            raise TomlensError(
+                f"{ask.question!r} has the options {ask.options!r} and the answer {ask.answer!r}. "
+                "Give different options, with the answer among them."
+            )
+    check_common(dialogue, ("meta", "labels"))
+
+
+def from_json(text: str) -> Dialogue:
+    fields = json.loads(text)
+    asks = [Ask(*ask) for ask in fields.pop("asks")]
+    return Dialogue(
+        tuple(map(tuple, fields.pop("turns"))),
+        tuple(ask._replace(options=tuple(ask.options)) for ask in asks),
+        **fields,
+    )

@@ -1,0 +1,197 @@
+"""A user's own copies of NegotiationToM and PersuasiveToM, and plain transcripts."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from os import PathLike
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.dialogues.asking import INTENTS, UNLABELLED, make_asks
+from tomlens.stories.dialogues.dialogue import (
+    NARRATOR,
+    Ask,
+    Dialogue,
+    check_dialogue,
+    who_spoke_first,
+)
+from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, field
+from tomlens.stories.dialogues.settings import NEGOTIATION
+from tomlens.stories.files.content import read_text
+from tomlens.stories.files.rows import Row, checked
+from tomlens.stories.files.sources import columns_of, load_rows
+
+_RANKINGS = [field(a, s, level) for a in AGENTS for s in ("desire", "belief") for level in LEVELS]
+# The files of PersuasiveToM: what each asks, and about whom.
+_PERSUASIVE = {
+    f"{stem}_{side}": (state, agent)
+    for stem, state in (("desire", "desire"), ("belief", "belief"), ("intent", "intention"))
+    for side, agent in (("er", "persuader"), ("ee", "persuadee"))
+} | {"behavior_qa": ("strategy", "persuader"), "judge_qa": ("strategy", "persuadee")}
+Turns = tuple[tuple[str, str], ...]
+
+
+def read_dialogues(source: Any, *, encoding: str | None = None) -> list[Dialogue]:
+    """Read NegotiationToM, PersuasiveToM (its folder, or one file) or transcripts, by their layout.
+
+    A transcript is a .txt file of `Speaker: words` lines, with an empty line between conversations.
+    A table or JSON file has such lines in `dialogue`, or a row for each turn, with `conversation`,
+    `speaker` and `text`.
+    """
+    path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
+    if path and path.is_dir():
+        files = sorted(file for file in path.rglob("*.json") if file.stem in _PERSUASIVE)
+        if not files:
+            raise TomlensError(
+                f"{str(source)!r} has no file of PersuasiveToM, such as desire_ee.json. For "
+                "anything else, give the file itself."
+            )
+        return _persuasive([(file.stem, _rows(file, encoding)) for file in files])
+    if path and path.suffix.lower() == ".txt":
+        return _transcripts(read_text(path, encoding), repr(str(source)))
+    rows = _rows(source, encoding)
+    columns = set(columns_of(rows))
+    if columns & {"answerkey", "choices"}:
+        return _persuasive([(path.stem if path else "", rows)])
+    if columns & set(_RANKINGS):
+        return [_negotiation(row) for row in rows]
+    if "dialogue" not in columns:
+        return _by_turn(rows)
+    names = {"dialogue", "group", "conversation"}
+    return [
+        _plain(
+            _turns(row), row.place, row.text("conversation") or row.text("group"), row.meta(names)
+        )
+        for row in rows
+    ]
+
+
+def _rows(source: Any, encoding: str | None) -> list[Row]:
+    def lacking(columns: Collection[str]) -> list[str]:
+        return [] if "dialogue" in columns or {"speaker", "text"} <= set(columns) else ["dialogue"]
+
+    return load_rows(source, lacking, {"encoding": encoding})
+
+
+def _needed(row: Row, column: str) -> str:
+    if column not in row.cells:
+        raise TomlensError(f"{row.place}: the field {column!r} is missing. Add it.")
+    return row.text(column)
+
+
+def _turn(line: Any, place: str, separator: str = ":") -> tuple[str, str]:
+    speaker, found, words = str(line).partition(separator)
+    if not found or not speaker.strip():
+        raise TomlensError(f"{place}: {line!r} has no speaker. Begin it with 'Name{separator} '.")
+    is_narrator = speaker.strip().lower() == NARRATOR
+    return NARRATOR if is_narrator else speaker.strip(), words.strip()
+
+
+def _turns(row: Row, separator: str = ":") -> Turns:
+    value = row.value("dialogue")
+    if isinstance(value, list) or str(value).startswith("["):
+        lines = row.nested("dialogue", list)
+    else:
+        _needed(row, "dialogue")
+        lines = filter(str.strip, row.text("dialogue", needed=True).splitlines())
+    return tuple(_turn(line, row.place, separator) for line in lines)
+
+
+def _conversation(row: Row) -> str:
+    _needed(row, "dialogue_id")
+    return row.text("dialogue_id", needed=True).rsplit("-", 1)[0]
+
+
+def _negotiation(row: Row) -> Dialogue:
+    turns, group = _turns(row), _conversation(row)
+    labels = {"dialogue_id": row.text("dialogue_id")}
+
+    def read(column: str, allowed: Sequence[str], what: str) -> None:
+        parts = [part.strip() for part in (_needed(row, column) or UNLABELLED).split(",")]
+        for part in parts if what == "intent" else [",".join(parts)]:
+            _check(row, what, part, [*allowed, UNLABELLED], f" in {column!r}")
+        labels[column] = ",".join(parts)
+
+    for speaker, _ in turns:
+        _check(row, "speaker", speaker, [*AGENTS, NARRATOR])
+    for column in _RANKINGS:
+        read(column, [*map(str.title, NEGOTIATION.items), NOT_GIVEN], "label")
+    for number in (1, 2):
+        read(f"utterance{number}_agent", AGENTS, "speaker")
+        read(f"utterance{number}_intent", list(INTENTS), "intent")
+    asks = make_asks(turns, labels, NEGOTIATION, NEGOTIATION.items, one_intent=False)
+    meta = {"task": NEGOTIATION.name} | row.meta({"dialogue", *labels})
+    return checked(Dialogue(turns, asks, group, meta, labels=labels), check_dialogue, row.place)
+
+
+def _check(row: Row, what: str, value: str, allowed: Sequence[str], where: str = "") -> None:
+    try:
+        check_choice(f"{what}{where}", value, allowed)
+    except TomlensError as error:
+        raise TomlensError(f"{row.place}: {error}") from None
+
+
+def _persuasive(files: Sequence[tuple[str, list[Row]]]) -> list[Dialogue]:
+    """Records on one stretch of one conversation become one dialogue, which is then read once."""
+    asks: dict[tuple[str, Turns], list[Ask]] = defaultdict(list)
+    for stem, rows in files:
+        if stem not in _PERSUASIVE:
+            raise TomlensError(
+                "In PersuasiveToM a file's name says what it asks. Give the set's folder, or a "
+                f"file named for one of: {', '.join(_PERSUASIVE)}."
+            )
+        state, agent = _PERSUASIVE[stem]
+        for row in rows:
+            question, key, background = (
+                _needed(row, name) for name in ("question", "answerkey", "background")
+            )
+            choices = row.nested("choices", list) or _needed(row, "choices")
+            options = tuple(row.as_text("choices", choice) for choice in choices)
+            if not options:
+                raise row.fault("choices", "it is empty. Give the options.")
+            _check(row, "answerKey", key, list(ascii_uppercase[: len(options)]))
+            turns = ((NARRATOR, background),) * bool(background) + _turns(row, " says:")
+            answer = options[ascii_uppercase.index(key)]
+            # Options that repeat would tie, and count as wrong.
+            ask = Ask(state, agent, "", question, tuple(dict.fromkeys(options)), answer)
+            checked(Dialogue(turns, [ask]), check_dialogue, row.place)
+            asks[_conversation(row), turns].append(ask)
+    return [
+        Dialogue(turns, (*found, *who_spoke_first(turns)), group, {"task": "persuasion"})
+        for (group, turns), found in asks.items()
+    ]
+
+
+def _plain(turns: Turns, place: str, group: str = "", meta: Any = None) -> Dialogue:
+    dialogue = Dialogue(turns, tuple(who_spoke_first(turns)), group or None, meta or None)
+    return checked(dialogue, check_dialogue, place)
+
+
+def _transcripts(text: str, where: str) -> list[Dialogue]:
+    dialogues = []
+    for block in re.finditer(r"(?:^[^\S\n]*\S.*\n?)+", text, re.MULTILINE):
+        first = text.count("\n", 0, block.start()) + 1
+        lines = enumerate(block[0].rstrip().split("\n"), start=first)
+        turns = tuple(_turn(line, f"{where}, line {number}") for number, line in lines)
+        dialogues.append(_plain(turns, f"{where}, the conversation at line {first}"))
+    if not dialogues:
+        raise TomlensError(f"{where} is empty. Give it lines of 'Speaker: words'.")
+    return dialogues
+
+
+def _by_turn(rows: Sequence[Row]) -> list[Dialogue]:
+    conversations = defaultdict(list)
+    is_named = "conversation" in columns_of(rows)
+    for row in rows:
+        conversations[row.text("conversation", needed=is_named)].append(row)
+    return [
+        _plain(
+            tuple((r.text("speaker", needed=True), r.text("text", needed=True)) for r in members),
+            f"{members[0].place} and those after it",
+            name,
+            members[0].meta({"conversation", "speaker", "text"}),
+        )
+        for name, members in conversations.items()
+    ]
