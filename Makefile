@@ -10,7 +10,7 @@ TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 
-.PHONY: demo test checks test-tl4 test-tl3 test-pretrained test-slow lint benchmark
+.PHONY: demo test checks test-tl4 test-tl3 test-pretrained test-slow lint speed benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
@@ -44,9 +44,14 @@ test-tl3: .venv-tl3/installed
 		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal \
 		tests/localizers/test_masks.py
 
-benchmark: .venv/installed
-	$(TL4)/python benchmarks/speed.py
-	$(TL4)/python benchmarks/memory.py
+# Rewrites the table of patching speed in docs/performance.md.
+speed: .venv/installed
+	$(TL4)/python $(INSTALL) -e ".[peers]"
+	$(TL4)/python benchmarks/speed.py --write
+
+benchmark: speed
+	$(TL4)/python benchmarks/scaling.py
+	$(TL4)/python benchmarks/scaling.py --long --pairs 1
 	$(TL4)/python benchmarks/exactness.py
 	$(TL4)/python benchmarks/probing.py $(DATA:%=%/bigtom)
 	$(TL4)/python benchmarks/generation.py

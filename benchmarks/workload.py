@@ -23,11 +23,12 @@ _START = "{name1} puts the {thing} in the {place1} on the shelf, and then, after
 _END = "the room. {name2} moves the {thing} to the {place2}. {name1} thinks the {thing} is in the"
 
 
-def make_pairs(n: int) -> list[tomlens.Pair]:
-    """41 tokens with BOS, of which the first 20 are the same on both sides."""
-    template = tomlens.Pair(
-        f"{_START} walks out of {_END}", f"{_START} sits down in {_END}", "{place1}", "{place2}"
-    )
+def make_pairs(n: int, long: bool = False) -> list[tomlens.Pair]:
+    """41 tokens with BOS, or if `long` about 400. The first half is the same on both sides."""
+    filler = "{name2} hums a tune and looks at the wall. " * 18 * long
+    texts = (f"{filler}{_START} {act} {_END}" for act in ("walks out of", "sits down in"))
+    clean, corrupt = (text.replace("the room. ", f"the room. {filler}") for text in texts)
+    template = tomlens.Pair(clean, corrupt, "{place1}", "{place2}")
     words = {
         "name": ["Anna", "Ben", "Alice", "David", "Emily", "Frank", "Jane", "Henry"],
         "thing": ["key", "coin", "ring", "ball"],
@@ -36,10 +37,11 @@ def make_pairs(n: int) -> list[tomlens.Pair]:
     return tomlens.stories.from_template(template, words, n)
 
 
-def describe_machine() -> str:
+def describe_machine(*more: str) -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    packages = ", ".join(f"{p} {version(p)}" for p in ("torch", "transformer-lens", "transformers"))
+    names = "torch", "transformer-lens", "transformers", *more
+    packages = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"{found[1] if found else platform.processor()}, {torch.get_num_threads()} threads, "
         f"{torch.backends.cpu.get_cpu_capability()}; float32; {packages}"

@@ -137,3 +137,17 @@ def bigtom_csv(data):
 @pytest.fixture(scope="session")
 def lookback():
     return tomlens.planted.lookback_model()
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Limits the tokens that the fast engine takes at a time."""
+    from tomlens.engine.fast.budget import Budget
+
+    def limit(nodes):
+        make = Budget.__init__
+        monkeypatch.setattr(
+            Budget, "__init__", lambda self, a: make(self, a) or setattr(self, "max_nodes", nodes)
+        )
+
+    return limit

@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from tomlens.engine.live import intervene
     from tomlens.engine.loading import load_model
     from tomlens.engine.prompt_format import Format
+    from tomlens.engine.ranks import distributed
     from tomlens.evaluation.accuracy import evaluate
     from tomlens.patching.circuits import evaluate_circuit
+    from tomlens.patching.costs import patch_cost
     from tomlens.patching.inspection import activations, show_alignment
     from tomlens.patching.paths import path_patch
-    from tomlens.patching.sweeps import patch
+    from tomlens.patching.sweeps import interrupted_sweep, patch
     from tomlens.patching.validation import validate
     from tomlens.probes.applying import apply_probes, show_probe
     from tomlens.probes.fitting import probe
@@ -66,6 +68,9 @@ _LAZY = {
     "apply_probes": "probes.applying",
     "attention": "attribution.patterns",
     "attribute": "attribution.logits",
+    "distributed": "engine.ranks",
+    "interrupted_sweep": "patching.sweeps",
+    "patch_cost": "patching.costs",
     "compare": "results.result",
     "contrast_steering": "steering.contrast",
     "evaluate": "evaluation.accuracy",
@@ -126,6 +131,7 @@ __all__ = [
     "compare",
     "contrast_steering",
     "costom",
+    "distributed",
     "evaluate",
     "evaluate_circuit",
     "evaluate_robustness",
@@ -134,6 +140,7 @@ __all__ = [
     "fwd_hooks",
     "generate",
     "interchange",
+    "interrupted_sweep",
     "intervene",
     "knockout",
     "load_model",
@@ -142,6 +149,7 @@ __all__ = [
     "logit_lens",
     "lookbacks",
     "patch",
+    "patch_cost",
     "path_patch",
     "planted",
     "plot_circuit",

@@ -27,9 +27,11 @@ def warn(message: str) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A result prints its warnings as its notes. That of a slower engine is not among them."""
+    """A result prints its warnings as its notes. Those on how it ran are not among them."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?!Using the slower)", TomlensWarning)
+        warnings.filterwarnings(
+            "ignore", "(?!Using the slower|Out of memory|Part )", TomlensWarning
+        )
         yield
 
 

@@ -150,13 +150,10 @@ def test_a_knockout_zeroes_its_weights_and_nothing_before_them(any_model, engine
     assert (blocked["head", 1] - plain["head", 1]).abs().max() > 1e-3
 
 
-def test_an_instruction_that_all_prompts_share_is_computed_once(lookback, monkeypatch):
+def test_an_instruction_that_all_prompts_share_is_computed_once(lookback, monkeypatch, small_chunks):
     model, rows, run = lookback.model, [], unedited.project
     tomlens.lookbacks.run(model, "answer_pointer", 2)
-    make = FastRunner.__init__
-    monkeypatch.setattr(
-        FastRunner, "__init__", lambda r, a: make(r, a) or setattr(r, "max_nodes", 64)
-    )
+    small_chunks(64)
     monkeypatch.setattr(
         unedited, "project", lambda *a: rows.extend([len(a[2])] * (a[1] == 0)) or run(*a)
     )

@@ -179,7 +179,7 @@ def test_the_other_readings_run_on_the_same_dialogues(llama):
     many = stories.negotiations(40)
     assert costom.probe(llama, many, "desire", n_shuffles=1).accuracy.dims == ("layer",)
     with pytest.warns(TomlensWarning, match="left out"):
-        pairs = stories.twins(many)
+        pairs = stories.twins([*many[:8], Dialogue([("A", "Hi.")])])
     assert all(llama.to_tokens(p.clean).shape == llama.to_tokens(p.corrupt).shape for p in pairs)
     for noise in (None, 3):
         sweep = costom.restore(llama, many[:4], noise=noise)

@@ -38,6 +38,7 @@ def test_every_control_runs_and_agrees_with_the_plain_calls(llama, dialogues, co
     table = controls.to_frame()
     assert set(table.query("measure == 'offers' and set == 'test'")["arm"]) == set(ARMS)
     assert len(set(table["set"])) == 6
+    assert controls.by("task").plot().data
     adapter = costom.align(llama, dialogues, 0, steps=3, learning_rate=0.02, validation=0)
     found = table.query("set in ['test', 'ordinary text']").set_index(["arm", "measure"])["value"]
     calls = {
@@ -83,7 +84,7 @@ def test_shuffling_keeps_each_questions_answers(dialogues):
     assert Counter(asks[0]) == Counter(asks[1])
 
 
-def test_a_judge_is_any_callable_and_blind(llama, dialogues):
+def test_a_judge_is_any_callable_and_blind(llama, dialogues, tmp_path):
     seen = []
 
     def judge(history, reply):
@@ -97,8 +98,17 @@ def test_a_judge_is_any_callable_and_blind(llama, dialogues):
     with pytest.raises(TomlensError, match="dialogue 0: the judge returned"):
         costom.respond(llama, plain, mode="direct", judge=lambda *_: (2, 0, 0), max_new_tokens=1)
     options = OPTIONS | {"others": 0, "arms": [], "judge": judge}
-    table = costom.controls(llama, dialogues, TEST[:1], 0, **options).to_frame()
-    assert table.query("measure == 'coherence'")["value"].tolist() == [0.5] * 3
+    for expected, rater in ((0.5, judge), (1, lambda *_: (1, 1, 1))):
+        options |= {"judge": rater, "checkpoint": tmp_path}
+        table = costom.controls(llama, dialogues, TEST[:1], 0, **options).to_frame()
+        assert table.query("measure == 'coherence'")["value"].tolist() == [expected] * 3
+
+
+def test_the_local_judge_is_not_tuned_inside_intervene(llama, dialogues, adapter):
+    outside = costom.respond(llama, dialogues[:1], edits=adapter, max_new_tokens=2)
+    with tomlens.intervene(llama, adapter):
+        inside = costom.respond(llama, dialogues[:1], max_new_tokens=2)
+    assert inside.to_frame().equals(outside.to_frame())
 
 
 def test_a_uniform_local_judge_gives_a_half(build, llama):

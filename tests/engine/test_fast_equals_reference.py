@@ -92,7 +92,7 @@ def test_many_edits_in_one_pass_whatever_the_batch_size(every_model):
     jobs = [random_job(rng, adapter) for _ in range(5)]
     expected = ReferenceRunner(adapter).score(jobs, [logit_diff], lambda _: None)
     runner = FastRunner(adapter)
-    for runner.max_nodes, runner.max_rows in [(1, 1), (40, 25), (10_000, 10_000)]:
+    for runner.budget.max_nodes, runner.budget.max_rows in [(1, 1), (40, 25), (10_000, 10_000)]:
         scores = runner.score(jobs, [logit_diff], lambda _: None)
         assert_allclose(np.array(scores), np.array(expected), atol=1e-4, rtol=0)
 
@@ -136,14 +136,11 @@ def test_a_large_tree_attends_by_branch_with_the_same_result(any_model, monkeypa
 
 
 @pytest.mark.parametrize("site", ["resid", "pattern"])
-def test_a_shared_beginning_carries_over_to_the_next_chunk(any_model, site, monkeypatch):
+def test_a_shared_beginning_carries_over_to_the_next_chunk(any_model, site, small_chunks):
     lead = "Cara puts the red jar in the blue room and then leaves. "
     pairs = [
         replace(p, clean=lead + p.clean, corrupt=lead + p.corrupt, spans=None) for p in transfers(3)
     ]
-    make = FastRunner.__init__
-    monkeypatch.setattr(
-        FastRunner, "__init__", lambda r, a: make(r, a) or setattr(r, "max_nodes", 1)
-    )
+    small_chunks(1)
     edits = tomlens.scale(0, 0.5, site="mlp")
     assert_same_sweep(any_model, pairs, site, at="all", layers=1, edits=edits)

@@ -128,12 +128,17 @@ def test_persuasive_files_join_by_dialogue(tmp_path):
     for name in ("desire_ee", "intent_er"):
         (tmp_path / "data" / f"{name}.json").write_text(json.dumps([record]))
     (dialogue,) = tomlens.read_dialogues(tmp_path)
-    assert (dialogue.group, dialogue.turns[2]) == ("0", ("Rob", "It is slow: too slow."))
+    assert (dialogue.group, dialogue.turns[2]) == (
+        "PersuasiveToM.0",
+        ("Rob", "It is slow: too slow."),
+    )
     assert [(a.state, a.agent, a.answer) for a in dialogue.asks] == [
         ("desire", "persuadee", "Company."),
         ("intention", "persuader", "Company."),
         ("non-mental", "", "Ada"),
     ]
+    with pytest.raises(TomlensError, match="ranked items"):
+        stories.twins([dialogue], "desire")
     (path := tmp_path / "judge_qa.json").write_text(json.dumps([record | {"answerKey": "D"}]))
     with pytest.raises(TomlensError, match="record 1: Unknown answerKey 'D'"):
         tomlens.read_dialogues(path)
@@ -143,7 +148,20 @@ def test_transcripts_in_text_and_tables(tmp_path):
     text, table = tmp_path / "talk.txt", tmp_path / "talk.csv"
     text.write_bytes(b"A: Hi.\r\nB: At 9:30?\r\n\r\n \r\nC: Yes.\r\n")
     table.write_text("conversation,speaker,text\n1,A,Hi.\n2,C,Yes.\n1,B,At 9:30?\n")
-    for source in (text, table, [{"dialogue": "A: Hi.\nB: At 9:30?"}, {"dialogue": ["C: Yes."]}]):
+    objects = [
+        {"dialogue": [{"speaker": "A", "text": "Hi."}, ["B", "At 9:30?"]]},
+        {"dialogue": "C:Yes."},
+    ]
+    (by_id := tmp_path / "ids.csv").write_text(
+        table.read_text().replace("conversation", "dialogue_id")
+    )
+    for source in (
+        text,
+        table,
+        by_id,
+        objects,
+        [{"dialogue": "A: Hi.\nB: At 9:30?"}, {"dialogue": ["C: Yes."]}],
+    ):
         assert [d.text for d in tomlens.read_dialogues(source)] == [
             "A: Hi.\nB: At 9:30?",
             "C: Yes.",

@@ -1,7 +1,9 @@
 """The `tomlens` command. Heavy imports wait until the arguments are known to be good."""
 
+import os
 import sys
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 
 import typer
 
@@ -22,9 +24,19 @@ for command in (evaluate, patch, probe, steer, lookbacks, localize, trace, align
     app.command()(command)
 
 
+def _processes() -> AbstractContextManager[object]:
+    """Under torchrun or accelerate launch, every command shares out its items."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return nullcontext()
+    from tomlens.engine.ranks import distributed
+
+    return distributed()
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        app()
+        with _processes():
+            app()
     except (TomlensError, OSError) as error:
         sys.exit(f"Error: {error}")

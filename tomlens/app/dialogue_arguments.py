@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from tomlens.app.lookup import PLANTED, find_model, open_output
-from tomlens.app.options import Chat, Device, Encoding, Out, Seed, option
+from tomlens.app.lookup import PLANTED, find_model, open_output, say
+from tomlens.app.options import Chat, Device, Dtype, Encoding, Out, Seed, option
 from tomlens.errors import TomlensError, check_count
 from tomlens.stories import negotiations, persuasions
 from tomlens.stories.dialogues.dialogue import Dialogue
@@ -34,6 +32,7 @@ def trace(
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Find the layer from which a frozen decoder can read a dialogue's mental states."""
     dialogues, output = _dialogues(stories, n, 16, seed, encoding), open_output(out)
@@ -41,7 +40,9 @@ def trace(
     from tomlens.app.dialogue_command import run_trace
     from tomlens.engine.prompt_format import Format
 
-    run_trace(_model(model, device), dialogues, layers, output, format=Format(chat=chat), seed=seed)
+    run_trace(
+        _model(model, device, dtype), dialogues, layers, output, format=Format(chat=chat), seed=seed
+    )
 
 
 def align(
@@ -59,6 +60,7 @@ def align(
     seed: Seed = 42,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Tune the blocks up to a layer through the bridge. Run it again to resume."""
     if layer is not None and layers:
@@ -76,13 +78,15 @@ def align(
     check_count("steps", 1 if steps is None else steps)
     training = {"steps": steps, "learning_rate": learning_rate}
     options = {"format": Format(chat=chat), "seed": seed}
-    run_align(_model(model, device), parts, layer, layers, training, controls, output, **options)
+    run_align(
+        _model(model, device, dtype), parts, layer, layers, training, controls, output, **options
+    )
 
 
-def _model(name: str, device: str) -> Any:
+def _model(name: str, device: str, dtype: str) -> Any:
     if name == PLANTED:
         raise TomlensError("The planted models cannot read dialogues. Name a pretrained one.")
-    return find_model(name, None, device, typer.echo)
+    return find_model(name, None, device, dtype)
 
 
 def _dialogues(
@@ -99,5 +103,5 @@ def _dialogues(
         return dialogues
     check_count("n", n)
     groups = list(dict.fromkeys(dialogue.group for dialogue in dialogues))
-    typer.echo(f"Using the first {min(n, len(groups))} of {len(groups)} conversations.")
+    say(f"Using the first {min(n, len(groups))} of {len(groups)} conversations.")
     return [dialogue for dialogue in dialogues if dialogue.group in groups[:n]]

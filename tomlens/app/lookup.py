@@ -1,7 +1,8 @@
 """Models, story sets and folders by the names that the command line gives them."""
 
+import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,29 +27,51 @@ GENERATORS = {
 PLANTED = "planted"
 
 
+def is_first_process() -> bool:
+    """Under torchrun, it alone speaks and writes."""
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        typer.echo(text)
+
+
 def find_model(
     name: str,
     fallback: str | None,
     device: str,
-    say: Callable[[str], None],
+    dtype: str,
     planted_for: str = "belief",
 ) -> Any:
     from tomlens.app.memory import choose_model
     from tomlens.engine.loading import load_model
+    from tomlens.engine.ranks import RANKS
     from tomlens.planted import belief_model, lookback_model
 
     if name == PLANTED:
-        return (belief_model if planted_for == "belief" else lookback_model)(device=device).model
-    return load_model(choose_model(name, fallback, say), device=device)
+        build = belief_model if planted_for == "belief" else lookback_model
+        return build(device=_planted_device(device, dtype)).model
+    if (device, dtype) == ("cpu", "float32"):
+        # The first process decides, or they could fall back to different models.
+        name = RANKS.get().gather(choose_model(name, fallback, say))[0]
+    place: dict[str, Any] = {"device_map": "auto"} if device == "auto" else {"device": device}
+    return load_model(name, dtype=dtype, **place)
 
 
-def find_model_and_sets(name: str, device: str, say: Callable[[str], None]) -> tuple[Any, Any]:
+def _planted_device(device: str, dtype: str) -> str:
+    if dtype != "float32":
+        raise TomlensError("The planted models are built in float32. Leave out --dtype.")
+    return "cpu" if device == "auto" else device
+
+
+def find_model_and_sets(name: str, device: str, dtype: str) -> tuple[Any, Any]:
     """The planted model of the localizers knows only its own tasks."""
     from tomlens.planted import localizer_model
 
     if name != PLANTED:
-        return find_model(name, None, device, say), {}
-    planted = localizer_model(device=device)
+        return find_model(name, None, device, dtype), {}
+    planted = localizer_model(device=_planted_device(device, dtype))
     return planted.model, planted.sets
 
 
@@ -71,4 +94,4 @@ def open_output(out: Path) -> "Output":
 
     from tomlens.app.output import Output
 
-    return Output(out, typer.echo)
+    return Output(out, say, is_first_process())

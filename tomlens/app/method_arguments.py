@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from tomlens.app.lookup import find_model, open_output
 from tomlens.app.options import (
     Chat,
@@ -12,6 +10,7 @@ from tomlens.app.options import (
     Conditions,
     Data,
     Device,
+    Dtype,
     Encoding,
     ModelName,
     ModelNames,
@@ -52,6 +51,7 @@ def evaluate(
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Score models on stories, a benchmark or the behavioural tests, and compare them."""
     check_choice("method", method, ("likelihood", "generation", "text"))
@@ -67,7 +67,7 @@ def evaluate(
 
     plan = Plan(source.name, items, test or [], n, method, by or [], robustness, reasoning)
     plan.run(
-        model, lambda name: find_model(name, None, device, typer.echo), chat, seed, open_output(out)
+        model, lambda name: find_model(name, None, device, dtype), chat, seed, open_output(out)
     )
 
 
@@ -88,24 +88,32 @@ def patch(
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     fallback: Annotated[str | None, option("A smaller model, for when memory is short.")] = None,
+    checkpoint: Annotated[
+        Path | None, option("A folder to keep progress in, and resume from.")
+    ] = None,
+    screen: Annotated[
+        int | None, option("Estimate all cells, and verify so many in each sweep.")
+    ] = None,
+    cost: Annotated[
+        bool, option("Only say the time and memory that it would take.", "--cost")
+    ] = False,
 ) -> None:
     """Test a model on belief stories, patch its heads and residual stream, and draw heatmaps."""
     file = FileOptions(column, conditions, sheet, encoding)
+    check_count("screen", screen or 0, least=0)
     pairs = Stimuli(stories, n, 8, seed, data, task, file, wording, order).pairs()
     output = open_output(out)
 
-    from tomlens.app.patch_command import run
+    from tomlens.app.patch_command import run, say_cost
     from tomlens.engine.prompt_format import Format
 
-    run(
-        find_model(model, fallback, device, typer.echo),
-        stories,
-        pairs,
-        Format(chat=chat),
-        seed,
-        output,
-    )
+    loaded = find_model(model, fallback, device, dtype)
+    if cost:
+        say_cost(loaded, pairs, output, format=Format(chat=chat), screen=screen)
+    else:
+        run(loaded, stories, pairs, output, checkpoint, screen, format=Format(chat=chat), seed=seed)
 
 
 def probe(
@@ -127,6 +135,7 @@ def probe(
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Probe every head for what is true and what a character believes."""
     check_choice("method", method, ("logistic", "mean_difference"))
@@ -139,7 +148,7 @@ def probe(
     from tomlens.probes.features import check_place
 
     check_place(site, "last")
-    loaded = find_model(model, None, device, typer.echo)
+    loaded = find_model(model, None, device, dtype)
     options = {"target": target, "site": site, "method": method, "format": Format(chat=chat)}
     run(loaded, material, output, tests, seed=seed, **options)
 
@@ -170,6 +179,7 @@ def steer(
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Steer with belief probes, and test whether answers change more than by chance."""
     for count in k or ():
@@ -187,7 +197,7 @@ def steer(
     from tomlens.engine.prompt_format import Format
 
     fitted = steer_command.reuse(probes, material, chat) if probes else None
-    loaded = find_model(model, None, device, typer.echo)
+    loaded = find_model(model, None, device, dtype)
     if fitted is None:
         steer_command.check_heads(loaded, k or ())
         options = {

@@ -14,14 +14,19 @@ from tomlens.results.result import Result
 class Output:
     folder: Path
     say: Callable[[str], None]
+    writes: bool = True
 
     def keep(self, name: str, result: Result | Lora, show: bool = True) -> None:
         """At once, so that an interrupt loses only the step under way."""
+        if not self.writes:
+            return
         result.save(self.folder / f"{name}.tomlens")
         result.to_csv(self.folder / f"{name}.csv")
         if show:
             self.say(f"\n{result!r}")
 
     def page(self, title: str, introduction: Sequence[str], sections: Sequence[Section]) -> None:
+        if not self.writes:
+            return
         page = render_page(title, introduction, sections)
         self.say(f"\nFigures: {write_atomically(self.folder / 'index.html', page.encode())}")

@@ -1,30 +1,53 @@
 """What `tomlens patch` does once its arguments are read."""
 
+from pathlib import Path
+from typing import Any
+
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.engine.adapter import Model
-from tomlens.engine.prompt_format import Format
 from tomlens.errors import quietly
 from tomlens.evaluation.accuracy import evaluate
+from tomlens.patching.costs import patch_cost
 from tomlens.patching.sweeps import patch
+from tomlens.results.sweep import Sweep
 from tomlens.stories.generators import NON_MENTAL, control
 from tomlens.stories.pair import Pair
 
 
+def _sweeps(pairs: list[Pair]) -> dict[str, tuple[list[Pair], str, str | None]]:
+    """The pairs, site and `at` of each."""
+    has_photos = all(NON_MENTAL in (pair.controls or {}) for pair in pairs)
+    photos = {"photograph": (control(pairs, NON_MENTAL), "head", "last")} if has_photos else {}
+    return {"heads": (pairs, "head", "last"), **photos, "resid": (pairs, "resid", _columns(pairs))}
+
+
+def say_cost(model: Model, pairs: list[Pair], output: Output, **options: Any) -> None:
+    for name, (members, site, at) in _sweeps(pairs).items():
+        output.say(f"{name}: {patch_cost(model, members, site, at=at, **options)!r}")
+
+
 def run(
-    model: Model, name: str, pairs: list[Pair], format: Format, seed: int, output: Output
+    model: Model,
+    name: str,
+    pairs: list[Pair],
+    output: Output,
+    checkpoint: Path | None,
+    screen: int | None,
+    **options: Any,
 ) -> None:
-    evaluation = evaluate(model, pairs, format=format, seed=seed)
+    def sweep(key: str) -> Sweep:
+        (members, site, at), folder = planned[key], checkpoint and checkpoint / key
+        return patch(model, members, site, at=at, screen=screen, checkpoint=folder, **options)
+
+    planned, evaluation = _sweeps(pairs), evaluate(model, pairs, **options)
     output.keep("evaluation", evaluation)
     with quietly():
-        heads = patch(model, pairs, "head", at="last", format=format, seed=seed)
-        output.keep("heads", heads)
-        photos = None
-        if all(NON_MENTAL in (pair.controls or {}) for pair in pairs):
-            photos = patch(model, control(pairs, NON_MENTAL), "head", format=format, seed=seed)
+        output.keep("heads", heads := sweep("heads"))
+        photos = sweep("photograph") if "photograph" in planned else None
+        if photos is not None:
             output.keep("heads_minus_photograph", specific := heads - photos)
-        resid = patch(model, pairs, "resid", at=_columns(pairs), format=format, seed=seed)
-        output.keep("resid", resid, show=False)
+        output.keep("resid", resid := sweep("resid"), show=False)
 
     pair = pairs[0]
     introduction = [

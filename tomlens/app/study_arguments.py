@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Annotated
 
-import typer
-
 from tomlens.app.lookup import check_models, find_model, find_model_and_sets, open_output
 from tomlens.app.options import (
     Chat,
@@ -12,6 +10,7 @@ from tomlens.app.options import (
     Conditions,
     Data,
     Device,
+    Dtype,
     Encoding,
     ModelName,
     ModelNames,
@@ -50,6 +49,7 @@ def lookbacks(
     encoding: Encoding = None,
     seed: Seed = 0,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Test whether a model tracks beliefs by lookbacks, with interchange interventions."""
     check_count("n", n)
@@ -67,9 +67,7 @@ def lookbacks(
 
     for name in experiment or ():
         check_choice("experiment", name, EXPERIMENTS)
-    loaded = find_model(
-        model, None, device, typer.echo, planted_for="belief" if pairs else "lookbacks"
-    )
+    loaded = find_model(model, None, device, dtype, planted_for="belief" if pairs else "lookbacks")
     options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "candidates": candidates}
     if pairs:
         run_on_pairs(loaded, pairs, output, layers=options["layers"], seed=seed)
@@ -103,6 +101,7 @@ def localize(
     seed: Seed = 0,
     chat: Chat = False,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
 ) -> None:
     """Find the units that respond to mental states, remove them, and see what suffers."""
     check_count("n_random", n_random, least=0)
@@ -128,7 +127,7 @@ def localize(
         "folds": folds,
     }
     localizing |= {"exclude_massive": exclude_massive} | (own_texts(items) if items else {})
-    load = partial(find_model_and_sets, device=device, say=typer.echo)
+    load = partial(find_model_and_sets, device=device, dtype=dtype)
     common = {"format": Format(chat=chat), "seed": seed}
     run(
         models, load, output, localizing if masks else None, sets | {"n_random": n_random}, **common

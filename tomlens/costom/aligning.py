@@ -9,10 +9,10 @@ from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import check_fitted_on
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_count, is_whole_number
+from tomlens.errors import TomlensError, check_count, is_whole_number, warn
 from tomlens.results.layer_trace import Trace
 from tomlens.results.lora import Lora
-from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues
+from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues, mental
 from tomlens.stories.splitting import split
 
 EPOCHS = 10
@@ -77,8 +77,9 @@ def count_steps(steps: int | None, train: Sequence[Dialogue]) -> int:
 def hold_out(
     dialogues: list[Dialogue], validation: Iterable[Dialogue] | float, seed: int
 ) -> tuple[list[Dialogue], list[Dialogue]]:
+    dialogues = labelled(dialogues)
     if not isinstance(validation, int | float):
-        held = check_dialogues(validation)
+        held = labelled(check_dialogues(validation))
         check_apart(dialogues, held, "validation")
         return dialogues, held
     if not 0 <= validation < 1:
@@ -86,10 +87,19 @@ def hold_out(
     return split(dialogues, validation, seed=seed) if validation else (dialogues, [])
 
 
+def labelled(dialogues: list[Dialogue]) -> list[Dialogue]:
+    """In PersuasiveToM, some stretches have only questions on strategy."""
+    kept = [dialogue for dialogue in dialogues if mental(dialogue)]
+    if kept and (left := len(dialogues) - len(kept)):
+        warn(f"{left} of {len(dialogues)} dialogues have no desire, belief or intention: left out.")
+    return kept or dialogues
+
+
 def check_apart(train: Sequence[Dialogue], held: Sequence[Dialogue], name: str) -> None:
-    seen = {d.text for d in train} | {str(d.group) for d in train if d.group is not None}
+    """By conversation: two may well open with the same words. With no group, by text."""
+    texts, groups = {d.text for d in train}, {str(d.group) for d in train if d.group is not None}
     for index, dialogue in enumerate(held):
-        if dialogue.text in seen or (dialogue.group is not None and str(dialogue.group) in seen):
+        if dialogue.text in texts if dialogue.group is None else str(dialogue.group) in groups:
             raise TomlensError(
                 f"Dialogue {index} of the {name} set (conversation {dialogue.group!r}) is also "
                 "trained on. Use tomlens.split, or another seed."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from tomlens.costom.aligning import check_apart, count_steps, hold_out, route_of
+from tomlens.costom.aligning import check_apart, count_steps, hold_out, labelled, route_of
 from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
 from tomlens.costom.judging import Judge
 from tomlens.costom.readings import steering
@@ -28,7 +28,7 @@ from tomlens.results.checkpoints import Checkpoint
 from tomlens.results.dialogues import CRITERIA
 from tomlens.results.edits import Edits
 from tomlens.results.layer_trace import Trace
-from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, Dialogue, check_dialogues, mental
+from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues, mental
 from tomlens.stories.dialogues.generators import negotiations, persuasions
 from tomlens.stories.dialogues.views import narrated
 from tomlens.stories.generators import false_belief
@@ -81,6 +81,7 @@ def controls(
     check_count("n_random", n_random)
     check_judge(judge)
     sets = {names.TEST: check_dialogues(test)} | _others(others, fit, seed)
+    sets = {name: labelled(members) for name, members in sets.items()}
     for name, members in sets.items():
         check_apart([*fit, *held], members, name)
     steps, recipe = count_steps(steps, fit), Recipe(learning_rate=learning_rate)
@@ -99,15 +100,16 @@ def controls(
     training(next(run for run in runs if run.blocks))  # checks, before any pass
     arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
     arguments |= {"train": base.record([*fit, *held])["stimuli_hash"], "n_train": len(fit)}
-    arguments["judge"] = judge_name(judge)
-    record = base.record(exam.dialogues, **arguments)
-    kept = None if checkpoint is None else Checkpoint(checkpoint, base.essentials(record))
+    # A judge has no identity to check, so a checkpoint keeps replies, and they are judged anew.
+    run_of = base.essentials(base.record(exam.dialogues, **arguments, judge=bool(judge) or None))
+    kept = None if checkpoint is None else Checkpoint(checkpoint, run_of)
+    record = base.record(exam.dialogues, **arguments, judge=judge_name(judge))
 
     found, adapters = [], dict[Run, Edits]()
     for run in runs:
         label = "-".join([run.arm.replace(",", "").replace(" ", "_"), str(run.seed)])
         if kept and (saved := kept.read(label)):
-            found.append(saved[1])
+            found.append(exam.judged(*saved))
             continue
         edits = Edits()
         if run.arm == names.STEERING:
@@ -118,9 +120,10 @@ def controls(
             folder = kept.folder / label.replace("_direct", "") if kept else None
             edits = adapters.get(source) or training(source).run(steps, folder, source.arm)
             adapters = {source: edits}
-        found.append(exam.sit(run, Experiment(model, seed=seed, edits=edits, **options)))
+        replies, scores = exam.sit(run, Experiment(model, seed=seed, edits=edits, **options))
         if kept:
-            kept.write(label, {}, found[-1])
+            kept.write(label, replies, scores)
+        found.append(exam.judged(replies, scores))
     return Controls(exam.collect(runs, found), exam.dialogues, record)._warned()
 
 
@@ -199,15 +202,20 @@ class _Exam:
     def __init__(
         self, base: Experiment, sets: dict[str, list[Dialogue]], judge: Judge | None
     ) -> None:
-        self._sets, self._judge, self._test = sets, judge, sets[names.TEST]
+        self._sets, self._test = sets, sets[names.TEST]
         self.dialogues = [dialogue for members in sets.values() for dialogue in members]
-        self._asks = [[a for a in d.asks if a.state != NON_MENTAL] for d in self.dialogues]
+        self._asks = [
+            [*mental(d), *(a for a in d.asks if a.state == OFFER)] for d in self.dialogues
+        ]
         self._scripts = scripts(base, self.dialogues, (map(tail, asks) for asks in self._asks))
-        Talk(Bridge(base, Route()), self._test, True).check(MAX_NEW_TOKENS if judge else 1)
+        self._talk = Talk(Bridge(base, Route()), self._test, True)
+        self._talk.check(MAX_NEW_TOKENS if judge else 1)
+        self._judges = self._talk.judges(judge, MAX_NEW_TOKENS) if judge else []
         self._measures = [names.STATES, names.OFFERS, names.SCAFFOLDED]
         self._measures += CRITERIA if judge else ()
 
-    def sit(self, run: Run, experiment: Experiment) -> dict[str, np.ndarray]:
+    def sit(self, run: Run, experiment: Experiment) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The replies, for the arm and for its prompted form, and the scores."""
         bridge, test = Bridge(experiment, run.route), slice(len(self._test))
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
         with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
@@ -220,11 +228,20 @@ class _Exam:
             hits[test, 2] = Talk(bridge, self._test, scaffold=True).offers()[0]
         found = {"hits": hits, "prompted": np.full_like(hits, np.nan)}
         found["prompted"][test, 1] = hits[test, 2]
-        for key in ("hits", "prompted")[: 1 + (run.arm == names.ZERO_SHOT)] if self._judge else ():
-            talk = Talk(bridge, self._test, scaffold=key == "prompted")
-            found[key][test, 3:] = talk.judged(talk.replies(MAX_NEW_TOKENS), self._judge)
+        keys = ("hits", "prompted")[: 1 + (run.arm == names.ZERO_SHOT)] if self._judges else ()
+        replies = {
+            k: Talk(bridge, self._test, k == "prompted").replies(MAX_NEW_TOKENS) for k in keys
+        }
         read = Reading(experiment, NEUTRAL_TEXTS).read([Edits()])
-        return found | {"loss": read["loss"].values[:, 0].copy(), "tokens": read["tokens"].values}
+        found |= {"loss": read["loss"].values[:, 0].copy(), "tokens": read["tokens"].values}
+        return replies, found
+
+    def judged(
+        self, replies: dict[str, Any], scores: dict[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        for key in {"hits", "prompted"} & set(replies):
+            scores[key][: len(self._test), 3:] = self._talk.judged(replies[key], self._judges)
+        return scores
 
     def collect(self, runs: list[Run], found: list[dict[str, np.ndarray]]) -> xr.Dataset:
         """Prompted is the zero-shot model with the scaffold, so it comes from that run."""

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from tomlens.engine.adapter import Model
-from tomlens.engine.edits import Job, Pass
+from tomlens.engine.edits import Item, Job, Pass
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.metrics import option_score
 from tomlens.engine.prompt_format import Format
@@ -60,26 +60,36 @@ def local_judge(
     Args:
         task: "negotiation" or "persuasion", which differ in the rubric for strategy.
     """
-    check_choice("task", task, _STRATEGY)
-    experiment = Experiment(model, format=format, engine=engine, progress=False)
-    tails = []
-    for name, rubric in zip(CRITERIA, (_UNDERSTANDING, _COHERENCE, _STRATEGY[task]), strict=True):
-        for levels in (rubric, rubric[::-1]):
-            lines = [f"{letter}) {level}" for letter, level in zip(_LETTERS, levels, strict=True)]
-            request = "\n".join([f"Which describes the reply's {name}?", *lines])
-            tails.append(Tail(request, "Answer:", tuple(_LETTERS)))
+    return LocalJudge(model, task, format, engine)
 
-    def local(history: str, reply: str) -> list[float]:
-        text = f'{history}\nThe reply to rate: "{reply}"'
-        items = make_script(experiment.encoder, text, tails, "the judge's prompt").plain()
+
+class LocalJudge:
+    """It rates with the plain model, also inside `intervene`, so that it is blind to the method."""
+
+    def __init__(self, model: Model, task: str, format: Format | None, engine: str) -> None:
+        check_choice("task", task, _STRATEGY)
+        self._experiment = Experiment(
+            model, format=format, engine=engine, progress=False, ignores_intervene=True
+        )
+        self.__name__, self._tails = f"local, {model.cfg.model_name}", []
+        rubrics = _UNDERSTANDING, _COHERENCE, _STRATEGY[task]
+        for name, rubric in zip(CRITERIA, rubrics, strict=True):
+            for levels in (rubric, rubric[::-1]):
+                lines = [f"{mark}) {level}" for mark, level in zip(_LETTERS, levels, strict=True)]
+                request = "\n".join([f"Which describes the reply's {name}?", *lines])
+                self._tails.append(Tail(request, "Answer:", tuple(_LETTERS)))
+
+    def __call__(self, history: str, reply: str) -> list[float]:
+        items = self.prompts(history, reply, "the judge's prompt")
         metrics = [partial(option_score, n) for n in range(len(_LETTERS))]
         job = Job(items[0], [Pass(item) for item in items])
-        shares = softmax(
-            experiment.runner.score([job], metrics, lambda _: None)[0].astype(float), 1
-        )
+        (scores,) = self._experiment.runner.score([job], metrics, lambda _: None)
+        shares = softmax(scores.astype(float), 1)
         return ((shares[::2] @ _LEVELS + shares[1::2] @ _LEVELS[::-1]) / 2).clip(0, 1).tolist()
 
-    return local
+    def prompts(self, history: str, reply: str, name: str) -> list[Item]:
+        text = f'{history}\nThe reply to rate: "{reply}"'
+        return make_script(self._experiment.encoder, text, self._tails, name).plain()
 
 
 def ask_judge(judge: Judge, history: str, reply: str, name: str) -> list[float]:

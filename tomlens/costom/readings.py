@@ -1,7 +1,6 @@
 """Two other readings of tracing, and steering in place of training, on the same dialogues."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from tomlens.costom.aligning import route_of
@@ -41,9 +40,9 @@ def probe(
     statements = as_statements(listed, state, agent, "" if state == "intention" else level)
     label = f"{state} of {agent!r}" + f" at level {level!r}" * (state != "intention")
     if not statements:
-        raise TomlensError(f"No dialogue has a {label}. See dialogue.asks for those it has.")
+        raise TomlensError(f"No dialogue has the {label}. See dialogue.asks for those it has.")
     if left := len(listed) - len(statements):
-        warn(f"{left} of {len(listed)} dialogues have no {label}: left out.")
+        warn(f"{left} of {len(listed)} dialogues lack the {label}: left out.")
     options.setdefault("site", "resid_post")
     return fitting.probe(model, statements, state, **options)
 
@@ -93,8 +92,6 @@ def steering(
         ]
         # Only the prompts are read, so the answers may be any.
         pairs.append(Pair(texts[0], texts[1], "I", "You", group=dialogue.group))
-    if format.chat:
-        format = replace(format, reply_start=format.reply_start + next_turn(listed[0]).reply)
     where = adapter.resolve_layers(chosen)
     options: dict[str, Any] = {"format": format, "engine": engine, "progress": progress}
     return contrast_steering(model, pairs, where, site="resid_post", alpha=alpha, **options)

@@ -1,19 +1,19 @@
 """`respond`: the next turn, and whether it acts on what the partner wants."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 
 from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
-from tomlens.costom.judging import Judge, ask_judge, local_judge
+from tomlens.costom.judging import Judge, LocalJudge, ask_judge
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.slots import Script, Tail
-from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.errors import TomlensError, check_choice, check_count, warn
 from tomlens.results.dialogues import CRITERIA, Replies
 from tomlens.results.edits import GivenEdits
 from tomlens.results.lora import Learnt
@@ -61,6 +61,7 @@ def respond(
     bridge = Bridge(experiment, _route(experiment, mode, layer))
     talk = Talk(bridge, listed, scaffold)
     talk.check(max_new_tokens)
+    judges = [] if judge is False else talk.judges(judge, max_new_tokens)
     right, asked = talk.offers()
     replies = talk.replies(max_new_tokens)
     data = xr.Dataset(
@@ -68,7 +69,7 @@ def respond(
         {"group": ("dialogue", group_labels(listed)), "reply": ("dialogue", replies)},
     )
     if judge is not False:
-        data["scores"] = ("dialogue", "criterion"), talk.judged(replies, judge)
+        data["scores"] = ("dialogue", "criterion"), talk.judged(replies, judges)
         data.coords["criterion"] = list(CRITERIA)
     name = "local" if judge is None else judge_name(judge)
     arguments = {"mode": mode, "layer": bridge.route.layer, "scaffold": bool(scaffold)}
@@ -98,6 +99,11 @@ def _route(experiment: Experiment, mode: str, layer: int | None) -> Route:
         raise TomlensError(
             "The bridge needs a layer to read. Give edits=adapter or layer=, or use mode='direct'."
         )
+    if any(step.scope.at == "reply" for step in experiment.edits._steps):
+        warn("A steering acts from the reply on, which the encoder never sees. Use mode='direct'.")
+    tuned = (layer for one in experiment.edits._low_rank for layer, _ in one.factors)
+    if max([*tuned, *(step.layer for step in experiment.edits._steps)], default=0) > route.layer:
+        warn(f"The bridge reads layer {route.layer}, so edits above it change nothing.")
     return route
 
 
@@ -137,22 +143,26 @@ class Talk:
         # A turn is a line: after it, a model goes on to write the partner's.
         return [text.strip().partition("\n")[0] for text in texts]
 
-    def judged(self, replies: Sequence[str], judge: Judge | None) -> list[list[float]]:
-        experiment = self.bridge.experiment
-
-        @cache
-        def local(task: str) -> Judge:
-            options = {"format": experiment.encoder.format, "engine": experiment.runner.name}
-            return local_judge(experiment.adapter.model, task, **options)  # type: ignore[arg-type]
-
+    def judged(self, replies: Sequence[str], judges: Sequence[Judge]) -> list[list[float]]:
         scores = []
-        with experiment.bar("judge", len(replies), " replies") as bar:
+        with self.bridge.experiment.bar("judge", len(replies), " replies") as bar:
             for index, (dialogue, reply) in enumerate(zip(self.dialogues, replies, strict=True)):
-                is_persuasion = (dialogue.meta or {}).get("task") == "persuasion"
-                rater = judge or local("persuasion" if is_persuasion else "negotiation")
-                scores.append(ask_judge(rater, dialogue.text, reply, f"dialogue {index}"))
+                scores.append(ask_judge(judges[index], dialogue.text, reply, f"dialogue {index}"))
                 bar.update()
         return scores
+
+    def judges(self, judge: Judge | None, max_new_tokens: int) -> list[Judge]:
+        """For each dialogue the user's, or the local one for its task, which must have room."""
+        experiment, found = self.bridge.experiment, []
+        model, format = experiment.adapter.model, experiment.encoder.format
+        local = cache(partial(LocalJudge, model, format=format, engine=experiment.engine))
+        for index, dialogue in enumerate(self.dialogues):
+            is_persuasion = (dialogue.meta or {}).get("task") == "persuasion"
+            found.append(judge or local("persuasion" if is_persuasion else "negotiation"))
+            if isinstance(found[-1], LocalJudge):
+                name = f"the judge's prompt for dialogue {index}"
+                found[-1].prompts(dialogue.text, " a" * max_new_tokens, name)
+        return found
 
     def _write_out(self, index: int, agent: str) -> str:
         """The scaffold, with the model's own view of which item the partner wants most."""

@@ -17,7 +17,7 @@ from tomlens.errors import TomlensError, check_choice
 from tomlens.results.dialogues import TIE
 from tomlens.results.edits import GivenEdits
 from tomlens.results.layer_trace import CONDITIONS, Trace, traced
-from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues, mental
+from tomlens.stories.dialogues.dialogue import NON_MENTAL, Dialogue, check_dialogues
 from tomlens.stories.items import group_labels
 
 
@@ -49,7 +49,9 @@ def trace(
     )
     layers = experiment.adapter.resolve_layers(layers)
     bridge, groups = Bridge(experiment, Route(None, into, site)), group_labels(listed)
-    own = scripts(experiment, listed, (map(tail, traced(d) if mental(d) else ()) for d in listed))
+    own = scripts(
+        experiment, listed, (map(tail, traced(d) if _is_labelled(d) else ()) for d in listed)
+    )
     donors = _donors(listed, groups, own, experiment)
 
     shape = len(listed), len(layers), len(CONDITIONS), max(len(s.tails) for s in own)
@@ -85,13 +87,18 @@ def trace(
     return Trace(data, listed, record | {"fitted_on": identify(experiment.adapter)})._warned()
 
 
+def _is_labelled(dialogue: Dialogue) -> bool:
+    return any(ask.state != NON_MENTAL for ask in traced(dialogue))
+
+
 def _donors(
     dialogues: Sequence[Dialogue], groups: list[str], own: Sequence[Script], experiment: Experiment
 ) -> list[int]:
     """The dialogue nearest in length, among those of other conversations and other labels."""
     lengths, names = np.array([len(script.head) for script in own]), np.array(groups)
     _, labels = np.unique(
-        [str([ask.answer for ask in mental(d)]) for d in dialogues], return_inverse=True
+        [str([ask.answer for ask in traced(d) if ask.state != NON_MENTAL]) for d in dialogues],
+        return_inverse=True,
     )
     rng, donors = np.random.default_rng(experiment.seed), []
     for index, script in enumerate(own):

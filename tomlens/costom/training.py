@@ -77,6 +77,7 @@ class Training:
         record = experiment.record(self._dialogues, **self._arguments)
         record["seed"] = self.seed
         checkpoint = None if folder is None else Checkpoint(folder, experiment.essentials(record))
+        self._is_kept = checkpoint is not None
         with self.started(), experiment.bar(label, steps, " steps") as bar:
             optimiser = torch.optim.Adam(self.layers.parameters.values(), lr=recipe.learning_rate)
             self._losses: list[float] = []
@@ -111,7 +112,7 @@ class Training:
         """With fresh layers on a frozen model. The user's random state is left as it was."""
         adapter, recipe = self.experiment.adapter, self.recipe
         gpus = [device for device in adapter.devices if device.type == "cuda"]
-        self._runner = type(self.experiment.runner)
+        self._runner = type(self.experiment.own_runner)
         with adapter.differentiable(), torch.random.fork_rng(gpus):
             torch.manual_seed(self.seed)
             self.layers = LoraLayers(
@@ -167,10 +168,13 @@ class Training:
     def _finite(self, values: Tensor, step: int, script: Script) -> Tensor:
         if not values.isfinite().all():
             saved = (step - 1) // _STEPS_BETWEEN_SAVES * _STEPS_BETWEEN_SAVES
-            kept = f" A checkpoint stays good: the same call with steps={saved} returns it."
+            kept = (
+                f" The checkpoint stays good: this call with steps={saved} returns its adapter. "
+                "Other settings need a new folder."
+            )
             raise TomlensError(
                 f"The loss is not finite at step {step}, in {script.name}. Lower learning_rate or, "
-                "in float16, use float32." + kept * (saved > 0)
+                "in float16, use float32." + kept * (saved > 0 and self._is_kept)
             )
         return values
 

@@ -92,10 +92,13 @@ class Adapter:
             )
 
     def indices(self, values: Any) -> Int[Tensor, "..."]:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        """Indices on the CPU serve a tensor on any device."""
+        device = self.device if len(self.devices) == 1 else "cpu"
+        return torch.as_tensor(values, dtype=torch.long, device=device)
 
     def run(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Float[Tensor, "batch pos _"]:
         # Without a mask, TransformerLens takes a BOS that is also the pad token for padding.
+        tokens = tokens.to(self.device)
         mask, before = torch.ones_like(tokens), OWN_PASS.set(True)
         try:
             return self.model(tokens, attention_mask=mask, **options)

@@ -39,8 +39,8 @@ def _obstacle(adapter: Adapter) -> str | None:
     # A HookedTransformer built from a config names no architecture; the check decides.
     if adapter.architecture not in ARCHITECTURES and (adapter.is_bridge or adapter.architecture):
         return f"its architecture, {adapter.architecture}, is not one that the fast engine knows"
-    if adapter.devices != [adapter.device]:
-        return "its layers are offloaded, or spread over several devices"
+    if any(device.type == "meta" for device in adapter.devices):
+        return "its layers are offloaded"
     if adapter.has_user_hooks():
         return "it has hooks of yours attached, and those expect whole sequences"
     if adapter.is_bridge:

@@ -1,7 +1,8 @@
 """What a runner is asked to do, as plain data: items, the edits of a pass, and jobs."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -56,6 +57,14 @@ class Item:
     prompt: Tokens
     answers: tuple[Tokens, ...] = ()
     changes: tuple[Placed, ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Once, since a sweep looks an item up for every cell."""
+        return hash((self.prompt, self.answers, self.changes))
 
     def changes_at(self, position: int) -> Changes:
         found: Changes = ()
@@ -129,6 +138,10 @@ class Pass:
     edits: tuple[Edit, ...] = ()
 
     def __post_init__(self) -> None:
+        if len(self.edits) == 1 and (positions := self.edits[0].positions):
+            is_inside = min(positions) >= 0 and max(positions) <= self.item.last
+            if is_inside and len(set(positions)) == len(positions):
+                return  # as in every cell of a sweep
         written: dict[tuple[str, int, int], list[int | None]] = {}
         for edit in self.edits:
             for position in edit.positions:
@@ -149,10 +162,20 @@ class Job:
 
     clean: Item
     passes: Sequence[Pass]
+    # For integrated gradients: the edit that turns the passes' item into the other prompt.
+    path: Edit | None = None
+
+    def items(self) -> Iterator[Item]:
+        """Every text that it runs or copies from. Most passes repeat the same few."""
+        edits = [self.path, *(edit for run in self.passes for edit in run.edits)]
+        sources = (edit.new.item for edit in edits if edit and isinstance(edit.new, Copy))
+        found = (self.clean, *(run.item for run in self.passes), *sources)
+        return iter({id(item): item for item in found}.values())
 
 
 Scores = Float[np.ndarray, "passes metric"]
 Progress = Callable[[int], object]
+Done = Callable[[list[Scores]], object]
 
 
 class Runner(Protocol):
@@ -161,9 +184,21 @@ class Runner(Protocol):
     def __init__(self, adapter: Adapter) -> None: ...
 
     def score(
-        self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
+        self,
+        jobs: Iterable[Job],
+        metrics: Sequence[Metric],
+        progress: Progress,
+        done: Done | None = None,
     ) -> list[Scores]:
-        """The scores of each job. Jobs are taken lazily, and `progress` is told of passes done."""
+        """The scores of each job. Jobs are taken lazily, and `progress` is told of passes done.
+
+        With `done`, scores are handed to it as they come, in order, and none are returned.
+        """
+
+    def estimate(
+        self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
+    ) -> None:
+        """To first order, how each pass's one edit would change the metric, head by head."""
 
     def read(
         self,

@@ -1,28 +1,32 @@
 """What every method does around its own edits: check, tokenize, run, and keep the record."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
+from tomlens.disk import FilePath
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.binding import ACTIVE, Binder
 from tomlens.engine.choice import choose_runner
-from tomlens.engine.edits import Job, Pass, Runner, Scores
+from tomlens.engine.edits import Done, Job, Pass, Progress, Runner, Scores
 from tomlens.engine.identity import identify
+from tomlens.engine.ledger import Ledger
 from tomlens.engine.metrics import Metric, logit_diff, resolve_metric
 from tomlens.engine.prompt_format import Format, resolve_format
+from tomlens.engine.ranks import RANKS, SharedOut
 from tomlens.engine.reference import ReferenceRunner
 from tomlens.engine.sampling import Continuations
 from tomlens.engine.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.results.checkpoints import Checkpoint
 from tomlens.results.edits import GivenEdits, combine
 from tomlens.results.result import provenance
 from tomlens.stories.items import group_labels
@@ -49,6 +53,7 @@ class Experiment:
         metric: str | Metric = "logit_diff",
         seed: int = 0,
         edits: GivenEdits = None,
+        ignores_intervene: bool = False,
     ) -> None:
         self.adapter = Adapter(model)
         self.encoder = Encoder(self.adapter, resolve_format(format))
@@ -56,11 +61,13 @@ class Experiment:
         check_choice("engine", engine, ("auto", "fast", "reference"))
         check_count("seed", seed, least=0)
         self.seed = int(seed)
-        self._engine, self._progress = engine, progress
+        self.engine, self._progress = engine, progress
         self._noise: float | None = None
+        self._checkpoint: Checkpoint | None = None
         self.binder, self.own_edits = Binder(self.adapter, self.encoder), combine(edits)
         self.binder.check(self.own_edits)
-        self._bound = [*ACTIVE.get(model, ()), (self.binder, self.own_edits)]
+        outer = () if ignores_intervene else ACTIVE.get(model, ())
+        self._bound = [*outer, (self.binder, self.own_edits)]
         self.edits = combine(edits for _, edits in self._bound)
         self.adapter.low_rank = self.edits._low_rank
 
@@ -82,51 +89,94 @@ class Experiment:
         steps = self.edits._steps
         reads_keys = any((step.kind, step.site) == ("function", "pattern") for step in steps)
         obstacle = "a function edits an attention pattern" if reads_keys else None
-        runner = choose_runner(self.adapter, self._engine, obstacle)
+        runner = choose_runner(self.adapter, self.engine, obstacle)
         if isinstance(runner, ReferenceRunner):
             runner.check_edits(self.edits)
         return runner
 
     @property
     def runner(self) -> Runner:
-        runner = self._runner
+        """Inside `distributed`, it shares out the items."""
+        ranks = RANKS.get()
+        runner = self._runner if ranks.size == 1 else cast(Runner, SharedOut(self._runner, ranks))
         with self.adapter.adapted(()):
             self.binder.prepare(runner)
         return runner
 
+    @property
+    def own_runner(self) -> Runner:
+        """It does all that it is given, in this process."""
+        return self.runner and self._runner
+
     def bar(self, label: str, total: int, unit: str, shown: bool = True) -> tqdm:
         # disable=False would overrule the user's TQDM_DISABLE.
+        shown = shown and RANKS.get().rank == 0
         hidden: dict[str, Any] = {} if self._progress and shown else {"disable": True}
         return tqdm(desc=label, total=total, unit=unit, delay=BAR_DELAY, leave=False, **hidden)
 
     def check_writable(self, pair: TokenPair, site: str, layers: Sequence[int]) -> None:
-        if isinstance(self.runner, ReferenceRunner):
-            self.runner.check_writable(pair.clean.item, site, layers)
+        if isinstance(runner := self.own_runner, ReferenceRunner):
+            runner.check_writable(pair.clean.item, site, layers)
+
+    def keep_in(self, folder: FilePath, record: dict[str, Any], pair: TokenPair) -> None:
+        """Give the run a checkpoint. A function or a hook has no name to check, so one pair is."""
+        self._checkpoint = checkpoint = Checkpoint(folder, self.essentials(record))
+        job = Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item)])
+        (ours,) = ReferenceRunner(self.adapter).score([job], [self._metric], lambda _: None)
+        self._check_finite([pair], [ours])
+        if (saved := checkpoint.read("witness")) is None:
+            return checkpoint.write("witness", {}, {"scores": ours})
+        tolerance = 0.01 if self.adapter.dtype.itemsize >= 4 else 0.2
+        if abs(ours - saved[1]["scores"]).max() > tolerance * abs(ours).max():
+            raise TomlensError(
+                f"The checkpoint {str(folder)!r} is of another run: its first pair scored "
+                "otherwise. Restore that run's weights, hooks, edits and metric, or give a new "
+                "folder."
+            )
+
+    def ledger(self, stage: str) -> Ledger:
+        return Ledger(stage, self._checkpoint)
 
     def score(
         self,
-        label: str,
+        stage: str | Ledger,
         pairs: Sequence[TokenPair],
         edited: Iterable[Sequence[Pass]] | None = None,
         n_edited: int = 0,
     ) -> Scores:
         """Scores over pair, row and column. `edited` gives `n_edited` passes for each pair."""
-        jobs = (
-            Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item), *passes])
-            for pair, passes in zip(pairs, edited or [()] * len(pairs), strict=True)
-        )
-        first = next(jobs)
-        metrics = [self._metric, logit_diff]
-        with self.bar(label, len(pairs) * (2 + n_edited), " passes") as bar:
-            scores = np.stack(self.runner.score(chain([first], jobs), metrics, bar.update))
+        ledger = self.ledger(stage) if isinstance(stage, str) else stage
+        jobs = pair_jobs(pairs, edited or [()] * len(pairs))
+        first, metrics, runner = next(jobs), [self._metric, logit_diff], self.own_runner
+
+        def compute(own: Iterator[Job], progress: Progress, done: Done) -> None:
+            runner.score(own, metrics, progress, done)
+
+        with self.bar(ledger.stage, len(pairs) * (2 + n_edited), " passes") as bar:
+            scores = ledger.run(chain([first], jobs), len(pairs), compute, bar.update, 2 + n_edited)
+        self._check_finite(pairs, scores)
+        self.measure_noise(first, scores[0, :, METRIC])
+        return scores
+
+    def estimate(self, pairs: Sequence[TokenPair], jobs: Iterable[Job], steps: int) -> Scores:
+        """Over pair, pass and head: the change of the metric that its gradient predicts."""
+        runner = self.own_runner
+
+        def compute(own: Iterator[Job], progress: Progress, done: Done) -> None:
+            runner.estimate(own, self._metric, steps, progress, done)
+
+        with self.bar("screen", len(pairs) * steps, " passes") as bar:
+            changes = self.ledger("screen").run(jobs, len(pairs), compute, bar.update, steps)
+        self._check_finite(pairs, changes)
+        return changes
+
+    def _check_finite(self, pairs: Sequence[TokenPair], scores: Iterable[Scores]) -> None:
         for pair, of_pair in zip(pairs, scores, strict=True):
             if not np.isfinite(of_pair).all():
                 raise TomlensError(
                     f"In {pair.name}: a score is not finite. In float16 that is usually overflow: "
                     "load the model in bfloat16 or float32. Otherwise check the metric."
                 )
-        self.measure_noise(first, scores[0, :, METRIC])
-        return scores
 
     def measure_noise(self, job: Job, scores: Float[np.ndarray, " passes"]) -> None:
         """How far rounding alone moves a score: the same passes, in a batch of another shape."""
@@ -175,6 +225,11 @@ class Experiment:
         digest = hashlib.sha256(repr(model).encode()).hexdigest()
         known = {"model": digest, "stimuli": record["stimuli_hash"], **record["arguments"]}
         return known | {key: record[key] for key in keys}
+
+
+def pair_jobs(pairs: Sequence[TokenPair], edited: Iterable[Sequence[Pass]]) -> Iterator[Job]:
+    for pair, passes in zip(pairs, edited, strict=True):
+        yield Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item), *passes])
 
 
 def unedited_data(pairs: Sequence[Pair], scores: Scores) -> xr.Dataset:

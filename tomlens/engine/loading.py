@@ -1,9 +1,11 @@
 """Models by name or from a folder, and what loading one will cost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -25,10 +27,12 @@ def load_model(
     dtype: str | torch.dtype = "float32",
     revision: str | None = None,
     hooked: bool = False,
+    device_map: str | Mapping[str, str | int] | None = None,
 ) -> Model:
     """Load a model from huggingface.co or a folder, as a TransformerBridge on unprocessed weights.
 
     `hooked=True` gives a HookedTransformer instead, which needs TransformerLens 3.9.
+    `device_map="auto"` spreads the layers over all GPUs, as accelerate does; a dict places them.
     """
     name = _official(str(name))
     check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
@@ -43,13 +47,18 @@ def load_model(
             f"A HookedTransformer loads only the models that TransformerLens lists, such as "
             f"'gpt2', and {name!r} is not among them. Leave out hooked=True."
         )
+    if device_map is not None and (hooked or str(device) != "cpu"):
+        raise TomlensError("device_map places a bridge by itself. Leave out device and hooked.")
+    if isinstance(device_map, str):
+        check_choice("device_map", device_map, ("auto", "balanced", "balanced_low_0", "sequential"))
     try:
         torch.empty(0, device=device)
     except (AssertionError, ImportError, RuntimeError) as error:
         raise TomlensError(f"Cannot use device {device!r} ({_gist(error)}). Try 'cpu'.") from None
     _config(name, revision)
 
-    options = {"device": device, "dtype": dtype} | ({"revision": revision} if revision else {})
+    options: dict[str, Any] = {"dtype": dtype} | ({"revision": revision} if revision else {})
+    options |= {"device": device} if device_map is None else {"device_map": device_map}
     try:
         if hooked:
             from transformer_lens import HookedTransformer
@@ -92,7 +101,10 @@ def footprint(name: str) -> Footprint:
 def _official(name: str) -> str:
     """TransformerLens has names of its own, such as "gpt2-small"."""
     matches = [official for official, aliases in MODEL_ALIASES.items() if name in aliases]
-    return matches[0] if matches and not Path(name).is_dir() else name
+    if not matches:
+        return name
+    # A folder of that name wins, but TransformerLens would still take its bare name for the alias.
+    return str(Path(name).resolve()) if Path(name).is_dir() else matches[0]
 
 
 def _cached(name: str, file: str, revision: str | None = None) -> Path | None:

@@ -152,17 +152,18 @@ def resolve_metric(metric: str | Metric) -> tuple[str, Metric]:
     return metric, METRICS[metric]
 
 
+def evaluated(metric: Metric, out: Readout, batch: int) -> Float[Tensor, " batch"]:
+    scores = metric(out)
+    if not isinstance(scores, Tensor) or scores.shape != (batch,):
+        got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+        raise TomlensError(
+            f"The metric must return a tensor with one score for each of the {batch} rows of "
+            f"its readout, but returned {got}."
+        )
+    return scores.float()
+
+
 def measure(
     metrics: Sequence[Metric], out: Readout, batch: int
 ) -> Float[np.ndarray, "batch metric"]:
-    columns = []
-    for metric in metrics:
-        scores = metric(out)
-        if not isinstance(scores, Tensor) or scores.shape != (batch,):
-            got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-            raise TomlensError(
-                f"The metric must return a tensor with one score for each of the {batch} rows of "
-                f"its readout, but returned {got}."
-            )
-        columns.append(scores.float().cpu().numpy())
-    return np.stack(columns, axis=1)
+    return np.stack([evaluated(metric, out, batch).cpu().numpy() for metric in metrics], axis=1)

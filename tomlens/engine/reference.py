@@ -13,6 +13,7 @@ from torch import Tensor
 from tomlens.engine.adapter import Adapter, Hook
 from tomlens.engine.edits import (
     Copy,
+    Done,
     Edit,
     Hide,
     Item,
@@ -24,7 +25,8 @@ from tomlens.engine.edits import (
     Values,
     fit_keys,
 )
-from tomlens.engine.metrics import Metric, Readout, answer_logprobs, measure
+from tomlens.engine.estimates import along_path, first_order, gradients, keys_of
+from tomlens.engine.metrics import Metric, Readout, answer_logprobs, evaluated, measure
 from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
 from tomlens.results.edits import Edits
@@ -40,10 +42,25 @@ class ReferenceRunner:
         self.copies = copies
 
     def score(
-        self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
+        self,
+        jobs: Iterable[Job],
+        metrics: Sequence[Metric],
+        progress: Progress,
+        done: Done | None = None,
     ) -> list[Scores]:
+        scores: list[Scores] = []
         with self.adapter.inference():
-            return [self._score_job(job, metrics, progress) for job in jobs]
+            for job in jobs:
+                (done or scores.extend)([self._score_job(job, metrics, progress)])
+        return scores
+
+    def estimate(
+        self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
+    ) -> None:
+        with self.adapter.inference():
+            for job in jobs:
+                done([self._estimate_job(job, metric, steps)])
+                progress(steps)
 
     def read(
         self,
@@ -126,6 +143,33 @@ class ReferenceRunner:
             progress(1)
         return np.concatenate(scores)
 
+    def _estimate_job(self, job: Job, metric: Metric, steps: int) -> Scores:
+        keys, item = keys_of(job), job.passes[0].item
+        recorded = {one: self._record(one, [*keys, ("resid", 0)]) for one in job.items()}
+        clean_logits = self._logits(Pass(job.clean), {})[0, 0]
+        slopes = {key: torch.zeros_like(recorded[item][key], requires_grad=True) for key in keys}
+
+        def values(one: Item, key: tuple[str, int]) -> Values:
+            return recorded[one][key]
+
+        def add_zero(key: tuple[str, int], activation: Tensor) -> Tensor:
+            zero = torch.zeros_like(activation, memory_format=torch.contiguous_format)
+            view = self._by_position(key[0], zero)
+            view[:, : len(item.prompt), ..., : slopes[key].shape[-1]] = slopes[key]
+            return activation + zero
+
+        zeros: dict[tuple[str, int], Hook] = {key: partial(add_zero, key) for key in keys}
+        with self.adapter.differentiable():
+            total = dict.fromkeys(keys, torch.zeros(()))
+            for run in along_path(job, steps, values):
+                logits_at = partial(_select, self._logits(run, {}, zeros))
+                score = evaluated(metric, Readout(item.answers, logits_at, lambda: clean_logits), 1)
+                found = zip(
+                    keys, gradients(score.sum() / steps, list(slopes.values())), strict=True
+                )
+                total = {key: total[key] + slope for key, slope in found}
+        return first_order(job, total, values)
+
     def _record(
         self,
         item: Item,
@@ -193,13 +237,17 @@ class ReferenceRunner:
         return {key: partial(write, key) for key in edits}
 
     def _logits(
-        self, run: Pass, sources: dict[Item, dict[tuple[str, int], Values]]
+        self,
+        run: Pass,
+        sources: dict[Item, dict[tuple[str, int], Values]],
+        last: dict[tuple[str, int], Hook] | None = None,
     ) -> Float[Tensor, "1 place vocab"]:
         # An answer's last token is only predicted, so one-token answers need just the prompt.
         item = run.item
         scored: list[Tensor] = []
         for branch in [answer[:-1] for answer in item.answers if answer[:-1]] or [()]:
-            with self.changed(item), self.adapter.hooked(self._writes(run, sources)):
+            writes = self.adapter.hooked(self._writes(run, sources))
+            with self.changed(item), writes, self.adapter.hooked(last or {}):
                 logits = self._run(item.prompt + branch)
             scored.append(logits[:1, len(item.prompt) if scored else item.last :])
         return torch.cat(scored, dim=1).float()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from copy import copy
 
 import numpy as np
 import torch
@@ -25,11 +26,26 @@ class Continuations:
         self.tokens: list[list[int]] = [[] for _ in prompts]
         self.max_new_tokens = max_new_tokens
         self._stops, self._temperature = stops, temperature
-        self._streams = []
+        self._seeds = []
         copies: Counter[tuple[int, ...]] = Counter()
         for prompt in prompts if temperature else ():
-            self._streams.append(np.random.default_rng([seed, copies[prompt], *prompt]))
+            self._seeds.append([seed, copies[prompt], *prompt])
             copies[prompt] += 1
+        self._streams = list(map(np.random.default_rng, self._seeds))
+
+    def restart(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self.tokens[index] = []
+            if self._temperature:
+                self._streams[index] = np.random.default_rng(self._seeds[index])
+
+    def of(self, indices: Sequence[int]) -> "Continuations":
+        """These prompts alone, each with the stream that it has here."""
+        part = copy(self)
+        part.tokens = [[] for _ in indices]
+        part._seeds = [self._seeds[index] for index in indices if self._temperature]
+        part._streams = list(map(np.random.default_rng, part._seeds))
+        return part
 
     def extend(self, indices: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[bool]:
         """Add a token to each of these, and say which go on."""

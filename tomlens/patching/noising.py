@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,20 +24,21 @@ def noised(
         raise TomlensError("noise must be above 0, and goes with neither ablation nor only.")
     adapter, made = experiment.adapter, []
 
-    @cache
-    def spread(tokens: tuple[int, ...]) -> float:
-        return adapter.run(adapter.indices([tokens]), stop_at_layer=0)[0, 1:].std().item()
-
-    def add(item: Item, position: int, values: Tensor) -> Tensor:
+    def add(item: Item, spread: float, position: int, values: Tensor) -> Tensor:
         rng = np.random.default_rng([experiment.seed, position, *item.prompt])
-        drawn = rng.standard_normal(values.shape[-1]) * size * spread(item.prompt)
+        drawn = rng.standard_normal(values.shape[-1]) * size * spread
         return values + torch.from_numpy(drawn).to(values)
 
     for pair in pairs:
         item, other = pair.clean.item, pair.corrupt.item.prompt
         same = {at for at, to in align(pair).links if item.prompt[at] == other[to]}
+        with adapter.inference():
+            embedded = adapter.run(adapter.indices([item.prompt]), stop_at_layer=0)
+        spread = embedded[0, 1:].std().item()
         changes = tuple(
-            Placed((Change("resid", 0, None, partial(add, item, at)),), frozenset([at]), False)
+            Placed(
+                (Change("resid", 0, None, partial(add, item, spread, at)),), frozenset([at]), False
+            )
             for at in range(len(item.prompt))
             if at not in same
         )

@@ -1,41 +1,38 @@
 """`patch`: one edit for each cell of a grid."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
+from tomlens.disk import FilePath
 from tomlens.engine.adapter import Model
 from tomlens.engine.columns import (
     check_strict,
     choose_columns,
-    column_tokens,
-    count_unpatched,
 )
-from tomlens.engine.edits import Edit, Pass
+from tomlens.engine.edits import Scores
 from tomlens.engine.experiment import (
     CLEAN,
     CORRUPT,
-    EDITED,
     MARGIN,
-    METRIC,
     Experiment,
-    unedited_data,
 )
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
-from tomlens.engine.sites import HOOKS, PER_HEAD, layer_axis
+from tomlens.engine.sites import HOOKS, PER_HEAD
 from tomlens.engine.tokens import TokenPair
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.patching.noising import noised
-from tomlens.patching.rules import Rule, Side, swap
+from tomlens.patching.plans import Chosen, Plan
+from tomlens.patching.rules import Rule, Side
 from tomlens.results.edits import GivenEdits
 from tomlens.results.pair_result import right_sides
 from tomlens.results.sweep import Sweep
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
+
+_INTERRUPTED: list[Sweep] = []
 
 
 def patch(
@@ -54,6 +51,9 @@ def patch(
     edits: GivenEdits = None,
     metric: str | Metric = "logit_diff",
     format: Format | None = None,
+    screen: int | None = None,
+    gradient_steps: int = 1,
+    checkpoint: FilePath | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Sweep:
@@ -75,26 +75,69 @@ def patch(
         edits: Edits that hold in every run, the clean and the corrupt one too.
         metric: "logit_diff", "mean_logit_diff", "first_token", "probability", "kl", or a
             function from a readout to one score for each of its rows.
+        screen: Estimate every cell from gradients, and patch exactly only so many of the strongest.
+        gradient_steps: Above 1, screen with integrated gradients between the prompts' embeddings.
+        checkpoint: A folder that keeps each finished pair. The same call resumes from it.
         seed: For resampling, intervals and the family-wise test.
     """
+    plan, arguments = prepare(**locals())
+    rule, experiment = plan.rule, plan.rule.experiment
+    if checkpoint is not None:
+        experiment.keep_in(checkpoint, experiment.record(plan.pairs, **arguments), rule.pairs[0])
+    more: dict[str, Any] = {"notes": rule.columns.notes}
+    if only:
+        plan.kept = _correct(experiment, plan.pairs, list(rule.pairs))
+        more["kept"] = {"pairs": len(plan.kept), "of": len(plan.pairs)}
+    rule.prepare(plan.layers)
+
+    chosen, changes = np.ones(plan.shape, bool), None
+    if screen is not None:
+        found = experiment.estimate(plan.tokens, plan.guesses(), gradient_steps)
+        changes = found.reshape(-1, *plan.shape)
+        chosen = _strongest(changes.mean(0), screen)
+
+    def sweep(done: Sequence[int], scores: Scores, **extra: Any) -> Sweep:
+        swept = [plan.pairs[plan.kept[n]] for n in done]
+        record = experiment.record(swept, **arguments) | more | extra
+        return Sweep(plan.data(done, scores, chosen, changes), swept, record)
+
+    _INTERRUPTED.clear()
+    ledger = experiment.ledger(f"patch {site}")
+    try:
+        scores = experiment.score(ledger, plan.tokens, plan.passes(chosen), plan.count(chosen))
+    except (KeyboardInterrupt, TomlensError) as interrupt:
+        if done := sorted(n for n, found in ledger.finished.items() if np.isfinite(found).all()):
+            note = f"Interrupted: these are {len(done)} of {len(plan.kept)} pairs."
+            finished = np.stack([ledger.finished[n] for n in done])
+            _INTERRUPTED.append(sweep(done, finished, notes=[note, *more["notes"]]))
+            interrupt.add_note(f"tomlens.interrupted_sweep() has the {len(done)} pairs done.")
+        raise
+    return sweep(range(len(scores)), scores)._warned()
+
+
+def interrupted_sweep() -> Sweep:
+    """The pairs that the latest `patch` had done when an interrupt or a full disk stopped it."""
+    if not _INTERRUPTED:
+        raise TomlensError("The latest sweep was not interrupted, or had no pair done yet.")
+    return _INTERRUPTED[0]
+
+
+def prepare(
+    model: Model, pairs: Iterable[Pair], site: str, **options: Any
+) -> tuple[Plan, dict[str, Any]]:
+    """Check the arguments of `patch`, and give its plan and what to record of them."""
     pairs = check_pairs(pairs)
+    at, align, ablation, noise = (options[name] for name in ("at", "align", "ablation", "noise"))
     check_choice("site", site, HOOKS)
-    check_choice("direction", direction, ("denoise", "noise"))
+    check_choice("direction", options["direction"], ("denoise", "noise"))
     check_choice("align", align, ("end", "strict"))
-    check_choice("value of only", only, ("correct", None))
-    experiment = Experiment(
-        model,
-        format=format,
-        engine=engine,
-        progress=progress,
-        metric=metric,
-        seed=seed,
-        edits=edits,
-    )
-    layers = experiment.adapter.resolve_layers(layers)
+    check_choice("value of only", options["only"], ("correct", None))
+    common = ("format", "engine", "progress", "metric", "seed", "edits")
+    experiment = Experiment(model, **{name: options[name] for name in common})
+    layers = experiment.adapter.resolve_layers(options["layers"])
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
     if noise is not None:
-        encoded = noised(experiment, encoded, noise, ablation or only)
+        encoded = noised(experiment, encoded, noise, ablation or options["only"])
     if at is None and site in PER_HEAD:
         at = "last"
     columns = choose_columns(encoded, at, linked=ablation is None)
@@ -102,28 +145,36 @@ def patch(
         check_strict(encoded, columns, same_positions=site == "pattern")
     rule = Rule(experiment, encoded, groups, columns, site, ablation)
 
-    kept, counts = list(range(len(pairs))), {}
-    if only:
-        kept = _correct(experiment, pairs, encoded)
-        counts = {"kept": {"pairs": len(kept), "of": len(pairs)}}
-    pairs = [pairs[index] for index in kept]
-
-    direction = "noise" if ablation else direction
+    direction = "noise" if ablation else options["direction"]
     side: Side = "corrupt" if direction == "denoise" else "clean"
-    data = _run(rule, kept, pairs, layers, side)
-    data = data.assign_coords(pair=kept, group=("pair", [groups[index] for index in kept]))
-    if columns.at == "each":
-        data.coords["token"] = "position", column_tokens(experiment.encoder, encoded, columns)
+    arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
+    arguments |= {"align": align, "only": options["only"], "ablation": ablation}
+    more = _screening(options["screen"], options["gradient_steps"], rule, side)
+    more |= {} if noise is None else {"noise": float(noise)}
+    return Plan(rule, pairs, groups, list(range(len(pairs))), layers, side), arguments | more
 
-    arguments: dict[str, Any] = {
-        "site": site,
-        "at": columns.at,
-        "layers": layers,
-        "direction": direction,
-    }
-    arguments |= {} if noise is None else {"noise": float(noise)}
-    record = experiment.record(pairs, **arguments, align=align, only=only, ablation=ablation)
-    return Sweep(data, pairs, record | counts | {"notes": columns.notes})._warned()
+
+def _screening(screen: int | None, steps: int, rule: Rule, side: Side) -> dict[str, Any]:
+    check_count("gradient_steps", steps)
+    if screen is None:
+        if steps > 1:
+            raise TomlensError("gradient_steps belongs to screening. Add screen=, such as 30.")
+        return {}
+    check_count("screen", screen, least=0)
+    if steps > 1 and rule.ablation:
+        raise TomlensError("An ablation has no other prompt to integrate to. Use gradient_steps=1.")
+    if steps == 1 and side == "clean" and rule.experiment.metric_name == "kl":
+        raise TomlensError(
+            "The KL divergence has no gradient at the clean prompt. Denoise, raise gradient_steps, "
+            "or use another metric."
+        )
+    return {"screen": int(screen), "gradient_steps": int(steps)}
+
+
+def _strongest(changes: np.ndarray, count: int) -> Chosen:
+    chosen = np.zeros(changes.shape, bool)
+    chosen.flat[np.argsort(-abs(changes).ravel(), kind="stable")[:count]] = True
+    return chosen
 
 
 def _correct(experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]) -> list[int]:
@@ -135,50 +186,3 @@ def _correct(experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]
             "keeps nothing. Leave it out, or see tomlens.evaluate for a wording that works."
         )
     return np.flatnonzero(right).tolist()
-
-
-def _run(
-    rule: Rule, kept: list[int], pairs: list[Pair], layers: list[int], side: Side
-) -> xr.Dataset:
-    experiment, columns = rule.experiment, rule.columns
-    tokens = [rule.pairs[index] for index in kept]
-    n_heads = experiment.adapter.heads(rule.site)
-    heads: Sequence[int | None] = [None] if n_heads is None else range(n_heads)
-    shape = (len(layers), len(columns.names), len(heads))
-    n_cells = int(np.prod(shape))
-
-    of_kept = replace(columns, by_pair=[columns.by_pair[index] for index in kept])
-    has_ceiling = rule.ablation is None and count_unpatched(tokens, of_kept) > 0
-    # A block's parts can bring in what unpatched tokens hold, so their bound lies after it.
-    stream = "resid" if rule.site == "resid" else "resid_post"
-
-    def passes(index: int) -> list[Pass]:
-        item, pair = rule.item(index, side), rule.pairs[index]
-        edits = [
-            edit
-            for layer in layers
-            for column in range(len(columns.names))
-            for edit in rule.edits(index, side, column, layer, heads)
-        ]
-        if has_ceiling:
-            everything = swap(pair, choose_columns([pair], "all").by_pair[0][0], side)
-            edits += [Edit(stream, layer, None, *everything) for layer in layers]
-        return [Pass(item, (edit,)) for edit in edits]
-
-    rule.prepare(layers)
-    n_passes = n_cells + has_ceiling * len(layers)
-    scores = experiment.score(f"patch {rule.site}", tokens, map(passes, kept), n_passes)
-    edited = scores[:, EDITED, METRIC]
-
-    coords: dict[str, Any] = {"layer": layer_axis(rule.site, layers)}
-    coords |= {} if n_heads is None else {"head": list(heads)}
-    coords |= {"position": columns.names} if columns.swept else {}
-    grid = xr.DataArray(
-        edited[:, :n_cells].reshape(len(kept), *shape).swapaxes(2, 3).copy(),
-        dims=("pair", "layer", "head", "position"),
-    )
-    grid = grid.squeeze([dim for dim in ("head", "position") if dim not in coords])
-    data = unedited_data(pairs, scores).assign(scores=grid).assign_coords(coords)
-    if has_ceiling:
-        data["ceiling"] = ("pair", "layer"), edited[:, n_cells:].copy()
-    return data

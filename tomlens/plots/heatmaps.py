@@ -47,6 +47,8 @@ def heatmaps(
     figure.update_traces(colorbar={"len": min(1, 1 / down), "y": 1, "yanchor": "top"}, selector=0)
     if any(panel["significant"].any() for panel in flat.values()):
         title = Title(title.heading, [*title.lines, dots])
+    if any("estimated" in panel.coords for panel in flat.values()):
+        title = Title(title.heading, [*title.lines, "Framed cells are exact; the rest, estimates."])
     gap = 18 * max(name.count("\n") + bool(name) for name in flat)
     return finish(figure, title, across * panel_width + 160, down * row_height - 50, gap + 8)
 
@@ -78,6 +80,14 @@ def _flatten(name: str, panel: xr.Dataset) -> dict[str, xr.Dataset]:
     return flat
 
 
+def _frames(cells: list[list[int]]) -> Scatter:
+    # One line with gaps, since a shape for each cell is slow to draw.
+    x = [at for _, n in cells for at in (n - 0.5, n + 0.5, n + 0.5, n - 0.5, n - 0.5, None)]
+    y = [at for n, _ in cells for at in (n - 0.5, n - 0.5, n + 0.5, n + 0.5, n - 0.5, None)]
+    line = {"color": "#333", "width": 1}
+    return Scatter(x=x, y=y, mode="lines", line=line, hoverinfo="skip", showlegend=False)
+
+
 def _draw(
     figure: Figure,
     panel: xr.Dataset,
@@ -95,10 +105,15 @@ def _draw(
         if dim == "head"
         else ""
     )
+    is_screened = "estimated" in panel.coords
+    guessed = (
+        panel["estimated"].broadcast_like(panel["value"]).values if is_screened else marked & False
+    )
     hover = [
         [
             f"layer {layer}, {axis} {f'{x} ' * (axis == 'token')}{label}{at}<br>"
             f"{plain(unit)}: {with_interval(value[y, x], low[y, x], high[y, x])}"
+            f"{' (estimate)' * bool(guessed[y, x])}"
             for x, label in enumerate(labels)
         ]
         for y, layer in enumerate(layers)
@@ -115,6 +130,8 @@ def _draw(
     bar = {"title": {"text": plain(unit), "side": "right"}, "thickness": 14}
     cells = Heatmap(z=value.tolist(), x=columns, y=rows, hovertext=hover, hoverinfo="text")
     figure.add_trace(cells.update(showscale=with_scale, colorbar=bar, **scale), **place)
+    if is_screened:
+        figure.add_trace(_frames(np.argwhere(~guessed).tolist()), **place)
     if marked.any():
         y, x = np.nonzero(marked)
         dot = {"color": "black", "size": 5, "line": {"color": "white", "width": 1}}

@@ -13,8 +13,9 @@ from tomlens.errors import check_choice, counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
+from tomlens.results.breakdown import Breakdown
 from tomlens.results.dialogues import DialogueResult
-from tomlens.results.result import shared_notes
+from tomlens.results.result import Result, shared_notes
 from tomlens.results.statistics import NOTHING, Estimate, from_draws
 
 ARMS = (
@@ -162,6 +163,10 @@ class Controls(DialogueResult):
         )
         wide = wide[list(dict.fromkeys(table["measure"]))].fillna("").rename_axis(columns=None)
         return wide.reset_index().sort_values("arm", key=lambda arms: arms.map(ARMS.index))
+
+    def by(self, key: str) -> Breakdown[Self]:
+        """Of the test set alone: the other sets have other `meta`."""
+        return Result.by(self._take(self._data["set"].values == TEST, None), key)
 
     @property
     def _counted_groups(self) -> int:

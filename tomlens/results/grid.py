@@ -93,7 +93,14 @@ class Grid(PairResult):
     def significant(self) -> xr.DataArray:
         """The cells that survive the family-wise test at 5%, and are more than rounding."""
         noise = self.record["rounding_noise"] or FLOAT32_NOISE
-        return ((self.p_value <= statistics.ALPHA) & (abs(self.raw) > noise)).rename("significant")
+        is_found = (self.p_value <= statistics.ALPHA) & (abs(self.raw) > noise)
+        return (is_found & ~self.estimated).rename("significant")
+
+    @property
+    def estimated(self) -> xr.DataArray:
+        """The cells that screening did not verify. They never count as significant."""
+        marks = self._layout.coords.get("estimated", np.zeros(self._layout.shape, bool))
+        return self._over_cells("estimated", np.asarray(marks))
 
     @property
     def notes(self) -> list[str]:
@@ -153,7 +160,8 @@ class Grid(PairResult):
 
         Args:
             kind: "heatmap", the default where heads or positions were swept; "layers", a line
-                with its band; or "top", the top `k` cells (10) as bars, beside `control`.
+                with its band; or "top", the top `k` cells (10) as bars, beside `control`. A
+                screened sweep also has "estimates", set against the exact cells.
         """
         has_bars = k is not None or control is not None
         kind = kind or ("top" if has_bars else "heatmap" if self._layout.ndim > 1 else "layers")
@@ -181,6 +189,10 @@ class Grid(PairResult):
             name: grid._panel(shares).to_dataframe(grid._layout.dims).iloc[self._ranking(k)]
             for name, grid in grids.items()
         }
+        is_estimated = self.estimated.values.ravel()[self._ranking(k)]
+        names = [
+            name + "\n(estimate)" * bool(e) for name, e in zip(names, is_estimated, strict=True)
+        ]
         axis = "layer.head" if "head" in self._layout.dims else "cell"
         return interval_bars(names, series, title, axis, self._unit(shares))
 

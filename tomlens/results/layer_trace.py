@@ -24,6 +24,8 @@ CONDITIONS = ("bridge", "donor", "plain text", "unpatched")
 _MAJORITY = "majority"
 # The interval of the best layer is corrected for all layers, so its tails need many draws.
 _DRAWS_FOR_GAIN = 10_000
+# With fewer conversations, a bootstrap finds a readable layer in noise.
+_FEWEST = 6
 Draws = Float[np.ndarray, "draw layer condition"]
 
 
@@ -65,7 +67,7 @@ class Trace(DialogueResult):
     def layer(self) -> int | None:
         """The layer of largest gain, or None where no layer is readable."""
         place = select_layer(self.gain.values.tolist(), self._gain["low"].values.tolist())
-        return None if place is None else self._layers[place]
+        return None if place is None or self._counted_groups < _FEWEST else self._layers[place]
 
     @property
     def verdict(self) -> str:
@@ -232,9 +234,10 @@ class Trace(DialogueResult):
         return notes
 
     def _remarks(self) -> list[str]:
+        few = [f"No layer counts as readable on under {_FEWEST} conversations."]
         apart = abs(self._data["tokens"] - self._data["donor_tokens"]).mean().item()
         note = f"A donor is the dialogue nearest in length: {apart:.1f} tokens off on average."
-        return super()._remarks() + [note] * bool(apart)
+        return super()._remarks() + few * (self._counted_groups < _FEWEST) + [note] * bool(apart)
 
     def _headline(self) -> list[str]:
         count = counted(len(self._items), "dialogue")

@@ -6,14 +6,18 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
+from plotly.graph_objects import Figure
 
 from tomlens.errors import TomlensError, counted, warn
+from tomlens.plots.estimates import against_exact
 from tomlens.results import statistics
+from tomlens.results.cells import label
 from tomlens.results.grid import Grid
 from tomlens.results.statistics import Ratio, group_sums
 
 _PLACES = {"each": "by token", "spans": "by span", "last": "at the last token"}
 _PLACES["all"] = "at all tokens"
+_VERIFIED = {"estimate": "estimate", "exact": "scores"}
 
 
 class Sweep(Grid):
@@ -35,6 +39,51 @@ class Sweep(Grid):
         if "ceiling" not in self._data:
             return None
         return (self._change(self._data["ceiling"]).mean("pair") / self.gap.value).rename("ceiling")
+
+    @property
+    def verified(self) -> pd.DataFrame:
+        """For each cell that screening verified: its `estimate`, the `exact` value and the `error`.
+
+        They are shares of the gap, or raw where shares mean nothing.
+        """
+        if "estimate" not in self._data:
+            raise TomlensError("This sweep is exact throughout. Estimates come from screen=.")
+        scale = self.gap.value if self._shares_mean_something else 1
+        means = {n: self._change(self._data[v]).mean("pair") / scale for n, v in _VERIFIED.items()}
+        frame = xr.Dataset(means).to_dataframe(self._layout.dims)
+        frame = frame.loc[~frame["estimated"], list(means)].sort_values("exact", ascending=False)
+        return frame.assign(error=frame["estimate"] - frame["exact"]).reset_index()
+
+    def plot(
+        self, kind: str | None = None, *, k: int | None = None, control: Grid | None = None
+    ) -> Figure:
+        if kind != "estimates":
+            return super().plot(kind, k=k, control=control)
+        if not len(cells := self.verified):
+            raise TomlensError("No cell was verified. Raise screen.")
+        rows: list[Any] = cells.to_dict("records")
+        names = [label(row["layer"], row.get("head"), row.get("position")) for row in rows]
+        values = cells["estimate"].tolist(), cells["exact"].tolist()
+        return against_exact(names, *values, self._title(), self._unit(self._shares_mean_something))
+
+    plot.__doc__ = Grid.plot.__doc__
+
+    def _screening(self) -> list[str]:
+        if "estimate" not in self._data:
+            return []
+        left, errors = self.estimated.values, self.verified["error"].abs()
+        note = f"{left.sum()} of {left.size} cells are estimates from gradients"
+        if not len(errors):
+            return [f"{note}, and none was verified."]
+        values = self.effect if self._shares_mean_something else self.raw
+        return [
+            f"{note}, none beyond ±{abs(values.values[left]).max(initial=0):.2g}. In the "
+            f"{len(errors)} verified, the estimates were off by {errors.mean():.2g} on average "
+            f"and {errors.max():.2g} at most."
+        ]
+
+    def _remarks(self) -> list[str]:
+        return [*self._screening(), *super()._remarks()]
 
     def __sub__(self, control: "Sweep") -> "Difference":
         """The paired difference, with pairs matched by group."""
@@ -170,7 +219,15 @@ class Difference(Grid):
 
     @property
     def _layout(self) -> xr.DataArray:
-        return self.sweep._layout
+        layout, marks = (
+            self.sweep._layout,
+            self.sweep.estimated.values | self.control.estimated.values,
+        )
+        return layout.assign_coords(estimated=(layout.dims, marks)) if marks.any() else layout
+
+    def _remarks(self) -> list[str]:
+        of_control = [f"Control: {note}" for note in self.control._screening()]
+        return [*self.sweep._screening(), *of_control, *super()._remarks()]
 
     def _where(self, key: str, value: object) -> "Difference":
         parts = super()._where(key, value)._parts

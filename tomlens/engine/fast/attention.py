@@ -26,22 +26,23 @@ class Group:
     positions: Int[Tensor, " key"]
     # 0 for the prompt; the answer and the foil are branches that must not see each other.
     branches: Int[Tensor, " key"]
-    _hidden: dict[int | None, Tensor] = field(default_factory=dict)
+    _hidden: dict[tuple[int | None, torch.device], Tensor] = field(default_factory=dict)
 
-    def hidden(self, window: int | None) -> Bool[Tensor, "own key"]:
-        if window not in self._hidden:
+    def hidden(self, window: int | None, device: torch.device) -> Bool[Tensor, "own key"]:
+        if (window, device) not in self._hidden:
             own = slice(len(self.prefix), None)
             distance = self.positions[own, None] - self.positions
             apart = (self.branches != 0) & (self.branches[own, None] != self.branches)
             hidden = (distance < 0) | apart
-            self._hidden[window] = hidden if window is None else hidden | (distance >= window)
-        return self._hidden[window]
+            hidden = hidden if window is None else hidden | (distance >= window)
+            self._hidden[window, device] = hidden.to(device)
+        return self._hidden[window, device]
 
 
 def rotate(x: Heads, rotation: Rotation | None) -> Heads:
     if rotation is None:
         return x
-    cos, sin = (table[: len(x)] for table in rotation)
+    cos, sin = (table[: len(x)].to(x.device) for table in rotation)
     width = cos.shape[-1]
     first, second = x[..., :width].chunk(2, dim=-1)
     turned = (x[..., :width] * cos).addcmul_(torch.cat([-second, first], dim=-1), sin).to(x.dtype)
@@ -95,7 +96,7 @@ def _scores(
     scores = torch.cat([shared.unflatten(1, queries.shape[1:3]), own], dim=-1).mul_(block.scale)
     scores = soft_capped(scores, block.soft_cap)
     by_token = scores.view(kv_heads, cells, n_own, -1, scores.shape[-1])
-    by_token.masked_fill_(group.hidden(block.window)[:, None], -torch.inf)
+    by_token.masked_fill_(group.hidden(block.window, q.device)[:, None], -torch.inf)
     return scores
 
 
@@ -104,7 +105,9 @@ def _by_kv_head(
 ) -> Float[Tensor, "kv_head cell query d"]:
     """Gather a group's rows. Heads that share keys become further queries of one product."""
     # Rows first: a selection from a transposed view copies every row of the batch.
-    picked = x.index_select(0, rows.flatten()).unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    picked = (
+        x.index_select(0, rows.flatten().to(x.device)).unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    )
     return picked.reshape(kv_heads, len(rows), -1, x.shape[-1])
 
 
@@ -119,5 +122,7 @@ def attend_masked(
 ) -> Heads:
     """All rows against all keys in one call, which is quickest for a few hundred."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    z = scaled_dot_product_attention(q, k, v, visible, scale=block.scale, enable_gqa=True)
+    z = scaled_dot_product_attention(
+        q, k, v, visible.to(q.device), scale=block.scale, enable_gqa=True
+    )
     return z[0].transpose(0, 1).contiguous()

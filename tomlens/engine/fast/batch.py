@@ -79,13 +79,17 @@ class Batch:
             found[cell] = {}
             for key, rows in self._recorded.items():
                 values = found[cell][key] = self.unedited.values[key][[slots[p] for p in positions]]
-                start, offset = cell.start, self.offsets[index]
-                if self._only_scored(*key):
-                    start, offset = cell.item.last, self.scored_offsets[index]
+                start, offset = self.first_row(index, key)
                 if rows is not None and offset < len(rows):
                     computed = [n for n, position in enumerate(positions) if position >= start]
                     values[computed] = rows[[offset + positions[n] - start for n in computed]]
         return found
+
+    def first_row(self, index: int, key: Key) -> tuple[int, int]:
+        """The first position that a cell computes at a site, and its row there."""
+        if self._only_scored(*key):
+            return self.cells[index].item.last, self.scored_offsets[index]
+        return self.cells[index].start, self.offsets[index]
 
     def _forward(self, last_layer: int) -> Tensor | None:
         parts, values = self.parts, self.unedited.values
@@ -98,6 +102,7 @@ class Batch:
 
         resid = z = None
         for layer in range(self.entries[0][0], last_layer + 1):
+            resid = None if resid is None else parts.blocks[layer].receive(resid)
             resid = self._join(resid, "resid", layer, BLOCK_START)
             if resid is not None:
                 running = bisect_right(self.entries, (layer, BLOCK_START))

@@ -61,9 +61,10 @@ def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, tap: Tap) -> Re
     def neurons(values: Tensor) -> Tensor:
         return tap(NEURON, layer, values.flatten(0, -2).clone()).view_as(values)
 
-    # MLPs come in too many forms to take apart, so their neurons are reached by their own hook.
+    # Neurons are reached by the MLP's own hook, whatever its form.
     is_tapped = tap.wants(NEURON, layer)
     with parts.adapter.hooked({(NEURON, layer): neurons}) if is_tapped else nullcontext():
-        mlp = block.mlp_out_norm(block.mlp(block.mlp_norm(resid if parts.parallel else mid)))
+        run = block.mlp if is_tapped else block.bare_mlp
+        mlp = block.mlp_out_norm(run(block.mlp_norm(resid if parts.parallel else mid)))
     mlp = tap("mlp", layer, mlp)
     return mid + mlp if mid.requires_grad else mid.add_(mlp)

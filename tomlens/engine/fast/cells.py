@@ -53,7 +53,7 @@ def plan(run: Pass, tree: TokenTree, n_layers: int) -> Cell:
     changes = [
         (min(changed), (edit.layer, STAGES[edit.site]))
         for edit in edits
-        if (changed := _changed_positions(edit, item, tree))
+        if (changed := changed_positions(edit, item, tree))
     ]
     start = min((position for position, _ in changes), default=item.last)
     entry = min((point for _, point in changes), default=(n_layers - 1, BLOCK_END))
@@ -76,7 +76,16 @@ def past_last_attention(edit: Edit, n_layers: int) -> bool:
     return edit.layer == n_layers - 1 and STAGES[edit.site] != BLOCK_START
 
 
-def _changed_positions(edit: Edit, item: Item, tree: TokenTree) -> list[int]:
+def last_block_nodes(cells: list[Cell], tree: TokenTree, n_layers: int) -> set[int]:
+    """The nodes whose unedited values after the last attention are read."""
+    nodes = {n for item in {cell.item for cell in cells} for n in tree.slots[item][item.last :]}
+    for edit in (edit for cell in cells for edit in cell.edits):
+        if isinstance(edit.new, Copy) and past_last_attention(edit, n_layers):
+            nodes.update(tree.slots[edit.new.item][position] for position in edit.new.positions)
+    return nodes
+
+
+def changed_positions(edit: Edit, item: Item, tree: TokenTree) -> list[int]:
     if not isinstance(edit.new, Copy):
         return list(edit.positions)
     target, source = tree.slots[item], tree.slots[edit.new.item]

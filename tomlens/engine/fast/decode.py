@@ -68,6 +68,7 @@ def _step(
     distance = positions[:, None] - parts.adapter.indices(range(max(map(len, texts))))
     resid = embed(parts, texts)[rows, positions]
     for layer in range(len(parts.blocks)):
+        resid = parts.blocks[layer].receive(resid)
         q, k, v = project(parts, layer, schedule("resid", layer, resid), rotation, schedule)
         cache[KEYS, layer][rows, :, positions] = k
         cache["v", layer][rows, :, positions] = v
@@ -89,7 +90,7 @@ def _attend(
     scores = q.unflatten(1, (keys.shape[1], -1)) @ keys.mT
     hidden = distance < 0 if block.window is None else (distance < 0) | (distance >= block.window)
     scores = soft_capped(scores * block.scale, block.soft_cap)
-    scores.masked_fill_(hidden[:, None, None], -torch.inf)
+    scores.masked_fill_(hidden[:, None, None].to(q.device), -torch.inf)
     weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
     weights = schedule("pattern", layer, weights.flatten(1, 2)).view_as(weights)
     return (weights @ values).flatten(1, 2)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tomlens.engine.adapter import Adapter
+from tomlens.engine.fast.kernels import Kernels
 
 ARCHITECTURES = (
     "GPT2LMHeadModel",
@@ -39,20 +40,27 @@ class Block:
     attn_out_norm: Function
     mlp_norm: Function
     mlp: Function
+    # The same, past TransformerLens's wrappers where its form is known.
+    bare_mlp: Function
     mlp_out_norm: Function
     scale: float
     soft_cap: float | None
     window: int | None
+    device: torch.device
+
+    def receive(self, resid: Tensor) -> Tensor:
+        return resid.to(self.device)
 
 
 class Parts:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         model, cfg = adapter.model, adapter.cfg
-        take = _bridge_block if adapter.is_bridge else _hooked_block
+        self.kernels = Kernels()
+        take = partial(_bridge_block, self.kernels) if adapter.is_bridge else _hooked_block
         self.blocks = [take(block, adapter) for block in model.blocks]
         self.parallel = bool(cfg.parallel_attn_mlp)
-        self.final_norm = optional_norm(model, "ln_final")
+        self._final_norm = optional_norm(model, "ln_final")
         self._soft_cap = positive(cfg.output_logits_soft_cap)
         if adapter.is_bridge:
             head = model.unembed.original_component
@@ -60,6 +68,12 @@ class Parts:
         else:
             self._unembedding, self._bias = model.unembed.W_U.T, model.unembed.b_U
         self.vocab: int = len(self._unembedding)
+        # Never packed: it is as large as many blocks, and few rows go through it.
+        self._head = Kernels().wrap(head) if adapter.is_bridge else None
+
+    def final_norm(self, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row d_model"]:
+        weight = next(self._final_norm.parameters(), resid)
+        return self._final_norm(resid.to(weight.device))
 
     def rotation(self, positions: Int[Tensor, " row"]) -> Rotation | None:
         """Cosines and sines of the rotary embedding, where the model has one."""
@@ -67,7 +81,8 @@ class Parts:
         if self.adapter.cfg.positional_embedding_type != "rotary":
             return None
         if self.adapter.is_bridge:
-            cos, sin = model.rotary_emb.original_component(self._unembedding, positions[None])
+            positions = positions[None].to(self._unembedding.device)
+            cos, sin = model.rotary_emb.original_component(self._unembedding, positions)
             return cos[0, :, None], sin[0, :, None]
         # The model's own tables may be too short, and growing them would change the model.
         attn, cfg = model.blocks[0].attn, self.adapter.cfg
@@ -80,10 +95,18 @@ class Parts:
     def logits(
         self, normed: Float[Tensor, "*row d_model"], tokens: list[int] | None
     ) -> Float[Tensor, "*row token"]:
-        rows = slice(None) if tokens is None else tokens
-        bias = None if self._bias is None else self._bias[rows]
-        logits = functional.linear(normed, self._unembedding[rows], bias)
+        normed, rows = normed.to(self._unembedding), slice(None) if tokens is None else tokens
+        if tokens is None and self._head:
+            logits = self._head(normed.flatten(0, -2)).unflatten(0, normed.shape[:-1])
+        else:
+            bias = None if self._bias is None else self._bias[rows]
+            logits = functional.linear(normed, self._unembedding[rows], bias)
         return soft_capped(logits, self._soft_cap).float()
+
+    def logits_at(
+        self, normed: Float[Tensor, "cell place d_model"], places: slice, tokens: list[int] | None
+    ) -> Float[Tensor, "cell places token"]:
+        return self.logits(normed[:, places], tokens)
 
 
 def soft_capped(values: Tensor, cap: float | None) -> Tensor:
@@ -94,14 +117,15 @@ def positive(cap: float | None) -> float | None:
     return cap if cap is not None and cap > 0 else None
 
 
-def optional_norm(parent: nn.Module, name: str) -> Function:
+def optional_norm(parent: nn.Module, name: str) -> nn.Module:
     """A norm that a block may lack. A bridge's wrapper would compute it twice, for its hooks."""
     norm = parent._modules.get(name)
     return nn.Identity() if norm is None else getattr(norm, "original_component", norm)
 
 
-def _norms(block: nn.Module) -> dict[str, Function]:
+def _common(block: nn.Module) -> dict[str, Any]:
     return {
+        "device": next(block.parameters()).device,
         "attn_norm": optional_norm(block, "ln1"),
         "attn_out_norm": optional_norm(block, "ln1_post"),
         "mlp_norm": optional_norm(block, "ln2"),
@@ -111,19 +135,44 @@ def _norms(block: nn.Module) -> dict[str, Function]:
     }
 
 
-def _bridge_block(block: Any, adapter: Adapter) -> Block:
+def _bare_mlp(kernels: Kernels, mlp: Any) -> Function:
+    native = mlp.original_component
+    act = native._modules.get("act_fn", native._modules.get("act"))
+    if type(act).__name__ == "NewGELUActivation":
+        act = _tanh_gelu
+    up, down = (kernels.wrap(mlp._modules[name].original_component) for name in ("in", "out"))
+    if "gate" not in mlp._modules:
+        return lambda rows: down(act(up(rows)))
+    gate = kernels.wrap(mlp._modules["gate"].original_component)
+    return lambda rows: down(_times(act(gate(rows)), up(rows)))
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    """As (1 + tanh u) / 2 is the sigmoid of 2u, which a CPU computes several times faster."""
+    if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32):
+        return functional.gelu(x, approximate="tanh")
+    scale = x.new_tensor(2 * (2 / torch.pi) ** 0.5)
+    return torch.addcmul(scale, x, x, value=0.044715 * float(scale)).mul_(x).sigmoid_().mul_(x)
+
+
+def _times(own: Tensor, other: Tensor) -> Tensor:
+    return own * other if own.requires_grad else own.mul_(other)
+
+
+def _bridge_block(kernels: Kernels, block: Any, adapter: Adapter) -> Block:
     attn, native = block.attn, block.attn.original_component
     is_mistral = adapter.architecture == "MistralForCausalLM"
     return Block(
-        q=attn.q.original_component,
-        k=attn.k.original_component,
-        v=attn.v.original_component,
-        o=attn.o.original_component,
+        q=kernels.wrap(attn.q.original_component),
+        k=kernels.wrap(attn.k.original_component),
+        v=kernels.wrap(attn.v.original_component),
+        o=kernels.wrap(attn.o.original_component),
         mlp=block.mlp,
+        bare_mlp=block.mlp if adapter.is_processed else _bare_mlp(kernels, block.mlp),
         scale=native.scaling,
         soft_cap=getattr(native, "attn_logit_softcapping", None),
         window=getattr(native.config if is_mistral else native, "sliding_window", None),
-        **_norms(block),
+        **_common(block),
     )
 
 
@@ -135,14 +184,18 @@ def _hooked_block(block: Any, adapter: Adapter) -> Block:
     def project(weight: str, bias: str, rows: Float[Tensor, "row d_model"]) -> Tensor:
         return torch.einsum("rm,hmd->rhd", rows, getattr(attn, weight)) + getattr(attn, bias)
 
+    def mlp(rows: Float[Tensor, "row d_model"]) -> Tensor:
+        return block.mlp(rows[None])[0]
+
     return Block(
         q=partial(project, "W_Q", "b_Q"),
         k=partial(project, f"{shared}W_K", f"{shared}b_K"),
         v=partial(project, f"{shared}W_V", f"{shared}b_V"),
         o=lambda z: torch.addmm(attn.b_O, z, attn.W_O.flatten(0, 1)),
-        mlp=lambda rows: block.mlp(rows[None])[0],
+        mlp=mlp,
+        bare_mlp=mlp,
         scale=1 / attn.attn_scale,
         soft_cap=positive(cfg.attn_scores_soft_cap),
         window=cfg.window_size if attn.attn_type == "local" else None,
-        **_norms(block),
+        **_common(block),
     )

@@ -1,10 +1,10 @@
-"""Cuts jobs into pieces that fill the matrix kernels and fit the memory budget, and scores them."""
+"""Runs jobs in pieces that fill the matrix kernels and fit the memory budget."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from itertools import islice
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import (
-    Copy,
+    Done,
     Item,
     Job,
     Pass,
@@ -24,15 +24,18 @@ from tomlens.engine.edits import (
     shared_length,
 )
 from tomlens.engine.fast.batch import Batch
-from tomlens.engine.fast.cells import Cell, needs, plan
+from tomlens.engine.fast.budget import Budget
+from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
 from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.slopes import estimate_chunk
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Trunk, Unedited
 from tomlens.engine.metrics import Metric, Readout, answer_logprobs, measure
 from tomlens.engine.sampling import Continuations
 
-T = TypeVar("T")
+# Packing weights costs about as much as so many rows through them gain.
+_WORTH_PACKING = 512
 
 
 class FastRunner:
@@ -40,22 +43,32 @@ class FastRunner:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
-        self.parts = Parts(adapter)
-        # A CPU's kernels are full at a few hundred rows, and larger batches leave its cache.
-        on_cpu = adapter.device.type == "cpu"
-        self.max_nodes, self.max_rows = (192, 1536) if on_cpu else (4096, 16384)
-        # Numbers that each of the unedited run, a batch and the logits may hold.
-        self.budget = 2**26 if on_cpu else 2**28
+        self.parts, self.budget = Parts(adapter), Budget(adapter)
 
     def score(
-        self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
+        self,
+        jobs: Iterable[Job],
+        metrics: Sequence[Metric],
+        progress: Progress,
+        done: Done | None = None,
     ) -> list[Scores]:
-        scores, trunk = [], Trunk()
-        with self.adapter.inference():
-            for chunk, tree in self._chunks(jobs, _items, lambda job: len(job.passes)):
-                scored, trunk = self._score_chunk(chunk, tree, trunk, metrics, progress)
-                scores += scored
-        return scores
+        trunk = Trunk()
+
+        def compute(chunk: list[Job], tree: TokenTree, progress: Progress) -> list[Scores]:
+            nonlocal trunk
+            scores, trunk = self._score_chunk(chunk, tree, trunk, metrics, progress)
+            return scores
+
+        return self._each_job(jobs, compute, progress, done)
+
+    def estimate(
+        self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
+    ) -> None:
+        compute = partial(estimate_chunk, self.parts, self.budget, metric, steps)
+        self._each_job(jobs, compute, progress, done)
+
+    def chunks(self, jobs: Iterable[Job]) -> Iterator[tuple[list[Job], TokenTree]]:
+        return self.budget.chunks(jobs, Job.items, lambda job: len(job.passes))
 
     def read(
         self,
@@ -66,46 +79,67 @@ class FastRunner:
         positions: Sequence[Positions] | None = None,
     ) -> None:
         prompts = [replace(item, answers=()) for item in items]
-        wanted = [(site, layer) for layer in layers]
+        wanted, trunk = [(site, layer) for layer in layers], Trunk()
+
+        def cut(indices: Iterable[int]) -> Iterator[tuple[list[int], TokenTree]]:
+            families = _families(prompts, indices, 4 * self.budget.max_nodes)
+            for chunk, tree in self.budget.chunks(families, lambda f: (prompts[i] for i in f)):
+                yield [index for family in chunk for index in family], tree
+
+        def compute(chunk: list[int], tree: TokenTree, _: Progress) -> tuple[list[int], Unedited]:
+            return chunk, Unedited(self.parts, tree, wanted, trunk)
+
         with self.adapter.inference():
-            families, trunk = _families(prompts, 4 * self.max_nodes), Trunk()
-            for chunk, tree in self._chunks(families, lambda family: (prompts[i] for i in family)):
-                unedited = Unedited(self.parts, tree, wanted, trunk)
-                values, trunk = unedited.values, unedited.trunk
-                for index in (index for family in chunk for index in family):
-                    nodes = tree.slots[prompts[index]]
+            for chunk, unedited in self.budget.run(range(len(items)), cut, compute):
+                trunk = unedited.trunk
+                for index in chunk:
+                    nodes = unedited.tree.slots[prompts[index]]
                     rows = self.adapter.indices(
                         [nodes[p] for p in positions[index]] if positions else nodes
                     )
-                    stacked = torch.stack([values[key][rows] for key in wanted])
+                    read = [unedited.values[key][rows].to(self.adapter.device) for key in wanted]
+                    stacked = torch.stack(read)
                     receive(index, stacked[..., : len(nodes)] if site == "pattern" else stacked)
 
     def record(
         self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
     ) -> list[dict[tuple[str, int], Values]]:
-        tree, n_layers = TokenTree(), self.adapter.n_layers
-        found: dict[Cell, dict[tuple[str, int], Values]] = {}
-        for item in _items(Job(passes[0].item, passes)):
-            tree.add(item)
-        cells = [plan(run, tree, n_layers) for run in passes]
-        with self.adapter.inference():
+        n_layers = self.adapter.n_layers
+
+        def compute(_: list[Job], tree: TokenTree, __: Progress) -> list[dict]:
+            found: dict[Cell, dict[tuple[str, int], Values]] = {}
+            cells = [plan(run, tree, n_layers) for run in passes]
             unedited = Unedited(self.parts, tree, {*keys, *needs(cells, n_layers)})
-            for batch in self._batches(cells, tree):
+            for batch in self.budget.batches(cells, tree):
                 found |= Batch(self.parts, unedited, batch).record(keys, positions)
-        return [found[cell] for cell in cells]
+            return [found[cell] for cell in cells]
+
+        with self.adapter.inference():
+            return next(self.budget.run([Job(passes[0].item, passes)], self.chunks, compute))
 
     def generate(
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
     ) -> None:
-        adapter = self.adapter
+        adapter, budget = self.adapter, self.budget
         per_token = 2 * adapter.n_layers * adapter.n_kv_heads * adapter.cfg.d_head
         longest = max(len(item.prompt) for item in items) + continuations.max_new_tokens
-        # Each step reads all weights for one row of each text, so batches are worth more memory.
-        size = max(1, min(self.max_rows // 8, 4 * self.budget // (per_token * longest)))
+
+        def cut(indices: Iterable[int]) -> Iterator[tuple[list[int], TokenTree]]:
+            # A step reads all weights for one row of each text, so batches are worth more memory.
+            rest = iter(indices)
+            while True:
+                size = min(budget.max_rows // 6, 4 * budget.numbers // (per_token * longest))
+                if not (chunk := list(islice(rest, max(1, size)))):
+                    return
+                yield chunk, TokenTree()
+
+        def compute(chunk: list[int], _: TokenTree, progress: Progress) -> None:
+            continuations.restart(chunk)
+            decode(self.parts, items, chunk, continuations, progress)
+
         order = sorted(range(len(items)), key=lambda index: items[index].prompt)
         with adapter.inference():
-            for start in range(0, len(items), size):
-                decode(self.parts, items, order[start : start + size], continuations, progress)
+            list(budget.run(order, cut, compute, progress))
 
     def values(self, item: Item, site: str, layer: int) -> Values:
         return self._at([item], (site, layer), 0)
@@ -120,31 +154,22 @@ class FastRunner:
         tree = TokenTree()
         for item in items:
             tree.add(item)
-        rows = [
-            n for item in items for n in tree.slots[item][item.last if start is None else start :]
-        ]
+        starts = (item.last if start is None else start for item in items)
+        rows = [n for item, at in zip(items, starts, strict=True) for n in tree.slots[item][at:]]
         return Unedited(self.parts, tree, [key]).values[key][rows]
 
-    def _chunks(
+    def _each_job(
         self,
-        work: Iterable[T],
-        items_of: Callable[[T], Iterable[Item]],
-        passes_of: Callable[[T], int] | None = None,
-    ) -> Iterator[tuple[list[T], TokenTree]]:
-        stored_per_node = 5 * self.adapter.n_layers * self.adapter.cfg.d_model
-        chunk, tree = [], TokenTree()
-        for piece in work:
-            chunk.append(piece)
-            for item in items_of(piece):
-                tree.add(item)
-            # Few passes would leave the kernels of the edited run empty.
-            is_thin = passes_of is not None and sum(map(passes_of, chunk)) < self.max_nodes
-            full = min(self.max_nodes * (1 + is_thin), self.budget // stored_per_node)
-            if len(tree) - len(tree.trunk) >= full:
-                yield chunk, tree
-                chunk, tree = [], TokenTree()
-        if chunk:
-            yield chunk, tree
+        jobs: Iterable[Job],
+        compute: Callable[[list[Job], TokenTree, Progress], list[Scores]],
+        progress: Progress,
+        done: Done | None,
+    ) -> list[Scores]:
+        scores: list[Scores] = []
+        with self.adapter.inference():
+            for of_chunk in self.budget.run(jobs, self.chunks, compute, progress):
+                (done or scores.extend)(of_chunk)
+        return scores
 
     def _score_chunk(
         self,
@@ -162,42 +187,26 @@ class FastRunner:
             for index, run in enumerate(job.passes)
         }
         cells, final = list(homes), ("resid_post", n_layers - 1)
-        unedited = Unedited(self.parts, tree, {final, *needs(cells, n_layers)}, trunk)
-
-        def clean_logits(job: Job) -> Float[Tensor, " vocab"]:
-            resid = unedited.values[final][None, tree.slots[job.clean][job.clean.last]]
-            return self.parts.logits(self.parts.final_norm(resid), None)[0]
+        rows = sum((len(c.item.prompt) - c.start) * (n_layers - 1 - c.entry[0]) for c in cells)
+        self.parts.kernels.may_pack |= rows >= _WORTH_PACKING * n_layers
+        scored = last_block_nodes(cells, tree, n_layers)
+        scored |= {tree.slots[job.clean][job.clean.last] for job in jobs}
+        unedited = Unedited(self.parts, tree, {final, *needs(cells, n_layers)}, trunk, scored)
 
         scores = {job: np.empty((len(job.passes), len(metrics)), np.float32) for job in jobs}
-        for batch in self._batches(cells, tree):
+        for batch in self.budget.batches(cells, tree):
             normed = Batch(self.parts, unedited, batch).run()
             together = defaultdict(list)
             for cell in batch:
                 together[homes[cell][0], cell.item].append(cell)
             for (job, item), members in together.items():
-                rows = torch.stack([normed[cell] for cell in members])
-                measured = self._measure(item, rows, metrics, partial(clean_logits, job))
+                stacked = torch.stack([normed[cell] for cell in members])
+                measured = self._measure(
+                    item, stacked, metrics, partial(unedited.logits, job.clean)
+                )
                 scores[job][[homes[cell][1] for cell in members]] = measured
             progress(len(batch))
         return [scores[job] for job in jobs], unedited.trunk
-
-    def _batches(self, cells: list[Cell], tree: TokenTree) -> Iterator[list[Cell]]:
-        """Cells that share a prefix stay together, so that a batch has few attention groups."""
-        cfg = self.adapter.cfg
-        longest = max(map(len, tree.slots.values()))
-        per_row = 8 * cfg.d_model + 4 * (cfg.d_mlp or 4 * cfg.d_model) + 3 * cfg.n_heads * longest
-        full = min(self.max_rows, self.budget // per_row)
-        order = {item: index for index, item in enumerate(tree.slots)}
-        batch: list[Cell] = []
-        rows = 0
-        for cell in sorted(cells, key=lambda cell: (order[cell.item], cell.start, cell.entry)):
-            size = len(tree.slots[cell.item]) - cell.start
-            if batch and rows + size > full:
-                yield batch
-                batch, rows = [], 0
-            batch.append(cell)
-            rows += size
-        yield batch
 
     def _measure(
         self,
@@ -206,25 +215,22 @@ class FastRunner:
         metrics: Sequence[Metric],
         clean_logits: Callable[[], Float[Tensor, " vocab"]],
     ) -> Scores:
-        def logits_at(rows: Tensor, places: slice, tokens: list[int] | None) -> Tensor:
-            return self.parts.logits(rows[:, places], tokens)
-
         # A metric may hold a few tensors as large as the logits.
-        step = max(1, self.budget // (4 * normed.shape[1] * self.parts.vocab))
-        pieces = [
-            measure(
-                metrics, Readout(item.answers, partial(logits_at, rows), clean_logits), len(rows)
-            )
+        step = max(1, self.budget.numbers // (4 * normed.shape[1] * self.parts.vocab))
+        readouts = (
+            (Readout(item.answers, partial(self.parts.logits_at, rows), clean_logits), len(rows))
             for rows in normed.split(step)
-        ]
-        return np.concatenate(pieces)
+        )
+        return np.concatenate([measure(metrics, *readout) for readout in readouts])
 
 
-def _families(prompts: Sequence[Item], most_tokens: int) -> Iterator[list[int]]:
+def _families(
+    prompts: Sequence[Item], indices: Iterable[int], most_tokens: int
+) -> Iterator[list[int]]:
     """Runs of prompts that mostly share their beginning, which a chunk's end should not part."""
     family: list[int] = []
     tokens, last = 0, prompts[0].prompt
-    for index in sorted(range(len(prompts)), key=lambda index: prompts[index].prompt):
+    for index in sorted(indices, key=lambda index: prompts[index].prompt):
         prompt = prompts[index].prompt
         shared = shared_length(last, prompt)
         if family and (3 * shared < len(prompt) or tokens >= most_tokens):
@@ -234,10 +240,3 @@ def _families(prompts: Sequence[Item], most_tokens: int) -> Iterator[list[int]]:
         family.append(index)
         last = prompt
     yield family
-
-
-def _items(job: Job) -> Iterator[Item]:
-    yield job.clean
-    for run in job.passes:
-        yield run.item
-        yield from (edit.new.item for edit in run.edits if isinstance(edit.new, Copy))

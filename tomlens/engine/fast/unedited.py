@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tomlens.engine.edits import Changes, Tokens, fit_keys, shared_length
+from tomlens.engine.edits import Changes, Item, Tokens, fit_keys, shared_length
 from tomlens.engine.fast.attention import Group, attend_masked
 from tomlens.engine.fast.block import KEYS, from_heads, project, up_to_heads
 from tomlens.engine.fast.parts import Parts
@@ -41,8 +41,10 @@ class Unedited:
         tree: TokenTree,
         wanted: Collection[tuple[str, int]],
         earlier: Trunk | None = None,
+        scored: Collection[int] | None = None,
     ) -> None:
-        self.tree = tree
+        """With `scored`, only those nodes go on after the last attention. The rest get zeros."""
+        self.parts, self.tree = parts, tree
         self.values: dict[tuple[str, int], Tensor] = {}
         layers = range(max(layer for _, layer in wanted) + 1)
         self._wanted, self._kept = wanted, {*wanted, *((s, n) for s in (KEYS, "v") for n in layers)}
@@ -50,7 +52,9 @@ class Unedited:
         self.trunk = Trunk(tokens if len(tokens) >= _WORTH_KEEPING else [])
         # The first nodes, whose values are taken from the earlier trunk.
         is_whole = self._kept <= self._earlier.values.keys()
-        self._known = known = shared_length(tokens, self._earlier.tokens) if is_whole else 0
+        known = shared_length(tokens, self._earlier.tokens) if is_whole else 0
+        # A trunk may have skipped the end of the last block, so no scored node is taken from it.
+        self._known = known = min(known, *scored) if scored else known
         self._schedule = Schedule(tree.changes[known:])
 
         positions = parts.adapter.indices(tree.positions)
@@ -68,7 +72,7 @@ class Unedited:
             return self._whole((KEYS, layer), k), self._whole(("v", layer), v)
 
         for layer in layers:
-            resid = self("resid", layer, resid)
+            resid = self("resid", layer, parts.blocks[layer].receive(resid))
             block, shared = parts.blocks[layer], partial(of_all_nodes, layer)
             is_plain = not (block.soft_cap or self.wants("pattern", layer))
             if is_plain and len(tree) <= _FOR_ONE_CALL:
@@ -79,8 +83,28 @@ class Unedited:
             if layer == layers[-1] and not any((site, layer) in wanted for site in _AFTER_HEADS):
                 self("head", layer, z)
                 break
+            if layer == len(parts.blocks) - 1 and scored and self._may_skip(layer):
+                self._finish(layer, resid, z, scored)
+                break
             resid = self("resid_post", layer, from_heads(parts, layer, resid, z, self))
         self._earlier = Trunk()
+
+    def logits(self, item: Item) -> Float[Tensor, " vocab"]:
+        final = self.values["resid_post", len(self.parts.blocks) - 1]
+        resid = final[None, self.tree.slots[item][item.last]]
+        return self.parts.logits(self.parts.final_norm(resid), None)[0]
+
+    def _may_skip(self, layer: int) -> bool:
+        """Changes, and sites inside the block's second half, count on having every row."""
+        is_changed = any(self._schedule.wants(site, layer) for site in ("head", *_AFTER_HEADS))
+        is_read = any((site, layer) in self._wanted for site in _AFTER_HEADS[:-1])
+        return not (is_changed or is_read)
+
+    def _finish(self, layer: int, resid: Tensor, z: Tensor, scored: Collection[int]) -> None:
+        rows = self.parts.adapter.indices(sorted(scored)) - self._known
+        z, final = self("head", layer, z), torch.zeros_like(resid)
+        final[rows] = from_heads(self.parts, layer, resid[rows], z[rows], Schedule(()))
+        self("resid_post", layer, final)
 
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
         key = site, layer

@@ -70,14 +70,16 @@ def speakers(turns: Iterable[tuple[str, str]]) -> list[str]:
 def next_speaker(dialogue: Dialogue) -> tuple[str, str]:
     """Who replies, and to whom."""
     latest = speakers(reversed(dialogue.turns))
-    others = [*latest[1:], *(ask.agent for ask in dialogue.asks if ask.state in STATES)]
+    # Questions may name roles, such as "persuader", in place of speakers.
+    agents = [ask.agent for ask in dialogue.asks]
+    others = latest[1:] + agents * bool(set(latest) & set(agents))
     if not latest:
         raise TomlensError("only the narrator speaks, so nobody can reply. Add a turn.")
-    return next((name for name in others if name != latest[0]), "partner"), latest[0]
+    return next((name for name in others if name not in (latest[0], "")), "partner"), latest[0]
 
 
 def mental(dialogue: Dialogue) -> list[Ask]:
-    return [ask for ask in dialogue.asks if ask.state not in (NON_MENTAL, OFFER)]
+    return [ask for ask in dialogue.asks if ask.state in STATES]
 
 
 def who_spoke_first(turns: Sequence[tuple[str, str]]) -> list[Ask]:

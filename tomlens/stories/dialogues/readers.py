@@ -8,7 +8,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.stories.dialogues.asking import INTENTS, UNLABELLED, make_asks
 from tomlens.stories.dialogues.dialogue import (
     NARRATOR,
@@ -30,6 +30,7 @@ _PERSUASIVE = {
     for stem, state in (("desire", "desire"), ("belief", "belief"), ("intent", "intention"))
     for side, agent in (("er", "persuader"), ("ee", "persuadee"))
 } | {"behavior_qa": ("strategy", "persuader"), "judge_qa": ("strategy", "persuadee")}
+_NAMING = ("conversation", "conversation_id", "group", "dialogue_id")
 Turns = tuple[tuple[str, str], ...]
 
 
@@ -57,15 +58,7 @@ def read_dialogues(source: Any, *, encoding: str | None = None) -> list[Dialogue
         return _persuasive([(path.stem if path else "", rows)])
     if columns & set(_RANKINGS):
         return [_negotiation(row) for row in rows]
-    if "dialogue" not in columns:
-        return _by_turn(rows)
-    names = {"dialogue", "group", "conversation"}
-    return [
-        _plain(
-            _turns(row), row.place, row.text("conversation") or row.text("group"), row.meta(names)
-        )
-        for row in rows
-    ]
+    return _by_dialogue(rows) if "dialogue" in columns else _by_turn(rows)
 
 
 def _rows(source: Any, encoding: str | None) -> list[Row]:
@@ -82,11 +75,18 @@ def _needed(row: Row, column: str) -> str:
 
 
 def _turn(line: Any, place: str, separator: str = ":") -> tuple[str, str]:
-    speaker, found, words = str(line).partition(separator)
-    if not found or not speaker.strip():
+    """A line of text, a pair, or an object with `speaker` and `text`."""
+    if isinstance(line, dict):
+        parts: list[Any] = [line.get("speaker"), line.get("text")]
+    elif isinstance(line, str):
+        # A colon with no space after it may be part of a time.
+        parts = line.split(f"{separator} " if f"{separator} " in line else separator, 1)
+    else:
+        parts = list(line) if isinstance(line, list | tuple) else []
+    if len(parts) != 2 or not all(isinstance(part, str) for part in parts) or not parts[0].strip():
         raise TomlensError(f"{place}: {line!r} has no speaker. Begin it with 'Name{separator} '.")
-    is_narrator = speaker.strip().lower() == NARRATOR
-    return NARRATOR if is_narrator else speaker.strip(), words.strip()
+    speaker, words = (part.strip() for part in parts)
+    return NARRATOR if speaker.lower() == NARRATOR else speaker, words
 
 
 def _turns(row: Row, separator: str = ":") -> Turns:
@@ -99,13 +99,15 @@ def _turns(row: Row, separator: str = ":") -> Turns:
     return tuple(_turn(line, row.place, separator) for line in lines)
 
 
-def _conversation(row: Row) -> str:
+def _conversation(row: Row, source: str) -> str:
+    """Both published sets number theirs from 0."""
     _needed(row, "dialogue_id")
-    return row.text("dialogue_id", needed=True).rsplit("-", 1)[0]
+    name = row.text("dialogue_id", needed=True).rsplit("-", 1)[0]
+    return f"{source}.{name}" if name.isdigit() else name
 
 
 def _negotiation(row: Row) -> Dialogue:
-    turns, group = _turns(row), _conversation(row)
+    turns, group = _turns(row), _conversation(row, "NegotiationToM")
     labels = {"dialogue_id": row.text("dialogue_id")}
 
     def read(column: str, allowed: Sequence[str], what: str) -> None:
@@ -157,7 +159,7 @@ def _persuasive(files: Sequence[tuple[str, list[Row]]]) -> list[Dialogue]:
             # Options that repeat would tie, and count as wrong.
             ask = Ask(state, agent, "", question, tuple(dict.fromkeys(options)), answer)
             checked(Dialogue(turns, [ask]), check_dialogue, row.place)
-            asks[_conversation(row), turns].append(ask)
+            asks[_conversation(row, "PersuasiveToM"), turns].append(ask)
     return [
         Dialogue(turns, (*found, *who_spoke_first(turns)), group, {"task": "persuasion"})
         for (group, turns), found in asks.items()
@@ -181,17 +183,35 @@ def _transcripts(text: str, where: str) -> list[Dialogue]:
     return dialogues
 
 
+def _naming(rows: Sequence[Row]) -> str | None:
+    columns = columns_of(rows)
+    return next((column for column in _NAMING if column in columns), None)
+
+
+def _by_dialogue(rows: Sequence[Row]) -> list[Dialogue]:
+    column, dialogues = _naming(rows), []
+    for row in rows:
+        group = _conversation(row, "transcript") if column == "dialogue_id" else row.text(column)
+        dialogues.append(_plain(_turns(row), row.place, group, row.meta({"dialogue", column})))
+    return dialogues
+
+
 def _by_turn(rows: Sequence[Row]) -> list[Dialogue]:
     conversations = defaultdict(list)
-    is_named = "conversation" in columns_of(rows)
+    column = _naming(rows)
+    if column is None:
+        warn(f"There is no column {' or '.join(_NAMING)}, so all rows are one conversation.")
     for row in rows:
-        conversations[row.text("conversation", needed=is_named)].append(row)
+        conversations[row.text(column, needed=bool(column))].append(row)
     return [
         _plain(
-            tuple((r.text("speaker", needed=True), r.text("text", needed=True)) for r in members),
+            tuple(
+                _turn([r.text(c, needed=True) for c in ("speaker", "text")], r.place)
+                for r in members
+            ),
             f"{members[0].place} and those after it",
             name,
-            members[0].meta({"conversation", "speaker", "text"}),
+            members[0].meta({column, "speaker", "text"}),
         )
         for name, members in conversations.items()
     ]

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.stories.dialogues.dialogue import NARRATOR, Ask, Dialogue, check_dialogues
+from tomlens.stories.dialogues.minds import LEVELS
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
@@ -24,12 +25,17 @@ def twins(dialogues: Iterable[Dialogue], state: str = "belief") -> list[Pair]:
     check_choice("state", state, ("desire", "belief"))
     for dialogue, group in zip(listed, group_labels(listed), strict=True):
         asks = [
-            ask for ask in dialogue.asks if ask.state == state and ask.answer in ask.options[:2]
+            ask
+            for ask in dialogue.asks
+            if ask.state == state and ask.part in LEVELS and ask.answer in ask.options[:2]
         ]
         if asks and (pair := _twin(dialogue, asks[0], group)):
             pairs.append(pair)
     if not pairs:
-        raise TomlensError(f"No dialogue has a {state} that a swap of items changes. Add some.")
+        raise TomlensError(
+            f"No dialogue has a {state} that a swap of items changes. Twins need "
+            "ranked items, as in negotiations."
+        )
     if left := len(listed) - len(pairs):
         warn(f"{left} of {len(listed)} dialogues have no {state} that the swap changes: left out.")
     return pairs

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import tomlens
+from tests.samples import UNEQUAL
+from tomlens.engine.fast import kernels, runner
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("kernel", ["onednn", "packed"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_each_kernel_is_exact_and_never_stale(build, architecture, kernel, monkeypatch):
+    used, bind = set(), kernels.bind
+    kernels.choose_kernel(architecture == "gpt2", True), kernels.choose_kernel(False, True)
+    monkeypatch.setattr(kernels, "bind", lambda name, *rest: used.add(name) or bind(name, *rest))
+    monkeypatch.setattr(kernels, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(runner, "_WORTH_PACKING", 0)
+    monkeypatch.setenv("TOMLENS_KERNEL", kernel)
+    model = build(architecture)
+    for _ in range(2):
+        fast, slow = (
+            tomlens.patch(model, UNEQUAL, "head", engine=e) for e in ("fast", "reference")
+        )
+        assert_allclose(fast.scores, slow.scores, atol=1e-4)
+        model.blocks[1].mlp.out.original_component.weight.data.mul_(-2)
+    assert kernel in used
+
+
+def test_the_fastest_kernel_is_chosen_and_packing_must_clearly_win(monkeypatch):
+    rates = {"default": 100, "onednn": 90, "packed": 110}
+    monkeypatch.setattr(kernels, "cpu_rates", lambda *_: rates)
+    assert kernels.choose_kernel(False, may_pack=True) == "default"
+    rates |= {"onednn": 150, "packed": 200}
+    assert kernels.choose_kernel(False, may_pack=True) == "packed"
+    assert kernels.choose_kernel(False, may_pack=False) == "onednn"

@@ -1,0 +1,5 @@
+"""For `torchrun -m tomlens` and `accelerate launch -m tomlens`."""
+
+from tomlens.app.cli import main
+
+main()
