@@ -32,12 +32,12 @@ def calls(planted):
 
 
 if __name__ == "__main__":
-    FastRunner._score_chunk = count_and_perhaps_die
     Budget.__init__ = lambda self, adapter: make(self, adapter) or setattr(self, "max_nodes", 1)
     planted = tomlens.planted.belief_model()
     alone = calls(planted)
     with tomlens.distributed():
         assert calls(planted) == alone
         print("the calls agree", flush=True)
+        FastRunner._score_chunk = count_and_perhaps_die
         sys.argv[0] = "tomlens"
         main()

@@ -109,6 +109,8 @@ def _build(
         key: torch.from_numpy(values.astype(np.float32, "C")) for key, values in weights.items()
     }
     module.load_state_dict(tensors, assign=True)
+    # Under torchrun, transformers would save in the first process alone.
+    module.should_save_on_this_rank = lambda _: True
 
     shows_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
