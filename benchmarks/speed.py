@@ -6,6 +6,7 @@ sample of them is timed and scaled to the grid. In each round all take their tur
 
 import argparse
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -103,6 +104,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--write", action="store_true", help=f"put the table in {PAGE.name}")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "The (model|gap)", tomlens.TomlensWarning)
 
     columns = [
         "Model",

@@ -34,3 +34,14 @@ def test_the_fastest_kernel_is_chosen_and_packing_must_clearly_win(monkeypatch):
     rates |= {"onednn": 150, "packed": 200}
     assert kernels.choose_kernel(False, may_pack=True) == "packed"
     assert kernels.choose_kernel(False, may_pack=False) == "onednn"
+
+
+@pytest.mark.parametrize("n_rows", [8, 200])
+def test_onednn_never_gets_a_slice_of_a_weight(monkeypatch, n_rows):
+    def dense_only(weight, bias, rows):
+        assert weight.is_contiguous() or weight.T.is_contiguous()
+        return rows @ weight.T
+
+    monkeypatch.setattr(kernels, "_onednn", dense_only)
+    queries, rows = torch.arange(48.0).view(4, 12)[:, :4].T, torch.ones(n_rows, 4)
+    assert_allclose(kernels.bind("onednn", queries, None)(rows), rows @ queries.T)

@@ -17,7 +17,7 @@ KERNELS = ("default", "onednn", "packed")
 Rows = Float[Tensor, "row unit"]
 Weight = Float[Tensor, "out in"]
 # Below these, a call is mostly overhead or memory traffic, whatever its kernel.
-_FEWEST_ROWS, _FEWEST_WEIGHTS = 8, 2**16
+_FEWEST_ROWS, _FEWEST_WEIGHTS, _WORTH_A_COPY = 8, 2**16, 96
 # Packing copies the weights, so it is kept to this many bytes, and must clearly win.
 MOST_PACKED, _PACKING_MUST_GAIN = 2**29, 1.15
 
@@ -27,7 +27,18 @@ def bind(kernel: str, weight: Weight, bias: Tensor | None) -> Callable[[Rows], R
         return partial(functional.linear, weight=weight, bias=bias)
     if kernel == "packed":
         weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 256)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    elif not (weight.is_contiguous() or weight.T.is_contiguous()):
+        # On a slice, such as GPT-2's queries, oneDNN is a thousand times slower than on a copy.
+        return lambda rows: (
+            _onednn(weight.T.contiguous().T, bias, rows)
+            if len(rows) >= _WORTH_A_COPY
+            else functional.linear(rows, weight, bias)
+        )
+    return partial(_onednn, weight, bias)
+
+
+def _onednn(weight: Weight, bias: Tensor | None, rows: Rows) -> Rows:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 def rate(run: Callable[[], object], flops: float, repeats: int = 5) -> float:
