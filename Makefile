@@ -10,11 +10,11 @@ TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 
-.PHONY: demo test checks test-tl4 test-tl3 test-pretrained test-slow lint speed benchmark
+.PHONY: demo test checks test-tl4 test-tl3 test-pretrained test-slow lint hooks docs notebooks speed benchmark
 
 demo: .venv/installed
-	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
-		--wording kitchen --order plain --n 8 --out "$(OUT)"
+	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
+		--wording kitchen --order plain --n 12 --out "$(OUT)"
 
 # The three parts run side by side, on one thread each.
 test:
@@ -28,7 +28,7 @@ lint: .venv/installed
 	$(TL4)/mypy
 	$(TL4)/lint-imports
 
-test-tl4: lint
+test-tl4: lint docs
 	OMP_NUM_THREADS=1 $(TL4)/pytest -q -m "not pretrained"
 
 test-pretrained: .venv/installed
@@ -44,14 +44,23 @@ test-tl3: .venv-tl3/installed
 		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal \
 		tests/localizers/test_masks.py
 
+hooks: .venv/installed
+	$(TL4)/pre-commit install
+
+docs: .venv/installed
+	$(TL4)/mkdocs build
+
+notebooks: .venv/installed
+	$(TL4)/python notebooks/refresh.py
+
 # Rewrites the table of patching speed in docs/performance.md.
 speed: .venv/installed
 	$(TL4)/python $(INSTALL) -e ".[peers]"
 	$(TL4)/python benchmarks/speed.py --write
 
 benchmark: speed
-	$(TL4)/python benchmarks/scaling.py
-	$(TL4)/python benchmarks/scaling.py --long --pairs 1
+	$(TL4)/python benchmarks/scaling.py --models gpt2
+	$(TL4)/python benchmarks/scaling.py --models gpt2 --long --pairs 1
 	$(TL4)/python benchmarks/exactness.py
 	$(TL4)/python benchmarks/probing.py $(DATA:%=%/bigtom)
 	$(TL4)/python benchmarks/generation.py
@@ -60,6 +69,7 @@ benchmark: speed
 	$(TL4)/python benchmarks/reading.py
 	$(TL4)/python benchmarks/localizing.py
 	$(TL4)/python benchmarks/tracing.py
+	$(TL4)/python benchmarks/slider.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

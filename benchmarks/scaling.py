@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--sweeps", nargs="+", default=list(SWEEPS), choices=list(SWEEPS))
-    parser.add_argument("--pairs", type=int, nargs="+", default=[8, 80])
+    parser.add_argument("--pairs", type=int, nargs="+", default=[4, 40])
     parser.add_argument("--long", action="store_true", help="about 400 tokens in place of 41")
     args = parser.parse_args()
 

@@ -15,6 +15,9 @@ from tomlens.stories.statement import Statement
 
 if TYPE_CHECKING:
     from tomlens import behaviour, costom, localizers, lookbacks, planted
+    from tomlens.app.explorer.widget import explore
+    from tomlens.app.reporting import report
+    from tomlens.plots.paper import save_figure
     from tomlens.attribution.logits import attribute, logit_lens
     from tomlens.attribution.patterns import attention, show_attention
     from tomlens.causal.interchanges import interchange, knockout
@@ -68,25 +71,26 @@ _LAZY = {
     "apply_probes": "probes.applying",
     "attention": "attribution.patterns",
     "attribute": "attribution.logits",
-    "distributed": "engine.ranks",
-    "interrupted_sweep": "patching.sweeps",
-    "patch_cost": "patching.costs",
     "compare": "results.result",
     "contrast_steering": "steering.contrast",
+    "distributed": "engine.ranks",
     "evaluate": "evaluation.accuracy",
     "evaluate_circuit": "patching.circuits",
     "evaluate_robustness": "robustness.study",
     "evaluate_steering": "steering.study",
+    "explore": "app.explorer.widget",
     "find_subspace": "causal.subspaces",
     "fwd_hooks": "engine.exporting",
     "generate": "steering.generation",
     "interchange": "causal.interchanges",
+    "interrupted_sweep": "patching.sweeps",
     "intervene": "engine.live",
     "knockout": "causal.interchanges",
     "load_model": "engine.loading",
     "load_result": "results.kinds",
     "logit_lens": "attribution.logits",
     "patch": "patching.sweeps",
+    "patch_cost": "patching.costs",
     "path_patch": "patching.paths",
     "plot_circuit": "results.circuit",
     "plot_sweeps": "results.grid",
@@ -97,6 +101,8 @@ _LAZY = {
     "read_pairs": "stories.files.pairs",
     "read_questions": "stories.files.labelled",
     "read_statements": "stories.files.labelled",
+    "report": "app.reporting",
+    "save_figure": "plots.paper",
     "scale": "steering.interventions",
     "show_alignment": "patching.inspection",
     "show_attention": "attribution.patterns",
@@ -136,6 +142,7 @@ __all__ = [
     "evaluate_circuit",
     "evaluate_robustness",
     "evaluate_steering",
+    "explore",
     "find_subspace",
     "fwd_hooks",
     "generate",
@@ -161,6 +168,8 @@ __all__ = [
     "read_pairs",
     "read_questions",
     "read_statements",
+    "report",
+    "save_figure",
     "scale",
     "show_alignment",
     "show_attention",

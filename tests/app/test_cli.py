@@ -87,6 +87,7 @@ def test_no_module_hides_a_public_function():
         "planted",
         "lookbacks",
         "behaviour",
+        "costom",
         "localizers",
     }
     assert all(callable(getattr(tomlens, name)) for name in sorted(functions) * 2)

@@ -42,7 +42,7 @@ def test_a_killed_process_stops_the_other_and_torchrun_resumes(tmp_path):
     assert [said.count("swept a pair") for said in (first, second)] == [3, 1]
 
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "tomlens"]
+    launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "--", "tomlens"]
     before = set((tmp_path / "kept" / "heads").glob("patch*"))
     done = subprocess.run([*launch, *PATCH, *folders], env=base, timeout=200, check=True, **piped)
     assert done.stdout.count("Figures:") == 1

@@ -261,6 +261,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_pointer_and_payload_on_a_trained_model():
     model = tomlens.load_model("HuggingFaceTB/SmolLM2-360M-Instruct")
     overview = lookbacks.overview(

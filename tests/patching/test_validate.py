@@ -88,3 +88,27 @@ def test_gpt2s_copying_heads_hold_on_new_stories_and_its_idle_heads_do_not(gpt2)
     assert best.effect.low > 0.3
     idle = sorted(sweep.top(144), key=lambda cell: abs(cell.effect))[:5]
     assert "not shown to matter" in tomlens.validate(gpt2, idle, test).verdict
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+def test_a_steering_is_added_to_corrupt_and_taken_from_clean(model, engine):
+    steering = tomlens.contrast_steering(model, transfers(4), [(0, 1), (1, 2)], alpha=5)
+    result = tomlens.validate(model, steering, EQUAL, n_random=2, engine=engine)
+    for side, edits in {"clean": -steering, "corrupt": steering}.items():
+        expected = getattr(tomlens.evaluate(model, EQUAL, edits=edits, controls=False), side)
+        found = result._data[f"edited_{side}"].values
+        assert_allclose(found[:, 0], expected, atol=1e-4)
+        assert len(set(found[0].round(4))) == 3
+
+
+def test_a_steering_beats_random_directions_only_where_it_is_read(planted):
+    train, test = tomlens.split(planted.pairs(16))
+    used, unused = (
+        tomlens.contrast_steering(planted.model, train, head) for head in ((2, 3), planted.decoy)
+    )
+    assert "vectors matter more" in tomlens.validate(planted.model, used, test).verdict
+    assert "are not shown" in tomlens.validate(planted.model, unused, test).verdict
+    with pytest.warns(TomlensWarning, match="no held-out test"):
+        tomlens.validate(planted.model, used + unused, train, n_random=1)
+    with pytest.raises(TomlensError, match="Leave out at"):
+        tomlens.validate(planted.model, used, test, ablation="zero")

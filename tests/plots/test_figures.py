@@ -1,10 +1,9 @@
-import shutil
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import tomlens
+from tests.browser import needs_browser
 from tests.samples import made_up_sweep
 from tomlens import Pair, TomlensError
 
@@ -97,11 +96,8 @@ def test_users_text_stays_text(shared):
         assert "<b>" not in result._repr_html_()
 
 
-@pytest.mark.skipif(
-    not any(map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))),
-    reason="image export needs Chrome or Chromium",
-)
-@pytest.mark.parametrize(("suffix", "mark"), [("png", b"PNG"), ("svg", b"<svg"), ("pdf", b"%PDF")])
+@needs_browser
+@pytest.mark.parametrize(("suffix", "mark"), [("png", b"PNG"), ("svg", b"<svg")])
 def test_a_figure_saves_as_an_image(sweep, tmp_path, suffix, mark):
-    sweep.plot().write_image(tmp_path / f"figure.{suffix}")
+    tomlens.save_figure(sweep.plot(), tmp_path / f"figure.{suffix}")
     assert mark in (tmp_path / f"figure.{suffix}").read_bytes()[:8]

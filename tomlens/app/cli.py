@@ -9,6 +9,7 @@ import typer
 
 from tomlens.app.dialogue_arguments import align, trace
 from tomlens.app.method_arguments import evaluate, patch, probe, steer
+from tomlens.app.report_arguments import report, show
 from tomlens.app.study_arguments import localize, lookbacks
 from tomlens.errors import TomlensError
 
@@ -20,7 +21,7 @@ def overview() -> None:
     """Find where a language model represents beliefs, and change them."""
 
 
-for command in (evaluate, patch, probe, steer, lookbacks, localize, trace, align):
+for command in (report, show, evaluate, patch, probe, steer, lookbacks, localize, trace, align):
     app.command()(command)
 
 

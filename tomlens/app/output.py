@@ -8,6 +8,7 @@ from tomlens.app.page import Section, render_page
 from tomlens.disk import write_atomically
 from tomlens.results.lora import Lora
 from tomlens.results.result import Result
+from tomlens.results.steering import Steering
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Output:
     say: Callable[[str], None]
     writes: bool = True
 
-    def keep(self, name: str, result: Result | Lora, show: bool = True) -> None:
+    def keep(self, name: str, result: Result | Lora | Steering, show: bool = True) -> None:
         """At once, so that an interrupt loses only the step under way."""
         if not self.writes:
             return

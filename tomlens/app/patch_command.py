@@ -15,11 +15,22 @@ from tomlens.stories.generators import NON_MENTAL, control
 from tomlens.stories.pair import Pair
 
 
+def has_photos(pairs: list[Pair]) -> bool:
+    return all(NON_MENTAL in (pair.controls or {}) for pair in pairs)
+
+
+def first_pair(pairs: list[Pair]) -> list[str]:
+    pair = pairs[0]
+    return [
+        f"First pair, clean: {pair.clean} → {pair.answer}",
+        f"First pair, corrupt: {pair.corrupt} → {pair.answer if pair.same_answer else pair.foil}",
+    ]
+
+
 def _sweeps(pairs: list[Pair]) -> dict[str, tuple[list[Pair], str, str | None]]:
     """The pairs, site and `at` of each."""
-    has_photos = all(NON_MENTAL in (pair.controls or {}) for pair in pairs)
-    photos = {"photograph": (control(pairs, NON_MENTAL), "head", "last")} if has_photos else {}
-    return {"heads": (pairs, "head", "last"), **photos, "resid": (pairs, "resid", _columns(pairs))}
+    photos = {"photograph": (control(pairs, NON_MENTAL), "head", "last")} if has_photos(pairs) else {}
+    return {"heads": (pairs, "head", "last"), **photos, "resid": (pairs, "resid", columns(pairs))}
 
 
 def say_cost(model: Model, pairs: list[Pair], output: Output, **options: Any) -> None:
@@ -49,12 +60,7 @@ def run(
             output.keep("heads_minus_photograph", specific := heads - photos)
         output.keep("resid", resid := sweep("resid"), show=False)
 
-    pair = pairs[0]
-    introduction = [
-        evaluation.verdict,
-        f"First pair, clean: {pair.clean} → {pair.answer}",
-        f"First pair, corrupt: {pair.corrupt} → {pair.foil}",
-    ]
+    introduction = [evaluation.verdict, *first_pair(pairs)]
     sections = [
         Section(
             "Behaviour",
@@ -90,6 +96,6 @@ def run(
     output.page(title, introduction, sections)
 
 
-def _columns(pairs: list[Pair]) -> str | None:
+def columns(pairs: list[Pair]) -> str | None:
     """Spans, unless the pairs name different ones; `patch` then finds its own."""
     return "spans" if len({frozenset(pair.spans or ()) for pair in pairs}) == 1 else None

@@ -25,6 +25,7 @@ from tomlens.engine.ranks import RANKS, SharedOut
 from tomlens.engine.reference import ReferenceRunner
 from tomlens.engine.sampling import Continuations
 from tomlens.engine.tokens import Encoder, TokenPair
+from tomlens.engine.watching import WATCHER, Watched
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.checkpoints import Checkpoint
 from tomlens.results.edits import GivenEdits, combine
@@ -109,6 +110,8 @@ class Experiment:
         return self.runner and self._runner
 
     def bar(self, label: str, total: int, unit: str, shown: bool = True) -> tqdm:
+        if shown and (watcher := WATCHER.get()):
+            return Watched(watcher, label, total)
         # disable=False would overrule the user's TQDM_DISABLE.
         shown = shown and RANKS.get().rank == 0
         hidden: dict[str, Any] = {} if self._progress and shown else {"disable": True}

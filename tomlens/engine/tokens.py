@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from tomlens.engine.adapter import Adapter
@@ -29,6 +29,8 @@ class Prompt:
     sentences: list[Positions]
     # The text under each token, for labels.
     pieces: list[str]
+    # The same, but a character of several tokens is in the first alone, so these join to the text.
+    runs: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.item.prompt)
@@ -148,7 +150,9 @@ class Encoder:
         if sentences and sentences[-1]:
             # The chat template's tail and words that moved into the prompt belong somewhere too.
             sentences[-1] = tuple(range(sentences[-1][0], len(item.prompt)))
-        return Prompt(item, positions, sentences, [text[max(a, 0) : b] for a, b in offsets])
+        ends = accumulate((end for _, end in offsets), max, initial=0)
+        runs = [text[start:end] for start, end in pairwise(ends)]
+        return Prompt(item, positions, sentences, [text[max(a, 0) : b] for a, b in offsets], runs)
 
     def words(self, prompt: Prompt) -> list[str]:
         """A token that is only part of a character shows the whole character."""

@@ -46,6 +46,10 @@ def resolve_head(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter)
 
 def leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
     used = frozenset().union(*{cell._chosen_on for cell in cells if isinstance(cell, Cell)})
+    return shared_scenarios(used, pairs)
+
+
+def shared_scenarios(used: frozenset[str], pairs: Sequence[Pair]) -> list[str]:
     if leaked := sum(not used.isdisjoint(scenarios(pair)) for pair in pairs):
         return [
             f"{leaked} of these {len(pairs)} pairs share a scenario with those that the heads "

@@ -1,7 +1,10 @@
-"""`validate`: chosen heads together, on held-out stories, against random heads."""
+"""`validate`: chosen heads or a steering, on held-out stories, against random ones."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from tomlens.engine.adapter import Model
 from tomlens.engine.columns import check_strict, choose_columns, count_unpatched
@@ -9,11 +12,13 @@ from tomlens.engine.edits import Edit, Pass
 from tomlens.engine.experiment import EDITED, MARGIN, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
+from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count, counted
-from tomlens.patching.heads import leaks, random_sets, resolve_head
+from tomlens.patching.heads import leaks, random_sets, resolve_head, shared_scenarios
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
 from tomlens.results.edits import GivenEdits
+from tomlens.results.steering import Steering, fitted_scenarios
 from tomlens.results.validation import Validation
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
@@ -21,7 +26,7 @@ from tomlens.stories.pair import Pair, check_pairs
 
 def validate(
     model: Model,
-    heads: Iterable[Cell | tuple[int, int]],
+    heads: Iterable[Cell | tuple[int, int]] | Steering,
     pairs: Iterable[Pair],
     *,
     at: str | None = None,
@@ -38,7 +43,9 @@ def validate(
     """Do these heads matter on new stories, more than random heads of the same layers?
 
     Args:
-        heads: `sweep.top(k)` of a per-head sweep, or a list of `(layer, head)`.
+        heads: `sweep.top(k)` of a per-head sweep, or a list of `(layer, head)`. Or a steering,
+            which is added on the corrupt prompt and taken from the clean one, against random
+            directions of the same lengths.
         at: "last", "all" or a span's name. By default a sweep's cells keep their own positions,
             and plain heads are edited at the last token.
         ablation: "zero", "mean" or "resample"; by default each prompt gets the other's values.
@@ -56,6 +63,10 @@ def validate(
         seed=seed,
         edits=edits,
     )
+    if isinstance(heads, Steering):
+        if at or ablation:
+            raise TomlensError("A steering has its own places and vectors. Leave out at, ablation.")
+        return _validate_steering(experiment, heads, pairs, n_random)
     if not isinstance(heads, Iterable) or not (given := list(heads)):
         raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
     chosen = list(dict.fromkeys(resolve_head(cell, at, experiment.adapter) for cell in given))
@@ -93,18 +104,49 @@ def validate(
 
     for rule in rules.values():
         rule.prepare(sorted({head.layer for head in chosen if head.site == rule.site}))
-    scores = experiment.score("validate", encoded, map(passes, range(len(pairs))), 2 * len(sets))
+    names = [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
+    arguments = {"heads": [head._asdict() for head in chosen], "ablation": ablation}
+    arguments |= {"n_random": int(n_random), "align": align}  # type: ignore[dict-item]
+    runs = map(passes, range(len(pairs)))
+    return _compare(experiment, pairs, encoded, runs, names, notes, arguments)
 
+
+def _validate_steering(
+    experiment: Experiment, steering: Steering, pairs: list[Pair], n_random: int
+) -> Validation:
+    encoded, rng = experiment.encode(pairs), np.random.default_rng(experiment.seed)
+    steerings = [steering, *(steering._at_random(rng) for _ in range(n_random))]
+    columns = [
+        [Pass(getattr(pair, side).item) for pair in experiment.binder.place(encoded, signed)]
+        for one in steerings
+        for side, signed in zip(SIDES, (-one, one), strict=True)
+    ]
+    places = ", ".join(dict.fromkeys(step.place for step in steering._steps))
+    notes = shared_scenarios(fitted_scenarios(steering.record), pairs)
+    arguments = {"steering": steering._described, "ablation": None, "n_random": int(n_random)}
+    runs = zip(*columns, strict=True)
+    return _compare(experiment, pairs, encoded, runs, [places] * len(steerings), notes, arguments)
+
+
+def _compare(
+    experiment: Experiment,
+    pairs: list[Pair],
+    encoded: list[TokenPair],
+    runs: Iterable[Sequence[Pass]],
+    names: list[str],
+    notes: list[str],
+    arguments: dict[str, Any],
+) -> Validation:
+    """For each pair, `runs` has both sides under each set. The chosen set is first."""
+    scores = experiment.score("validate", encoded, runs, 2 * len(names))
     data = unedited_data(pairs, scores)
-    edited = scores[:, EDITED].reshape(len(pairs), len(sets), len(SIDES), -1)
+    edited = scores[:, EDITED].reshape(len(pairs), len(names), len(SIDES), -1)
     for index, side in enumerate(SIDES):
         data[f"edited_{side}"] = ("pair", "set"), edited[:, :, index, METRIC]
         data[f"edited_{side}_margin"] = ("pair", "set"), edited[:, :, index, MARGIN]
-    data.coords["set"] = ["chosen", *(f"random {n}" for n in range(1, len(sets)))]
-    names = [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
+    data.coords["set"] = ["chosen", *(f"random {n}" for n in range(1, len(names)))]
     data.coords["heads"] = "set", names
-    arguments = {"heads": [head._asdict() for head in chosen], "ablation": ablation}
-    record = experiment.record(pairs, **arguments, n_random=int(n_random), align=align)
+    record = experiment.record(pairs, **arguments)
     return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})._warned()
 
 

@@ -6,12 +6,12 @@ import numpy as np
 from plotly.graph_objects import Figure, Heatmap
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import Title, finish, token_label
+from tomlens.plots.theme import LONGEST_AXIS, Title, finish, spaced, token_label
 
 
 def draw_patterns(sides: Mapping[str, tuple[Sequence[str], np.ndarray]], title: Title) -> Figure:
     """Each side has its tokens, and its weights over query and key."""
-    size = max(340, 12 * max(len(tokens) for tokens, _ in sides.values())) + 110
+    size = int(np.clip(12 * max(len(tokens) for tokens, _ in sides.values()), 340, LONGEST_AXIS)) + 110
     spacing = 110 / (size * len(sides))
     figure = make_subplots(cols=len(sides), subplot_titles=list(sides), horizontal_spacing=spacing)
     for column, (tokens, weights) in enumerate(sides.values(), start=1):
@@ -25,9 +25,10 @@ def draw_patterns(sides: Mapping[str, tuple[Sequence[str], np.ndarray]], title: 
             colorscale="Blues", zmin=0, zmax=1, showscale=column == 1, colorbar_thickness=14
         )
         figure.add_trace(cells, row=1, col=column)
+        named = spaced(weights.sum(0), size - 110)
         ticks = {
-            "tickvals": places,
-            "ticktext": labels,
+            "tickvals": named,
+            "ticktext": [labels[place] for place in named],
             "tickfont": {"size": 10},
             "automargin": True,
         }

@@ -8,7 +8,7 @@ import xarray as xr
 from plotly.graph_objects import Figure, Heatmap, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import DIVERGING, Title, finish, plain, token_label, with_interval
+from tomlens.plots.theme import DIVERGING, LONGEST_AXIS, Title, dot_size, finish, plain, spaced, token_label, with_interval
 
 _WIDEST = 1400
 
@@ -27,11 +27,11 @@ def heatmaps(
     limit = float(np.abs(values[np.isfinite(values)] - centre).max(initial=0)) or 1.0
 
     n_layers, n_columns = np.max([panel["value"].shape for panel in flat.values()], axis=0)
-    panel_width = int(np.clip(17 * n_columns, 560 if len(flat) == 1 else 250, 2400)) + 60
+    panel_width = int(np.clip(17 * n_columns, 560 if len(flat) == 1 else 250, LONGEST_AXIS)) + 60
     across = min(len(flat), max(1, _WIDEST // panel_width))
     down = math.ceil(len(flat) / across)
     across = math.ceil(len(flat) / down)
-    row_height = int(np.clip(15 * n_layers, 220, 900)) + 150
+    row_height = int(np.clip(15 * n_layers, 220, 640)) + 150
     figure = make_subplots(
         rows=down,
         cols=across,
@@ -41,7 +41,8 @@ def heatmaps(
     )
     for index, panel in enumerate(flat.values()):
         place = {"row": index // across + 1, "col": index % across + 1}
-        _draw(figure, panel, place, (centre, limit), unit, with_scale=index == 0)
+        pixels = panel_width - 60, row_height - 150
+        _draw(figure, panel, place, pixels, (centre, limit), unit, with_scale=index == 0)
 
     figure.update_annotations(font={"size": 12})
     figure.update_traces(colorbar={"len": min(1, 1 / down), "y": 1, "yanchor": "top"}, selector=0)
@@ -92,6 +93,7 @@ def _draw(
     figure: Figure,
     panel: xr.Dataset,
     place: dict[str, int],
+    pixels: tuple[int, int],
     colours: tuple[float, float],
     unit: str,
     with_scale: bool,
@@ -134,17 +136,23 @@ def _draw(
         figure.add_trace(_frames(np.argwhere(~guessed).tolist()), **place)
     if marked.any():
         y, x = np.nonzero(marked)
-        dot = {"color": "black", "size": 5, "line": {"color": "white", "width": 1}}
+        size = dot_size(min(np.divide(pixels, value.T.shape)))
+        dot = {"color": "black", "size": size, "line": {"color": "white", "width": size / 5}}
         marks = Scatter(x=x.tolist(), y=y.tolist(), mode="markers", marker=dot, hoverinfo="skip")
         figure.add_trace(marks.update(showlegend=False), **place)
 
-    step = math.ceil(len(labels) / 16) if dim == "head" else 1
+    if dim == "head":
+        named = columns[:: math.ceil(len(labels) / 16)]
+    else:
+        named = spaced(np.nan_to_num(abs(value - centre)).max(0), pixels[0])
+    is_thinned = dim != "head" and len(named) < len(labels)
     common = {"showgrid": False, "zeroline": False, "automargin": True, **place}
     figure.update_xaxes(
-        title="token (of one pair; clean / corrupt)" if axis == "token" else axis,
-        tickvals=columns[::step],
-        ticktext=labels[::step],
-        tickangle={"head": 0, "span": -35, "token": -60}[axis],
+        title=("token (of one pair; clean / corrupt)" if axis == "token" else axis) + ", the strongest labelled" * is_thinned,
+        tickvals=named,
+        ticktext=[labels[column] for column in named],
+        ticks="outside" if is_thinned else "",
+        tickangle=-90 if is_thinned else {"head": 0, "span": -35, "token": -60}[axis],
         range=[-0.5, len(labels) - 0.5],
         **common,
     )

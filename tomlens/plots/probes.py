@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 
-from tomlens.plots.theme import Title, finish, plain, token_label
+from tomlens.plots.theme import LONGEST_AXIS, Title, finish, plain, spaced, token_label
 
 _SYMBOLS = ("circle", "diamond", "square", "x", "cross", "triangle-up", "star")
 _LEVEL = {"line": {"color": "grey", "width": 1, "dash": "dash"}, "annotation_font_color": "grey"}
@@ -72,8 +72,11 @@ def token_lines(
         hover = [f"token {n} {labels[n]}<br>{value:.3f}" for n, value in enumerate(values)]
         line = Scatter(x=places, y=values.tolist(), name=plain(name), mode="lines+markers")
         figure.add_trace(line.update(hovertext=hover, hoverinfo="text+name", line_width=1.5))
-    figure.update_xaxes(tickvals=places, ticktext=labels, tickangle=-70, automargin=True)
+    pixels = int(np.clip(14 * len(tokens), 680, LONGEST_AXIS))
+    named = spaced(abs(np.diff(list(lines.values()), prepend=0.5)).max(0), pixels)
+    ticks = {"tickvals": named, "ticktext": [labels[place] for place in named]}
+    figure.update_xaxes(**ticks, tickangle=-70, automargin=True)
     figure.update_xaxes(range=[-0.5, len(tokens) - 0.5], showgrid=False, zeroline=False)
     figure.update_yaxes(title=plain(unit), range=[-0.03, 1.03])
     figure.update_layout(showlegend=True, legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
-    return finish(figure, title, max(780, 14 * len(tokens) + 100), 380, gap=30)
+    return finish(figure, title, pixels + 100, 380, gap=30)

@@ -1,6 +1,7 @@
 """The look that all figures share, and how users' text gets into them."""
 
 import html
+import re
 import textwrap
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,9 @@ from plotly.graph_objects import Figure
 # Okabe and Ito's colours, and ColorBrewer's red to blue: both hold up under colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 DIVERGING = "RdBu"
-_LINE_HEIGHT, _CHARACTER_WIDTH = 17, 6.9
+_LINE_HEIGHT, _CHARACTER_WIDTH, _LABEL_HEIGHT = 17, 6.9, 12
+# Pixels that an axis of tokens may take, so that a figure fits a notebook.
+LONGEST_AXIS = 1100
 
 
 @dataclass
@@ -25,10 +28,27 @@ def plain(text: object) -> str:
     return html.escape(str(text), quote=False).replace("$", "&#36;")
 
 
-def token_label(token: str) -> str:
+def shown_token(token: str) -> str:
     """White space is a token too, and must not vanish from an axis."""
     shown = token.replace("\n", "\\n").replace("\t", "\\t")
-    return plain(shown.strip() or "␣" * len(shown))
+    return shown.strip() or "␣" * len(shown)
+
+
+def token_label(token: str) -> str:
+    return plain(shown_token(token))
+
+
+def spaced(strengths: Any, pixels: float) -> list[int]:
+    """The places along an axis of that length that can have a label: the strongest come first."""
+    step, chosen = len(strengths) * _LABEL_HEIGHT / pixels, list[int]()
+    for place in np.argsort(-np.nan_to_num(strengths), kind="stable").tolist():
+        if all(abs(place - other) >= step for other in chosen):
+            chosen.append(place)
+    return sorted(chosen)
+
+
+def dot_size(cell_pixels: float) -> float:
+    return float(np.clip(0.6 * cell_pixels, 2, 5))
 
 
 def with_interval(value: float, low: float, high: float) -> str:
@@ -40,22 +60,33 @@ def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     return sizes | {"thickness": 1.2, "width": 3}
 
 
+def wrapped(text: str, pixels: float) -> str:
+    room = int((pixels - 30) / _CHARACTER_WIDTH)
+    return "<br>".join(map(plain, textwrap.wrap(text, room, break_on_hyphens=False)))
+
+
+def title_lines(figure: Figure) -> list[str]:
+    """The heading and the lines that `finish` was given, or a title that the user has set."""
+    lines = re.split(r"<br>(?=<span>)", figure.layout.title.text or "")
+    return [unmarked(line.replace("<br>", " ")) for line in lines if line]
+
+
+def unmarked(label: object) -> str:
+    return html.unescape(re.sub("<[^<>]*>", "", str(label)))
+
+
 def finish(figure: Figure, title: Title, width: int, height: int, gap: int = 10) -> Figure:
     """`height` leaves out the title, whose size depends on its text, and the `gap` under it."""
 
-    def wrapped(text: str, scale: float = 1.0) -> list[str]:
-        lines = textwrap.wrap(text, int((width - 30) / (_CHARACTER_WIDTH * scale)))
-        return [plain(line) for line in lines]
-
-    heading = [f"<b>{line}</b>" for line in wrapped(title.heading, scale=1.15)]
-    lines = [*heading, *(line for text in title.lines for line in wrapped(text))]
-    top = 22 + _LINE_HEIGHT * len(lines) + gap
+    heading = f"<b>{wrapped(title.heading, width / 1.15)}</b>"
+    text = "<br>".join([heading, *(f"<span>{wrapped(n, width)}</span>" for n in title.lines if n)])
+    top = 22 + _LINE_HEIGHT * (text.count("<br>") + 1) + gap
     return figure.update_layout(
         template="plotly_white",
         colorway=COLOURS,
         font={"size": 12},
         title={
-            "text": "<br>".join(lines),
+            "text": text,
             "font": {"size": 13},
             "x": 15 / width,
             "y": 1 - 24 / (top + height),

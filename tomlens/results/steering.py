@@ -124,6 +124,12 @@ class Steering(Edits):
             pushes.append(Push(**fields | {"scope": scope, "theta": arrays[fields["theta"]]}))
         return cls(pushes, described["fitted_on"], described["record"])
 
+    def _at_random(self, rng: np.random.Generator) -> "Steering":
+        """The same places and lengths, in random directions."""
+        thetas = (unit_length(rng.standard_normal(len(push.theta))) for push in self._pushes)
+        pushes = [p._replace(theta=theta) for p, theta in zip(self._pushes, thetas, strict=True)]
+        return Steering(pushes, (), {})
+
     def _headline(self) -> str:
         models = ", ".join(dict.fromkeys(str(model["model"]) for model in self._fitted_on))
         return f"Steering for {models or 'any model of this shape'}"
@@ -134,6 +140,13 @@ class Steering(Edits):
 
     def _repr_html_(self) -> str:
         return as_text(html_table(self.to_frame(), self._headline()))
+
+
+def fitted_scenarios(record: dict[str, Any]) -> frozenset[str]:
+    """From the record of a steering: a contrast's, a probe's, or a sum's."""
+    groups = (f"group {g}" for groups in record.get("groups", {}).values() for g in groups)
+    terms = map(fitted_scenarios, record.get("sum_of", ()))
+    return frozenset(record.get("scenarios", ())).union(groups, *terms)
 
 
 def _describe(vector: np.ndarray) -> str:

@@ -19,8 +19,9 @@ from tomlens.results.statistics import ALPHA, Estimate, ratio_estimate
 class Validation(PairResult):
     """Chosen heads edited together on both prompts, beside random sets of heads.
 
-    When patching, an effect is the mean of denoising and noising, as a share of the gap. When
-    ablating, it is the share of the gap that is lost. It is raw where shares mean nothing.
+    A steering stands beside random directions. When patching or steering, an effect is the mean over
+    both prompts, as a share of the gap. When ablating, it is the share of the gap that is lost. It
+    is raw where shares mean nothing.
     """
 
     _kind = "validation"
@@ -49,18 +50,20 @@ class Validation(PairResult):
             f"{counted(sets - 1, 'random set')}, {self.advantage}; p = {self.p_value:.3f}"
         )
         is_ahead = self.effect.low > 0 and self.advantage.low > 0
+        subject = "The steering vectors" if self._is_steering else "The heads"
         if is_ahead and self.p_value <= ALPHA:
-            return f"The heads matter more than random ones: {facts}."
+            return f"{subject} matter more than random ones: {facts}."
         if is_ahead and self.p_value == 1 / sets:
-            return f"The heads beat every random set, but p < 0.05 takes 20 of them: {facts}."
-        return f"The heads are not shown to matter more than random ones: {facts}."
+            return f"{subject} beat every random set, but p < 0.05 takes 20 of them: {facts}."
+        return f"{subject} are not shown to matter more than random ones: {facts}."
 
     def plot(self) -> Figure:
         """The effect of the chosen heads and of each random set."""
         table = self._table()[1:].rename(columns={"effect": "value"})
         is_chosen = table["set"] == "chosen"
         series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
-        heading = f"Do heads {table['heads'].iloc[0]} matter on new stories?"
+        subject = "the vectors at" if self._is_steering else "heads"
+        heading = f"Do {subject} {table['heads'].iloc[0]} matter on new stories?"
         title = Title(heading, [*self._headline(), *self.notes])
         return interval_bars(list(table["set"]), series, title, "", self._unit, overlay=True)
 
@@ -81,6 +84,10 @@ class Validation(PairResult):
         )
         lost = self._gaps[:, None] - edited
         return lost if self.record["arguments"]["ablation"] else lost / 2
+
+    @property
+    def _is_steering(self) -> bool:
+        return "steering" in self.record["arguments"]
 
     @property
     def _scale(self) -> Float[np.ndarray, " pair"]:
@@ -114,5 +121,6 @@ class Validation(PairResult):
 
     def _headline(self) -> list[str]:
         ablation = self.record["arguments"]["ablation"]
-        action = f"{ablation} ablation" if ablation else "patched both ways"
+        done = "steered" if self._is_steering else "patched"
+        action = f"{ablation} ablation" if ablation else f"{done} both ways"
         return [f"{self.record['model']}: {self._behaviour()}; {action}", self.verdict]

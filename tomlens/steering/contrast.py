@@ -12,7 +12,7 @@ from tomlens.engine.reading import read_values
 from tomlens.errors import TomlensError, check_number, warn
 from tomlens.results.steering import Push, Steering, unit_length
 from tomlens.steering.places import At, Where, resolve_places
-from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.pair import Pair, check_pairs, scenarios
 
 
 def contrast_steering(
@@ -63,4 +63,5 @@ def contrast_steering(
     if not any(push.sigma for push in pushes):
         warn(f"The two sides do not differ at {read_at!r} there, so this steering does nothing.")
     record = experiment.record(pairs, alpha=float(alpha), read_at=read_at)
-    return Steering(pushes, [identify(experiment.adapter)], record | {"method": "contrast"})
+    record |= {"method": "contrast", "scenarios": sorted(set().union(*map(scenarios, pairs)))}
+    return Steering(pushes, [identify(experiment.adapter)], record)

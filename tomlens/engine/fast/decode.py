@@ -11,6 +11,7 @@ from tomlens.engine.edits import Item, Progress
 from tomlens.engine.fast.attention import Heads
 from tomlens.engine.fast.block import KEYS, Resid, from_heads, project
 from tomlens.engine.fast.parts import Parts, soft_capped
+from tomlens.engine.fast.stems import recall
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Unedited, embed
 from tomlens.engine.sampling import Continuations
@@ -51,8 +52,8 @@ def _prefill(parts: Parts, items: Sequence[Item], room: int) -> tuple[Cache, Res
         tree.add(item)
     keys = [(site, layer) for site in (KEYS, "v") for layer in range(n_layers)]
     final = "resid_post", n_layers - 1
-    values = Unedited(parts, tree, {*keys, final}).values
-    paths = [tree.slots[item] for item in items]
+    unedited = recall(parts, tree, {*keys, final}) or Unedited(parts, tree, {*keys, final})
+    values, paths = unedited.values, [unedited.tree.slots[item] for item in items]
     width = max(map(len, paths)) + room - 1
     nodes = parts.adapter.indices([path + path[-1:] * (width - len(path)) for path in paths])
     cache = {key: values.pop(key)[nodes].transpose(1, 2).contiguous() for key in keys}

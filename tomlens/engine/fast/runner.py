@@ -29,6 +29,7 @@ from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
 from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.slopes import estimate_chunk
+from tomlens.engine.fast.stems import recall
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Trunk, Unedited
 from tomlens.engine.metrics import Metric, Readout, answer_logprobs, measure
@@ -191,7 +192,10 @@ class FastRunner:
         self.parts.kernels.may_pack |= rows >= _WORTH_PACKING * n_layers
         scored = last_block_nodes(cells, tree, n_layers)
         scored |= {tree.slots[job.clean][job.clean.last] for job in jobs}
-        unedited = Unedited(self.parts, tree, {final, *needs(cells, n_layers)}, trunk, scored)
+        wanted = {final, *needs(cells, n_layers)}
+        unedited = recall(self.parts, tree, wanted) or Unedited(
+            self.parts, tree, wanted, trunk, scored
+        )
 
         scores = {job: np.empty((len(job.passes), len(metrics)), np.float32) for job in jobs}
         for batch in self.budget.batches(cells, tree):

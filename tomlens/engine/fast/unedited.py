@@ -1,5 +1,6 @@
 """The run of a tree of texts under their own changes alone, which passes start and copy from."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Trunk:
 
     tokens: list[tuple[int, Changes]] = field(default_factory=list)
     values: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    # If the next tree is built to begin with all of these values' nodes: how many they are.
+    nodes: int = 0
 
 
 class Unedited:
@@ -48,11 +51,12 @@ class Unedited:
         self.values: dict[tuple[str, int], Tensor] = {}
         layers = range(max(layer for _, layer in wanted) + 1)
         self._wanted, self._kept = wanted, {*wanted, *((s, n) for s in (KEYS, "v") for n in layers)}
-        tokens, self._earlier = tree.trunk, earlier or Trunk()
+        self._earlier = earlier or Trunk()
+        tokens = [] if self._earlier.nodes else tree.trunk
         self.trunk = Trunk(tokens if len(tokens) >= _WORTH_KEEPING else [])
         # The first nodes, whose values are taken from the earlier trunk.
         is_whole = self._kept <= self._earlier.values.keys()
-        known = shared_length(tokens, self._earlier.tokens) if is_whole else 0
+        known = (self._earlier.nodes or shared_length(tokens, self._earlier.tokens)) * is_whole
         # A trunk may have skipped the end of the last block, so no scored node is taken from it.
         self._known = known = min(known, *scored) if scored else known
         self._schedule = Schedule(tree.changes[known:])
@@ -154,8 +158,9 @@ def _groups(
     """Branches of one length from one node, such as a prompt's steerings, attend together."""
     siblings = defaultdict(list)
     for branch in tree.branches:
-        start = max(branch.start, known)
-        siblings[branch.path[start - 1] if start else None, start, len(branch.path)].append(branch)
+        start, end = max(branch.start, bisect_left(branch.path, known)), len(branch.path)
+        if start < end:
+            siblings[branch.path[start - 1] if start else None, start, end].append(branch)
     groups = []
     for (_, start, _), branches in siblings.items():
         path = parts.adapter.indices(branches[0].path)

@@ -1,0 +1,56 @@
+site_name: tomlens
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false # it would load from the web
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            separate_signature: true
+            filters: ["!^_"]
+            docstring_section_style: list
+nav:
+  - Start:
+      - index.md
+      - explorer.md
+      - report.md
+      - transformerlens.md
+      - pitfalls.md
+  - Stimuli:
+      - stories.md
+      - data.md
+      - benchmarks.md
+      - bigtom.md
+  - Methods:
+      - patching.md
+      - probes.md
+      - interventions.md
+      - steering.md
+      - circuits.md
+      - interchange.md
+      - questions.md
+      - robustness.md
+  - Studies:
+      - behaviour.md
+      - lookbacks.md
+      - localizers.md
+      - dialogue.md
+      - results.md
+  - Reference:
+      - figures.md
+      - files.md
+      - scale.md
+      - performance.md
+      - limits.md
+      - api.md
+      - architecture.md

@@ -1,0 +1,49 @@
+"""tomlens as users get it: from a wheel and from git, in a new environment, outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT / "tomlens", folder / "tomlens")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    command = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "."]
+    subprocess.run(command, cwd=folder, check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_has_every_file_of_the_package(wheel):
+    files = (p for p in (ROOT / "tomlens").rglob("*") if p.is_file() and p.suffix != ".pyc")
+    wanted = {path.relative_to(ROOT).as_posix() for path in files}
+    assert {"tomlens/py.typed", "tomlens/app/explorer/explorer.js"} <= wanted
+    assert wanted <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_report_runs_in_a_new_environment(source, wheel, tmp_path):
+    def call(program, *arguments, **env):
+        command = [tmp_path / "env" / "bin" / program, *arguments]
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
+
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    given = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
+    call("pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", given)
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    assert "Passes" in call("tomlens", "report", "--model", "planted", "--out", "a", **offline)
+    assert "Beliefs in gpt2" in call("tomlens", "report", "--model", "gpt2", "--n", "4", "--out", "b")
+    code = "import tomlens as t; p = t.planted.belief_model(); print(t.explore(p.model, p.pairs(2)))"
+    assert "explorer" in call("python", "-c", code)
+    assert all((tmp_path / folder / "index.html").exists() for folder in "ab")

@@ -1,0 +1,1 @@
+"""`tomlens.explore`: sweeps, cells and edits in one widget."""

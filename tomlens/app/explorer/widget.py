@@ -1,0 +1,214 @@
+"""The widget: the state that both ends share, and which work each change of it asks for."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.resources import files
+from time import monotonic
+from typing import Any
+
+from anywidget import AnyWidget
+from traitlets import Dict, Enum, Float, Int, List, Unicode, observe
+
+from tomlens.app.explorer import views
+from tomlens.app.explorer.choice import Choice
+from tomlens.app.explorer.session import Session
+from tomlens.app.explorer.worker import Task, the_worker
+from tomlens.engine.adapter import Model
+from tomlens.engine.fast.stems import STEMS
+from tomlens.engine.prompt_format import Format
+from tomlens.engine.sites import HOOKS, PER_HEAD
+from tomlens.engine.watching import WATCHER
+from tomlens.errors import TomlensError, quietly
+from tomlens.plots.theme import COLOURS
+from tomlens.results.cells import label
+from tomlens.results.probes import Probes
+from tomlens.results.sweep import Sweep
+from tomlens.stories.pair import Pair
+
+_ASSETS = files(__package__)
+# Seconds between two reports of progress.
+_EVERY = 0.15
+
+
+class Explorer(AnyWidget):
+    """Made by `tomlens.explore`. `.sweep` is the sweep on screen, and `.code` repeats the screen."""
+
+    # One module, as a front end cannot import a second file from the kernel.
+    _esm = "\n".join((_ASSETS / n).read_text("utf-8") for n in ("drawing.js", "explorer.js"))
+    _css = (_ASSETS / "explorer.css").read_text("utf-8")
+
+    _site = Unicode("head").tag(sync=True)
+    _at = Unicode("last").tag(sync=True)
+    _cell: Any = List(Int()).tag(sync=True)
+    _pair = Int(0).tag(sync=True)
+    _heads: Any = List().tag(sync=True)
+    _action = Enum(["ablate", "steer"], "ablate").tag(sync=True)
+    _strength = Float(1.0).tag(sync=True)
+
+    _menu: Any = Dict().tag(sync=True)
+    _grid: Any = Dict().tag(sync=True)
+    _detail: Any = Dict().tag(sync=True)
+    _probe = Unicode().tag(sync=True)
+    _scores: Any = Dict().tag(sync=True)
+    _replies: Any = Dict().tag(sync=True)
+    _status: Any = Dict().tag(sync=True)
+    _error = Unicode().tag(sync=True)
+    code = Unicode().tag(sync=True)
+
+    def __init__(self, session: Session) -> None:
+        spans = session.spans
+        places = {True: ["last", "all", *spans], False: ["spans", "each", "last", "all", *spans]}
+        menu = {
+            "places": {site: places[site in PER_HEAD] for site in HOOKS},
+            "pairs": len(session.pairs),
+            "colours": COLOURS[:-1],
+        }
+        super().__init__(_menu=menu)
+        self.sweep: Sweep | None = None
+        self._session, self._worker = session, the_worker()
+        self._epoch, self._reported = self._worker.epoch, 0.0
+        stages = self._show_sweep, self._show_cell, self._score, self._reply, self._show_probe
+        # Scores finish even if the slider has moved on, or a drag would show none.
+        self._tasks = {
+            name: Task(partial(self._run, stage), priority, restarts=name != "scores")
+            for priority, (name, stage) in enumerate(
+                zip(("sweep", "cell", "scores", "reply", "probe"), stages, strict=True)
+            )
+        }
+        self.on_msg(self._on_message)
+        self._write_code()
+
+    def __repr__(self) -> str:
+        return "<tomlens explorer: run this cell in Jupyter, VS Code or Colab to use it>"
+
+    def close(self) -> None:
+        if tasks := getattr(self, "_tasks", None):
+            self._worker.cancel(*tasks.values())
+        super().close()
+
+    def _on_message(self, _: Any, message: dict[str, str], __: Any) -> None:
+        if message["do"] == "cancel":
+            self._worker.cancel(*self._tasks.values())
+            self._error = "Cancelled."
+        elif message["do"] == "run" or not (self._grid or self._status or self._error):
+            # Not before a front end asks: a script would share its model with the thread.
+            self._ask(*self._tasks)
+
+    @observe("_site", "_at")
+    def _on_place(self, _: Any) -> None:
+        self._worker.cancel(*self._tasks.values())
+        self._cell, self._heads, self._grid, self.sweep = [], [], {}, None
+        self._ask(*self._tasks)
+
+    @observe("_cell")
+    def _on_cell(self, _: Any) -> None:
+        self._probe = ""
+        self._ask("cell", "probe")
+
+    @observe("_pair")
+    def _on_pair(self, _: Any) -> None:
+        self._ask("cell", "reply")
+
+    @observe("_heads", "_action", "_strength")
+    def _on_edit(self, _: Any) -> None:
+        self._ask("scores", "reply")
+
+    def _ask(self, *names: str) -> None:
+        self._error = ""
+        self._write_code()
+        for name in names:
+            self._worker.submit(self._tasks[name])
+
+    def _choice(self) -> Choice:
+        heads = tuple((layer, head) for layer, head in self._heads)
+        edit = heads, self._action, self._strength
+        return Choice(self._site, self._at, tuple(self._cell), self._pair, *edit)
+
+    def _write_code(self) -> None:
+        session = self._session
+        probing = session.probing(self._site) if self._probe.startswith("Probe") else None
+        self.code = self._choice().python(session.options, session.seed, probing)
+
+    def _run(self, stage: Callable[[Choice], None]) -> None:
+        if self._epoch != self._worker.epoch:
+            self._epoch = self._worker.epoch
+            self._session.forget()
+        watching, remembering = WATCHER.set(self._watch), STEMS.set(self._session.stems)
+        try:
+            with quietly():
+                stage(self._choice())
+        except Exception as error:
+            self._worker.check()  # what failed may have been a choice that is already replaced
+            kind = "" if isinstance(error, TomlensError) else f"{type(error).__name__}: "
+            self._error = f"{kind}{error}"
+        finally:
+            WATCHER.reset(watching)
+            STEMS.reset(remembering)
+            self._status = {}
+
+    def _watch(self, stage: str, share: float) -> None:
+        self._worker.check()
+        if not self._status or monotonic() - self._reported > _EVERY:
+            self._status, self._reported = {"stage": stage, "share": share}, monotonic()
+
+    def _publish(self, trait: str, value: Any) -> None:
+        self._worker.check()
+        setattr(self, trait, value)
+
+    def _show_sweep(self, choice: Choice) -> None:
+        sweep = self._session.sweep(choice)
+        self._publish("_grid", views.grid(sweep))
+        self.sweep = sweep
+
+    def _show_cell(self, choice: Choice) -> None:
+        cell = views.cell(self.sweep, choice) if self.sweep and choice.cell else {}
+        self._publish("_detail", cell | views.story(self._session, choice))
+
+    def _show_probe(self, choice: Choice) -> None:
+        if choice.head:
+            try:
+                text = views.probe(self._session.probes(choice.site), choice)
+            except TomlensError as error:
+                text = f"No probe: {error}"
+            self._publish("_probe", text)
+            self._write_code()
+
+    def _score(self, choice: Choice) -> None:
+        if not choice.heads:
+            return self._publish("_scores", {})
+        session, others = self._session, self._session.other_heads(choice)
+        runs = {
+            "unedited": session.probabilities(None),
+            "edited": session.probabilities(session.edits(choice, choice.heads)),
+        }
+        if others:
+            runs["random heads"] = session.probabilities(session.edits(choice, others))
+        control = ", ".join(label(*head, None) for head in others)
+        rows = views.probabilities(runs)
+        self._publish("_scores", {"strength": choice.strength, "control": control, "rows": rows})
+
+    def _reply(self, choice: Choice) -> None:
+        if not choice.heads:
+            return self._publish("_replies", {})
+        session = self._session
+        replies = {
+            "unedited": session.replies(choice, None),
+            "edited": session.replies(choice, session.edits(choice, choice.heads)),
+        }
+        self._publish("_replies", replies | {"strength": choice.strength, "pair": choice.pair})
+
+
+def explore(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    probes: Probes | None = None,
+    format: Format | None = None,
+    seed: int = 0,
+) -> Explorer:
+    """A widget to sweep, click cells, and ablate or steer heads, in Jupyter, VS Code or Colab.
+
+    Args:
+        probes: For a head's probe accuracy. By default they are fitted on the pairs' statements.
+    """
+    return Explorer(Session(model, pairs, probes, format, seed))

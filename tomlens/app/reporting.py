@@ -1,0 +1,224 @@
+"""`report`: the core methods on one model and one set of stories, as one page."""
+
+import html
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tomlens.app import findings
+from tomlens.app.lookup import open_output
+from tomlens.app.output import Output
+from tomlens.app.page import Section, render_page
+from tomlens.app.patch_command import columns, first_pair, has_photos
+from tomlens.app.scripts import Call, belief_label
+from tomlens.disk import FilePath, write_atomically
+from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.prompt_format import Format
+from tomlens.errors import TomlensError, check_count, quietly
+from tomlens.evaluation.accuracy import evaluate
+from tomlens.patching.sweeps import patch
+from tomlens.patching.validation import validate
+from tomlens.probes.fitting import probe
+from tomlens.probes.splits import read_labels
+from tomlens.results.display import as_text
+from tomlens.steering.contrast import contrast_steering
+from tomlens.stories import views
+from tomlens.stories.generators import NON_MENTAL, control
+from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.splitting import split
+from tomlens.stories.statement import Statement, check_statements
+
+# The residual stream changes slowly with depth, and is the dearest sweep.
+_MOST_LAYERS = 12
+
+
+@dataclass(repr=False)
+class Report:
+    """`findings` has the answer to each question, and `results` the results behind them."""
+
+    results: dict[str, Any]
+    _title: str
+    _sections: list[Section]
+
+    @property
+    def findings(self) -> dict[str, str]:
+        return {s.heading: s.text for s in self._sections if s.heading.endswith("?")}
+
+    def write_html(self, path: FilePath) -> Path:
+        """One file with all figures, which opens offline."""
+        summary = Section("In short", "", [], self)
+        page = render_page(self._title, first_pair(self._pairs), [summary, *self._sections])
+        return write_atomically(path, page.encode())
+
+    @property
+    def _pairs(self) -> list[Pair]:
+        return self.results["evaluation"].pairs
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._title, *(f"{q}\n{a}" for q, a in self.findings.items())])
+
+    def _repr_html_(self) -> str:
+        answers = (map(html.escape, both) for both in self.findings.items())
+        return as_text("".join(f"<p><b>{q}</b><br>{a}</p>" for q, a in answers))
+
+
+def report(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    statements: Iterable[Statement] | None = None,
+    k: int = 5,
+    out: FilePath | None = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Evaluate, patch, probe, ablate and steer. Half of the scenarios are held out for the last two.
+
+    Args:
+        statements: What to probe, for "protagonist" or their first label. By default the pairs'.
+        k: How many of the strongest heads to ablate and steer.
+        out: A folder for index.html and each result, or the name of an .html file.
+    """
+    output, page = destination(out)
+    options = {"format": format, "engine": engine, "progress": progress}
+    made = Study(model, pairs, statements, k, seed, options, output).run()
+    if page:
+        made.write_html(page)
+    return made
+
+
+def destination(out: FilePath | None) -> tuple[Output | None, Path | None]:
+    if out is None:
+        return None, None
+    path = Path(out).expanduser()
+    is_page = path.suffix.lower() in (".html", ".htm")
+    output = open_output(path.parent if is_page else path)
+    page = (path if is_page else path / "index.html") if output.writes else None
+    return None if is_page else output, page
+
+
+class Study:
+    """Each step runs as the line of Python that the page shows."""
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Iterable[Pair],
+        statements: Iterable[Statement] | None,
+        k: int,
+        seed: int,
+        options: dict[str, Any],
+        output: Output | None,
+    ) -> None:
+        pairs = check_pairs(pairs)
+        train, test = split(pairs, seed=seed)
+        experiment = Experiment(model, seed=seed, **options)
+        experiment.encode(pairs)
+        _check_k(k, experiment.adapter)
+        self._names: dict[str, Any] = {"model": model, "pairs": pairs, "train": train, "test": test}
+        self._lines = [f"train, test = tomlens.split(pairs, seed={seed})"]
+        depth, self._target = experiment.adapter.n_layers, belief_label(pairs)
+        self._layers = range(0, depth, math.ceil(depth / _MOST_LAYERS))
+        if statements is not None:
+            self._names["statements"] = listed = check_statements(statements)
+            labels = list(listed[0].labels)
+            self._target = "protagonist" if "protagonist" in labels else labels[0]
+            read_labels(listed, self._target)
+            experiment.encode(listed)
+        self._k, self._seed, self._options, self._output = k, int(seed), options, output
+        self._results: dict[str, Any] = {}
+
+    def run(self, command: str = "") -> Report:
+        with quietly():
+            sections = [self._behaviour(), *self._patching(), *self._probing(), *self._editing()]
+        record = self._results["evaluation"].record
+        about = {key: record[key] for key in record.keys() - {"arguments", "edits", "metric"}}
+        sections += [Section("To repeat this", "", [], code=command)] * bool(command)
+        sections += [
+            Section("The same in Python", "With model and pairs:", [], code="\n".join(self._lines)),
+            Section("What it ran on", "", [], code=json.dumps(about, indent=1, sort_keys=True)),
+        ]
+        return Report(self._results, f"Beliefs in {record['model']}", sections)
+
+    def _behaviour(self) -> Section:
+        found = self._step("evaluation", evaluate, "pairs", seed=self._seed)
+        question = "Can the model do the task, and for the right reason?"
+        return Section(question, found.verdict, [found.plot()], found)
+
+    def _patching(self) -> list[Section]:
+        train, at_last = self._names["train"], {"site": "head", "at": "last", "seed": self._seed}
+        resid = self._step("resid", patch, "train", site="resid", at=columns(train), layers=self._layers, seed=self._seed)
+        heads = self._step("heads", patch, "train", **at_last)
+        photos = specific = None
+        if has_photos(train):
+            made = f"tomlens.stories.control(train, {NON_MENTAL!r})"
+            self._define("photos", control(train, NON_MENTAL), made)
+            photos = self._step("photograph", patch, "photos", **at_last)
+            self._define("heads_minus_photograph", specific := heads - photos, "heads - photograph")
+            self._keep("heads_minus_photograph")
+        self._define("chosen", heads.top(self._k), f"heads.top({self._k})")
+        figures = [heads.plot(), heads.plot("top", control=photos)]
+        figures += [] if specific is None else [specific.plot()]
+        return [
+            Section("Where is the effect?", findings.in_the_stream(resid), [resid.plot()], resid),
+            Section("Which heads carry it?", findings.in_the_heads(heads, specific, self._k), figures, heads),
+        ]
+
+    def _probing(self) -> list[Section]:
+        questions = "What do probes decode?", "Are the heads of patching those of probes?"
+        try:
+            if "statements" not in self._names:
+                made = views.statements(self._names["pairs"])
+                self._define("statements", made, "tomlens.stories.statements(pairs)")
+            probes = self._step("probes", probe, "statements", target=self._target, seed=self._seed)
+        except TomlensError as error:
+            return [Section(question, f"Not tested. {error}", []) for question in questions]
+        targets = [name for name in probes.record["classes"] if name != "joint"]
+        said = " ".join(f"“{name}”. {probes.view(name).verdict}" for name in targets)
+        return [
+            Section(questions[0], said, [probes.plot(), probes.plot("controls")], probes),
+            Section(questions[1], findings.same_heads(self._names["chosen"], probes), []),
+        ]
+
+    def _editing(self) -> list[Section]:
+        questions = [f"Does {a} them beat random ones, on new stories?" for a in ("ablating", "steering")]
+        self._step("steering", contrast_steering, "train", "chosen")
+        steered = self._step("steered", validate, "steering", "test", seed=self._seed)
+        sections = [Section(questions[1], steered.verdict, [steered.plot()], steered)]
+        try:
+            found = self._step("ablated", validate, "chosen", "test", ablation="mean", seed=self._seed)
+        except TomlensError as error:
+            return [Section(questions[0], f"Not tested. {error}", []), *sections]
+        return [Section(questions[0], found.verdict, [found.plot()], found), *sections]
+
+    def _step(self, name: str, function: Any, *inputs: str, **options: Any) -> Any:
+        call, shared = Call(function, options), self._options
+        value = call(self._names["model"], *(self._names[one] for one in inputs), **shared)
+        shown = {
+            "format": None if shared["format"] == Format() else shared["format"],
+            "engine": None if shared["engine"] == "auto" else shared["engine"],
+        }
+        self._define(name, value, call.python("model", *inputs, **shown))
+        return self._keep(name)
+
+    def _define(self, name: str, value: Any, python: str) -> None:
+        self._names[name] = value
+        self._lines.append(f"{name} = {python}")
+
+    def _keep(self, name: str) -> Any:
+        self._results[name] = result = self._names[name]
+        if self._output:
+            self._output.keep(name, result, show=False)
+        return result
+
+
+def _check_k(k: int, adapter: Adapter) -> None:
+    check_count("k", k)
+    if k > (count := adapter.n_layers * adapter.n_heads):
+        raise TomlensError(f"k is {k}, but the model has {count} heads. Lower k.")
