@@ -18,6 +18,7 @@ import torch
 from workload import MODELS, SWEEPS, describe_machine, make_pairs, timed
 
 import tomlens
+from tomlens.errors import quietly
 
 
 def resident(field: str) -> float:
@@ -35,7 +36,8 @@ def measure(name: str, sweep: str, n: int, long: bool) -> tuple[float, float, An
     ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the sweep would hide in what loading freed
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     baseline = resident("VmRSS")
-    seconds, _ = timed(tomlens.patch, model, pairs, site, at=at, engine="fast", progress=False)
+    with quietly():
+        seconds, _ = timed(tomlens.patch, model, pairs, site, at=at, engine="fast", progress=False)
     return seconds, resident("VmHWM") - baseline, cost
 
 

@@ -18,7 +18,9 @@ def main() -> None:
     args = parser.parse_args()
 
     explorer, shown = tomlens.explore(tomlens.load_model(args.model), make_pairs(args.pairs)), {}
-    explorer.observe(lambda change: shown.update({change.name: perf_counter()}), ["_scores", "_replies"])
+    explorer.observe(
+        lambda change: shown.update({change.name: perf_counter()}), ["_scores", "_replies"]
+    )
     explorer._action, explorer._heads = "steer", [[8, 6], [9, 9], [10, 0]]
     the_worker().wait()
     print(describe_machine())

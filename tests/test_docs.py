@@ -75,7 +75,9 @@ def test_the_python_runs(page, planted, readers, lookback, files, monkeypatch):
     if page.stem == "localizers":
         known = tomlens.planted.localizer_model()
         model = known.model
-        monkeypatch.setattr(localizers, "study", partial(localizers.study, **known.sets, n_random=1))
+        monkeypatch.setattr(
+            localizers, "study", partial(localizers.study, **known.sets, n_random=1)
+        )
     monkeypatch.setattr(tomlens, "load_model", lambda _: model, raising=False)
     if page.stem == "figures" and not CHROMIUM:
         pytest.skip("needs Chrome or Chromium")

@@ -1,4 +1,4 @@
-"""tomlens as users get it: from a wheel and from git, in a new environment, outside the checkout."""
+"""tomlens as users get it: from a wheel and from git, in a new environment elsewhere."""
 
 import os
 import shutil
@@ -43,7 +43,11 @@ def test_a_report_runs_in_a_new_environment(source, wheel, tmp_path):
     call("pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", given)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     assert "Passes" in call("tomlens", "report", "--model", "planted", "--out", "a", **offline)
-    assert "Beliefs in gpt2" in call("tomlens", "report", "--model", "gpt2", "--n", "4", "--out", "b")
-    code = "import tomlens as t; p = t.planted.belief_model(); print(t.explore(p.model, p.pairs(2)))"
+    assert "Beliefs in gpt2" in call(
+        "tomlens", "report", "--model", "gpt2", "--n", "4", "--out", "b"
+    )
+    code = (
+        "import tomlens as t; p = t.planted.belief_model(); print(t.explore(p.model, p.pairs(2)))"
+    )
     assert "explorer" in call("python", "-c", code)
     assert all((tmp_path / folder / "index.html").exists() for folder in "ab")

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from tomlens import behaviour, costom, localizers, lookbacks, planted
     from tomlens.app.explorer.widget import explore
     from tomlens.app.reporting import report
-    from tomlens.plots.paper import save_figure
     from tomlens.attribution.logits import attribute, logit_lens
     from tomlens.attribution.patterns import attention, show_attention
     from tomlens.causal.interchanges import interchange, knockout
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from tomlens.patching.paths import path_patch
     from tomlens.patching.sweeps import interrupted_sweep, patch
     from tomlens.patching.validation import validate
+    from tomlens.plots.paper import save_figure
     from tomlens.probes.applying import apply_probes, show_probe
     from tomlens.probes.fitting import probe
     from tomlens.results.circuit import plot_circuit

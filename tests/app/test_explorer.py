@@ -75,7 +75,9 @@ def test_a_head_shows_its_effects_attention_and_probe(explorer, planted):
 
 def test_the_relay_moves_answers_and_the_decoy_does_not(explorer, planted):
     act(explorer, heads=[[2, 3]], action="steer", strength=2.0)
-    assert answer(explorer, "corrupt", "edited") > 0.9 > 0.1 > answer(explorer, "corrupt", "unedited")
+    assert (
+        answer(explorer, "corrupt", "edited") > 0.9 > 0.1 > answer(explorer, "corrupt", "unedited")
+    )
     assert answer(explorer, "corrupt", "random heads") < 0.1
     assert explorer._replies["edited"][1] != explorer._replies["unedited"][1]
     assert answer(act(explorer, heads=[list(planted.decoy)]), "corrupt", "edited") < 0.1

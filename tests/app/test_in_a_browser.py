@@ -1,4 +1,4 @@
-"""Real JupyterLab, and the report's page, in headless Chromium. SCREENSHOTS names a folder to fill."""
+"""JupyterLab and the report in headless Chromium. SCREENSHOTS names a folder to fill."""
 
 import json
 import os
@@ -47,7 +47,9 @@ def save_tiny(folder):
     tokenizer = tiny.make_tokenizer(corpus=[TEXT])
     tokenizer.add_tokens(AWKWARD)
     config = tiny.make_config("llama", len(tokenizer))
-    tiny.randomise(tiny.transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    tiny.randomise(tiny.transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(
+        folder
+    )
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -108,7 +110,9 @@ def test_clicks_in_jupyterlab(lab):
     widget.locator("select[name=action]").select_option("steer")
     widget.locator("input[type=range]").fill("2")
     expect(widget.locator('.replies table[data-strength="2"]')).to_be_visible()
-    answers = (widget.locator(f'[data-run="corrupt {run}"] td').nth(2) for run in ("unedited", "edited"))
+    answers = (
+        widget.locator(f'[data-run="corrupt {run}"] td').nth(2) for run in ("unedited", "edited")
+    )
     before, after = (float(cell.inner_text().split()[0]) for cell in answers)
     assert before < 0.1 < 0.9 < after
     widget.get_by_role("button", name="Python").click()
@@ -151,7 +155,9 @@ def test_text_stays_text_in_the_report_and_in_figures(browser, tmp_path):
     with_names = [resid.plot("layers"), resid.by(TEXT).plot(), tomlens.plot_sweeps({TEXT: resid})]
     with_names += [tomlens.compare({TEXT: result}).plot() for result in
                    map(report.results.get, ("evaluation", "probes", "ablated"))]  # fmt: skip
-    with_names.append(fit_to_column(tomlens.patch(model, pairs, "mlp", at=TEXT).plot(), 9, 2, None, True)[0])
+    with_names.append(
+        fit_to_column(tomlens.patch(model, pairs, "mlp", at=TEXT).plot(), 9, 2, None, True)[0]
+    )
     sections = [Section("", "", [*with_tokens, *with_names])]
     (tmp_path / "figures.html").write_text(render_page(TEXT, [], sections), encoding="utf-8")
 

@@ -65,7 +65,9 @@ def test_the_page_is_whole_and_its_code_repeats_it(known, planted):
     for name, result in report.results.items():
         ours, theirs = (r.to_frame().select_dtypes("number") for r in (result, names[name]))
         assert_allclose(ours, theirs, atol=1e-4)
-    assert not [note for name in ("ablated", "steered") for note in names[name].notes if "held" in note]
+    assert not [
+        note for name in ("ablated", "steered") for note in names[name].notes if "held" in note
+    ]
 
 
 def test_too_few_scenarios_for_probes_are_said(shared, tmp_path):

@@ -12,7 +12,6 @@ from tomlens.causal.interchanges import Plan
 from tomlens.engine.edits import Edit, Hide, Job, Pass
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.fast import unedited
-from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.sites import SCORES
 
 CAUSAL = CausalModel(place=lambda first: first, answer=lambda place: place)
@@ -150,7 +149,9 @@ def test_a_knockout_zeroes_its_weights_and_nothing_before_them(any_model, engine
     assert (blocked["head", 1] - plain["head", 1]).abs().max() > 1e-3
 
 
-def test_an_instruction_that_all_prompts_share_is_computed_once(lookback, monkeypatch, small_chunks):
+def test_an_instruction_that_all_prompts_share_is_computed_once(
+    lookback, monkeypatch, small_chunks
+):
     model, rows, run = lookback.model, [], unedited.project
     tomlens.lookbacks.run(model, "answer_pointer", 2)
     small_chunks(64)

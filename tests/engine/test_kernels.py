@@ -27,8 +27,8 @@ def test_each_kernel_is_exact_and_never_stale(build, architecture, kernel, monke
     assert kernel in used
 
 
-def test_the_fastest_kernel_is_chosen_and_packing_must_clearly_win(monkeypatch):
-    rates = {"default": 100, "onednn": 90, "packed": 110}
+def test_the_fastest_kernel_is_chosen_and_onednn_must_clearly_win(monkeypatch):
+    rates = {"default": 100, "onednn": 120, "packed": 130}
     monkeypatch.setattr(kernels, "cpu_rates", lambda *_: rates)
     assert kernels.choose_kernel(False, may_pack=True) == "default"
     rates |= {"onednn": 150, "packed": 200}

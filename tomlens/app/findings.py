@@ -16,8 +16,8 @@ from tomlens.results.statistics import ALPHA, Estimate, mean_estimate
 def in_the_stream(resid: Grid) -> str:
     if not resid._shares_mean_something:
         return (
-            f"With a gap of {resid.gap} on these pairs, shares of it mean nothing, and there may be "
-            f"no effect to locate. The largest raw change is in {_strongest(resid, 1)}."
+            f"With a gap of {resid.gap} on these pairs, shares of it mean nothing, and there may "
+            f"be no effect to locate. The largest raw change is in {_strongest(resid, 1)}."
         )
     is_carried = ((resid.effect >= 0.5) & (resid.interval.sel(bound="low") > 0)).transpose()
     swept = resid.raw["layer"].values.tolist()

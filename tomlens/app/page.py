@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }
 h2 { margin-top: 2em; border-top: 1px solid #ddd; padding-top: 1em }

@@ -29,7 +29,9 @@ def first_pair(pairs: list[Pair]) -> list[str]:
 
 def _sweeps(pairs: list[Pair]) -> dict[str, tuple[list[Pair], str, str | None]]:
     """The pairs, site and `at` of each."""
-    photos = {"photograph": (control(pairs, NON_MENTAL), "head", "last")} if has_photos(pairs) else {}
+    photos = (
+        {"photograph": (control(pairs, NON_MENTAL), "head", "last")} if has_photos(pairs) else {}
+    )
     return {"heads": (pairs, "head", "last"), **photos, "resid": (pairs, "resid", columns(pairs))}
 
 

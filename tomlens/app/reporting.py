@@ -78,7 +78,7 @@ def report(
     seed: int = 0,
     progress: bool = True,
 ) -> Report:
-    """Evaluate, patch, probe, ablate and steer. Half of the scenarios are held out for the last two.
+    """Evaluate, patch, probe, ablate and steer. The last two use held-out scenarios.
 
     Args:
         statements: What to probe, for "protagonist" or their first label. By default the pairs'.
@@ -153,7 +153,15 @@ class Study:
 
     def _patching(self) -> list[Section]:
         train, at_last = self._names["train"], {"site": "head", "at": "last", "seed": self._seed}
-        resid = self._step("resid", patch, "train", site="resid", at=columns(train), layers=self._layers, seed=self._seed)
+        resid = self._step(
+            "resid",
+            patch,
+            "train",
+            site="resid",
+            at=columns(train),
+            layers=self._layers,
+            seed=self._seed,
+        )
         heads = self._step("heads", patch, "train", **at_last)
         photos = specific = None
         if has_photos(train):
@@ -167,7 +175,12 @@ class Study:
         figures += [] if specific is None else [specific.plot()]
         return [
             Section("Where is the effect?", findings.in_the_stream(resid), [resid.plot()], resid),
-            Section("Which heads carry it?", findings.in_the_heads(heads, specific, self._k), figures, heads),
+            Section(
+                "Which heads carry it?",
+                findings.in_the_heads(heads, specific, self._k),
+                figures,
+                heads,
+            ),
         ]
 
     def _probing(self) -> list[Section]:
@@ -187,12 +200,16 @@ class Study:
         ]
 
     def _editing(self) -> list[Section]:
-        questions = [f"Does {a} them beat random ones, on new stories?" for a in ("ablating", "steering")]
+        questions = [
+            f"Does {a} them beat random ones, on new stories?" for a in ("ablating", "steering")
+        ]
         self._step("steering", contrast_steering, "train", "chosen")
         steered = self._step("steered", validate, "steering", "test", seed=self._seed)
         sections = [Section(questions[1], steered.verdict, [steered.plot()], steered)]
         try:
-            found = self._step("ablated", validate, "chosen", "test", ablation="mean", seed=self._seed)
+            found = self._step(
+                "ablated", validate, "chosen", "test", ablation="mean", seed=self._seed
+            )
         except TomlensError as error:
             return [Section(questions[0], f"Not tested. {error}", []), *sections]
         return [Section(questions[0], found.verdict, [found.plot()], found), *sections]

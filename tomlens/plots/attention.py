@@ -11,7 +11,9 @@ from tomlens.plots.theme import LONGEST_AXIS, Title, finish, spaced, token_label
 
 def draw_patterns(sides: Mapping[str, tuple[Sequence[str], np.ndarray]], title: Title) -> Figure:
     """Each side has its tokens, and its weights over query and key."""
-    size = int(np.clip(12 * max(len(tokens) for tokens, _ in sides.values()), 340, LONGEST_AXIS)) + 110
+    size = (
+        int(np.clip(12 * max(len(tokens) for tokens, _ in sides.values()), 340, LONGEST_AXIS)) + 110
+    )
     spacing = 110 / (size * len(sides))
     figure = make_subplots(cols=len(sides), subplot_titles=list(sides), horizontal_spacing=spacing)
     for column, (tokens, weights) in enumerate(sides.values(), start=1):

@@ -8,7 +8,17 @@ import xarray as xr
 from plotly.graph_objects import Figure, Heatmap, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import DIVERGING, LONGEST_AXIS, Title, dot_size, finish, plain, spaced, token_label, with_interval
+from tomlens.plots.theme import (
+    DIVERGING,
+    LONGEST_AXIS,
+    Title,
+    dot_size,
+    finish,
+    plain,
+    spaced,
+    token_label,
+    with_interval,
+)
 
 _WIDEST = 1400
 
@@ -148,7 +158,8 @@ def _draw(
     is_thinned = dim != "head" and len(named) < len(labels)
     common = {"showgrid": False, "zeroline": False, "automargin": True, **place}
     figure.update_xaxes(
-        title=("token (of one pair; clean / corrupt)" if axis == "token" else axis) + ", the strongest labelled" * is_thinned,
+        title=("token (of one pair; clean / corrupt)" if axis == "token" else axis)
+        + ", the strongest labelled" * is_thinned,
         tickvals=named,
         ticktext=[labels[column] for column in named],
         ticks="outside" if is_thinned else "",

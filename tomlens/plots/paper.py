@@ -114,7 +114,9 @@ def _fix_colours(figure: Figure, limits: Any) -> list[str]:
         panel.update(zmin=low, zmax=high)
         values = np.array(panel.z, float)
         outside += int(((values < low) | (values > high)).sum())
-    return [f"The colours, from {low:g} to {high:g}, clip {counted(outside, 'cell')}."] * bool(outside)
+    return [f"The colours, from {low:g} to {high:g}, clip {counted(outside, 'cell')}."] * bool(
+        outside
+    )
 
 
 def _respace(figure: Figure, letter: str, gap: float) -> None:
@@ -148,14 +150,18 @@ def _thin_labels(figure: Figure, across: int, down: int) -> list[str]:
             continue
         if name in panels:
             other = figure.layout[f"yaxis{name[1:]}"]
-            values = np.nan_to_num(np.abs(np.array(panels[name].z, float) - (panels[name].zmid or 0)))
+            values = np.nan_to_num(
+                np.abs(np.array(panels[name].z, float) - (panels[name].zmid or 0))
+            )
             heights = down * np.ptp(other.domain or (0, 1))
             is_thinned |= _thin(axis, values.max(0), pixels) | _thin(other, values.max(1), heights)
             size = dot_size(min(pixels / values.shape[1], heights / len(values)))
             dots = {"size": size, "line": {"width": size / 5}}
             figure.update_traces(marker=dots, selector={"mode": "markers", "xaxis": name})
         if _label_length(axis) > pixels / len(axis.ticktext):
-            axis.update(tickangle=-90, ticktext=[str(t).replace("<br>", " ") for t in axis.ticktext])
+            axis.update(
+                tickangle=-90, ticktext=[str(t).replace("<br>", " ") for t in axis.ticktext]
+            )
     return ["Only the strongest tokens are labelled."] * is_thinned
 
 

@@ -19,9 +19,9 @@ from tomlens.results.statistics import ALPHA, Estimate, ratio_estimate
 class Validation(PairResult):
     """Chosen heads edited together on both prompts, beside random sets of heads.
 
-    A steering stands beside random directions. When patching or steering, an effect is the mean over
-    both prompts, as a share of the gap. When ablating, it is the share of the gap that is lost. It
-    is raw where shares mean nothing.
+    A steering stands beside random directions. When patching or steering, an effect is the mean
+    over both prompts, as a share of the gap. When ablating, it is the share of the gap that is
+    lost. It is raw where shares mean nothing.
     """
 
     _kind = "validation"

@@ -55,11 +55,16 @@ class Choice:
         if self.head and self.site in ATTENDING:
             lines += [f"tomlens.show_attention(model, {pair}, {self.head}{common}).show()"]
         if self.head and probing:
-            lines += [probing, f"print(probes.accuracy.sel(layer={self.head[0]}, head={self.head[1]}))"]
+            lines += [
+                probing,
+                f"print(probes.accuracy.sel(layer={self.head[0]}, head={self.head[1]}))",
+            ]
         if self.heads:
             edit = self.edit.python("heads")
             if self.action == "steer":
-                edit = f"{self.strength:g} * {self.edit.python('model', 'pairs', 'heads', **options)}"
+                edit = (
+                    f"{self.strength:g} * {self.edit.python('model', 'pairs', 'heads', **options)}"
+                )
             spans = ", pairs=pairs" * self.is_at_span
             lines += [
                 "",

@@ -91,7 +91,9 @@ class Session:
 
     def other_heads(self, choice: Choice) -> tuple[Head, ...]:
         """As many, from the same layers. None where the layers have no others."""
-        chosen = [resolve_head(h, None, self.adapter)._replace(site=choice.site) for h in choice.heads]
+        chosen = [
+            resolve_head(h, None, self.adapter)._replace(site=choice.site) for h in choice.heads
+        ]
         try:
             (drawn,) = random_sets(chosen, self.adapter, 1, self.seed)
         except TomlensError:
@@ -100,13 +102,17 @@ class Session:
 
     def probabilities(self, edits: Edits | None) -> Evaluation:
         call = Call(evaluate, {"metric": "probability", "controls": False, "seed": self.seed})
-        return self._under(edits, "scores", lambda: call(self.model, self.pairs, edits=edits, **self.options))
+        return self._under(
+            edits, "scores", lambda: call(self.model, self.pairs, edits=edits, **self.options)
+        )
 
     def replies(self, choice: Choice, edits: Edits | None) -> list[str]:
         pair, spans = self.pairs[choice.pair], self.pairs if choice.is_at_span else None
         call = Call(generate, {"max_new_tokens": REPLY_TOKENS, "pairs": spans, **self.options})
         return self._under(
-            edits, ("reply", choice.pair), lambda: call(self.model, [pair.clean, pair.corrupt], edits=edits)
+            edits,
+            ("reply", choice.pair),
+            lambda: call(self.model, [pair.clean, pair.corrupt], edits=edits),
         )
 
     def _probing(self, site: str) -> Call:

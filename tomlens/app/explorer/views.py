@@ -55,7 +55,9 @@ def cell(sweep: Sweep, choice: Choice) -> View:
     shares = sweep._shares_mean_something
     here = sweep._panel(shares).isel(dict(zip(sweep._layout.dims, choice.cell, strict=True)))
     changes = sweep._change(sweep.scores[(slice(None), *choice.cell)]).values
-    index = [here[dim].item() if dim in here.coords else None for dim in ("layer", "head", "position")]
+    index = [
+        here[dim].item() if dim in here.coords else None for dim in ("layer", "head", "position")
+    ]
     effect = Estimate(*(here[name].item() for name in ("value", "low", "high")))
     return {
         "heading": f"{choice.site} {label(*index)}: {effect} ({sweep._unit(shares)})",  # type: ignore[arg-type]

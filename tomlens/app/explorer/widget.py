@@ -31,7 +31,7 @@ _EVERY = 0.15
 
 
 class Explorer(AnyWidget):
-    """Made by `tomlens.explore`. `.sweep` is the sweep on screen, and `.code` repeats the screen."""
+    """Made by `tomlens.explore`. `.sweep` is the sweep on screen, and `.code` repeats it all."""
 
     # One module, as a front end cannot import a second file from the kernel.
     _esm = "\n".join((_ASSETS / n).read_text("utf-8") for n in ("drawing.js", "explorer.js"))

@@ -35,7 +35,11 @@ class Worker:
     def submit(self, task: Task) -> None:
         with self._changed:
             self._waiting[task] = None
-            if (running := self._running) and running.restarts and running.priority >= task.priority:
+            if (
+                (running := self._running)
+                and running.restarts
+                and running.priority >= task.priority
+            ):
                 self._postpone()
             self._changed.notify_all()
 

@@ -14,6 +14,8 @@ from tomlens.engine.sites import SCORES
 
 Heads = Float[Tensor, "row head d_head"]
 Weights = Float[Tensor, "kv_head cell query key"]
+# A prefix of under so many times a cell's own tokens is copied for each, to use the fused kernel.
+_WORTH_A_COPY = 4
 
 
 @dataclass
@@ -58,7 +60,13 @@ def attend(
 ) -> Heads:
     """The z of every row. `active` gives each group with the number of its cells that run."""
     q, k, v = qkv
-    members = [(group, group.rows[:cells]) for group, cells in active]
+    z, members = torch.empty_like(q), []
+    for group, cells in active:
+        rows = group.rows[:cells]
+        if taps or block.soft_cap or len(group.prefix) >= _WORTH_A_COPY * rows.shape[1]:
+            members.append((group, rows))
+        else:
+            z[rows] = _attend_fused(block, qkv, unedited, group, rows)
 
     def tapped(site: str, parts: Iterable[Weights]) -> Iterable[Weights]:
         if site not in taps:
@@ -74,7 +82,6 @@ def attend(
     precise = torch.promote_types(q.dtype, torch.float32)
     weights = tapped("pattern", (s.softmax(-1, dtype=precise).to(q.dtype) for s in scores))
 
-    z = torch.empty_like(q)
     for (group, rows), w in zip(members, weights, strict=True):
         shared, kv_heads = len(group.prefix), len(w)
         own = _by_kv_head(v, rows, kv_heads)
@@ -83,6 +90,24 @@ def attend(
         mixed += (w[..., :shared].flatten(1, 2) @ values).view_as(mixed)
         z[rows] = _by_row(mixed, rows)
     return z
+
+
+def _attend_fused(
+    block: Block,
+    qkv: tuple[Heads, Heads, Heads],
+    unedited: tuple[Heads, Heads],
+    group: Group,
+    rows: Int[Tensor, "cell own"],
+) -> Float[Tensor, "cell own head d"]:
+    q, k, v = (x.index_select(0, rows.flatten().to(x.device)).unflatten(0, rows.shape) for x in qkv)
+    k, v = (
+        torch.cat([shared[group.prefix].expand(len(rows), -1, -1, -1), own], dim=1)
+        for shared, own in zip(unedited, (k, v), strict=True)
+    )
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    visible = ~group.hidden(block.window, q.device)
+    z = scaled_dot_product_attention(q, k, v, visible, scale=block.scale, enable_gqa=True)
+    return z.transpose(1, 2)
 
 
 def _scores(

@@ -18,8 +18,11 @@ Rows = Float[Tensor, "row unit"]
 Weight = Float[Tensor, "out in"]
 # Below these, a call is mostly overhead or memory traffic, whatever its kernel.
 _FEWEST_ROWS, _FEWEST_WEIGHTS, _WORTH_A_COPY = 8, 2**16, 96
-# Packing copies the weights, so it is kept to this many bytes, and must clearly win.
-MOST_PACKED, _PACKING_MUST_GAIN = 2**29, 1.15
+# Packing copies the weights, so it is kept to this many bytes.
+MOST_PACKED = 2**29
+# oneDNN compiles anew for each number of rows, which the measurement leaves out. On a Xeon where it
+# measured a third faster, a sweep on it took a third longer. So it must clearly win.
+_MUST_GAIN = {"default": 1, "onednn": 1.4, "packed": 1.55}
 
 
 def bind(kernel: str, weight: Weight, bias: Tensor | None) -> Callable[[Rows], Rows]:
@@ -60,7 +63,7 @@ def cpu_rates(is_transposed: bool, threads: int) -> dict[str, float]:
     # Several weights in turn, since a model's do not stay in the cache either.
     weights = torch.randn(3, 1536, 768, dtype=torch.float32, **options)
     weights = weights.mT.contiguous().mT if is_transposed else weights
-    rates = {}
+    runs = {}
     for kernel in KERNELS:
         try:
             layers = [bind(kernel, weight, None) for weight in weights]
@@ -68,9 +71,11 @@ def cpu_rates(is_transposed: bool, threads: int) -> dict[str, float]:
         except (AttributeError, NotImplementedError, RuntimeError):
             continue  # these operators are private, and not every build has them
         if is_right or kernel == "default":
-            flops = 2 * len(rows) * weights.numel()
-            rates[kernel] = rate(partial(_through, layers, rows), flops, repeats=3)
-    return rates
+            runs[kernel] = partial(_through, layers, rows)
+    # In turns, since a shared machine's speed drifts.
+    flops = 2 * len(rows) * weights.numel()
+    turns = [{kernel: rate(run, flops, 1) for kernel, run in runs.items()} for _ in range(4)]
+    return {kernel: max(turn[kernel] for turn in turns) for kernel in runs}
 
 
 def _through(layers: list[Callable[[Rows], Rows]], rows: Rows) -> None:
@@ -83,9 +88,8 @@ def choose_kernel(is_transposed: bool, may_pack: bool) -> str:
     check_choice("TOMLENS_KERNEL", forced, (*KERNELS, None))
     if forced == "default" or not torch.backends.mkldnn.enabled:
         return "default"
-    rates = dict(cpu_rates(is_transposed, torch.get_num_threads()))
-    if packed := rates.pop("packed", 0) * may_pack:
-        rates["packed"] = packed / _PACKING_MUST_GAIN
+    measured = cpu_rates(is_transposed, torch.get_num_threads())
+    rates = {k: v / _MUST_GAIN[k] for k, v in measured.items() if may_pack or k != "packed"}
     return forced if forced in rates else max(rates, key=rates.__getitem__)
 
 
