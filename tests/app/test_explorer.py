@@ -114,13 +114,13 @@ def test_only_the_latest_position_of_the_slider_is_computed(explorer, gate):
         explorer._strength = strength
     go.set()
     assert act(explorer)._scores["strength"] == explorer._replies["strength"] == 0.75
-    assert {re.search(r"\((.*)\)", edits)[1] for edits in asked} == {"0", "0.25"}
+    assert {re.search(r"\((.*)\)", edits)[1] for edits in asked} == {"by 0", "by 0.25"}
 
 
 def test_a_move_runs_only_the_last_tokens(explorer, monkeypatch):
     act(explorer, heads=[[1, 2]], action="steer")
-    rows, embed = [], unedited.embed
-    monkeypatch.setattr(unedited, "embed", lambda *a: rows.append(len(found := embed(*a))) or found)
+    rows, run = [], unedited.from_heads
+    monkeypatch.setattr(unedited, "from_heads", lambda *a: rows.append(len(a[2])) or run(*a))
     act(explorer, strength=3.0)
     assert 0 < max(rows) <= 2 * 8
 

@@ -29,14 +29,14 @@ def large(layers, columns, strong, tokens=False):
 @needs_browser
 def test_a_pdf_has_the_width_of_a_column_and_its_caption(tmp_path):
     figure = large(80, 64, 7).plot()
-    before = figure.to_json()
+    before = figure.to_dict()
     caption = tomlens.save_figure(figure, tmp_path / "a.pdf", colour_range=(-0.5, 0.5))
     (page,) = PdfReader(tmp_path / "a.pdf").pages
     assert page.mediabox.width / 72 == pytest.approx(3.3, abs=0.03)
     assert caption.startswith("head at the last token, denoising. toy: 12 pairs")
     assert caption.endswith("clip 1 cell.")
     assert "".join(caption.split()) in "".join(page.extract_text().split())
-    assert figure.to_json() == before
+    assert figure.to_dict() == before
 
 
 def test_300_tokens_fit_and_the_strongest_keep_their_labels():

@@ -9,6 +9,7 @@ import torch
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Item, Progress
 from tomlens.engine.fast.cells import Cell
+from tomlens.engine.fast.stems import STEMS
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.errors import TomlensError, warn
 
@@ -28,6 +29,8 @@ class Budget:
         # A CPU's kernels are full at a few hundred rows, and larger batches leave its cache.
         on_cpu = adapter.device.type == "cpu"
         self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 16384)
+        # With their stems kept, few of a tree's nodes are computed.
+        self.max_nodes *= 1 if STEMS.get() is None else 4
         # Numbers that each of the unedited run, a batch and the logits may hold.
         self.numbers = 2**26 if on_cpu else 2**28
 

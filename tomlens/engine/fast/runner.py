@@ -27,12 +27,13 @@ from tomlens.engine.fast.batch import Batch
 from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
 from tomlens.engine.fast.decode import decode
+from tomlens.engine.fast.logits import Logits
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.slopes import estimate_chunk
 from tomlens.engine.fast.stems import recall
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Trunk, Unedited
-from tomlens.engine.metrics import Metric, Readout, answer_logprobs, measure
+from tomlens.engine.metrics import Metric, answer_logprobs, measure
 from tomlens.engine.sampling import Continuations
 
 # Packing weights costs about as much as so many rows through them gain.
@@ -203,29 +204,15 @@ class FastRunner:
             together = defaultdict(list)
             for cell in batch:
                 together[homes[cell][0], cell.item].append(cell)
-            for (job, item), members in together.items():
-                stacked = torch.stack([normed[cell] for cell in members])
-                measured = self._measure(
-                    item, stacked, metrics, partial(unedited.logits, job.clean)
-                )
+            stacks = [torch.stack([normed[cell] for cell in cells]) for cells in together.values()]
+            logits = Logits(self.parts, stacks, self.budget.numbers)
+            for index, ((job, item), members) in enumerate(together.items()):
+                clean = partial(unedited.logits, job.clean)
+                readouts = logits.readouts(index, item, clean)
+                measured = np.concatenate([measure(metrics, *readout) for readout in readouts])
                 scores[job][[homes[cell][1] for cell in members]] = measured
             progress(len(batch))
         return [scores[job] for job in jobs], unedited.trunk
-
-    def _measure(
-        self,
-        item: Item,
-        normed: Float[Tensor, "cell place d_model"],
-        metrics: Sequence[Metric],
-        clean_logits: Callable[[], Float[Tensor, " vocab"]],
-    ) -> Scores:
-        # A metric may hold a few tensors as large as the logits.
-        step = max(1, self.budget.numbers // (4 * normed.shape[1] * self.parts.vocab))
-        readouts = (
-            (Readout(item.answers, partial(self.parts.logits_at, rows), clean_logits), len(rows))
-            for rows in normed.split(step)
-        )
-        return np.concatenate([measure(metrics, *readout) for readout in readouts])
 
 
 def _families(
