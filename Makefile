@@ -29,7 +29,7 @@ lint: .venv/installed
 	$(TL4)/lint-imports
 
 test-tl4: lint docs
-	OMP_NUM_THREADS=1 $(TL4)/pytest -q -m "not pretrained"
+	OMP_NUM_THREADS=1 $(TL4)/pytest -q -m "not pretrained and not slow"
 
 test-pretrained: .venv/installed
 	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m "pretrained and not slow"
@@ -39,7 +39,7 @@ test-slow: .venv/installed
 
 test-tl3: .venv-tl3/installed
 	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider \
-		-k "not indirect_object and not other_trained and not (on_gpt2 and (bridge or all))" \
+		-m "not slow" -k "not indirect_object and not other_trained and not (on_gpt2 and (bridge or all))" \
 		tests/engine tests/patching tests/evaluation tests/lookbacks/test_lookbacks.py::test_the_reference_engine_agrees \
 		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal \
 		tests/localizers/test_masks.py

@@ -36,6 +36,7 @@ def readers(build):
     corpus = [dialogue.text for dialogue in stories.negotiations(40)]
     corpus += [f"{a.question} {a.answer}" for d in stories.negotiations(8) for a in d.asks]
     corpus += [pair.clean + pair.corrupt for pair in stories.false_belief(16)]
+    corpus += [pair.clean + pair.corrupt for pair in behaviour.pairs("private", n=4)]
     return [build(name, context=2048, corpus=corpus) for name in ("llama", "gpt2")]
 
 
@@ -78,15 +79,18 @@ def test_the_python_runs(page, planted, readers, lookback, files, monkeypatch):
         monkeypatch.setattr(
             localizers, "study", partial(localizers.study, **known.sets, n_random=1)
         )
+        saved = tomlens.load_result(ROOT / "tests/results/format_1/across_models.tomlens")
+        # It needs five different models, and has its own tests.
+        monkeypatch.setattr(localizers, "across_models", lambda _: saved)
     monkeypatch.setattr(tomlens, "load_model", lambda _: model, raising=False)
     if page.stem == "figures" and not CHROMIUM:
         pytest.skip("needs Chrome or Chromium")
     for module, name, most in [
         (stories, "false_belief", 12),
         (behaviour, "run", 2),
-        (behaviour, "pairs", 2),
+        (behaviour, "pairs", 4),
         (lookbacks, "overview", 2),
-        (localizers, "localize", 10),
+        (localizers, "localize", 20),
     ]:
         monkeypatch.setattr(module, name, partial(at_most, most, getattr(module, name)))
 
@@ -95,7 +99,7 @@ def test_the_python_runs(page, planted, readers, lookback, files, monkeypatch):
     heads = tomlens.patch(model, train, "head") if page.stem != "lookbacks" else None
     names = {"tomlens": tomlens, "model": model, "pairs": pairs, "train": train, "test": test}
     names |= {"heads": heads, "sweep": heads, "my_pairs": test, "other_model": readers[1]}
-    names |= {"ask_your_provider": lambda _: "[0.5, 0.5, 0.5]"}
+    names |= {"models": [model], "ask_your_provider": lambda _: "[0.5, 0.5, 0.5]"}
     for number, code in enumerate(blocks(page, "python"), start=1):
         exec(compile(code, f"{page.name}, block {number}", "exec"), names)
 

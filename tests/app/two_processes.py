@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 import tomlens
 from tomlens.app.cli import main
 from tomlens.engine.fast.budget import Budget
@@ -37,6 +39,9 @@ if __name__ == "__main__":
     alone = calls(planted)
     with tomlens.distributed():
         assert calls(planted) == alone
+    with tomlens.distributed() as rank:
+        with pytest.raises(tomlens.TomlensError, match="different texts"):
+            tomlens.evaluate(planted.model, planted.pairs(2, seed=rank))
         print("the calls agree", flush=True)
         FastRunner._score_chunk = count_and_perhaps_die
         sys.argv[0] = "tomlens"

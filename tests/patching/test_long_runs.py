@@ -75,7 +75,7 @@ def test_a_full_disk_and_a_damaged_part_lose_only_their_pairs(model, chunks, tmp
 
 def test_a_folder_of_another_run_is_refused(model, shared, kind, tmp_path):
     def run(model=model, pairs=PAIRS[:2], token=0, **options):
-        options |= {"metric": lambda out: out.logits[:, token], "checkpoint": tmp_path}
+        options = {"metric": lambda out: out.logits[:, token], "checkpoint": tmp_path} | options
         return tomlens.patch(model, pairs, "head", **options)
 
     run()
@@ -85,10 +85,17 @@ def test_a_folder_of_another_run_is_refused(model, shared, kind, tmp_path):
         "differs in model": {"model": shared("gpt2", kind)},
         "differs in edits": {"edits": tomlens.ablate([(0, 0)])},
         "scored otherwise": {"token": 5},
+        "differs in metric's code": {"metric": lambda out: out.logits[:, 0] + 1e-6},
     }
     for message, options in others.items():
         with pytest.raises(TomlensError, match=message):
             run(**options)
+    (tmp_path / "witness.checkpoint").write_bytes(b"torn")
+    with pytest.warns(TomlensWarning, match="damaged"):
+        run()
+    (tmp_path / "run.json").unlink()
+    with pytest.raises(TomlensError, match="is missing"):
+        run(direction="noise")
 
 
 def limited(monkeypatch, name, size, most):

@@ -75,6 +75,7 @@ def test_files_of_format_1_open(kind):
         "overview",
         *("behaviour", "robustness", "localization", "selection", "mask"),
         *("ablation_study", "across_models"),
+        *("screened", "steered", "trace", "replies", "controls", "adapter"),
     ],
 )
 def test_further_files_of_format_1_open(kind):

@@ -27,7 +27,7 @@ for command in (report, show, evaluate, patch, probe, steer, lookbacks, localize
 
 def _processes() -> AbstractContextManager[object]:
     """Under torchrun or accelerate launch, every command shares out its items."""
-    if os.environ.get("WORLD_SIZE", "1") == "1":
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         return nullcontext()
     from tomlens.engine.ranks import distributed
 

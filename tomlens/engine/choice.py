@@ -12,6 +12,7 @@ from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Runner
 from tomlens.engine.fast.parts import ARCHITECTURES
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.metrics import Readout
+from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.reference import ReferenceRunner
 from tomlens.engine.sites import HOOKS
 from tomlens.errors import TomlensError, warn
@@ -86,6 +87,9 @@ def _disagreement(adapter: Adapter) -> str | None:
         fast = logits(FastRunner(adapter))
         reference = logits(ReferenceRunner(adapter))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        # A passing fault must not be remembered as the model's.
+        if is_out_of_memory(error) or str(error).startswith(("Out of memory", "Unknown TOMLENS")):
+            raise
         return f"its modules are not laid out as the fast engine expects ({error})"
     if not np.isfinite(reference).all():
         return "its logits are not finite, so the fast engine cannot be checked"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -77,8 +78,8 @@ class Unembedding:
 
     def _logits(self, item: Item, resid: Tensor) -> Float[Tensor, "*row 2"]:
         rows, bias = self._answer_rows(item)
-        normed = self._norm(resid.to(rows.device).reshape(-1, rows.shape[1]))
-        return (normed.float() @ rows.T + bias).reshape(*resid.shape[:-1], 2)
+        normed = self._norm(resid.to(_device_of(self._norm, rows)).reshape(-1, rows.shape[1]))
+        return (normed.to(rows) @ rows.T + bias).reshape(*resid.shape[:-1], 2)
 
     def _through(
         self, norm: Callable[[Tensor], Tensor], at: Vector, reader: Vector
@@ -93,9 +94,15 @@ class Unembedding:
         signs = 1 - 2 * (torch.arange(len(at), device=at.device) % 2).to(at)
         # Large, so that the norm's epsilon does not count.
         probes = 256 * torch.stack([0 * signs, signs, torch.ones_like(signs)])
-        shift, gained, flat = norm(probes.to(self.adapter.dtype)).float()
+        shift, gained, flat = norm(probes.to(_device_of(norm, at), self.adapter.dtype)).to(at)
         gain = (gained - shift) * signs
         centres = bool((flat - shift).norm() < 0.5 * gain.norm())
         scale = ((at - centres * at.mean()).square().mean() + self.adapter.cfg.eps).sqrt()
         before = reader * gain / scale
         return before - centres * before.mean(), reader @ shift
+
+
+def _device_of(norm: Any, otherwise: Tensor) -> torch.device:
+    """With tied embeddings, the unembedding is on the first device and its norm on the last."""
+    weights = norm.parameters() if isinstance(norm, torch.nn.Module) else iter(())
+    return next(weights, otherwise).device

@@ -32,6 +32,8 @@ def along_path(job: Job, steps: int, values: Lookup) -> Iterator[Pass]:
 
 
 def gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tensor]:
+    if torch.is_inference_mode_enabled():
+        raise TomlensError("Screening needs gradients. Call it outside torch.inference_mode().")
     if not score.requires_grad:
         raise TomlensError(
             "The metric has no gradient, so it cannot be screened. Leave out screen."

@@ -19,7 +19,7 @@ from tomlens.engine.choice import choose_runner
 from tomlens.engine.edits import Done, Job, Pass, Progress, Runner, Scores
 from tomlens.engine.identity import identify
 from tomlens.engine.ledger import Ledger
-from tomlens.engine.metrics import Metric, logit_diff, resolve_metric
+from tomlens.engine.metrics import METRICS, Metric, logit_diff, resolve_metric
 from tomlens.engine.prompt_format import Format, resolve_format
 from tomlens.engine.ranks import RANKS, SharedOut
 from tomlens.engine.reference import ReferenceRunner
@@ -123,14 +123,17 @@ class Experiment:
 
     def keep_in(self, folder: FilePath, record: dict[str, Any], pair: TokenPair) -> None:
         """Give the run a checkpoint. A function or a hook has no name to check, so one pair is."""
-        self._checkpoint = checkpoint = Checkpoint(folder, self.essentials(record))
+        # All lambdas have one name.
+        code = None if self._metric in METRICS.values() else _digest_code(self._metric)
+        run = self.essentials(record) | {"metric's code": code}
+        self._checkpoint = checkpoint = Checkpoint(folder, run)
         job = Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item)])
         (ours,) = ReferenceRunner(self.adapter).score([job], [self._metric], lambda _: None)
         self._check_finite([pair], [ours])
-        if (saved := checkpoint.read("witness")) is None:
+        if (saved := checkpoint.read_if_whole("witness")) is None:
             return checkpoint.write("witness", {}, {"scores": ours})
-        tolerance = 0.01 if self.adapter.dtype.itemsize >= 4 else 0.2
-        if abs(ours - saved[1]["scores"]).max() > tolerance * abs(ours).max():
+        rounding = 1e-3 if self.adapter.dtype.itemsize >= 4 else 0.2
+        if abs(ours - saved[1]["scores"]).max() > 0.01 * np.ptp(ours) + rounding * abs(ours).max():
             raise TomlensError(
                 f"The checkpoint {str(folder)!r} is of another run: its first pair scored "
                 "otherwise. Restore that run's weights, hooks, edits and metric, or give a new "
@@ -149,14 +152,22 @@ class Experiment:
     ) -> Scores:
         """Scores over pair, row and column. `edited` gives `n_edited` passes for each pair."""
         ledger = self.ledger(stage) if isinstance(stage, str) else stage
+        RANKS.get().check_same(pair.clean.item for pair in pairs)
         jobs = pair_jobs(pairs, edited or [()] * len(pairs))
         first, metrics, runner = next(jobs), [self._metric, logit_diff], self.own_runner
 
         def compute(own: Iterator[Job], progress: Progress, done: Done) -> None:
             runner.score(own, metrics, progress, done)
 
-        with self.bar(ledger.stage, len(pairs) * (2 + n_edited), " passes") as bar:
-            scores = ledger.run(chain([first], jobs), len(pairs), compute, bar.update, 2 + n_edited)
+        work, count = chain([first], jobs), len(pairs)
+        try:
+            with self.bar(ledger.stage, count * (2 + n_edited), " passes") as bar:
+                scores = ledger.run(work, count, compute, bar.update, 2 + n_edited)
+        except (KeyboardInterrupt, TomlensError):
+            # An interrupted sweep needs its noise floor too.
+            if 0 in ledger.finished:
+                self.measure_noise(first, ledger.finished[0][:, METRIC])
+            raise
         self._check_finite(pairs, scores)
         self.measure_noise(first, scores[0, :, METRIC])
         return scores
@@ -164,6 +175,7 @@ class Experiment:
     def estimate(self, pairs: Sequence[TokenPair], jobs: Iterable[Job], steps: int) -> Scores:
         """Over pair, pass and head: the change of the metric that its gradient predicts."""
         runner = self.own_runner
+        RANKS.get().check_same(pair.clean.item for pair in pairs)
 
         def compute(own: Iterator[Job], progress: Progress, done: Done) -> None:
             runner.estimate(own, self._metric, steps, progress, done)
@@ -228,6 +240,13 @@ class Experiment:
         digest = hashlib.sha256(repr(model).encode()).hexdigest()
         known = {"model": digest, "stimuli": record["stimuli_hash"], **record["arguments"]}
         return known | {key: record[key] for key in keys}
+
+
+def _digest_code(function: Any) -> str | None:
+    if (code := getattr(function, "__code__", None)) is None:
+        return None
+    constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
+    return hashlib.sha256(repr([code.co_code, code.co_names, constants]).encode()).hexdigest()
 
 
 def pair_jobs(pairs: Sequence[TokenPair], edited: Iterable[Sequence[Pass]]) -> Iterator[Job]:

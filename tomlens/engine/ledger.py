@@ -8,7 +8,6 @@ import numpy as np
 
 from tomlens.engine.edits import Done, Progress, Scores
 from tomlens.engine.ranks import RANKS
-from tomlens.errors import TomlensError, warn
 from tomlens.results.checkpoints import Checkpoint
 
 T = TypeVar("T")
@@ -42,7 +41,7 @@ class Ledger:
         def done(scores: list[Scores]) -> None:
             indices = [next(waiting) for _ in scores]
             self.finished |= zip(indices, scores, strict=True)
-            # What is not finite ends the run, and must not outlive the fix.
+            # What is not finite is an error in the end, and must not outlive the fix.
             if self._checkpoint and np.isfinite(stacked := np.stack(scores)).all():
                 name = f"{self._prefix}{indices[0]}.{uuid.uuid4().hex[:8]}"
                 self._checkpoint.write(name, {"pairs": indices}, {"scores": stacked})
@@ -59,11 +58,6 @@ class Ledger:
         if self._checkpoint is None:
             return found
         for name in self._checkpoint.names():
-            try:
-                saved = self._checkpoint.read(name) if name.startswith(self._prefix) else None
-            except TomlensError:
-                warn(f"Part {name!r} of the checkpoint is damaged, so its pairs run again.")
-                continue
-            if saved:
+            if name.startswith(self._prefix) and (saved := self._checkpoint.read_if_whole(name)):
                 found |= zip(saved[0]["pairs"], saved[1]["scores"], strict=True)
         return found

@@ -1,10 +1,12 @@
 """Processes that run the same program, share out its items, and all get the whole result."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,6 +46,13 @@ class Ranks(NamedTuple):
             ) from None
         return everyone
 
+    def check_same(self, items: Iterable[Item]) -> None:
+        if self.size > 1 and len(set(self.gather(hash(tuple(i.prompt for i in items))))) > 1:
+            raise TomlensError(
+                "The processes were given different texts, or the same in another order. Seed "
+                "whatever draws or shuffles them."
+            )
+
     def merge(self, own: list[T]) -> list[T]:
         """The results of `share`, from all processes, in the order of the work."""
         parts = self.gather(own)
@@ -60,17 +69,11 @@ def distributed() -> Iterator[int]:
     Each must make the same calls, and gets the whole result. The block yields this process's rank:
     save on rank 0 only. In a single process it does nothing.
     """
-    is_begun = dist.is_available() and dist.is_initialized()
-    if RANKS.get().size > 1 or not (is_begun or int(os.environ.get("WORLD_SIZE", 1)) > 1):
-        yield RANKS.get().rank
+    is_launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not (is_launched or (dist.is_available() and dist.is_initialized())):
+        yield 0
         return
-    # Only scores travel, so Gloo serves on GPUs too. One process may wait hours for another.
-    options: dict[str, Any] = {"backend": "gloo", "timeout": timedelta(days=7)}
-    if is_begun:
-        group = dist.new_group(**options)
-    else:
-        group = None
-        dist.init_process_group(**options)
+    group = _group()
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     before = RANKS.set(Ranks(dist.get_rank(), dist.get_world_size(), group))
@@ -78,7 +81,18 @@ def distributed() -> Iterator[int]:
         yield dist.get_rank()
     finally:
         RANKS.reset(before)
-        dist.destroy_process_group(group)
+
+
+@cache
+def _group() -> Any:
+    """One for the life of the process: under torchrun, a second would find stale addresses."""
+    # Only scores travel, so Gloo serves on GPUs too. One process may wait hours for another.
+    options: dict[str, Any] = {"backend": "gloo", "timeout": timedelta(days=7)}
+    if dist.is_initialized():
+        return dist.new_group(**options)
+    dist.init_process_group(**options)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return None
 
 
 class SharedOut:
@@ -106,6 +120,7 @@ class SharedOut:
         positions: Sequence[Positions] | None = None,
     ) -> None:
         rank, size, _ = self._ranks
+        self._ranks.check_same(items)
         # Sorted, so that texts that begin alike stay with one process.
         order = sorted(range(len(items)), key=lambda index: items[index].prompt)
         step = min(_READ_AT_ONCE, -(-len(items) // size))
@@ -123,6 +138,7 @@ class SharedOut:
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
     ) -> None:
         ranks = self._ranks
+        ranks.check_same(items)
         own = continuations.of(list(ranks.share(range(len(items)))))
         if own.tokens:
             self._runner.generate(list(ranks.share(items)), own, lambda n: progress(n * ranks.size))

@@ -82,6 +82,7 @@ def patch(
     """
     plan, arguments = prepare(**locals())
     rule, experiment = plan.rule, plan.rule.experiment
+    _INTERRUPTED.clear()
     if checkpoint is not None:
         experiment.keep_in(checkpoint, experiment.record(plan.pairs, **arguments), rule.pairs[0])
     more: dict[str, Any] = {"notes": rule.columns.notes}
@@ -101,7 +102,6 @@ def patch(
         record = experiment.record(swept, **arguments) | more | extra
         return Sweep(plan.data(done, scores, chosen, changes), swept, record)
 
-    _INTERRUPTED.clear()
     ledger = experiment.ledger(f"patch {site}")
     try:
         scores = experiment.score(ledger, plan.tokens, plan.passes(chosen), plan.count(chosen))

@@ -78,20 +78,20 @@ def fit_to_column(
     below = 34 + max((_label_depth(axis) for axis in figure.select_xaxes()), default=0)
     _respace(figure, "y", (below + 40) / down)
     text = " ".join(line + "." * (line[-1] not in ".?!") for line in lines)
-    drawn = wrapped(text, width * 1.2) if caption else ""
-    depth = _LINE * (drawn.count("<br>") + 1) + 8 if drawn else 0
+    drawn = wrapped(text, width * 1.25) if caption else ""
+    depth = _LINE * (drawn.count("<br>") + 1) + 16 if drawn else 0
 
     headings = [note.text for note in layout.annotations if note.yref == "paper"]
     top = 10 + _LINE * max((heading.count("<br>") + 1 for heading in headings), default=0)
     names = [unmarked(t.name) for t in figure.data if t.name and t.showlegend is not False]
     if len(names) > 1 or layout.showlegend:
         legend = {"orientation": "h", "x": 0, "y": 1 + (top - 8) / down, "yanchor": "bottom"}
-        layout.legend.update(**legend, xref="container", xanchor="left")
+        layout.legend.update(**legend, xanchor="left")
         each = 48 + _CHARACTER * max(map(len, names), default=0)
-        top += 20 * math.ceil(len(names) / max(1, width // each))
+        top += 20 * math.ceil(len(names) / max(1, across // each))
     total = top + down + below + depth
     layout.title = {"text": drawn, "font": {"size": 11}, "x": 4 / width, "yanchor": "top"}
-    layout.title.y = max(0, depth - 12) / total
+    layout.title.y = max(0, depth - 22) / total
     margin = {"l": left, "r": right, "t": top, "b": below + depth}
     return figure.update_layout(width=width, height=total, margin=margin), text
 

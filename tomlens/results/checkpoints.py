@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlens.disk import FilePath, write_atomically
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 
 
@@ -15,6 +15,9 @@ class Checkpoint:
     def __init__(self, folder: FilePath, run: dict[str, Any]) -> None:
         self.folder = Path(folder).expanduser()
         note, ours = self.folder / "run.json", json.loads(json.dumps(run))
+        # In this order, since another process may be writing both.
+        if self.names() and not note.exists():
+            raise TomlensError(f"{str(note)!r} is missing. Give checkpoint a new folder.")
         try:
             if not note.exists():
                 write_atomically(note, json.dumps(ours, indent=1).encode())
@@ -35,6 +38,13 @@ class Checkpoint:
     def read(self, name: str) -> tuple[dict[str, Any], storage.Arrays] | None:
         path = self._path(name)
         return storage.read(path) if path.exists() else None
+
+    def read_if_whole(self, name: str) -> tuple[dict[str, Any], storage.Arrays] | None:
+        try:
+            return self.read(name)
+        except TomlensError:
+            warn(f"Part {name!r} of the checkpoint is damaged, so it runs again.")
+            return None
 
     def write(self, name: str, description: dict[str, Any], arrays: storage.Arrays) -> None:
         try:

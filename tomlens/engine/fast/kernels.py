@@ -90,6 +90,7 @@ def choose_kernel(is_transposed: bool, may_pack: bool) -> str:
         return "default"
     measured = cpu_rates(is_transposed, torch.get_num_threads())
     rates = {k: v / _MUST_GAIN[k] for k, v in measured.items() if may_pack or k != "packed"}
+    forced = "onednn" if forced == "packed" and not may_pack else forced
     return forced if forced in rates else max(rates, key=rates.__getitem__)
 
 

@@ -56,7 +56,7 @@ class Parts:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         model, cfg = adapter.model, adapter.cfg
-        self.kernels = Kernels()
+        self.kernels, self.is_adapted = Kernels(), bool(adapter.low_rank)
         take = partial(_bridge_block, self.kernels) if adapter.is_bridge else _hooked_block
         self.blocks = [take(block, adapter) for block in model.blocks]
         self.parallel = bool(cfg.parallel_attn_mlp)

@@ -21,7 +21,7 @@ def recall(parts: Parts, tree: TokenTree, wanted: Collection[tuple[str, int]]) -
     kept = {(site, layer) for site in (KEYS, "v") for layer in range(n_layers)}
     kept.add(("resid_post", n_layers - 1))
     # An edit from the first token on leaves nothing as it was.
-    if memory is None or parts.adapter.low_rank or tree.changes[0] or not kept >= set(wanted):
+    if memory is None or parts.is_adapted or tree.changes[0] or not kept >= set(wanted):
         return None
     stems, seeded = tuple(dict.fromkeys(item.prompt[:-1] for item in tree.slots)), TokenTree()
     if not all(stems):
