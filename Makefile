@@ -34,15 +34,16 @@ test-tl4: lint docs
 test-pretrained: .venv/installed
 	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m "pretrained and not slow"
 
-test-slow: .venv/installed
-	$(TL4)/pytest -q -m slow
-
+# On the older TransformerLens, what touches it: the engine, patching and hooks.
 test-tl3: .venv-tl3/installed
-	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider \
-		-m "not slow" -k "not indirect_object and not other_trained and not (on_gpt2 and (bridge or all))" \
-		tests/engine tests/patching tests/evaluation tests/lookbacks/test_lookbacks.py::test_the_reference_engine_agrees \
-		tests/planted tests/probes/test_probe.py tests/steering tests/attribution tests/causal \
-		tests/localizers/test_masks.py
+	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained" -k "not bridge or llama" \
+		tests/engine tests/patching/test_patch.py tests/steering/test_intervene.py
+
+test-slow: .venv/installed .venv-tl3/installed
+	$(TL4)/pytest -q -m slow
+	$(TL3)/pytest -q -p no:cacheprovider -m "not slow" \
+		tests/engine tests/patching tests/evaluation tests/planted tests/steering tests/attribution \
+		tests/causal tests/probes/test_probe.py tests/localizers/test_masks.py
 
 hooks: .venv/installed
 	$(TL4)/pre-commit install

@@ -128,6 +128,7 @@ def test_a_benchmark_states_its_terms(read):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize(("name", "n"), [("bigtom", 200), ("tomi", 404), ("tombench", 99)])
+@pytest.mark.slow
 def test_a_head_sweep_takes_every_pair(read, name, n, tmp_path):
     import transformers
 

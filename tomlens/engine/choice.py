@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Runner
+from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.fast.parts import ARCHITECTURES
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.metrics import Readout
-from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.reference import ReferenceRunner
 from tomlens.engine.sites import HOOKS
 from tomlens.errors import TomlensError, warn

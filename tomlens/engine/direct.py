@@ -1,8 +1,8 @@
 """From the residual stream to logit differences: whole, and as a sum of what was written to it."""
 
 from collections.abc import Callable, Mapping
-
 from typing import Any
+
 import torch
 from jaxtyping import Float
 from torch import Tensor

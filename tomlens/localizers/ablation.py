@@ -55,8 +55,9 @@ def study(
 
     Args:
         masks: The result of `localize`, or selections. With none, the intact model is scored.
-        tom, pragmatics, language: Questions, pairs or a benchmark, or a dict of those by name; by
-            default `default_sets`. A set that the intact model only guesses at gives no contrast.
+        tom: Questions, pairs or a benchmark, or a dict of those by name; by default `default_sets`.
+            So are `pragmatics` and `language`. A set that the intact model only guesses at gives
+            no contrast.
         n_random: Random masks for each localizer, beside its least-selective one.
         to: "zero", or "mean" for each unit's mean on neutral text.
         margin: In logits of accuracy: a loss whose interval lies under it counts as none.

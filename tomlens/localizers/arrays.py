@@ -39,7 +39,7 @@ def select(
     """The units whose absolute value differs most between target and control. See `.mask`.
 
     Args:
-        target, control: `[item, layer, unit]` arrays, or dicts of them by condition.
+        target: Like `control`, an `[item, layer, unit]` array, or a dict of them by condition.
         ids: The items' ids on each side, which makes the test a paired one. Else it is Welch's.
         conjunction: "strict" or "reference" tests each target condition against each control, or
             only `pairs` of them, and keeps the weakest. By default the conditions are pooled.

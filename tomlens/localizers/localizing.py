@@ -53,8 +53,8 @@ def localize(
     """The units that respond to mental states, by the 8 built-in localizers or by your own texts.
 
     Args:
-        target, control: Lists of texts, or dicts of those by condition. With `paired`, dicts from
-            ids to texts. By default `n` built-in stimuli in each of 14 conditions.
+        target: Like `control`, a list of texts, or a dict of those by condition. With `paired`, a
+            dict from ids to texts. By default `n` built-in stimuli in each of 14 conditions.
         localizers: Some of `LOCALIZERS`; or a dict from new names to lists of (target, control)
             conditions, each a conjunctive localizer.
         site: "resid_post" for residual dimensions, "neuron" for MLP neurons, or "head".

@@ -163,6 +163,7 @@ def _draw(
         tickvals=named,
         ticktext=[labels[column] for column in named],
         ticks="outside" if is_thinned else "",
+        ticklabeloverflow="allow",
         tickangle=-90 if is_thinned else {"head": 0, "span": -35, "token": -60}[axis],
         range=[-0.5, len(labels) - 0.5],
         **common,

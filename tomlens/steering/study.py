@@ -58,7 +58,7 @@ def evaluate_steering(
     them. The prompt format and the seed are the probes'.
 
     Args:
-        k, alpha: The grid. By default k is 4 and 16, as far as there are that many heads.
+        k: With `alpha`, the grid. By default 4 and 16, as far as there are that many heads.
         variants: Each is tuned. The first is the one under study; by default "joint", then
             "protagonist" and "minus_oracle", or "probe" for a label of your own.
         toward: The class that the variant "probe" pushes towards; by default 1.
