@@ -167,6 +167,7 @@ def test_a_cell_of_the_notebook_makes_it_forget(build):
     next(model.embed.parameters()).data.mul_(-1)
     the_worker().resume()
     assert not np.isclose(answer(act(explorer, strength=0.5), "clean", "unedited"), before)
+    assert explorer._grid["is_old"]
 
 
 def test_bad_input_is_refused_at_once(model, no_passes):

@@ -2,6 +2,7 @@ import html
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,7 @@ def test_the_planted_model_gets_its_known_answers(known):
     assert "the last token in layer 2" in where
     assert "outdated photograph: 1.2, 1.5, 2.3." in heads
     assert "“protagonist”. Decodable beyond word counts" in probes
-    assert "1 of the 3 heads" in same
+    assert "1 of the 3 strongest heads" in same
     assert "(2.3)" in same
     assert ablated.startswith("The heads matter more")
     assert steered.startswith("The steering vectors matter more")
@@ -44,6 +45,11 @@ def test_random_weights_get_nulls(shared):
     assert list(found) != [] == [a for a in found.values() if re.search("Passes|s matter more", a)]
     assert "no head can pass" in found["Which heads carry it?"]
     assert "no photograph control" in found["Which heads carry it?"]
+
+
+def test_swapped_answers_are_said_in_the_findings(planted):
+    pairs = [replace(pair, answer=pair.foil, foil=pair.answer) for pair in planted.pairs(4)]
+    assert "gap is negative" in findings.in_the_stream(tomlens.patch(planted.model, pairs, "resid", at="spans"))
 
 
 def test_overlap_is_found_where_there_is_one(planted, planted_probes):

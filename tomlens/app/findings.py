@@ -16,24 +16,28 @@ from tomlens.results.statistics import ALPHA, Estimate, mean_estimate
 
 
 def in_the_stream(resid: Grid) -> str:
-    if not resid._shares_mean_something:
-        return (
-            f"With a gap of {resid.gap} on these pairs, shares of it mean nothing, and there may "
-            f"be no effect to locate. The largest raw change is in {_strongest(resid, 1)}."
-        )
-    is_carried = ((resid.effect >= 1 / 3) & (resid.interval.sel(bound="low") > 0)).transpose()
+    """With the sweep's cautions, which hold for the later answers too."""
     swept = resid.raw["layer"].values.tolist()
+    step = swept[1] - swept[0] if swept[1:] else 1
+    said = [_places(resid, swept), *[f"One layer in {step} was swept."] * (step > 1)]
+    if any(pair.group is None for pair in resid.pairs):
+        said.append("Pairs with no group count as scenarios of their own, even if they are not.")
+    return " ".join([*said, *resid._cautions()])
+
+
+def _places(resid: Grid, swept: list[int]) -> str:
+    if not resid._shares_mean_something:
+        return f"With a gap of {resid.gap} on these pairs, there may be no effect to locate."
+    is_carried = ((resid.effect >= 1 / 3) & (resid.interval.sel(bound="low") > 0)).transpose()
     places = [
         (layers[0], f"{_column(column)} in {_layers(layers, swept)}")
         for column in is_carried
         if (layers := column["layer"].values[column.values].tolist())
     ]
     if not places:
-        return f"No one place carries a third of the gap. The strongest is {_strongest(resid, 1)}."
-    step = swept[1] - swept[0] if swept[1:] else 1
-    skipped = f" One layer in {step} was swept." * (step > 1)
+        return f"No place is shown to carry a third of the gap. The strongest: {_strongest(resid, 1)}."
     listed = "; ".join(text for _, text in sorted(places, key=lambda place: place[0]))
-    return f"The residual stream carries at least a third of the gap at {listed}.{skipped}"
+    return f"The residual stream carries at least a third of the gap at {listed}."
 
 
 def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
@@ -41,11 +45,15 @@ def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
         tested = f"With {counted(groups, 'scenario')}, no head can pass the family-wise test"
     else:
         found = f"{len(_notable(heads, abs))} of {heads.raw.size} heads"
-        tested = f"At the last token, {found} pass the family-wise test with over 1% of the gap"
+        tested = f"At the last token, {found} pass the family-wise test"
+        tested += " with over 1% of the gap" * heads._shares_mean_something
     text = f"{tested}. The strongest: {_strongest(heads, min(3, k))}."
     if specific is None:
         return f"{text} With no photograph control, they may only copy the answer."
-    names = ", ".join(label(layer, head, None) for layer, head in _notable(specific, np.positive))
+    if not specific._shares_mean_something:
+        return f"{text} The stories or their photograph control have no clear gap to compare by."
+    left = [cell for cell in _notable(specific, np.positive) if cell in _notable(heads, np.positive)]
+    names = ", ".join(label(layer, head, None) for layer, head in left)
     if names:
         return f"{text} Stronger for a belief than for an outdated photograph: {names}."
     return f"{text} None is shown to be specific to belief, beside an outdated photograph."
@@ -65,8 +73,9 @@ def same_heads(chosen: Cells, probes: Probes) -> str:
     beyond = np.mean([right[:, y, x] - right[:, y].mean(1) for y, x in cells], axis=0)
     lead = mean_estimate(beyond, probes._groups[probes._tested], probes._seed)
     verdict = "More than by chance" if p <= ALPHA else "Not shown to be"
+    verdict += ", though depth alone may explain it" * bool(p <= ALPHA and not lead.low > 0)
     return (
-        f"{verdict}: {len(shared)} of the {len(cells)} heads that patching finds are among the "
+        f"{verdict}: {len(shared)} of the {len(cells)} strongest heads in patching are among the "
         f"{n_top} best probes{', with ties' * (n_top > len(cells))}{f' ({names})' * bool(names)}; "
         f"chance gives {len(cells) * n_top / select.size:.1f}, p = {p:.3f}. Their probes test "
         f"{lead:+.2f} from the mean of their layers."
@@ -75,8 +84,8 @@ def same_heads(chosen: Cells, probes: Probes) -> str:
 
 def _notable(grid: Grid, size: Callable[[Any], Any]) -> list[list[int]]:
     """With little noise, the test also marks effects that are next to nothing."""
-    shares = grid.effect if grid._shares_mean_something else grid.raw / (abs(grid.gap.value) or 1)
-    return np.argwhere((grid.significant & (size(shares) > 0.01)).values).tolist()
+    is_large = size(grid.effect) > 0.01 if grid._shares_mean_something else True
+    return np.argwhere((grid.significant & is_large).values).tolist()
 
 
 def _strongest(grid: Grid, k: int) -> str:
@@ -86,7 +95,7 @@ def _strongest(grid: Grid, k: int) -> str:
         here = panel.sel(dict(zip(dims, cell, strict=True)))
         value = Estimate(*(here[name].item() for name in ("value", "low", "high")))
         said.append(f"{label(cell.layer, cell.head, cell.position)}, {value}")
-    return "; ".join(said)
+    return f"{'; '.join(said)} ({grid._unit(grid._shares_mean_something)})"
 
 
 def _column(column: xr.DataArray) -> str:

@@ -27,7 +27,7 @@ def align(
     steps: int | None = None,
     learning_rate: float = 1e-4,
     rank: int = 16,
-    alpha: float = 32.0,
+    lora_alpha: float = 32.0,
     dropout: float = 0.1,
     patience: int = 3,
     checkpoint: FilePath | None = None,
@@ -47,7 +47,7 @@ def align(
         checkpoint: A folder to save to every ten steps, and to resume from.
     """
     train, held = hold_out(check_dialogues(dialogues), validation, seed)
-    steps, recipe = count_steps(steps, train), Recipe(rank, alpha, dropout, learning_rate, patience)
+    steps, recipe = count_steps(steps, train), Recipe(rank, lora_alpha, dropout, learning_rate, patience)
     experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
     route = route_of(layer, experiment.adapter)
     blocks = range((route.layer or 0) + 1)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -57,9 +57,13 @@ def controls(
     arms: Iterable[str] | None = None,
     steps: int | None = None,
     learning_rate: float = 1e-4,
+    rank: int = 16,
+    lora_alpha: float = 32.0,
+    dropout: float = 0.1,
+    patience: int = 3,
     n_seeds: int = 3,
     n_random: int = 5,
-    judge: Judge | None = None,
+    judge: Judge | Literal[False] | None = False,
     checkpoint: FilePath | None = None,
     format: Format | None = None,
     engine: str = "auto",
@@ -73,7 +77,7 @@ def controls(
             wordings, unseen items, the other task, and false-belief stories.
         arms: Only these controls. Zero-shot and CoSToM always run.
         n_seeds: Trainings of each arm. `n_random` is the draws of random layers, one seed each.
-        judge: If given, replies to `test` are generated and judged too.
+        judge: As in `respond`, but by default replies are neither generated nor judged.
         checkpoint: A folder to resume from. The other arguments are those of `align`.
     """
     fit, held = hold_out(check_dialogues(train), validation, seed)
@@ -84,12 +88,12 @@ def controls(
     sets = {name: labelled(members) for name, members in sets.items()}
     for name, members in sets.items():
         check_apart([*fit, *held], members, name)
-    steps, recipe = count_steps(steps, fit), Recipe(learning_rate=learning_rate)
+    steps, recipe = count_steps(steps, fit), Recipe(rank, lora_alpha, dropout, learning_rate, patience)
     options: dict[str, Any] = {"format": format, "engine": engine, "progress": progress}
     base = Experiment(model, seed=seed, **options)
     route = route_of(layer, base.adapter)
     runs = _choose(list(_runs(route, base.adapter.n_layers, n_seeds, n_random, base.seed)), arms)
-    exam = _Exam(base, sets, judge or None)
+    exam = _Exam(base, sets, judge)
 
     def training(run: Run) -> Training:
         data = (
@@ -101,7 +105,7 @@ def controls(
     arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
     arguments |= {"train": base.record([*fit, *held])["stimuli_hash"], "n_train": len(fit)}
     # A judge has no identity to check, so a checkpoint keeps replies, and they are judged anew.
-    run_of = base.essentials(base.record(exam.dialogues, **arguments, judge=bool(judge) or None))
+    run_of = base.essentials(base.record(exam.dialogues, **arguments, judge=judge is not False or None))
     kept = None if checkpoint is None else Checkpoint(checkpoint, run_of)
     record = base.record(exam.dialogues, **arguments, judge=judge_name(judge))
 
@@ -200,7 +204,7 @@ class _Exam:
     """What every run is tested on, tokenized once."""
 
     def __init__(
-        self, base: Experiment, sets: dict[str, list[Dialogue]], judge: Judge | None
+        self, base: Experiment, sets: dict[str, list[Dialogue]], judge: Judge | Literal[False] | None
     ) -> None:
         self._sets, self._test = sets, sets[names.TEST]
         self.dialogues = [dialogue for members in sets.values() for dialogue in members]
@@ -209,10 +213,10 @@ class _Exam:
         ]
         self._scripts = scripts(base, self.dialogues, (map(tail, asks) for asks in self._asks))
         self._talk = Talk(Bridge(base, Route()), self._test, True)
-        self._talk.check(MAX_NEW_TOKENS if judge else 1)
-        self._judges = self._talk.judges(judge, MAX_NEW_TOKENS) if judge else []
+        self._talk.check(1 if judge is False else MAX_NEW_TOKENS)
+        self._judges = [] if judge is False else self._talk.judges(judge, MAX_NEW_TOKENS)
         self._measures = [names.STATES, names.OFFERS, names.SCAFFOLDED]
-        self._measures += CRITERIA if judge else ()
+        self._measures += CRITERIA if self._judges else ()
 
     def sit(self, run: Run, experiment: Experiment) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The replies, for the arm and for its prompted form, and the scores."""

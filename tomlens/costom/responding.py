@@ -71,13 +71,14 @@ def respond(
     if judge is not False:
         data["scores"] = ("dialogue", "criterion"), talk.judged(replies, judges)
         data.coords["criterion"] = list(CRITERIA)
-    name = "local" if judge is None else judge_name(judge)
     arguments = {"mode": mode, "layer": bridge.route.layer, "scaffold": bool(scaffold)}
-    record = experiment.record(listed, **arguments, judge=name, max_new_tokens=int(max_new_tokens))
+    record = experiment.record(listed, **arguments, judge=judge_name(judge), max_new_tokens=int(max_new_tokens))
     return Replies(data, listed, record)._warned()
 
 
 def judge_name(judge: object) -> str | None:
+    if judge is None:
+        return "local"
     return getattr(judge, "__name__", type(judge).__name__) if judge else None
 
 

@@ -27,7 +27,7 @@ def trace(
     *,
     layers: int | Iterable[int] | None = None,
     site: str = "resid_post",
-    into: int = 0,
+    into_layer: int = 0,
     edits: GivenEdits = None,
     format: Format | None = None,
     engine: str = "auto",
@@ -39,7 +39,7 @@ def trace(
     Args:
         dialogues: Validation data: the result's `.layer` is chosen on them.
         site: "resid_post" or "resid", where states are both read and written.
-        into: The decoder's layer that they are written to.
+        into_layer: The decoder's layer that they are written to.
         edits: Act on the encoder and on the plain text, never on the decoder.
     """
     listed = check_dialogues(dialogues)
@@ -48,7 +48,7 @@ def trace(
         model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
     )
     layers = experiment.adapter.resolve_layers(layers)
-    bridge, groups = Bridge(experiment, Route(None, into, site)), group_labels(listed)
+    bridge, groups = Bridge(experiment, Route(None, into_layer, site)), group_labels(listed)
     own = scripts(
         experiment, listed, (map(tail, traced(d) if _is_labelled(d) else ()) for d in listed)
     )
@@ -83,7 +83,7 @@ def trace(
             "donor_tokens": ("dialogue", [len(own[donor].head) for donor in donors]),
         },
     )
-    record = experiment.record(listed, layers=layers, site=site, into=int(into))
+    record = experiment.record(listed, layers=layers, site=site, into=int(into_layer))
     return Trace(data, listed, record | {"fitted_on": identify(experiment.adapter)})._warned()
 
 

@@ -1,4 +1,4 @@
-"""`save_figure`: any figure at the width of a column, with its title as a caption."""
+"""`save_figure`: a figure of tomlens at the width of a column, with its title as a caption."""
 
 import math
 from pathlib import Path
@@ -63,26 +63,27 @@ def fit_to_column(
     layout, lines = figure.layout, title_lines(figure)
     if colour_range is not None:
         lines += _fix_colours(figure, colour_range)
-    has_bar = any(t.type == "heatmap" or t["marker"]["colorbar"]["thickness"] for t in figure.data)
+    has_bar = any(t.type == "heatmap" or (t.type == "scatter" and t.marker.colorbar.thickness) for t in figure.data)
     left = 34 + max((_label_length(axis) for axis in figure.select_yaxes()), default=0)
     left, right = min(left, width // 2), 70 if has_bar else 12
     before = (layout.height or 450) - (layout.margin.t or 100) - (layout.margin.b or 80)
     across = width - left - right
     # Rows of labels keep their height. Anything else shrinks a little with the width.
-    is_listed = not has_bar and any(axis.ticktext for axis in figure.select_yaxes())
+    is_listed = not has_bar and any(a.ticktext or a.visible is False for a in figure.select_yaxes())
     shrink = 1 if is_listed else np.clip(width / (layout.width or 700), 0.6, 1)
     down = round(height * _PIXELS_PER_INCH if height else before * shrink)
 
-    _respace(figure, "x", _GAP / across)
+    _respace(figure, "x", _GAP, across)
     lines += _thin_labels(figure, across, down)
     below = 34 + max((_label_depth(axis) for axis in figure.select_xaxes()), default=0)
-    _respace(figure, "y", (below + 40) / down)
+    _respace(figure, "y", below + 40, down)
     text = " ".join(line + "." * (line[-1] not in ".?!") for line in lines)
     drawn = wrapped(text, width * 1.25) if caption else ""
     depth = _LINE * (drawn.count("<br>") + 1) + 16 if drawn else 0
 
     headings = [note.text for note in layout.annotations if note.yref == "paper"]
     top = 10 + _LINE * max((heading.count("<br>") + 1 for heading in headings), default=0)
+    top += _LINE * (layout.xaxis.side == "top")
     names = [unmarked(t.name) for t in figure.data if t.name and t.showlegend is not False]
     if len(names) > 1 or layout.showlegend:
         legend = {"orientation": "h", "x": 0, "y": 1 + (top - 8) / down, "yanchor": "bottom"}
@@ -102,6 +103,7 @@ def _fix_colours(figure: Figure, limits: Any) -> list[str]:
     for limit in limits:
         check_number("Each end of colour_range", limit)
     (low, high), outside = limits, 0
+    figure.update_coloraxes(cmin=low, cmax=high)
     if not (panels := list(figure.select_traces({"type": "heatmap"}))) or low >= high:
         raise TomlensError("colour_range belongs to a heatmap, and runs from low to high.")
     for panel in panels:
@@ -119,14 +121,14 @@ def _fix_colours(figure: Figure, limits: Any) -> list[str]:
     )
 
 
-def _respace(figure: Figure, letter: str, gap: float) -> None:
+def _respace(figure: Figure, letter: str, gap: float, pixels: int) -> None:
     """Panels keep their proportions, and the space between them stays enough for their labels."""
     axes = list(getattr(figure, f"select_{letter}axes")())
     old = np.array(sorted({axis.domain for axis in axes if axis.domain}), float).ravel()
     if len(old) < 4 or (np.diff(old) < 0).any():
         return
     steps = np.diff(old)
-    steps[1::2] = min(gap, 1 / len(steps))
+    steps[1::2] = min(gap / pixels, 1 / len(steps))
     steps[::2] *= (1 - steps[1::2].sum()) / steps[::2].sum()
     new = np.cumsum([0, *steps]).clip(0, 1)
     for axis in axes:
@@ -135,6 +137,9 @@ def _respace(figure: Figure, letter: str, gap: float) -> None:
             figure.layout[f"yaxis{axis.anchor[1:]}"].title.text = None
     for note in figure.layout.annotations:
         if note[f"{letter}ref"] == "paper":
+            if letter == "x" and note.xanchor == "center":
+                room = pixels * steps[::2].min() + _GAP + 20
+                note.text = "<br>".join(wrapped(unmarked(n), room) for n in note.text.split("<br>"))
             note[letter] = float(np.interp(note[letter], old, new))
 
 

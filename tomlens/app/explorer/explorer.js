@@ -57,8 +57,12 @@ function render({ model, el }) {
     stage.textContent = get("status").stage ?? "";
     bar.value = get("status").share ?? 0;
   });
+  const again = () => button("Run again", () => model.send({ do: "run" }));
   const error = panel("error", ["error"], () =>
-    get("error") ? [make("span", { role: "alert" }, get("error")), button("Run again", () => model.send({ do: "run" }))] : [],
+    get("error") ? [make("span", { role: "alert" }, get("error")), again()] : [],
+  );
+  const old = panel("note", ["grid"], () =>
+    get("grid").is_old ? ["A cell has run since this heatmap was made. If it changed the model: ", again()] : [],
   );
 
   const slider = make("input", { type: "range", "aria-label": "strength",
@@ -83,12 +87,13 @@ function render({ model, el }) {
     select("action", () => Object.keys(SLIDERS), (action) => set({ action, strength: 1 })), slider, amount);
   const scores = panel("scores", ["scores"], () => (get("scores").rows ? drawScores(get("scores"), menu.colours) : []));
   const replies = panel("replies", ["replies"], () => (get("replies").edited ? drawReplies(get("replies")) : []));
+  const isStale = (shown) => ["strength", "action", "heads"].some((name) => `${shown[name]}` !== `${get(name)}`);
   const editor = make("div", { class: "editor" }, selection, controls, scores, replies);
-  follow(["grid", "heads", "strength", "scores", "replies"], () => {
+  follow(["grid", "heads", "action", "strength", "scores", "replies"], () => {
     editor.hidden = get("grid").axis !== "head";
     controls.hidden = !get("heads").length;
-    scores.classList.toggle("stale", get("scores").strength !== get("strength"));
-    replies.classList.toggle("stale", get("replies").strength !== get("strength"));
+    scores.classList.toggle("stale", isStale(get("scores")));
+    replies.classList.toggle("stale", isStale(get("replies")));
   });
 
   const detail = panel("detail", ["detail", "probe", "pair"], () => {
@@ -106,7 +111,7 @@ function render({ model, el }) {
     select("pair", () => [...Array(menu.pairs).keys()], (pair) => set({ pair: Number(pair) })),
     button("Python", showCode), status);
   el.append(make("div", { class: "tomlens tex2jax_ignore mathjax_ignore" },
-    toolbar, error, code, make("div", { class: "columns" }, heatmap, detail), editor));
+    toolbar, error, old, code, make("div", { class: "columns" }, heatmap, detail), editor));
 
   for (const [event, update] of listeners) model.on(event, update);
   model.send({ do: "start" });

@@ -97,7 +97,7 @@ class Explorer(AnyWidget):
     @observe("_site", "_at")
     def _on_place(self, _: Any) -> None:
         self._worker.cancel(*self._tasks.values())
-        self._cell, self._heads, self._grid, self.sweep = [], [], {}, None
+        self._cell, self._heads, self._grid, self._detail, self.sweep = [], [], {}, {}, None
         self._ask(*self._tasks)
 
     @observe("_cell")
@@ -114,7 +114,8 @@ class Explorer(AnyWidget):
         self._ask("scores", "reply")
 
     def _ask(self, *names: str) -> None:
-        self._error = ""
+        if self._grid or "sweep" in names:
+            self._error = ""
         self._write_code()
         for name in names:
             self._worker.submit(self._tasks[name])
@@ -133,6 +134,8 @@ class Explorer(AnyWidget):
         if self._epoch != self._worker.epoch:
             self._epoch = self._worker.epoch
             self._session.forget()
+            if self._grid:
+                self._grid = self._grid | {"is_old": True}
         watching, remembering = WATCHER.set(self._watch), STEMS.set(self._session.stems)
         try:
             with quietly():
@@ -185,7 +188,7 @@ class Explorer(AnyWidget):
             runs["random heads"] = session.probabilities(session.edits(choice, others))
         control = ", ".join(label(*head, None) for head in others)
         rows = views.probabilities(runs)
-        self._publish("_scores", {"strength": choice.strength, "control": control, "rows": rows})
+        self._publish("_scores", _made_for(choice) | {"control": control, "rows": rows})
 
     def _reply(self, choice: Choice) -> None:
         if not choice.heads:
@@ -195,7 +198,12 @@ class Explorer(AnyWidget):
             "unedited": session.replies(choice, None),
             "edited": session.replies(choice, session.edits(choice, choice.heads)),
         }
-        self._publish("_replies", replies | {"strength": choice.strength, "pair": choice.pair})
+        self._publish("_replies", _made_for(choice) | replies | {"pair": choice.pair})
+
+
+def _made_for(choice: Choice) -> dict[str, Any]:
+    """The front end dims what was computed for another choice."""
+    return {"strength": choice.strength, "action": choice.action, "heads": choice.heads}
 
 
 def explore(
