@@ -167,7 +167,7 @@ def test_leaks_and_unreadable_traces_are_refused(llama, dialogues):
     rounds = stories.negotiations(1, rounds=True)
     with pytest.raises(TomlensError, match="also trained on"):
         costom.align(llama, rounds[:1], 0, validation=rounds[1:])
-    blind = costom.trace(llama, dialogues[:3], layers=0, into=tiny.LAYERS - 1)
+    blind = costom.trace(llama, dialogues[:3], layers=0, into_layer=tiny.LAYERS - 1)
     with pytest.raises(TomlensError, match="no readable layer"):
         costom.align(llama, dialogues, blind)
 

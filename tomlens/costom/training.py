@@ -29,7 +29,7 @@ _STEPS_BETWEEN_SAVES = 10
 @dataclass(frozen=True)
 class Recipe:
     rank: int = 16
-    alpha: float = 32.0
+    lora_alpha: float = 32.0
     dropout: float = 0.1
     learning_rate: float = 1e-4
     patience: int = 3
@@ -37,10 +37,10 @@ class Recipe:
     def __post_init__(self) -> None:
         check_count("rank", self.rank)
         check_count("patience", self.patience)
-        for name in ("alpha", "dropout", "learning_rate"):
+        for name in ("lora_alpha", "dropout", "learning_rate"):
             check_number(name, getattr(self, name))
-        if not (self.alpha > 0 and self.learning_rate > 0 and 0 <= self.dropout < 1):
-            raise TomlensError("alpha and learning_rate must be above 0, and dropout from 0 to 1.")
+        if not (self.lora_alpha > 0 and self.learning_rate > 0 and 0 <= self.dropout < 1):
+            raise TomlensError("Give lora_alpha and learning_rate above 0, and dropout from 0 to 1.")
         for name, kind in self.__annotations__.items():
             object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy's are not JSON
 
@@ -116,7 +116,7 @@ class Training:
         with adapter.differentiable(), torch.random.fork_rng(gpus):
             torch.manual_seed(self.seed)
             self.layers = LoraLayers(
-                adapter, self.blocks, recipe.rank, recipe.alpha, recipe.dropout
+                adapter, self.blocks, recipe.rank, recipe.lora_alpha, recipe.dropout
             )
             yield
 
