@@ -9,18 +9,22 @@ endif
 TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider
+PRODUCT := tests/app tests/costom tests/plots tests/test_docs.py tests/test_install.py
 
-.PHONY: demo test checks test-tl4 test-tl3 test-pretrained test-slow lint hooks docs notebooks speed benchmark
+.PHONY: demo test checks static test-core test-product test-tl3 test-pretrained test-slow lint hooks docs notebooks speed benchmark
 
 demo: .venv/installed
-	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
-		--wording kitchen --order plain --n 12 --out "$(OUT)"
+	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
+		--wording kitchen --order plain --n 8 --out "$(OUT)"
 
-# The three parts run side by side, on one thread each.
+# The parts run side by side, on one thread each.
 test:
-	@$(MAKE) --no-print-directory --jobs 3 --output-sync=target checks
+	@$(MAKE) --no-print-directory --jobs 5 --output-sync=target checks
 
-checks: test-tl3 test-tl4 test-pretrained
+checks: test-tl3 test-core test-product test-pretrained static
+
+static: lint docs
 
 lint: .venv/installed
 	$(TL4)/ruff check .
@@ -28,20 +32,23 @@ lint: .venv/installed
 	$(TL4)/mypy
 	$(TL4)/lint-imports
 
-test-tl4: lint docs
-	OMP_NUM_THREADS=1 $(TL4)/pytest -q -m "not pretrained and not slow"
+test-core: .venv/installed
+	$(PYTEST) -m "not pretrained and not slow" $(PRODUCT:%=--ignore=%)
+
+test-product: .venv/installed
+	$(PYTEST) -m "not pretrained and not slow" $(PRODUCT)
 
 test-pretrained: .venv/installed
-	OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider -m "pretrained and not slow"
+	$(PYTEST) -m "pretrained and not slow"
 
-# On the older TransformerLens, what touches it: the engine, patching and hooks.
+# On the older TransformerLens, what touches it: the engine and hooks.
 test-tl3: .venv-tl3/installed
-	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained" -k "not bridge or llama" \
-		tests/engine tests/patching/test_patch.py tests/steering/test_intervene.py
+	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained and not slow" \
+		-k "not bridge or llama" tests/engine tests/steering/test_intervene.py
 
 test-slow: .venv/installed .venv-tl3/installed
 	$(TL4)/pytest -q -m slow
-	$(TL3)/pytest -q -p no:cacheprovider -m "not slow" \
+	$(TL3)/pytest -q -p no:cacheprovider \
 		tests/engine tests/patching tests/evaluation tests/planted tests/steering tests/attribution \
 		tests/causal tests/probes/test_probe.py tests/localizers/test_masks.py
 

@@ -12,6 +12,9 @@ ANY = [(name, "bridge") for name in tiny.ARCHITECTURES]
 if tiny.HAS_HOOKED:
     # Version 4 runs them all. Here the most unlike stand for the rest, except in `every_model`.
     ANY = [("llama", "bridge"), *((name, "hooked") for name in ("gpt2", "qwen3", "gemma2", "neox"))]
+# The others wait for `make test-slow`. `every_model` always has them all.
+USUAL = {("gpt2", CLASSES[-1]), ("llama", "bridge"), ("gemma2", CLASSES[-1])}
+ANY = [pytest.param(one, marks=[] if one in USUAL else pytest.mark.slow) for one in ANY]
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ def test_probe_then_steer_on_the_planted_model(planted, tmp_path, monkeypatch, c
     assert figures(tmp_path) == 1
 
 
+@pytest.mark.slow
 def test_both_commands_on_a_bigtom_file(tmp_path, monkeypatch):
     data = write_bigtom(tmp_path / "bigtom.csv", map(bigtom_row, range(200)))
     options = [

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
@@ -20,6 +21,7 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_a_killed_process_stops_the_other_and_torchrun_resumes(tmp_path):
     folders = ["--out", str(tmp_path / "two"), "--checkpoint", str(tmp_path / "kept")]
     base = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}

@@ -49,7 +49,9 @@ def test_random_weights_get_nulls(shared):
 
 def test_swapped_answers_are_said_in_the_findings(planted):
     pairs = [replace(pair, answer=pair.foil, foil=pair.answer) for pair in planted.pairs(4)]
-    assert "gap is negative" in findings.in_the_stream(tomlens.patch(planted.model, pairs, "resid", at="spans"))
+    assert "gap is negative" in findings.in_the_stream(
+        tomlens.patch(planted.model, pairs, "resid", at="spans")
+    )
 
 
 def test_overlap_is_found_where_there_is_one(planted, planted_probes):
@@ -111,6 +113,7 @@ def test_show_opens_every_kind(path, tmp_path, monkeypatch, capsys):
     assert "Plotly.newPlot" in body(tmp_path / "page.html")
 
 
+@pytest.mark.slow
 def test_show_needs_no_torch(tmp_path):
     arguments = ["show", str(SAVED[0].with_stem("sweep")), "--out", str(tmp_path / "a.html")]
     code = f"import sys, tomlens.app.cli as c; c.app({arguments}, standalone_mode=False); "

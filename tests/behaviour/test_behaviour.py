@@ -142,6 +142,7 @@ def test_batched_scores_are_those_of_single_passes(distil):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_the_embedding_baseline_plays_well_and_ignores_the_reveal():
     found = {name: e.value for name, e in behaviour.embedding_baseline(16).measures.items()}
     assert found["codes decoded"] > 0.95 > found["codes intercepted"] > 0.25

@@ -35,7 +35,10 @@ def model(gpt2, kind):
     return tomlens.load_model("gpt2", hooked=True) if kind == "hooked" else gpt2
 
 
-@pytest.mark.parametrize(("site", "at"), PEERS)
+@pytest.mark.parametrize(
+    ("site", "at"),
+    [pytest.param(*p, marks=[] if p[0] in ("resid", "head") else pytest.mark.slow) for p in PEERS],
+)
 @torch.no_grad()
 def test_equals_transformer_lens_patching_on_gpt2(model, site, at):
     sweep = tomlens.patch(model, PAIRS, site, at=at, engine="fast")
@@ -75,6 +78,7 @@ def test_the_record_names_the_revision(gpt2):
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"])
+@pytest.mark.slow
 def test_other_trained_models_pass_the_check_and_tokenize_as_to_tokens(name):
     model = tomlens.load_model(name)
     sweep = tomlens.patch(model, PAIRS, "resid", layers=3, engine="fast")

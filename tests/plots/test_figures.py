@@ -98,6 +98,7 @@ def test_users_text_stays_text(shared):
 
 @needs_browser
 @pytest.mark.parametrize(("suffix", "mark"), [("png", b"PNG"), ("svg", b"<svg")])
+@pytest.mark.slow
 def test_a_figure_saves_as_an_image(sweep, tmp_path, suffix, mark):
     tomlens.save_figure(sweep.plot(), tmp_path / f"figure.{suffix}")
     assert mark in (tmp_path / f"figure.{suffix}").read_bytes()[:8]

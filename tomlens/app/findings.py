@@ -35,7 +35,9 @@ def _places(resid: Grid, swept: list[int]) -> str:
         if (layers := column["layer"].values[column.values].tolist())
     ]
     if not places:
-        return f"No place is shown to carry a third of the gap. The strongest: {_strongest(resid, 1)}."
+        return (
+            f"No place is shown to carry a third of the gap. The strongest: {_strongest(resid, 1)}."
+        )
     listed = "; ".join(text for _, text in sorted(places, key=lambda place: place[0]))
     return f"The residual stream carries at least a third of the gap at {listed}."
 
@@ -52,7 +54,9 @@ def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
         return f"{text} With no photograph control, they may only copy the answer."
     if not specific._shares_mean_something:
         return f"{text} The stories or their photograph control have no clear gap to compare by."
-    left = [cell for cell in _notable(specific, np.positive) if cell in _notable(heads, np.positive)]
+    left = [
+        cell for cell in _notable(specific, np.positive) if cell in _notable(heads, np.positive)
+    ]
     names = ", ".join(label(layer, head, None) for layer, head in left)
     if names:
         return f"{text} Stronger for a belief than for an outdated photograph: {names}."

@@ -47,7 +47,10 @@ def align(
         checkpoint: A folder to save to every ten steps, and to resume from.
     """
     train, held = hold_out(check_dialogues(dialogues), validation, seed)
-    steps, recipe = count_steps(steps, train), Recipe(rank, lora_alpha, dropout, learning_rate, patience)
+    steps, recipe = (
+        count_steps(steps, train),
+        Recipe(rank, lora_alpha, dropout, learning_rate, patience),
+    )
     experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
     route = route_of(layer, experiment.adapter)
     blocks = range((route.layer or 0) + 1)

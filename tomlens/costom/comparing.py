@@ -88,7 +88,10 @@ def controls(
     sets = {name: labelled(members) for name, members in sets.items()}
     for name, members in sets.items():
         check_apart([*fit, *held], members, name)
-    steps, recipe = count_steps(steps, fit), Recipe(rank, lora_alpha, dropout, learning_rate, patience)
+    steps, recipe = (
+        count_steps(steps, fit),
+        Recipe(rank, lora_alpha, dropout, learning_rate, patience),
+    )
     options: dict[str, Any] = {"format": format, "engine": engine, "progress": progress}
     base = Experiment(model, seed=seed, **options)
     route = route_of(layer, base.adapter)
@@ -105,7 +108,9 @@ def controls(
     arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
     arguments |= {"train": base.record([*fit, *held])["stimuli_hash"], "n_train": len(fit)}
     # A judge has no identity to check, so a checkpoint keeps replies, and they are judged anew.
-    run_of = base.essentials(base.record(exam.dialogues, **arguments, judge=judge is not False or None))
+    run_of = base.essentials(
+        base.record(exam.dialogues, **arguments, judge=judge is not False or None)
+    )
     kept = None if checkpoint is None else Checkpoint(checkpoint, run_of)
     record = base.record(exam.dialogues, **arguments, judge=judge_name(judge))
 
@@ -204,7 +209,10 @@ class _Exam:
     """What every run is tested on, tokenized once."""
 
     def __init__(
-        self, base: Experiment, sets: dict[str, list[Dialogue]], judge: Judge | Literal[False] | None
+        self,
+        base: Experiment,
+        sets: dict[str, list[Dialogue]],
+        judge: Judge | Literal[False] | None,
     ) -> None:
         self._sets, self._test = sets, sets[names.TEST]
         self.dialogues = [dialogue for members in sets.values() for dialogue in members]

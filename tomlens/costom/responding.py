@@ -72,7 +72,9 @@ def respond(
         data["scores"] = ("dialogue", "criterion"), talk.judged(replies, judges)
         data.coords["criterion"] = list(CRITERIA)
     arguments = {"mode": mode, "layer": bridge.route.layer, "scaffold": bool(scaffold)}
-    record = experiment.record(listed, **arguments, judge=judge_name(judge), max_new_tokens=int(max_new_tokens))
+    record = experiment.record(
+        listed, **arguments, judge=judge_name(judge), max_new_tokens=int(max_new_tokens)
+    )
     return Replies(data, listed, record)._warned()
 
 

@@ -40,7 +40,9 @@ class Recipe:
         for name in ("lora_alpha", "dropout", "learning_rate"):
             check_number(name, getattr(self, name))
         if not (self.lora_alpha > 0 and self.learning_rate > 0 and 0 <= self.dropout < 1):
-            raise TomlensError("Give lora_alpha and learning_rate above 0, and dropout from 0 to 1.")
+            raise TomlensError(
+                "Give lora_alpha and learning_rate above 0, and dropout from 0 to 1."
+            )
         for name, kind in self.__annotations__.items():
             object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy's are not JSON
 

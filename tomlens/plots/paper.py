@@ -63,7 +63,10 @@ def fit_to_column(
     layout, lines = figure.layout, title_lines(figure)
     if colour_range is not None:
         lines += _fix_colours(figure, colour_range)
-    has_bar = any(t.type == "heatmap" or (t.type == "scatter" and t.marker.colorbar.thickness) for t in figure.data)
+    has_bar = any(
+        t.type == "heatmap" or (t.type == "scatter" and t.marker.colorbar.thickness)
+        for t in figure.data
+    )
     left = 34 + max((_label_length(axis) for axis in figure.select_yaxes()), default=0)
     left, right = min(left, width // 2), 70 if has_bar else 12
     before = (layout.height or 450) - (layout.margin.t or 100) - (layout.margin.b or 80)
