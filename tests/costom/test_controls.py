@@ -1,4 +1,5 @@
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,3 +146,15 @@ def test_the_commands_write_results_and_a_page(llama, tmp_path):
     assert tomlens.load_result(tmp_path / "trace.tomlens").accuracy["layer"] == [1]
     assert len(tomlens.load_result(tmp_path / "adapter.tomlens").record["losses"]) == 2
     assert "Held-out offers" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize(("shuffled", "words"), [(0, "model acts on"), (1, "is not shown to act")])
+def test_a_gain_that_shuffled_labels_match_is_not_acting_on_minds(shuffled, words):
+    saved = tomlens.load_result(Path(__file__).parents[1] / "results/format_1/controls.tomlens")
+    data = saved._data.copy(deep=True)
+    arms = [arm.replace("random layers", "shuffled labels") for arm in data["arm"].values]
+    data["asked"][:] = 1
+    for run, arm in enumerate(arms):
+        data["hits"][run] = [1, {"CoSToM": 1, "shuffled labels": shuffled}.get(arm, 0), 1]
+    found = type(saved)(data.assign_coords(arm=("run", arms)), saved.dialogues, saved.record)
+    assert words in found.verdict

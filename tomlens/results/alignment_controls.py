@@ -67,7 +67,11 @@ class Controls(DialogueResult):
         ]
         if (TEST, RELIANCE) in self._draws:
             neutral, reliance = (self.difference(COSTOM, measure=m) for m in (OFFERS, RELIANCE))
-            holds = "acts" if neutral.low > 0 and reliance.high < 0 else "is not shown to act"
+            is_shown = neutral.low > 0 and reliance.high < 0
+            if SHUFFLED in self._draws[TEST, OFFERS]:
+                # Training on any labels can shift which offer the model likes.
+                is_shown &= self.difference(COSTOM, SHUFFLED).low > 0
+            holds = "acts" if is_shown else "is not shown to act"
             sentences.append(
                 f"The tuned model {holds} on mental states with no scaffold: neutral offers change "
                 f"by {neutral:+.2f}, and reliance on the scaffold by {reliance:+.2f}."
