@@ -11,6 +11,12 @@ TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider
 PRODUCT := tests/app tests/costom tests/plots tests/test_docs.py tests/test_install.py
+# Whole studies, for which CI's 20 minutes have no room. The notebooks and the docs still run each.
+STUDIES := tests/localizers/test_study.py tests/localizers/test_across_models.py \
+	tests/lookbacks/test_lookbacks.py tests/robustness/test_robustness.py tests/steering/test_study.py \
+	tests/causal/test_subspaces.py tests/costom/test_controls.py tests/costom/test_align.py \
+	tests/app/test_belief_commands.py tests/app/test_own_stories.py
+QUICK := -m "not pretrained and not slow" $(STUDIES:%=--ignore=%)
 
 .PHONY: demo test checks static test-core test-product test-tl3 test-pretrained test-slow lint hooks docs notebooks speed benchmark
 
@@ -33,21 +39,22 @@ lint: .venv/installed
 	$(TL4)/lint-imports
 
 test-core: .venv/installed
-	$(PYTEST) -m "not pretrained and not slow" $(PRODUCT:%=--ignore=%)
+	$(PYTEST) $(QUICK) $(PRODUCT:%=--ignore=%)
 
 test-product: .venv/installed
-	$(PYTEST) -m "not pretrained and not slow" $(PRODUCT)
+	$(PYTEST) $(QUICK) $(PRODUCT)
 
 test-pretrained: .venv/installed
 	$(PYTEST) -m "pretrained and not slow"
 
-# On the older TransformerLens, what touches it: the engine and hooks.
+# On the older TransformerLens, the engine with HookedTransformer.
 test-tl3: .venv-tl3/installed
 	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained and not slow" \
-		-k "not bridge or llama" tests/engine tests/steering/test_intervene.py
+		-k hooked tests/engine
 
 test-slow: .venv/installed .venv-tl3/installed
 	$(TL4)/pytest -q -m slow
+	$(TL4)/pytest -q -m "not slow" $(STUDIES)
 	$(TL3)/pytest -q -p no:cacheprovider \
 		tests/engine tests/patching tests/evaluation tests/planted tests/steering tests/attribution \
 		tests/causal tests/probes/test_probe.py tests/localizers/test_masks.py
