@@ -21,8 +21,8 @@ QUICK := -m "not pretrained and not slow" $(STUDIES:%=--ignore=%)
 .PHONY: demo test checks static test-core test-product test-tl3 test-pretrained test-slow lint hooks docs notebooks speed benchmark
 
 demo: .venv/installed
-	$(TL4)/tomlens patch --model "$(MODEL)" $(FALLBACK) --stories false_belief \
-		--wording kitchen --order plain --n 8 --out "$(OUT)"
+	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
+		--wording kitchen --order plain --n 12 --out "$(OUT)"
 
 # The parts run side by side, on one thread each.
 test:
