@@ -25,13 +25,12 @@ def small_png(figure):
 
 
 def static(outputs):
-    """Warnings name local paths, and stay in each result's notes. A widget needs a kernel."""
+    """Warnings name local paths, and stay in each result's notes. Widgets need a kernel."""
     for output in outputs:
         data = output.get("data", {})
         if FIGURE in data:
             output.data = {"image/png": small_png(data[FIGURE])}
-        data.pop(WIDGET, None)
-        if output.get("name") != "stderr":
+        if output.get("name") != "stderr" and WIDGET not in data:
             yield output
 
 

@@ -12,7 +12,7 @@ from tomlens.errors import counted
 from tomlens.results.cells import Cells, label
 from tomlens.results.grid import Grid
 from tomlens.results.probes import Probes
-from tomlens.results.statistics import ALPHA, Estimate, mean_estimate
+from tomlens.results.statistics import ALPHA, mean_estimate
 
 
 def in_the_stream(resid: Grid) -> str:
@@ -54,9 +54,8 @@ def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
         return f"{text} With no photograph control, they may only copy the answer."
     if not specific._shares_mean_something:
         return f"{text} The stories or their photograph control have no clear gap to compare by."
-    left = [
-        cell for cell in _notable(specific, np.positive) if cell in _notable(heads, np.positive)
-    ]
+    found_in_stories = _notable(heads, np.positive)
+    left = [cell for cell in _notable(specific, np.positive) if cell in found_in_stories]
     names = ", ".join(label(layer, head, None) for layer, head in left)
     if names:
         return f"{text} Stronger for a belief than for an outdated photograph: {names}."
@@ -93,12 +92,7 @@ def _notable(grid: Grid, size: Callable[[Any], Any]) -> list[list[int]]:
 
 
 def _strongest(grid: Grid, k: int) -> str:
-    panel, dims = grid._panel(grid._shares_mean_something), grid.raw.dims
-    said = []
-    for cell in grid.top(k):
-        here = panel.sel(dict(zip(dims, cell, strict=True)))
-        value = Estimate(*(here[name].item() for name in ("value", "low", "high")))
-        said.append(f"{label(cell.layer, cell.head, cell.position)}, {value}")
+    said = (grid._described(cell) for cell in grid.top(k))
     return f"{'; '.join(said)} ({grid._unit(grid._shares_mean_something)})"
 
 

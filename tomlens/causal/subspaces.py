@@ -14,6 +14,7 @@ from tomlens.causal.masks import learn_masks, project
 from tomlens.causal.writes import Write
 from tomlens.engine.adapter import Model
 from tomlens.engine.edits import Copy, Pass
+from tomlens.engine.estimates import require_gradients
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.gradients import filtered_logits
 from tomlens.engine.prompt_format import Format
@@ -58,10 +59,7 @@ def find_subspace(
         sparsity: The penalty on each direction that is kept.
         n_basis: The singular vectors are of so many prompts at most, none of them of the test.
     """
-    if torch.is_inference_mode_enabled():
-        raise TomlensError(
-            "A mask is learnt by gradients. Call this outside torch.inference_mode()."
-        )
+    require_gradients("Learning a mask")
     check_number("sparsity", sparsity)
     check_count("epochs", epochs)
     check_count("n_basis", n_basis)

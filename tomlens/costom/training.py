@@ -13,6 +13,7 @@ from torch import Tensor
 from tomlens.costom.bridge import Route, scripts, tail
 from tomlens.disk import FilePath
 from tomlens.engine.edits import Item
+from tomlens.engine.estimates import require_gradients
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import identify
 from tomlens.engine.lora import LoraLayers, require_peft
@@ -64,6 +65,7 @@ class Training:
         if experiment.edits._described:
             raise TomlensError("An adapter is trained on the plain model. Leave intervene first.")
         require_peft()
+        require_gradients("Training")
         self.experiment, self.route, self.blocks = experiment, route, list(map(int, blocks))
         self.recipe, self.seed, self._dialogues = recipe, seed, train
         self._train, self._validation = (_gold(experiment, part) for part in (train, validation))

@@ -10,6 +10,7 @@ from torch import Tensor
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Runner
 from tomlens.engine.fast.budget import is_out_of_memory
+from tomlens.engine.fast.kernels import forced_kernel
 from tomlens.engine.fast.parts import ARCHITECTURES
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.metrics import Readout
@@ -83,12 +84,13 @@ def _disagreement(adapter: Adapter) -> str | None:
         sample = [partial(logit, token) for token in range(0, vocab, max(1, vocab // 32))]
         return runner.score([Job(target, passes)], sample, lambda _: None)[0]
 
+    forced_kernel()  # a wrong one is the user's fault, not the model's
     try:
         fast = logits(FastRunner(adapter))
         reference = logits(ReferenceRunner(adapter))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         # A passing fault must not be remembered as the model's.
-        if is_out_of_memory(error) or str(error).startswith(("Out of memory", "Unknown TOMLENS")):
+        if is_out_of_memory(error):
             raise
         return f"its modules are not laid out as the fast engine expects ({error})"
     if not np.isfinite(reference).all():

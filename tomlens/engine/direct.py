@@ -1,7 +1,6 @@
 """From the residual stream to logit differences: whole, and as a sum of what was written to it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Item, Values
-from tomlens.engine.fast.parts import optional_norm, positive, soft_capped
+from tomlens.engine.fast.parts import device_of, optional_norm, positive, soft_capped
 
 Vector = Float[Tensor, " d_model"]
 
@@ -78,7 +77,7 @@ class Unembedding:
 
     def _logits(self, item: Item, resid: Tensor) -> Float[Tensor, "*row 2"]:
         rows, bias = self._answer_rows(item)
-        normed = self._norm(resid.to(_device_of(self._norm, rows)).reshape(-1, rows.shape[1]))
+        normed = self._norm(resid.to(device_of(self._norm, rows)).reshape(-1, rows.shape[1]))
         return (normed.to(rows) @ rows.T + bias).reshape(*resid.shape[:-1], 2)
 
     def _through(
@@ -94,15 +93,9 @@ class Unembedding:
         signs = 1 - 2 * (torch.arange(len(at), device=at.device) % 2).to(at)
         # Large, so that the norm's epsilon does not count.
         probes = 256 * torch.stack([0 * signs, signs, torch.ones_like(signs)])
-        shift, gained, flat = norm(probes.to(_device_of(norm, at), self.adapter.dtype)).to(at)
+        shift, gained, flat = norm(probes.to(device_of(norm, at), self.adapter.dtype)).to(at)
         gain = (gained - shift) * signs
         centres = bool((flat - shift).norm() < 0.5 * gain.norm())
         scale = ((at - centres * at.mean()).square().mean() + self.adapter.cfg.eps).sqrt()
         before = reader * gain / scale
         return before - centres * before.mean(), reader @ shift
-
-
-def _device_of(norm: Any, otherwise: Tensor) -> torch.device:
-    """With tied embeddings, the unembedding is on the first device and its norm on the last."""
-    weights = norm.parameters() if isinstance(norm, torch.nn.Module) else iter(())
-    return next(weights, otherwise).device

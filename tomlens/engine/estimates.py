@@ -31,9 +31,13 @@ def along_path(job: Job, steps: int, values: Lookup) -> Iterator[Pass]:
         yield Pass(item, (Edit(path.site, path.layer, None, path.positions, between),))
 
 
-def gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tensor]:
+def require_gradients(work: str) -> None:
     if torch.is_inference_mode_enabled():
-        raise TomlensError("Screening needs gradients. Call it outside torch.inference_mode().")
+        raise TomlensError(f"{work} needs gradients. Call it outside torch.inference_mode().")
+
+
+def gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tensor]:
+    require_gradients("Screening")
     if not score.requires_grad:
         raise TomlensError(
             "The metric has no gradient, so it cannot be screened. Leave out screen."

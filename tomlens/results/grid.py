@@ -269,6 +269,13 @@ class Grid(PairResult):
         panel = {"value": value, "low": low, "high": high, "significant": self.significant}
         return xr.Dataset(panel, attrs={"at": self.record["arguments"]["at"]})
 
+    def _described(self, labels: Iterable[Any]) -> str:
+        """A cell, given by its label on each axis, with its value and interval."""
+        cell = dict(zip(self._layout.dims, labels, strict=True))
+        here = self._panel(self._shares_mean_something).sel(cell)
+        value = Estimate(*(here[name].item() for name in ("value", "low", "high")))
+        return f"{label(cell['layer'], cell.get('head'), cell.get('position'))}, {value}"
+
     def _table(self) -> pd.DataFrame:
         shares = self._panel(True).rename(value="effect")
         raw = self._panel(False).rename(value="raw", low="raw_low", high="raw_high")

@@ -10,7 +10,6 @@ from tomlens.app.explorer.choice import Choice
 from tomlens.app.explorer.session import Session
 from tomlens.engine.columns import choose_columns
 from tomlens.plots.theme import DIVERGING, shown_token
-from tomlens.results.cells import label
 from tomlens.results.evaluation import Evaluation
 from tomlens.results.probes import Probes
 from tomlens.results.readings import SIDES
@@ -52,15 +51,11 @@ def grid(sweep: Sweep) -> View:
 
 
 def cell(sweep: Sweep, choice: Choice) -> View:
-    shares = sweep._shares_mean_something
-    here = sweep._panel(shares).isel(dict(zip(sweep._layout.dims, choice.cell, strict=True)))
+    layout, unit = sweep._layout, sweep._unit(sweep._shares_mean_something)
+    labels = (layout[dim][at].item() for dim, at in zip(layout.dims, choice.cell, strict=True))
     changes = sweep._change(sweep.scores[(slice(None), *choice.cell)]).values
-    index = [
-        here[dim].item() if dim in here.coords else None for dim in ("layer", "head", "position")
-    ]
-    effect = Estimate(*(here[name].item() for name in ("value", "low", "high")))
     return {
-        "heading": f"{choice.site} {label(*index)}: {effect} ({sweep._unit(shares)})",  # type: ignore[arg-type]
+        "heading": f"{choice.site} {sweep._described(labels)} ({unit})",
         "unit": f"change in {sweep.record['metric']}",
         "changes": _numbers(changes),
     }

@@ -17,10 +17,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class NoRoomError(TomlensError):
+    """Not even the smallest batch fits."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has a class of error for it."""
     said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError | NoRoomError)
 
 
 class Budget:
@@ -115,7 +119,7 @@ class Budget:
 
     def _halve(self) -> None:
         if self.max_rows == self.max_nodes == 1:
-            raise TomlensError(
+            raise NoRoomError(
                 "Out of memory, even for one cell of one text. Shorten the texts, load the model "
                 "in bfloat16, or spread it with device_map='auto'."
             )

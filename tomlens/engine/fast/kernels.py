@@ -83,9 +83,14 @@ def _through(layers: list[Callable[[Rows], Rows]], rows: Rows) -> None:
         layer(rows)
 
 
-def choose_kernel(is_transposed: bool, may_pack: bool) -> str:
+def forced_kernel() -> str | None:
     forced = os.environ.get("TOMLENS_KERNEL") or None
     check_choice("TOMLENS_KERNEL", forced, (*KERNELS, None))
+    return forced
+
+
+def choose_kernel(is_transposed: bool, may_pack: bool) -> str:
+    forced = forced_kernel()
     if forced == "default" or not torch.backends.mkldnn.enabled:
         return "default"
     measured = cpu_rates(is_transposed, torch.get_num_threads())

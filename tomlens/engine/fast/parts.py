@@ -72,8 +72,7 @@ class Parts:
         self._head = Kernels().wrap(head) if adapter.is_bridge else None
 
     def final_norm(self, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row d_model"]:
-        weight = next(self._final_norm.parameters(), resid)
-        return self._final_norm(resid.to(weight.device))
+        return self._final_norm(resid.to(device_of(self._final_norm, resid)))
 
     def rotation(self, positions: Int[Tensor, " row"]) -> Rotation | None:
         """Cosines and sines of the rotary embedding, where the model has one."""
@@ -121,6 +120,12 @@ def optional_norm(parent: nn.Module, name: str) -> nn.Module:
     """A norm that a block may lack. A bridge's wrapper would compute it twice, for its hooks."""
     norm = parent._modules.get(name)
     return nn.Identity() if norm is None else getattr(norm, "original_component", norm)
+
+
+def device_of(norm: Any, otherwise: Tensor) -> torch.device:
+    """With tied embeddings, the unembedding is on the first device and its norm on the last."""
+    weights = norm.parameters() if isinstance(norm, nn.Module) else iter(())
+    return next(weights, otherwise).device
 
 
 def _common(block: nn.Module) -> dict[str, Any]:
