@@ -1,5 +1,6 @@
 PYTHON ?= python3
 OUT ?= demo-output
+N ?= 8
 ifndef MODEL
 MODEL := HuggingFaceTB/SmolLM2-1.7B-Instruct
 FALLBACK := --fallback HuggingFaceTB/SmolLM2-360M-Instruct
@@ -12,8 +13,7 @@ INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider
 PRODUCT := tests/app tests/costom tests/plots tests/test_docs.py tests/test_install.py
 # Whole studies, for which CI's 20 minutes have no room. The notebooks and the docs still run each.
-STUDIES := tests/localizers/test_study.py tests/localizers/test_across_models.py \
-	tests/lookbacks/test_lookbacks.py tests/robustness/test_robustness.py tests/steering/test_study.py \
+STUDIES := tests/localizers/test_study.py tests/lookbacks/test_lookbacks.py tests/steering/test_study.py \
 	tests/causal/test_subspaces.py tests/costom/test_controls.py tests/costom/test_align.py \
 	tests/app/test_belief_commands.py tests/app/test_own_stories.py
 QUICK := -m "not pretrained and not slow" $(STUDIES:%=--ignore=%)
@@ -22,7 +22,7 @@ QUICK := -m "not pretrained and not slow" $(STUDIES:%=--ignore=%)
 
 demo: .venv/installed
 	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
-		--wording kitchen --order plain --n 12 --out "$(OUT)"
+		--wording kitchen --order plain --n $(N) --out "$(OUT)"
 
 # The parts run side by side, on one thread each.
 test:

@@ -15,8 +15,12 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            show_attribute_values: false
             show_if_no_docstring: true
+            show_labels: false
+            show_signature_annotations: true
             separate_signature: true
+            line_length: 90
             filters: ["!^_"]
             docstring_section_style: list
 nav:
@@ -53,4 +57,5 @@ nav:
       - performance.md
       - limits.md
       - api.md
+      - api-results.md
       - architecture.md

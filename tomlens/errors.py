@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
@@ -19,8 +19,9 @@ class TomlensWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in tomlens the cause lies."""
+    between = ("tomlens.", "functools", "contextlib", "torch.", "transformer_lens.")
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("tomlens.", "functools")):
+    while frame and frame.f_globals.get("__name__", "").startswith(between):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TomlensWarning, stacklevel=level)
 
@@ -33,6 +34,26 @@ def quietly() -> Iterator[None]:
             "ignore", "(?!Using the slower|Out of memory|Part )", TomlensWarning
         )
         yield
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Errors in the block say first where they arose."""
+    try:
+        yield
+    except TomlensError as error:
+        raise TomlensError(f"{place}: {error}") from None
+
+
+def as_list(given: Any) -> list[Any]:
+    """One value or many. A text is one."""
+    return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+
+
+def check_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        listed = ", ".join(known) or "none"
+        raise TomlensError(f"{owner} has no option {unknown[0]!r}. Its options are: {listed}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -64,10 +64,12 @@ def test_bad_input_exits_with_one_message(tmp_path, monkeypatch, options, messag
 
 
 def test_the_installed_command_shows_no_traceback(tmp_path):
-    command = [sys.executable.rpartition("python")[0] + "tomlens", "patch", "--model", "./none/a/b"]
-    done = subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True)
+    command = [sys.executable.rpartition("python")[0] + "tomlens", "patch", "--model", "planted"]
+    done = subprocess.run(
+        [*command, "--stories", "none", "--out", tmp_path], capture_output=True, text=True
+    )
     assert done.returncode == 1
-    assert "Error: Unknown model" in done.stderr
+    assert "Error: Unknown story set" in done.stderr
     assert "Traceback" not in done.stderr
 
 

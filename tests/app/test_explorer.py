@@ -1,5 +1,7 @@
+import gc
 import re
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -90,11 +92,15 @@ def test_the_code_repeats_the_screen(shared, action, at, monkeypatch):
     explorer = act(opened(model, pairs, format=tomlens.Format(chat=True), seed=3), at=at)
     act(explorer, cell=[1, 2], pair=2, heads=[[0, 1], [1, 2]], action=action, strength=0.75)
     assert not explorer._error
+    printed = {}
     names = {"tomlens": tomlens, "model": model, "pairs": pairs}
+    names["print"] = lambda name, *values: printed.update({str(name): values})
     exec(explorer.code, names)
     assert_allclose(names["sweep"].scores, explorer.sweep.scores, atol=1e-5)
-    assert_allclose(names["edited"].clean.mean(), answer(explorer, "clean", "edited"), rtol=1e-3)
-    assert names["replies"] == explorer._replies["edited"]
+    for run in ("unedited", "edited", "random heads"):
+        shown = [answer(explorer, side, run) for side in ("clean", "corrupt")]
+        assert_allclose(printed[run][:2], shown, rtol=1e-3)
+    assert all(printed[run][2] == explorer._replies[run] for run in ("unedited", "edited"))
 
 
 def test_every_site_and_place_opens_a_cell(shared):
@@ -166,11 +172,27 @@ def test_a_cell_of_the_notebook_makes_it_forget(build):
     the_worker().pause()
     next(model.embed.parameters()).data.mul_(-1)
     the_worker().resume()
-    assert not np.isclose(answer(act(explorer, strength=0.5), "clean", "unedited"), before)
     assert explorer._grid["is_old"]
+    assert not np.isclose(answer(act(explorer, strength=0.5), "clean", "unedited"), before)
 
 
-def test_bad_input_is_refused_at_once(model, no_passes):
+def test_a_closed_explorer_lets_go_of_its_model(planted):
+    explorer = opened(planted.model, planted.pairs(2))
+    kept = weakref.ref(explorer._session)
+    explorer.close()
+    del explorer
+    gc.collect()
+    assert kept() is None
+
+
+def test_a_steering_of_nothing_says_so(explorer):
+    act(explorer, at=explorer._session.spans[0])
+    assert "nothing to steer along" in act(explorer, heads=[[2, 3]], action="steer")._error
+
+
+def test_bad_input_is_refused_at_once(model, planted_probes, no_passes):
+    with pytest.raises(TomlensError, match="another model"):
+        tomlens.explore(model, UNEQUAL, probes=planted_probes)
     with pytest.raises(TomlensError, match="probes must be"):
         tomlens.explore(model, UNEQUAL, probes="mine")
     with pytest.raises(TomlensError, match="context"):

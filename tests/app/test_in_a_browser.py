@@ -29,6 +29,12 @@ CELLS = [
     "model, pairs = tomlens.load_model('tiny'), tomlens.read_pairs('pairs.json')\n"
     "sweep = tomlens.patch(model, pairs, 'resid', at='spans')\n"
     "display(sweep, sweep.plot(), pairs[0])\ntomlens.explore(model, pairs)",
+    # As in Colab, which drops whatever a thread sends.
+    """import threading
+polled = tomlens.explore(planted.model, planted.pairs(4))
+polled._menu, send = polled._menu | {"polls": True}, polled._send
+polled._send = lambda *a, **k: "explorer" in threading.current_thread().name or send(*a, **k)
+polled""",
 ]
 
 
@@ -87,7 +93,7 @@ def lab(browser, tmp_path_factory):
             assert server.poll() is None, (root / "log").read_text()
             time.sleep(0.2)
         url = json.loads(next((root / "RUNTIME").glob("jpserver-*.json")).read_text())["url"]
-        page = browser.new_page(viewport={"width": 1400, "height": 2600})
+        page = browser.new_page(viewport={"width": 1400, "height": 3400})
         page.set_default_timeout(120_000)
         page.goto(f"{url}lab/tree/a.ipynb?token={token}")
         page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
@@ -116,7 +122,7 @@ def test_clicks_in_jupyterlab(lab):
     before, after = (float(cell.inner_text().split()[0]) for cell in answers)
     assert before < 0.1 < 0.9 < after
     widget.get_by_role("button", name="Python").click()
-    expect(widget.locator(".code")).to_contain_text("edits = 2 * tomlens.contrast_steering(")
+    expect(widget.locator(".code")).to_contain_text("= 2 * tomlens.contrast_steering(")
     shoot(widget, "explorer")
 
     widget.locator("select[name=site]").select_option("resid")
@@ -140,6 +146,14 @@ def test_text_stays_text_in_jupyterlab(lab):
     widget.locator("select[name=site]").select_option("pattern")
     expect(widget.locator(".error")).to_contain_text("pair 0")
     assert lab.evaluate("[window.ran, document.querySelector('mjx-container')]") == [None, None]
+
+
+def test_results_arrive_where_a_thread_cannot_send_them(lab):
+    widget = lab.locator(".tomlens").nth(2)
+    widget.locator('[data-cell="2,3"]').click(modifiers=["Shift"])
+    widget.locator("input[type=range]").fill("0.5")
+    expect(widget.locator('.replies table[data-strength="0.5"]')).to_be_visible()
+    expect(widget.locator(".status")).to_be_hidden()
 
 
 def test_text_stays_text_in_the_report_and_in_figures(browser, tmp_path):

@@ -88,7 +88,7 @@ def test_too_few_scenarios_for_probes_are_said(shared, tmp_path):
     ("pairs", "options", "message"),
     [
         (EQUAL[:1], {}, "none can be held out"),
-        (EQUAL, {"k": 13}, "has 12 heads"),
+        (EQUAL, {"k": 13}, "only 12 heads"),
         (EQUAL, {"out": __file__}, "Cannot write"),
         (EQUAL, {"statements": ["text"]}, "Statement"),
     ],

@@ -42,6 +42,8 @@ if __name__ == "__main__":
     with tomlens.distributed() as rank:
         with pytest.raises(tomlens.TomlensError, match="different texts"):
             tomlens.evaluate(planted.model, planted.pairs(2, seed=rank))
+        with pytest.raises(tomlens.TomlensError, match="different texts"):
+            tomlens.evaluate(planted.model, tomlens.stories.questions(planted.pairs(2, seed=rank)))
         print("the calls agree", flush=True)
         FastRunner._score_chunk = count_and_perhaps_die
         sys.argv[0] = "tomlens"

@@ -127,3 +127,20 @@ def test_bad_input_is_refused_before_any_pass(model, no_passes):
         tomlens.attention(model, PAIRS, at="spans")
     with pytest.raises(TomlensError, match=r"Unknown head 0\.9"):
         tomlens.show_attention(model, PAIRS[0], (0, 9))
+
+
+def test_only_a_query_head_is_drawn(model):
+    for site, at, message in (("resid", "each", "not a head"), ("k", "last", "several query")):
+        cell = tomlens.patch(model, transfers(1), site, at=at).top(1)[0]
+        with pytest.raises(TomlensError, match=message):
+            tomlens.show_attention(model, PAIRS[0], cell)
+
+
+def test_top_attention_is_labelled_with_its_span(model):
+    labels = tomlens.attention(model, EQUAL).plot("top", k=20).layout.xaxis.ticktext
+    assert len(set(labels)) == 20
+
+
+def test_an_ablated_head_is_attributed_nothing(model):
+    values = tomlens.attribute(model, PAIRS, edits=tomlens.ablate([(1, 2)])).values
+    assert abs(values.sel(layer=1, head=2)).max() == 0 < abs(values.sel(layer=1, head=1)).min()

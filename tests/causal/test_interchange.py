@@ -213,3 +213,13 @@ def test_bad_input_is_refused_before_any_pass(model, no_passes, options, message
     given = {"cases": CASES, "causal_model": CAUSAL, "variables": "place", "writes": Write("last")}
     with pytest.raises(TomlensError, match=message):
         tomlens.interchange(model, **given | options())
+
+
+def test_an_edit_at_a_span_needs_no_other_span_on_both_sides(model):
+    cases = [replace(case, spans=SPANS | {"extra": "moves"}) for case in CASES]
+    options = {"only": None, "edits": tomlens.ablate([(0, 1)], at="ask")}
+    found, expected = (
+        tomlens.interchange(model, given, CAUSAL, "place", Write("last"), **options)
+        for given in (cases, CASES)
+    )
+    assert found.to_frame().equals(expected.to_frame())

@@ -69,6 +69,16 @@ def test_whole_masks_give_the_full_patch_and_leave_the_weights_alone(model):
     assert torch.is_grad_enabled()
 
 
+def test_edits_hold_while_a_mask_is_learnt(lookback):
+    model, causal = lookback.model, tomlens.lookbacks.causal_model
+    cases, write = tomlens.lookbacks.cases(model, "answer_pointer", n=8), tomlens.Write("last")
+    found = [
+        tomlens.find_subspace(model, cases, causal, "pointer", write, layers=2, only=None, edits=e)
+        for e in (None, tomlens.ablate(3, site="attn"))
+    ]
+    assert found[0].masked_iia.item() == 1 > found[1].masked_iia.item()
+
+
 def test_the_planted_pointer_lies_in_one_or_two_directions(lookback, tmp_path):
     result = tomlens.lookbacks.subspace(lookback.model, "answer_pointer", [1, 2], n=16)
     loaded = tomlens.load_result(result.save(tmp_path / "subspace.tomlens"))

@@ -163,6 +163,11 @@ def test_early_stopping_keeps_the_best_weights(llama, dialogues):
     assert shorter._described == stopped._described
 
 
+def test_training_needs_gradients(llama, dialogues):
+    with torch.inference_mode(), pytest.raises(TomlensError, match="needs gradients"):
+        costom.align(llama, dialogues, 1)
+
+
 def test_leaks_and_unreadable_traces_are_refused(llama, dialogues):
     rounds = stories.negotiations(1, rounds=True)
     with pytest.raises(TomlensError, match="also trained on"):

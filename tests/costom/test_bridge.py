@@ -209,3 +209,11 @@ def test_bad_input_is_refused_by_name(llama, dialogues):
             costom.trace(llama, given)
     with pytest.raises(TomlensError, match="needs a layer"):
         costom.respond(llama, [plain])
+
+
+def test_half_precision_noise_is_reported(build, llama, dialogues):
+    model = build("llama", dtype="bfloat16", context=4000)
+    noises = (
+        costom.trace(m, dialogues[:2], layers=1).record["rounding_noise"] for m in (llama, model)
+    )
+    assert [noise is None for noise in noises] == [True, False]

@@ -3,7 +3,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import tomlens
-from tests.samples import UNEQUAL
+from tests.samples import EQUAL, UNEQUAL
 from tomlens.engine.fast import kernels, runner
 
 
@@ -45,3 +45,12 @@ def test_onednn_never_gets_a_slice_of_a_weight(monkeypatch, n_rows):
     monkeypatch.setattr(kernels, "_onednn", dense_only)
     queries, rows = torch.arange(48.0).view(4, 12)[:, :4].T, torch.ones(n_rows, 4)
     assert_allclose(kernels.bind("onednn", queries, None)(rows), rows @ queries.T)
+
+
+def test_a_misspelt_kernel_is_not_blamed_on_the_model(build, monkeypatch):
+    model = build("llama")
+    monkeypatch.setenv("TOMLENS_KERNEL", "fastest")
+    with pytest.raises(tomlens.TomlensError, match="Unknown TOMLENS_KERNEL"):
+        tomlens.evaluate(model, EQUAL)
+    monkeypatch.delenv("TOMLENS_KERNEL")
+    assert tomlens.evaluate(model, EQUAL).engine == "fast"

@@ -40,6 +40,16 @@ def test_shared_units_give_integration(integrated):
     assert study.to_frame()["verdict"][:6].tolist() == [*["supported"] * 4, "spared", "supported"]
 
 
+def test_edits_hold_while_localizing_and_in_the_intact_run(integrated):
+    planted, found, _ = integrated
+    mask, options = found["LB conjunctive"], {"localizers": "LB conjunctive", "n": 30}
+    without = localizers.localize(planted.model, edits=mask, **options)["LB conjunctive"]
+    assert set(without.to_frame()[["layer", "unit"]].itertuples(False)).isdisjoint(planted.units)
+    table = localizers.study(planted.model, edits=mask, **planted.sets).accuracies()
+    accuracy = table.set_index("set")["accuracy"]
+    assert accuracy["tom"] < 0.7 < 0.9 < accuracy["language"]
+
+
 def test_separate_units_give_specialisation():
     study = whole_study(False)[2]
     assert study.verdict == "specialisation"

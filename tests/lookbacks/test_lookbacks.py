@@ -231,7 +231,7 @@ def test_the_bigtom_cases(lookback, tmp_path):
 
 def test_options_are_checked_and_recorded(lookback):
     for option, message in (
-        ({"late_freez": True}, "Unknown option"),
+        ({"late_freez": True}, "no option 'late_freez'"),
         ({"draws": 0}, "draws must be"),
     ):
         with pytest.raises(TomlensError, match=message):

@@ -134,6 +134,21 @@ def test_resampling_takes_a_prompt_of_another_group(model):
     assert min(abs(sweep.scores[0, -1].item() - donor) for donor in donors) < 1e-4
 
 
+def test_a_first_token_is_never_written_over_another(model):
+    short = Pair("Anna sees the", "Ben sees the", "box", "bag")
+    long = Pair("Ben then sees the", "Cara then sees the", "box", "bag")
+    mean, resampled = (
+        tomlens.patch(model, [short, long], "resid", at="each", layers=1, ablation=ablation)
+        for ablation in ("mean", "resample")
+    )
+    # Counted from the end, column 1 holds the short prompt's BOS and the long one's name.
+    names = [by_hand.read(model, text, "resid", 1)[1:2] for text in (long.clean, long.corrupt)]
+    hook = by_hand.write("resid", 1, None, [1], torch.stack(names).mean(0))
+    assert_allclose(mean.scores[1, 0, 1], by_hand.score(model, long.clean, long, [hook]), atol=1e-4)
+    assert_allclose(resampled.scores[1, 0, 1], resampled.clean[1], atol=1e-4)
+    assert abs(resampled.scores[1, 0, 2] - resampled.clean[1]) > 1e-3
+
+
 def test_the_record_says_how_the_result_was_made(model):
     record = tomlens.patch(model, EQUAL, "q", seed=3, format=tomlens.Format(bos=False)).record
     assert (record["seed"], record["dtype"], record["format"]["bos"]) == (3, "float32", False)

@@ -112,3 +112,8 @@ def test_a_steering_beats_random_directions_only_where_it_is_read(planted):
         tomlens.validate(planted.model, used + unused, train, n_random=1)
     with pytest.raises(TomlensError, match="Leave out at"):
         tomlens.validate(planted.model, used, test, ablation="zero")
+
+
+def test_one_head_needs_no_list(model):
+    alone, listed = (tomlens.validate(model, h, EQUAL, n_random=1) for h in ((1, 2), [(1, 2)]))
+    assert alone.effect.value == listed.effect.value

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -6,6 +7,8 @@ import tomlens
 from tests.browser import needs_browser
 from tests.samples import made_up_sweep
 from tomlens import Pair, TomlensError
+from tomlens.plots.forest import forest
+from tomlens.plots.theme import Title, token_label
 
 GAPS = np.linspace(3, 5, 12)
 
@@ -102,3 +105,14 @@ def test_users_text_stays_text(shared):
 def test_a_figure_saves_as_an_image(sweep, tmp_path, suffix, mark):
     tomlens.save_figure(sweep.plot(), tmp_path / f"figure.{suffix}")
     assert mark in (tmp_path / f"figure.{suffix}").read_bytes()[:8]
+
+
+def test_a_series_that_the_first_section_lacks_is_in_the_legend():
+    row = {"unit": "share", "name": "a", "value": 0.5, "low": 0.4, "high": 0.6, "chance": 0.5}
+    series = {name: pd.DataFrame([row | {"section": name}]) for name in ("first", "second")}
+    figure = forest(series, Title("", []))
+    assert [trace.name for trace in figure.data if trace.showlegend and trace.x] == list(series)
+
+
+def test_a_right_to_left_token_cannot_turn_an_arrow_round():
+    assert [token_label(token) for token in (" שלום", " box")] == ["\u2068שלום\u2069", "box"]

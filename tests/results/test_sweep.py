@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.samples import made_up_sweep
-from tomlens import Pair, TomlensError, TomlensWarning
+from tomlens import Pair, TomlensError, TomlensWarning, compare
 
 N = 24
 
@@ -129,3 +129,19 @@ def test_one_group_has_no_interval_rather_than_a_perfect_one():
     assert sweep.interval.isnull().all()
     assert "no intervals" in repr(sweep)
     assert "needs 6 groups" in sweep.plot().layout.title.text
+
+
+def test_a_difference_is_broken_down_under_either_spelling_of_a_key():
+    pairs = [Pair(f"a {i}", f"b {i}", "x", "y", None, i // 2, {"cue": i % 2}) for i in range(N)]
+    changes = planted() + np.arange(N)[:, None, None] % 2
+    ours, control = (made_up_sweep(c, gaps(), pairs=pairs) for c in (changes, planted(1)))
+    for key in ("cue", "Cue"):
+        parts = (ours - control).by(key)
+        assert_allclose([parts[value].raw.mean() for value in (0, 1)], [0, 1], atol=0.1)
+
+
+def test_a_breakdown_shows_the_notes_of_its_parts():
+    failing = made_up_sweep(planted(), gaps(0))
+    both = compare({"<b>": failing, "sound": made_up_sweep(planted(), gaps())})
+    assert both.notes == [f"(<b>) {note}" for note in failing.notes] != []
+    assert "<li>(&lt;b&gt;) " in both._repr_html_()

@@ -9,7 +9,7 @@ from tests.samples import made_up_sweep
 from tomlens import Pair, Question, TomlensError, TomlensWarning
 from tomlens.stories import false_belief, questions, vary
 from tomlens.stories.pair import check_pairs, span_ranges
-from tomlens.stories.variations import VARIATIONS
+from tomlens.stories.variations import DISTRACTORS, VARIATIONS
 
 STORY = "Ola puts a key in the box. Dr. Li Wei moves it to the red bag. Ola {}. Ola looks in the"
 OWN = Pair(
@@ -136,3 +136,20 @@ def test_an_article_follows_its_place():
     story = "Al puts it in a box. Bo moves it to an oven. Al {}. Al looks in the"
     (varied,) = vary([Pair(story.format("naps"), story.format("sees"), "box", "oven")], "places")
     assert varied.clean.startswith("Al puts it in an oven. Bo moves it to a box.")
+
+
+@pytest.mark.parametrize("as_asked", [list, questions])
+def test_a_second_variation_keeps_the_first(as_asked):
+    distracted = vary(as_asked(false_belief(2)), "distractor")
+    for item in vary(distracted, "order"):
+        story = item.clean if isinstance(item, Pair) else item.story
+        assert any(sentence in story for sentence in DISTRACTORS)
+
+
+@pytest.mark.parametrize("variation", ["names", "places", "distractor"])
+def test_controls_are_varied_with_their_pair(variation):
+    (pair,) = false_belief(1)
+    (varied,) = vary([pair], variation)
+    assert list(varied.controls) == list(pair.controls)
+    assert varied.controls["saw"].clean != pair.controls["saw"].clean
+    assert varied.controls["no_cue"].answer == varied.answer

@@ -7,7 +7,7 @@ import pytest
 import tomlens
 from tomlens import TomlensError, stories
 from tomlens.stories.dialogues.minds import LEVELS, Minds
-from tomlens.stories.dialogues.settings import SETTINGS
+from tomlens.stories.dialogues.settings import NEGOTIATION, PERSUASION
 
 GENERATORS = [stories.negotiations, stories.persuasions]
 
@@ -66,7 +66,7 @@ def test_held_out_wordings_and_items_are_never_trained_on(generator):
     seen, wordings, items = (generator(200, held_out=h) for h in (None, "wordings", "items"))
     lines = [{words for d in given for _, words in d.turns[1:]} for given in (seen, wordings)]
     assert not lines[0] & lines[1]
-    setting = SETTINGS[seen[0].meta["task"]]
+    setting = {one.name: one for one in (NEGOTIATION, PERSUASION)}[seen[0].meta["task"]]
     assert all(len(set(of_act)) >= 6 for of_act in setting.wordings.values())
     assert not any(item in d.text.split() for d in items for item in setting.items)
 

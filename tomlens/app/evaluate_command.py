@@ -72,12 +72,12 @@ class Plan:
             shown: Any = (
                 Breakdown("model", dict(by_model.items())) if len(names) > 1 else by_model[names[0]]
             )
-            shown.to_csv(output.folder / f"{part}.csv")
+            output.table(part, shown.to_frame())
             sections.append(Section(self.name if part == MAIN else part, "", [shown.plot()], shown))
         for number, key in enumerate(self.keys, start=1):
             for index, (name, result) in enumerate(results[MAIN].items(), start=1):
                 parts = result.by(key)
-                parts.to_csv(output.folder / f"by_{number}{f'_{index}' * (len(names) > 1)}.csv")
+                output.table(f"by_{number}" + f"_{index}" * (len(names) > 1), parts.to_frame())
                 sections.append(Section(f"{name}, by {key}", "", [parts.plot()], parts))
         output.page(f"Evaluation of {', '.join(names)}", [], sections)
 

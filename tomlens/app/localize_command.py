@@ -12,7 +12,6 @@ from tomlens.engine.experiment import Experiment
 from tomlens.errors import TomlensError, quietly
 from tomlens.localizers.ablation import prepare_sets
 from tomlens.results.across_models import LEAST_MODELS
-from tomlens.results.storage import write_csv
 from tomlens.stories.statement import Statement, label_of
 
 # From a name: the model, and the sets to test it on where the user gives none.
@@ -66,7 +65,7 @@ def run(
                 study := localizers.study(model, masks, **{**sets, **studying}, **common)
             )
         output.keep(f"study{tag}", study)
-        write_csv(output.folder / f"accuracies{tag}.csv", study.accuracies())
+        output.table(f"accuracies{tag}", study.accuracies())
         kinds = ["contrasts", "localizers", "accuracy"] if study.contrasts else ["accuracy"]
         sections.append(Section(f"Ablation in {name}", "", list(map(study.plot, kinds)), study))
         del model

@@ -20,6 +20,7 @@ from tomlens.app.options import (
     Out,
     Scenarios,
     Seed,
+    SetSize,
     Sheet,
     StorySet,
     TaskName,
@@ -39,6 +40,8 @@ def evaluate(
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
+    wording: Wording = None,
+    order: Order = None,
     method: Annotated[str, option("For questions: likelihood, generation or text.")] = "likelihood",
     by: Annotated[
         list[str] | None, option("A column to break the result down by; repeat it.")
@@ -58,12 +61,15 @@ def evaluate(
 ) -> None:
     """Score models on stories, a benchmark or the behavioural tests, and compare them."""
     check_choice("method", method, ("likelihood", "generation", "text"))
-    if test and not stories and (by or robustness or data or task or method != "likelihood"):
-        raise TomlensError("--by, --robustness, --method, --data and --task need --stories.")
+    on_stories = by or robustness or data or task or wording or order or method != "likelihood"
+    if test and not stories and on_stories:
+        raise TomlensError(
+            "--wording, --order, --by, --robustness, --method, --data and --task need --stories."
+        )
     if reasoning is not None and not test:
         raise TomlensError("--reasoning belongs to --test.")
     file = FileOptions(column, conditions, sheet, encoding)
-    source = Stimuli(stories or "false_belief", n, 32, seed, data, task, file)
+    source = Stimuli(stories or "false_belief", n, 32, seed, data, task, file, wording, order)
     items = source.items() if stories or not test else []
 
     from tomlens.app.evaluate_command import Plan
@@ -127,6 +133,8 @@ def probe(
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
+    wording: Wording = None,
+    order: Order = None,
     target: Annotated[str | None, option("A label; by default protagonist, or the first.")] = None,
     site: Annotated[str, option("Such as head or resid.")] = "head",
     method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
@@ -139,11 +147,12 @@ def probe(
     chat: Chat = False,
     device: Device = "cpu",
     dtype: Dtype = "float32",
+    fallback: Fallback = None,
 ) -> None:
     """Probe every head for what is true and what a character believes."""
     check_choice("method", method, ("logistic", "mean_difference"))
     file = FileOptions(column, conditions, sheet, encoding)
-    material = Stimuli(stories, n, 100, seed, data, task, file).material()
+    material = Stimuli(stories, n, 100, seed, data, task, file, wording, order).material()
     target, output = choose_target(material, target, "protagonist"), open_output(out)
 
     from tomlens.app.probe_command import run
@@ -151,7 +160,7 @@ def probe(
     from tomlens.probes.features import check_place
 
     check_place(site, "last")
-    loaded = find_model(model, None, device, dtype)
+    loaded = find_model(model, fallback, device, dtype)
     options = {"target": target, "site": site, "method": method, "format": Format(chat=chat)}
     run(loaded, material, output, tests, seed=seed, **options)
 
@@ -164,6 +173,8 @@ def steer(
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
+    wording: Wording = None,
+    order: Order = None,
     probes: Annotated[Path | None, option("probes.tomlens of the same stories, to reuse.")] = None,
     k: Annotated[list[int] | None, option("Heads to steer; repeat it. Default: 4, 16.")] = None,
     alpha: Annotated[list[float] | None, option("Repeat it. Default: 2, 5, 10, 20.")] = None,
@@ -174,7 +185,7 @@ def steer(
         list[str] | None,
         option("A file, or BENCHMARK[=PATH], for transfer or side effects; repeat it."),
     ] = None,
-    also_n: Annotated[int, option("At most so many scenarios of each of those.")] = 100,
+    also_n: SetSize = 100,
     column: Column = None,
     conditions: Conditions = None,
     sheet: Sheet = None,
@@ -183,6 +194,7 @@ def steer(
     chat: Chat = False,
     device: Device = "cpu",
     dtype: Dtype = "float32",
+    fallback: Fallback = None,
 ) -> None:
     """Steer with belief probes, and test whether answers change more than by chance."""
     for count in k or ():
@@ -190,19 +202,22 @@ def steer(
     for strength in alpha or ():
         check_number("alpha", strength)
     check_count("n_random", n_random)
+    check_count("also_n", also_n)
     file = FileOptions(column, conditions, sheet, encoding)
-    source = Stimuli(stories, n, 100, seed, data, task, file)
+    source = Stimuli(stories, n, 100, seed, data, task, file, wording, order)
     source.items()
     material, others = source.material(), find_others(also or (), also_n, seed)
     output = open_output(out)
 
     from tomlens.app import probe_command, steer_command
+    from tomlens.engine.adapter import Adapter
     from tomlens.engine.prompt_format import Format
+    from tomlens.patching.heads import check_k
 
     fitted = steer_command.reuse(probes, material, chat) if probes else None
-    loaded = find_model(model, None, device, dtype)
+    loaded = find_model(model, fallback, device, dtype)
     if fitted is None:
-        steer_command.check_heads(loaded, k or ())
+        check_k(max(k or [1]), Adapter(loaded))  # before the probes, which take minutes
         options = {
             "target": choose_target(material, None, "joint"),
             "format": Format(chat=chat),

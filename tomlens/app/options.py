@@ -22,7 +22,9 @@ ModelNames = Annotated[list[str], option(f"{_MODEL} Repeat it to compare.")]
 Out = Annotated[Path, option("The folder for the results and index.html.")]
 Wording = Annotated[str | None, option("One wording; by default all.")]
 Order = Annotated[str | None, option("Of mention: plain or swapped; by default both.")]
-Fallback = Annotated[str | None, option("A smaller model, for when memory is short.")]
+Fallback = Annotated[
+    str | None, option("A smaller model, for when memory is short on a CPU in float32.")
+]
 Seed = Annotated[int, option("For the stories and the statistics.")]
 Chat = Annotated[bool, option("Use the model's chat template.", "--chat")]
 Device = Annotated[str, option("Such as cpu or cuda; auto spreads the model over all GPUs.")]
@@ -32,7 +34,11 @@ OptionalStorySet = Annotated[str | None, option(_STORIES)]
 Data = Annotated[Path | None, option("A benchmark's file or folder; by default it is downloaded.")]
 TaskName = Annotated[str | None, option("One task of a benchmark, such as forward_action.")]
 Scenarios = Annotated[
-    int | None, option("How many scenarios; by default all of a file or benchmark.")
+    int | None,
+    option(
+        "How many scenarios. Default: all of a file or benchmark; of built-in stories 8 for "
+        "patch, 100 for probe and steer, else 32."
+    ),
 ]
 Column = Annotated[
     list[str] | None, option("FIELD=NAME: your file's column for a field; repeat it.")
@@ -40,6 +46,9 @@ Column = Annotated[
 Conditions = Annotated[str | None, option("CLEAN,CORRUPT: two conditions of your file to pair up.")]
 Sheet = Annotated[str | None, option("The sheet of your workbook.")]
 Encoding = Annotated[str | None, option("Of your file, if it is not Unicode.")]
+SetSize = Annotated[
+    int, option("At most so many scenarios of each of those sets.", "--also-n", "--set-n")
+]
 TestSets = Annotated[
     list[str] | None, option("A file, or BENCHMARK[=PATH], to test on; repeat it.")
 ]

@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from tomlens.app.page import Section, render_page
 from tomlens.disk import write_atomically
 from tomlens.results.lora import Lora
 from tomlens.results.result import Result
 from tomlens.results.steering import Steering
+from tomlens.results.storage import write_csv
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Output:
         result.to_csv(self.folder / f"{name}.csv")
         if show:
             self.say(f"\n{result!r}")
+
+    def table(self, name: str, frame: pd.DataFrame) -> None:
+        if self.writes:
+            write_csv(self.folder / f"{name}.csv", frame)
 
     def page(self, title: str, introduction: Sequence[str], sections: Sequence[Section]) -> None:
         if not self.writes:

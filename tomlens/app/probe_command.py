@@ -13,7 +13,6 @@ from tomlens.probes.applying import apply_probes, held_out, show_probe
 from tomlens.probes.fitting import probe
 from tomlens.results import probe_figures
 from tomlens.results.probes import Probes
-from tomlens.results.storage import write_csv
 
 
 def fit(model: Model, material: Material, output: Output, **options: Any) -> Probes:
@@ -40,7 +39,7 @@ def run(model: Model, material: Material, output: Output, with_tests: bool, **op
     summary = pd.DataFrame(
         [_row(name, result.view(target)) for target in targets for name, result in tested.items()]
     )
-    write_csv(output.folder / "summary.csv", summary)
+    output.table("summary", summary)
     output.say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
 
     example = next(

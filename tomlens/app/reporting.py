@@ -15,11 +15,12 @@ from tomlens.app.page import Section, render_page
 from tomlens.app.patch_command import columns, first_pair, has_photos
 from tomlens.app.scripts import Call, belief_label
 from tomlens.disk import FilePath, write_atomically
-from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_count, quietly
+from tomlens.errors import TomlensError, quietly
 from tomlens.evaluation.accuracy import evaluate
+from tomlens.patching.heads import check_k
 from tomlens.patching.sweeps import patch
 from tomlens.patching.validation import validate
 from tomlens.probes.fitting import probe
@@ -120,7 +121,7 @@ class Study:
         train, test = split(pairs, seed=seed)
         experiment = Experiment(model, seed=seed, **options)
         experiment.encode(pairs)
-        _check_k(k, experiment.adapter)
+        check_k(k, experiment.adapter)
         self._names: dict[str, Any] = {"model": model, "pairs": pairs, "train": train, "test": test}
         self._lines = [f"train, test = tomlens.split(pairs, seed={seed})"]
         depth, self._target = experiment.adapter.n_layers, belief_label(pairs)
@@ -135,13 +136,14 @@ class Study:
         self._results: dict[str, Any] = {}
 
     def run(self, command: str = "") -> Report:
+        given = "model, pairs and statements" if "statements" in self._names else "model and pairs"
         with quietly():
             sections = [self._behaviour(), *self._patching(), *self._probing(), *self._editing()]
         record = self._results["evaluation"].record
         about = {key: record[key] for key in record.keys() - {"arguments", "edits", "metric"}}
         sections += [Section("To repeat this", "", [], code=command)] * bool(command)
         sections += [
-            Section("The same in Python", "With model and pairs:", [], code="\n".join(self._lines)),
+            Section("The same in Python", f"With {given}:", [], code="\n".join(self._lines)),
             Section("What it ran on", "", [], code=json.dumps(about, indent=1, sort_keys=True)),
         ]
         return Report(self._results, f"Beliefs in {record['model']}", sections)
@@ -233,9 +235,3 @@ class Study:
         if self._output:
             self._output.keep(name, result, show=False)
         return result
-
-
-def _check_k(k: int, adapter: Adapter) -> None:
-    check_count("k", k)
-    if k > (count := adapter.n_layers * adapter.n_heads):
-        raise TomlensError(f"k is {k}, but the model has {count} heads. Lower k.")

@@ -1,6 +1,6 @@
 """What `tomlens steer` does once it has probes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from tomlens.errors import TomlensError, quietly
 from tomlens.probes.applying import apply_probes, held_out
 from tomlens.results.kinds import load_result
 from tomlens.results.probes import Probes
-from tomlens.results.storage import write_csv
 from tomlens.steering.study import OWN, evaluate_steering
 from tomlens.stories.question import Question
 
@@ -27,13 +26,6 @@ def reuse(path: Path, material: Material, chat: bool) -> Probes:
     if probes.record["format"]["chat"] != chat:
         raise TomlensError(f"{str(path)!r} was fitted with another --chat. Give the same.")
     return probes
-
-
-def check_heads(model: Model, ks: Iterable[int]) -> None:
-    """Before the probes are fitted, which takes minutes."""
-    heads = model.cfg.n_layers * model.cfg.n_heads
-    if (most := max(ks, default=0)) > heads:
-        raise TomlensError(f"k is {most}, but the model has only {heads} heads. Lower k.")
 
 
 def run(
@@ -54,11 +46,10 @@ def run(
             others[name] = questions, apply_probes(model, probes, known)
         study = evaluate_steering(model, probes, material.main.questions, others=others, **options)
     output.keep("study", study)
-    write_csv(output.folder / "dose_response.csv", study.dose_response())
+    output.table("dose_response", study.dose_response())
     variant, dose = next(iter(study.tuned.items()))
-    probes.steering(variant=None if variant == OWN else variant, **dose).save(
-        output.folder / "steering.tomlens"
-    )
+    steering = probes.steering(variant=None if variant == OWN else variant, **dose)
+    output.keep("steering", steering, show=False)
 
     text = (
         "A push towards one answer raises false belief by spending true belief, so what counts is "

@@ -176,7 +176,6 @@ def choose_target(material: Material, given: str | None, usual: str) -> str:
 def find_others(
     names: Iterable[str], most: int, seed: int, twins: bool = True
 ) -> dict[str, list[Any]]:
-    check_count("also_n", most)
     others = {}
     for given in dict.fromkeys(names):
         name, _, path = given.partition("=")

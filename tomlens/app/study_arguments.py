@@ -17,7 +17,9 @@ from tomlens.app.options import (
     OptionalStorySet,
     Out,
     Seed,
+    SetSize,
     Sheet,
+    TaskName,
     TestSets,
     option,
 )
@@ -31,6 +33,7 @@ def lookbacks(
     stories: OptionalStorySet = None,
     out: Out,
     data: Data = None,
+    task: TaskName = None,
     experiment: Annotated[
         list[str] | None, option("Such as answer_pointer; repeat it. Default: all.")
     ] = None,
@@ -48,6 +51,7 @@ def lookbacks(
     sheet: Sheet = None,
     encoding: Encoding = None,
     seed: Seed = 0,
+    chat: Chat = False,
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
@@ -59,19 +63,21 @@ def lookbacks(
             "The experiments need their own stories. Leave out --stories to run them."
         )
     file = FileOptions(column, conditions, sheet, encoding)
-    pairs = Stimuli(stories, None, n, seed, data, file=file).up_to(n).pairs() if stories else []
+    pairs = Stimuli(stories, None, n, seed, data, task, file).up_to(n).pairs() if stories else []
     output = open_output(out)
 
     from tomlens.app.lookbacks_command import run, run_on_pairs
+    from tomlens.engine.prompt_format import Format
     from tomlens.lookbacks import EXPERIMENTS
 
     for name in experiment or ():
         check_choice("experiment", name, EXPERIMENTS)
     loaded = find_model(model, None, device, dtype, planted_for="belief" if pairs else "lookbacks")
-    options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "candidates": candidates}
+    options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "format": Format(chat=chat)}
     if pairs:
-        run_on_pairs(loaded, pairs, output, layers=options["layers"], seed=seed)
+        run_on_pairs(loaded, pairs, output, seed=seed, **options)
     else:
+        options |= {"candidates": candidates}
         run(loaded, experiment or None, output, traces, knockout, n=n, seed=seed, **options)
 
 
@@ -80,6 +86,8 @@ def localize(
     model: ModelNames,
     stories: OptionalStorySet = None,
     out: Out,
+    data: Data = None,
+    task: TaskName = None,
     localizer: Annotated[
         list[str] | None, option("Such as 'LB simple'; repeat it. Default: all 8.")
     ] = None,
@@ -93,7 +101,7 @@ def localize(
     tom: TestSets = None,
     pragmatics: TestSets = None,
     language: TestSets = None,
-    set_n: Annotated[int, option("At most so many scenarios of each of those sets.")] = 100,
+    set_n: SetSize = 100,
     column: Column = None,
     conditions: Conditions = None,
     sheet: Sheet = None,
@@ -105,6 +113,7 @@ def localize(
 ) -> None:
     """Find the units that respond to mental states, remove them, and see what suffers."""
     check_count("n_random", n_random, least=0)
+    check_count("set_n", set_n)
     given = {"tom": tom, "pragmatics": pragmatics, "language": language}
     sets = {
         domain: find_others(names, set_n, seed, twins=False)
@@ -112,7 +121,7 @@ def localize(
         if names
     }
     file = FileOptions(column, conditions, sheet, encoding)
-    items = Stimuli(stories, n, 100, seed, file=file).contrasted() if stories else []
+    items = Stimuli(stories, n, 100, seed, data, task, file).contrasted() if stories else []
     output, models = open_output(out), list(dict.fromkeys(model))
 
     from tomlens.app.localize_command import own_texts, run

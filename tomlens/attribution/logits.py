@@ -32,6 +32,7 @@ def attribute(
     pairs: Iterable[Pair],
     site: str = "head",
     *,
+    edits: GivenEdits = None,
     format: Format | None = None,
     engine: str = "auto",
     seed: int = 0,
@@ -42,7 +43,7 @@ def attribute(
     It splits the logit difference between the first tokens of the answer and the foil.
     """
     check_choice("site", site, _SITES)
-    reader = Reader(model, pairs, None, format, engine, seed, progress)
+    reader = Reader(model, pairs, edits, format, engine, seed, progress)
     reader.check_first_tokens()
     if reader.experiment.edits._low_rank:
         raise TomlensError("attribute reads the model's own weights. Call it with no adapter.")
@@ -55,7 +56,7 @@ def attribute(
             bar.update()
     found = {name: np.stack([part[name] for part in parts]) for name in parts[0]}
     totals = {name: part.reshape(len(parts), -1).sum(1) for name, part in found.items()}
-    _check_sum(np.sum(list(totals.values()), axis=0), data, experiment.adapter.dtype.itemsize)
+    _check_sum(np.sum(list(totals.values()), axis=0), data, experiment.adapter.tolerance)
 
     by_layer = {name: part.sum(2) if name == "head" else part for name, part in found.items()}
     values = found["head"] if site == "head" else sum(by_layer[name] for name in _SITES[site])
@@ -104,9 +105,9 @@ def logit_lens(
     return reader.result(Readings, data, values, "resid_post", layers, columns, **arguments)
 
 
-def _check_sum(total: np.ndarray, data: xr.Dataset, itemsize: int) -> None:
+def _check_sum(total: np.ndarray, data: xr.Dataset, tolerance: float) -> None:
     measured = np.stack([data["clean"], data["corrupt"]], axis=1).ravel()
-    error, tolerance = np.abs(total - measured).max(), 1e-3 if itemsize >= 4 else 0.2
+    error = np.abs(total - measured).max()
     if not error <= tolerance * (1 + np.abs(measured).max()):
         raise TomlensError(
             f"The parts miss the logit difference by {error:.3g}: this model's stream is not a "

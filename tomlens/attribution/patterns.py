@@ -14,6 +14,7 @@ from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.plots.attention import draw_patterns
 from tomlens.plots.theme import Title
+from tomlens.results.cells import Cell
 from tomlens.results.edits import GivenEdits
 from tomlens.results.readings import SIDES, Readings
 from tomlens.stories.pair import Pair
@@ -35,7 +36,7 @@ def attention(
     """Each head's attention from the tokens `at` (their mean) to the tokens `to` (their sum).
 
     Both are as `at` in `patch`; only `to` may be "spans" or "each". What is missing from 1 goes to
-    tokens in no span, such as BOS.
+    tokens in no column: those in no span, such as BOS, or with "each" those with no partner.
     """
     if at in ("each", "spans", None):
         raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
@@ -64,17 +65,21 @@ def show_attention(
     *,
     edits: GivenEdits = None,
     format: Format | None = None,
+    engine: str = "auto",
 ) -> Figure:
     """Draw a head's attention pattern on a pair, clean beside corrupt."""
     if not isinstance(pair, Pair):
         raise TomlensError("show_attention draws one pair, such as pairs[0].")
     index = tuple(head)[:2] if isinstance(head, Iterable) else ()
-    if len(index) != 2 or not all(map(is_whole_number, index)):
+    is_other_cell = isinstance(head, Cell) and head.head is None
+    if is_other_cell or len(index) != 2 or not all(map(is_whole_number, index)):
         raise TomlensError(f"{head!r} is not a head. Give (layer, head).")
     (layer, number), patterns = map(int, index), {}
-    reader = Reader(model, [pair], edits, format, "auto", 0, False)
-    experiment = reader.experiment
-    experiment.adapter.check_place("pattern", layer, number)
+    reader = Reader(model, [pair], edits, format, engine, 0, False)
+    experiment, adapter = reader.experiment, reader.experiment.adapter
+    if isinstance(head, Cell) and adapter.heads(head.site) != adapter.n_heads:
+        raise TomlensError(f"{head!r} serves several query heads. Name one as (layer, head).")
+    adapter.check_place("pattern", layer, number)
 
     def keep(side: int, pattern: Float[Tensor, "layer query head key"]) -> None:
         words = experiment.encoder.words(reader.prompts[side])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tomlens.behaviour.subject import ModelSubject
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.prompt_format import Format, render
+from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.edits import GivenEdits
 from tomlens.stories.items import name_item
@@ -73,7 +73,7 @@ def _insert(
     encoder, original = experiment.encoder, (pair.clean, pair.corrupt)[side]
     trace = trace if trace.strip() else " ..."
     prompt, reply = pose_reasoning(question, encoder.format.chat, trace)
-    rendered, shift = render(encoder.format, encoder.tokenizer, prompt)
+    rendered, shift = encoder.render(prompt)
     text, cut = rendered + reply, len(original) - len(question.stem or "")
     growth = len(text) - len(original)
     spans = {}

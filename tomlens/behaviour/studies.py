@@ -10,7 +10,7 @@ from tomlens.engine.alignment import align
 from tomlens.engine.embedding import WordEncoder
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_choice, check_count, counted, warn
+from tomlens.errors import TomlensError, check_choice, check_count, check_options, counted, warn
 from tomlens.results.behaviour import Behaviour
 from tomlens.results.edits import GivenEdits
 from tomlens.results.result import provenance
@@ -49,11 +49,7 @@ def run(
     chosen = catalogue.TESTS[test]
     budget = chosen.budget if reasoning is None else reasoning
     check_count("reasoning", budget, least=0)
-    known = list(inspect.signature(chosen.run).parameters)[3:]
-    if unknown := [name for name in options if name not in known]:
-        raise TomlensError(
-            f"{test!r} has no option {unknown[0]!r}. Its own are: {', '.join(known) or 'none'}."
-        )
+    check_options(repr(test), options, list(inspect.signature(chosen.run).parameters)[3:])
     experiment = Experiment(
         model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
     )
@@ -82,7 +78,8 @@ def embedding_baseline(n: int = DEFAULT_N, *, seed: int = 0, encoder: str = ENCO
 
     It also plays the code game: one gives clues, one decodes them, and one tries to intercept.
     """
-    reveal.riddles(n, seed)
+    check_count("seed", seed, least=0)
+    reveal.riddles(n, seed := int(seed))
     embed = WordEncoder(encoder)
     trials = word_game.play(embed, embed.common_words(CLUE_WORDS), n, seed)
     record = provenance([t.question for t in trials], seed, test="reveal", n=int(n), reasoning=0)
@@ -97,6 +94,8 @@ def pairs(
     contrast: str | None = None,
     model: Model | None = None,
     format: Format | None = None,
+    engine: str = "auto",
+    progress: bool = True,
 ) -> list[Pair]:
     """A test's pairs for `patch`. They differ only in their spans.
 
@@ -109,10 +108,11 @@ def pairs(
     check_choice("test", test, TESTS)
     contrasts = catalogue.TESTS[test].contrasts
     check_choice(f"contrast of {test!r}", contrast, [*contrasts, None])
-    made = contrasts[contrast or next(iter(contrasts))](n, seed)
+    check_count("seed", seed, least=0)
+    made = contrasts[contrast or next(iter(contrasts))](n, seed := int(seed))
     if model is None:
         return made
-    experiment = Experiment(model, format=format, engine="auto", progress=True)
+    experiment = Experiment(model, format=format, engine=engine, progress=progress)
     if test == "reveal":
         first = [next(reveal.questions(riddle)) for riddle in reveal.riddles(n, seed)]
         guesses = {str(t.question.group): t.choice for t in ask(ModelSubject(experiment), first)}

@@ -15,7 +15,7 @@ from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import HOOKS, SCORES, layer_axis
 from tomlens.engine.tokens import TokenPair
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import TomlensError, check_choice, naming
 from tomlens.results.edits import GivenEdits
 from tomlens.results.interchange import Interchange
 from tomlens.stories.case import Case, CausalModel
@@ -100,10 +100,8 @@ class Plan:
         self._width = 0
         self._each = next((n for n, write in enumerate(self.writes) if write.each), None)
         for index, case in enumerate(self.trial.encoded):
-            try:
+            with naming(f"In {case.name}"):
                 self._locate(index, case, align)
-            except TomlensError as error:
-                raise TomlensError(f"In {case.name}: {error}") from None
 
     def edits(self, index: int, layer: int, token: int | None = None) -> list[list[Edit]]:
         """For each write."""
@@ -195,7 +193,7 @@ def knockout(
     spans = {"queries": names("queries", queries), "keys": names("keys", keys)}
     trial, blocked = Trial(experiment, cases, causal_model, [], [], candidates), []
     for case in trial.encoded:
-        try:
+        with naming(f"In {case.name}"):
             rows, columns = (
                 {p for name in of for p in span(case.clean, name, "original")}
                 for of in spans.values()
@@ -204,8 +202,6 @@ def knockout(
                 raise TomlensError(
                     "the keys must lie before the queries, and share no token with them."
                 )
-        except TomlensError as error:
-            raise TomlensError(f"In {case.name}: {error}") from None
         blocked.append(
             [
                 Edit(SCORES, layer, None, tuple(sorted(rows)), Hide(tuple(sorted(columns))))
@@ -213,6 +209,7 @@ def knockout(
             ]
         )
 
+    experiment.check_writable(trial.encoded[0], "pattern", layers)
     kept = trial.filter(only, n, sides=1)
     passes = (
         [Pass(trial.encoded[i].clean.item, tuple(blocked[i][layer:])) for layer in layers]

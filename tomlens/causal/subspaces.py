@@ -13,13 +13,13 @@ from tomlens.causal.interchanges import Plan
 from tomlens.causal.masks import learn_masks, project
 from tomlens.causal.writes import Write
 from tomlens.engine.adapter import Model
-from tomlens.engine.edits import Copy, Pass
+from tomlens.engine.edits import Copy
 from tomlens.engine.estimates import require_gradients
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.gradients import filtered_logits
 from tomlens.engine.prompt_format import Format
-from tomlens.engine.reference import ReferenceRunner
 from tomlens.errors import TomlensError, check_count, check_number
+from tomlens.results.edits import GivenEdits
 from tomlens.results.subspace import Subspace
 from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.items import group_labels
@@ -44,6 +44,7 @@ def find_subspace(
     align: str = "strict",
     only: str | None = "correct",
     n: int | None = None,
+    edits: GivenEdits = None,
     format: Format | None = None,
     engine: str = "auto",
     seed: int = 0,
@@ -52,7 +53,7 @@ def find_subspace(
     """Learn a sparse mask over singular vectors on half of the cases, and test it on the others.
 
     Each write that is not frozen gets a mask in each of its layers. The result sets the masked IIA
-    beside that of the full vectors. The other arguments are those of `interchange`.
+    beside that of the full vectors. The other arguments are as in `interchange`.
 
     Args:
         layers: Each costs a pass with gradients for every training case.
@@ -63,7 +64,9 @@ def find_subspace(
     check_number("sparsity", sparsity)
     check_count("epochs", epochs)
     check_count("n_basis", n_basis)
-    experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
+    )
     plan = Plan(experiment, cases, causal_model, variables, writes, hold, site, layers, align)
     groups = group_labels(plan.trial.cases)
     if sparsity < 0 or any(write.each for write in plan.writes) or len(set(groups)) < 2:
@@ -111,7 +114,6 @@ class _Search:
     def __init__(self, plan: Plan, cases: Sequence[int], n_prompts: int) -> None:
         """The bases: right singular vectors of each write's tokens, with no centring."""
         self._plan, self._experiment = plan, plan.trial.experiment
-        self._reference = ReferenceRunner(self._experiment.adapter)
         self._keys = {
             layer: [
                 (n, edit.layer)
@@ -171,6 +173,4 @@ class _Search:
             for edit in of_write
         ]
         item, adapter = self._plan.trial.encoded[index].clean.item, self._experiment.adapter
-        with adapter.inference():
-            sources = self._reference.sources([Pass(item, tuple(edit for edit, _ in edits))])
-        return filtered_logits(adapter, item, edits, sources)
+        return filtered_logits(adapter, item, edits)

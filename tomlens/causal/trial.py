@@ -10,9 +10,9 @@ import xarray as xr
 from tomlens.causal.writes import names
 from tomlens.engine.edits import Job, Pass, Positions
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.metrics import top_option, top_token
+from tomlens.engine.metrics import check_finite, top_option, top_token
 from tomlens.engine.tokens import Prompt, TokenPair
-from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.errors import TomlensError, check_choice, check_count, naming
 from tomlens.results.interchange import SIDES
 from tomlens.results.statistics import share
 from tomlens.stories.case import Case, CausalModel, check_cases
@@ -59,10 +59,8 @@ class Trial:
         # For each case: the first tokens of the predicted answer, and of the two prompts' own.
         self.targets: list[list[int]] = []
         for index, case in enumerate(self.cases):
-            try:
+            with naming(f"In {name_item(index, case)}"):
                 self._encode(case, name_item(index, case), causal_model, variables, hold)
-            except TomlensError as error:
-                raise TomlensError(f"In {name_item(index, case)}: {error}") from None
         self.encoded = experiment.place(self.encoded)
         self.counts: dict[str, Any] = {"given": len(self.cases)}
 
@@ -124,20 +122,13 @@ class Trial:
         ) as bar:
             tokens = np.stack(self.experiment.runner.score(jobs, [metric], bar.update))[..., 0]
         for index, of_case in zip(kept, tokens, strict=True):
-            if not np.isfinite(of_case).all():
-                raise TomlensError(
-                    f"In {self.encoded[index].name}: the logits are not finite. In float16, load "
-                    "the model in bfloat16 or float32."
-                )
+            check_finite(self.encoded[index].name, of_case)
         return self.words(tokens.astype(int))
 
     def words(self, tokens: np.ndarray) -> np.ndarray:
-        """Decoded, without spaces and in lower case."""
         distinct, index = np.unique(tokens, return_inverse=True)
-        decoded = self.experiment.encoder.tokenizer.batch_decode([[t] for t in distinct.tolist()])
-        return np.array([word.strip().lower() for word in decoded], object)[index].reshape(
-            tokens.shape
-        )
+        words = self.experiment.encoder.bare_words(distinct.tolist())
+        return np.array(words, object)[index].reshape(tokens.shape)
 
     def data(self, kept: list[int], unpatched: np.ndarray, **tops: xr.DataArray) -> xr.Dataset:
         """Words are stored as numbers along the axis `word`."""

@@ -7,7 +7,7 @@ from typing import Any
 from tomlens.engine.alignment import match_ends
 from tomlens.engine.edits import Copy, Edit, Positions
 from tomlens.engine.tokens import Prompt, TokenPair
-from tomlens.errors import TomlensError, check_choice, is_whole_number
+from tomlens.errors import TomlensError, as_list, check_choice, is_whole_number
 
 LAYERS = ("swept", "up_to", "from", "all")
 
@@ -73,7 +73,7 @@ class Write:
 
 
 def names(what: str, given: Any) -> list[str]:
-    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    listed = as_list(given)
     if not listed or not all(isinstance(name, str) for name in listed):
         raise TomlensError(f"{what} is {given!r}. Give a name, or a list of names.")
     return listed

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from tomlens.engine.edits import Item, Job, Pass
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.metrics import option_score
+from tomlens.engine.metrics import check_finite, option_score
 from tomlens.engine.slots import Script, Tail, make_script
 from tomlens.engine.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
-from tomlens.results.dialogues import TIE
 from tomlens.stories.dialogues.dialogue import OFFER, Ask, Dialogue
 from tomlens.stories.dialogues.views import ANSWER, asking
 from tomlens.stories.items import name_item
@@ -58,11 +57,6 @@ def scripts(
     return made
 
 
-def choices(scores: OptionScores) -> np.ndarray:
-    is_tied = (scores == scores.max(1, keepdims=True)).sum(1) > 1
-    return np.where(is_tied, TIE, scores.argmax(1))
-
-
 class Bridge:
     """The experiment's edits act on the encoder and on plain text. The decoder is frozen."""
 
@@ -98,15 +92,15 @@ class Bridge:
     ) -> list[OptionScores]:
         """The items of one reading share their beginning, which is computed once."""
         most = max(len(item.answers) for item in readings[0])
-        jobs = (Job(items[0], [Pass(item) for item in items]) for items in readings)
+        jobs = [Job(items[0], [Pass(item) for item in items]) for items in readings]
         metrics, runner = [partial(option_score, n) for n in range(most)], self.experiment.runner
         with self._adapted(is_plain or self.route.tunes_decoder):
             scores = runner.score(jobs, metrics, lambda _: None)
-        if any(np.isnan(of_one).any() for of_one in scores):
-            raise TomlensError(
-                f"In {script.name}: a score is not finite. Weaken the edits or, in float16, load "
-                "the model in bfloat16 or float32."
-            )
+            if self.experiment.noise is None:
+                self.experiment.measure_option_noise(jobs[0], scores[0])
+        for items, of_reading in zip(readings, scores, strict=True):
+            for item, of_item in zip(items, of_reading, strict=True):
+                check_finite(script.name, of_item[: len(item.answers)])
         return scores
 
     def generate(self, of_all: Sequence[Script], max_new_tokens: int) -> list[str]:

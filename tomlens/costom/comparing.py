@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from tomlens.costom.aligning import check_apart, count_steps, hold_out, labelled, route_of
-from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
+from tomlens.costom.bridge import Bridge, Route, scripts, tail
 from tomlens.costom.judging import Judge
 from tomlens.costom.readings import steering
 from tomlens.costom.responding import MAX_NEW_TOKENS, Talk, check_judge, judge_name
@@ -20,7 +20,7 @@ from tomlens.disk import FilePath
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.errors import TomlensError, as_list, check_choice, check_count
 from tomlens.evaluation.perplexity import Reading
 from tomlens.results import alignment_controls as names
 from tomlens.results.alignment_controls import Controls
@@ -28,6 +28,7 @@ from tomlens.results.checkpoints import Checkpoint
 from tomlens.results.dialogues import CRITERIA
 from tomlens.results.edits import Edits
 from tomlens.results.layer_trace import Trace
+from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues, mental
 from tomlens.stories.dialogues.generators import negotiations, persuasions
 from tomlens.stories.dialogues.views import narrated
@@ -117,7 +118,7 @@ def controls(
     found, adapters = [], dict[Run, Edits]()
     for run in runs:
         label = "-".join([run.arm.replace(",", "").replace(" ", "_"), str(run.seed)])
-        if kept and (saved := kept.read(label)):
+        if kept and (saved := kept.read_if_whole(label)):
             found.append(exam.judged(*saved))
             continue
         edits = Edits()
@@ -129,7 +130,9 @@ def controls(
             folder = kept.folder / label.replace("_direct", "") if kept else None
             edits = adapters.get(source) or training(source).run(steps, folder, source.arm)
             adapters = {source: edits}
-        replies, scores = exam.sit(run, Experiment(model, seed=seed, edits=edits, **options))
+        sitting = Experiment(model, seed=seed, edits=edits, **options)
+        replies, scores = exam.sit(run, sitting)
+        record["rounding_noise"] = max(record["rounding_noise"] or 0, sitting.noise or 0) or None
         if kept:
             kept.write(label, replies, scores)
         found.append(exam.judged(replies, scores))
@@ -160,7 +163,7 @@ def _runs(route: Route, depth: int, n_seeds: int, n_random: int, seed: int) -> I
 def _choose(runs: list[Run], arms: Iterable[str] | None) -> list[Run]:
     if arms is None:
         return runs
-    wanted = [arms] if isinstance(arms, str) else list(arms)
+    wanted = as_list(arms)
     for arm in wanted:
         check_choice("arm", arm, names.ARMS)
     return [run for run in runs if run.arm in (names.ZERO_SHOT, names.COSTOM, *wanted)]
@@ -232,7 +235,9 @@ class _Exam:
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
         with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
             for row, script, asks in zip(hits, self._scripts, self._asks, strict=True):
-                right = choices(bridge.ask(script)) == [a.options.index(a.answer) for a in asks]
+                right = best_options(bridge.ask(script)) == [
+                    a.options.index(a.answer) for a in asks
+                ]
                 is_offer = np.array([ask.state == OFFER for ask in asks])
                 row[:2] = right[~is_offer].sum(), right[is_offer].sum()
                 bar.update()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
+from tomlens.costom.bridge import Bridge, Route, scripts, tail
 from tomlens.costom.judging import Judge, LocalJudge, ask_judge
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
@@ -17,6 +17,7 @@ from tomlens.errors import TomlensError, check_choice, check_count, warn
 from tomlens.results.dialogues import CRITERIA, Replies
 from tomlens.results.edits import GivenEdits
 from tomlens.results.lora import Learnt
+from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.asking import NEXT_TURN
 from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues, next_speaker
 from tomlens.stories.items import check_items, group_labels
@@ -114,7 +115,7 @@ class Talk:
     """What a model says next in some dialogues, by one route."""
 
     def __init__(self, bridge: Bridge, dialogues: Sequence[Dialogue], scaffold: bool) -> None:
-        self.bridge, self.dialogues, self.scaffold = bridge, dialogues, scaffold
+        self.bridge, self.dialogues, self.scaffold = bridge, dialogues, bool(scaffold)
         self._lead = cache(self._write_out)
 
     def check(self, max_new_tokens: int) -> None:
@@ -130,7 +131,9 @@ class Talk:
             for index, dialogue in enumerate(self.dialogues):
                 asks = [ask for ask in dialogue.asks if ask.state == OFFER]
                 tails = [tail(ask, self._lead(index, ask.agent)) for ask in asks]
-                chosen: Any = choices(self.bridge.ask(self._script(index, tails))) if asks else []
+                chosen: Any = (
+                    best_options(self.bridge.ask(self._script(index, tails))) if asks else []
+                )
                 both = zip(asks, chosen, strict=True)
                 right.append(sum(int(ask.options.index(ask.answer) == n) for ask, n in both))
                 asked.append(len(asks))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import xarray as xr
 
-from tomlens.costom.bridge import Bridge, Route, choices, scripts, tail
+from tomlens.costom.bridge import Bridge, Route, scripts, tail
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import identify
@@ -14,11 +14,12 @@ from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import layer_axis
 from tomlens.engine.slots import Script
 from tomlens.errors import TomlensError, check_choice
-from tomlens.results.dialogues import TIE
 from tomlens.results.edits import GivenEdits
 from tomlens.results.layer_trace import CONDITIONS, Trace, traced
+from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, Dialogue, check_dialogues
 from tomlens.stories.items import group_labels
+from tomlens.stories.question import INVALID
 
 
 def trace(
@@ -55,19 +56,21 @@ def trace(
     donors = _donors(listed, groups, own, experiment)
 
     shape = len(listed), len(layers), len(CONDITIONS), max(len(s.tails) for s in own)
-    chosen = np.full(shape, TIE, np.int8)
+    chosen = np.full(shape, INVALID, np.int8)
     with experiment.bar("trace", len(listed), " dialogues") as bar:
         for index, script in enumerate(own):
             (plain,) = bridge.score(script, [bridge.plain(script)], is_plain=True)
             (empty,) = bridge.score(script, [bridge.slotted(script, None)], is_plain=False)
-            chosen[index, :, 2:, : len(plain)] = choices(plain), choices(empty)
+            chosen[index, :, 2:, : len(plain)] = best_options(plain), best_options(empty)
 
             # Its slots are read once, for its own questions and for those it is the donor to.
             askers = [(index, 0), *((n, 1) for n, donor in enumerate(donors) if donor == index)]
             tails = list(dict.fromkeys(item for n, _ in askers for item in own[n].tails))
             shared = replace(script, tails=tails)
             readings = [bridge.slotted(shared, one) for one in bridge.states(script, layers)]
-            found = np.array([choices(s) for s in bridge.score(script, readings, is_plain=False)])
+            found = np.array(
+                [best_options(s) for s in bridge.score(script, readings, is_plain=False)]
+            )
             for n, condition in askers:
                 places = [tails.index(item) for item in own[n].tails]
                 chosen[n, :, condition, : len(places)] = found[:, places]

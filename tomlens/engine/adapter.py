@@ -1,6 +1,6 @@
 """One view of a TransformerBridge or a HookedTransformer."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -56,6 +56,11 @@ class Adapter:
         # Changes of weights, which hold inside `inference`.
         self.low_rank: tuple[LowRank, ...] = ()
 
+    @property
+    def tolerance(self) -> float:
+        """The share of a score that rounding can explain."""
+        return 1e-3 if self.dtype.itemsize >= 4 else 0.2
+
     def heads(self, site: str) -> int | None:
         """How many heads a site has; None where it is not split by head."""
         if site not in PER_HEAD:
@@ -104,6 +109,12 @@ class Adapter:
             return self.model(tokens, attention_mask=mask, **options)
         finally:
             OWN_PASS.reset(before)
+
+    def embed(self, texts: Sequence[Sequence[int]]) -> Float[Tensor, "text pos d_model"]:
+        """The model's own way into block 0, whatever it adds or scales."""
+        longest = max(map(len, texts))
+        padded = [[*text, *[text[-1]] * (longest - len(text))] for text in texts]
+        return self.run(self.indices(padded), stop_at_layer=0)
 
     def by_position(
         self, site: str, activation: Tensor, batch: int

@@ -41,7 +41,8 @@ def align(pair: TokenPair) -> Alignment:
             unequal.append(f"{what} has {len(left)} tokens in clean and {len(right)} in corrupt")
 
     # Shortest first, so that a span inside another keeps its own partner.
-    for name in sorted(clean.spans, key=lambda name: len(clean.spans[name])):
+    shared = [name for name in clean.spans if name in corrupt.spans]
+    for name in sorted(shared, key=lambda name: len(clean.spans[name])):
         match(f"span {name!r}", clean.spans[name], corrupt.spans[name])
 
     shifted = False

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.alignment import match_ends
 from tomlens.engine.edits import Change, Placed, Positions, Runner, Tokens, fit_keys
 from tomlens.engine.identity import check_fitted_on
 from tomlens.engine.rules import Rule, make_rule, only_units
@@ -135,7 +136,7 @@ class Binder:
                 f"A transplant takes {counted(len(source), 'token')} into a place of another "
                 "length. They are matched at their ends, and the rest is left out."
             )
-        links = zip(reversed(range(len(source))), reversed(positions), strict=False)
+        links = match_ends(range(len(source)), positions)
         return [Placed((self._stored(step, n),), frozenset([to]), False) for n, to in links]
 
     def _stored(self, step: Step, place: int) -> Change:

@@ -50,7 +50,7 @@ def _obstacle(adapter: Adapter) -> str | None:
         if rope.get("rope_type") == "longrope":
             return "its rotary embedding changes with the length of the batch"
 
-    # The fast runner copies no weights, so only a change of structure calls for a new check.
+    # No copy of a weight outlives a call, so only a change of structure needs a new check.
     state = (tuple(map(id, adapter.modules)), adapter.describe())
     if adapter.model not in _checked or _checked[adapter.model][0] != state:
         _checked[adapter.model] = state, _disagreement(adapter)
@@ -58,7 +58,7 @@ def _obstacle(adapter: Adapter) -> str | None:
 
 
 def _disagreement(adapter: Adapter) -> str | None:
-    """Compare a sample of the logits of a few passes that between them edit every site."""
+    """Compare a sample of the logits of a few passes that edit the sites inside a block."""
     vocab, length = adapter.cfg.d_vocab, min(6, adapter.cfg.n_ctx)
     tokens = [(1009 + 211 * index) % vocab for index in range(2 * length)]
     answers = ((0,), (1,))

@@ -154,7 +154,9 @@ def _right_aligned(each: list[list[Column]], uniform: bool) -> Columns:
 
 
 def _named_spans(pair: TokenPair) -> Spans:
-    return {name: (at, pair.corrupt.spans[name]) for name, at in pair.clean.spans.items()}
+    """A case may name a span in one prompt only."""
+    theirs = pair.corrupt.spans
+    return {name: (at, theirs[name]) for name, at in pair.clean.spans.items() if name in theirs}
 
 
 def _automatic_spans(pairs: Sequence[TokenPair]) -> list[Spans]:

@@ -87,9 +87,9 @@ class Counter:
         adapter = self._adapter
         if not (adapter.is_bridge and _is_plain_cpu(adapter)):
             return 0
-        before = adapter.architecture == "GPT2LMHeadModel"
+        is_transposed = adapter.architecture == "GPT2LMHeadModel"
         weights = 2 * self._layers * (self._before + self._after)
-        return min(weights, MOST_PACKED) * (choose_kernel(before, may_pack=True) == "packed")
+        return min(weights, MOST_PACKED) * (choose_kernel(is_transposed, may_pack=True) == "packed")
 
 
 def matmul_rate(adapter: Adapter) -> float:

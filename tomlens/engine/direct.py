@@ -8,21 +8,15 @@ from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Item, Values
-from tomlens.engine.fast.parts import device_of, optional_norm, positive, soft_capped
+from tomlens.engine.fast.parts import device_of, optional_norm, soft_capped, way_out
 
 Vector = Float[Tensor, " d_model"]
 
 
 class Unembedding:
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, model = adapter, adapter.model
-        self._norm = optional_norm(model, "ln_final")
-        self._cap = positive(adapter.cfg.output_logits_soft_cap)
-        if adapter.is_bridge:
-            head = model.unembed.original_component
-            self._rows, self._bias = head.weight, head.bias
-        else:
-            self._rows, self._bias = model.unembed.W_U.T, model.unembed.b_U
+        self.adapter = adapter
+        self._norm, self._rows, self._bias, self._cap = way_out(adapter)
 
     @torch.no_grad()
     def lens(self, item: Item, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, " *row"]:

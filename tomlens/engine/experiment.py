@@ -19,7 +19,7 @@ from tomlens.engine.choice import choose_runner
 from tomlens.engine.edits import Done, Job, Pass, Progress, Runner, Scores
 from tomlens.engine.identity import identify
 from tomlens.engine.ledger import Ledger
-from tomlens.engine.metrics import METRICS, Metric, logit_diff, resolve_metric
+from tomlens.engine.metrics import METRICS, Metric, check_finite, logit_diff, resolve_metric
 from tomlens.engine.prompt_format import Format, resolve_format
 from tomlens.engine.ranks import RANKS, SharedOut
 from tomlens.engine.reference import ReferenceRunner
@@ -63,7 +63,7 @@ class Experiment:
         check_count("seed", seed, least=0)
         self.seed = int(seed)
         self.engine, self._progress = engine, progress
-        self._noise: float | None = None
+        self.noise: float | None = None
         self._checkpoint: Checkpoint | None = None
         self.binder, self.own_edits = Binder(self.adapter, self.encoder), combine(edits)
         self.binder.check(self.own_edits)
@@ -132,7 +132,7 @@ class Experiment:
         self._check_finite([pair], [ours])
         if (saved := checkpoint.read_if_whole("witness")) is None:
             return checkpoint.write("witness", {}, {"scores": ours})
-        rounding = 1e-3 if self.adapter.dtype.itemsize >= 4 else 0.2
+        rounding = self.adapter.tolerance
         if abs(ours - saved[1]["scores"]).max() > 0.01 * np.ptp(ours) + rounding * abs(ours).max():
             raise TomlensError(
                 f"The checkpoint {str(folder)!r} is of another run: its first pair scored "
@@ -187,11 +187,7 @@ class Experiment:
 
     def _check_finite(self, pairs: Sequence[TokenPair], scores: Iterable[Scores]) -> None:
         for pair, of_pair in zip(pairs, scores, strict=True):
-            if not np.isfinite(of_pair).all():
-                raise TomlensError(
-                    f"In {pair.name}: a score is not finite. In float16 that is usually overflow: "
-                    "load the model in bfloat16 or float32. Otherwise check the metric."
-                )
+            check_finite(pair.name, of_pair)
 
     def measure_noise(self, job: Job, scores: Float[np.ndarray, " passes"]) -> None:
         """How far rounding alone moves a score: the same passes, in a batch of another shape."""
@@ -201,7 +197,12 @@ class Experiment:
         again = Job(job.clean, [job.passes[index] for index in sample])
         runner = ReferenceRunner(self.adapter, copies=3)
         moved = runner.score([again], [self._metric], lambda _: None)[0][:, 0]
-        self._noise = max(self._noise or 0, float(np.abs(moved - scores[sample]).max()))
+        self.noise = max(self.noise or 0, float(np.abs(moved - scores[sample]).max()))
+
+    def measure_option_noise(self, job: Job, scores: Float[np.ndarray, "passes option"]) -> None:
+        """For any number of options, the default metric is the first one's lead over the last."""
+        lasts = [len(run.item.answers) - 1 for run in job.passes]
+        self.measure_noise(job, scores[: len(lasts), 0] - scores[range(len(lasts)), lasts])
 
     def generate(
         self, prompts: Sequence[TokenPair], max_new_tokens: int, temperature: float = 0.0
@@ -229,7 +230,7 @@ class Experiment:
             "format": asdict(self.encoder.format) | {"bos": bool(self.encoder.bos)},
             "engine": self.runner.name,
             "metric": self.metric_name,
-            "rounding_noise": self._noise,
+            "rounding_noise": self.noise,
             "edits": self.edits._described,
         }
 

@@ -1,7 +1,7 @@
 """A pass whose copies go through a function of the live values, so that a mask can be learnt."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter, Hook
-from tomlens.engine.edits import Copy, Edit, Item, Values
+from tomlens.engine.edits import Copy, Edit, Item, Pass
 from tomlens.engine.reference import ReferenceRunner
 
 # From the difference that a copy would make, to the part of it that is made.
@@ -20,10 +20,11 @@ def filtered_logits(
     adapter: Adapter,
     item: Item,
     edits: Sequence[tuple[Edit, Filter | None]],
-    sources: Mapping[Item, Mapping[tuple[str, int], Values]],
 ) -> Float[Tensor, " vocab"]:
     """At the last token. Gradients reach the filters, and no further back than the first edit."""
-    by_key = defaultdict(list)
+    reference, by_key = ReferenceRunner(adapter), defaultdict(list)
+    with adapter.inference():
+        sources = reference.sources([Pass(item, tuple(edit for edit, _ in edits))])
     for edit, keep in edits:
         by_key[edit.site, edit.layer].append((edit, keep))
     tracks = torch.is_grad_enabled()
@@ -49,5 +50,5 @@ def filtered_logits(
         return edited
 
     hooks: dict[tuple[str, int], Hook] = {key: partial(write, key) for key in by_key}
-    with adapter.inference(), ReferenceRunner(adapter).changed(item), adapter.hooked(hooks):
+    with adapter.inference(), reference.changed(item), adapter.hooked(hooks):
         return adapter.run(adapter.indices([item.prompt]))[0, -1].float()

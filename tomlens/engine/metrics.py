@@ -167,3 +167,11 @@ def measure(
     metrics: Sequence[Metric], out: Readout, batch: int
 ) -> Float[np.ndarray, "batch metric"]:
     return np.stack([evaluated(metric, out, batch).cpu().numpy() for metric in metrics], axis=1)
+
+
+def check_finite(name: str, scores: np.ndarray) -> None:
+    if not np.isfinite(scores).all():
+        raise TomlensError(
+            f"In {name}: a score is not finite. In float16 that is usually overflow: load the "
+            "model in bfloat16 or float32. Otherwise weaken the edits, or check your metric."
+        )

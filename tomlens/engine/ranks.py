@@ -107,8 +107,15 @@ class SharedOut:
     def score(
         self, jobs: Iterable[Job], metrics: Sequence[Metric], progress: Progress
     ) -> list[Scores]:
-        ranks = self._ranks
-        own = self._runner.score(ranks.share(jobs), metrics, lambda n: progress(n * ranks.size))
+        ranks, items = self._ranks, []
+
+        def noted(job: Job) -> Job:
+            items.append(job.clean)
+            return job
+
+        share = ranks.share(map(noted, jobs))
+        own = self._runner.score(share, metrics, lambda n: progress(n * ranks.size))
+        ranks.check_same(items)
         return ranks.merge(own)
 
     def read(

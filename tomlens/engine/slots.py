@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tomlens.engine.edits import Change, Item, Placed, Tokens
 from tomlens.engine.tokens import Encoder
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, naming
 
 States = Float[Tensor, "pos d_model"]
 
@@ -54,15 +54,13 @@ def make_script(encoder: Encoder, text: str, tails: Sequence[Tail], name: str) -
     """Tokenized whole and then cut, so that the plain run is an ordinary prompt."""
     heads, items = set(), []
     for request, reply, options in tails:
-        try:
+        with naming(f"In {name}"):
             prompt = encoder.prompt(
                 f"{text}\n{request}",
                 {"text": (0, len(text))},
                 options,
                 reply=reply if encoder.format.chat else f"\n{reply}",
             )
-        except TomlensError as error:
-            raise TomlensError(f"In {name}: {error}") from None
         tokens, span = prompt.item.prompt, prompt.spans["text"]
         heads.add((tokens[: span[-1] + 1], max(1, span[0])))
         items.append(Item(tokens[span[-1] + 1 :], prompt.item.answers))

@@ -10,7 +10,7 @@ from typing import Any
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Item, Positions, Tokens
 from tomlens.engine.prompt_format import Format, render
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, as_list, naming
 from tomlens.stories.items import name_item
 from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges, split_shared_words
 from tomlens.stories.statement import Statement
@@ -65,8 +65,7 @@ class Encoder:
 
     def items(self, items: Any) -> list[TokenPair]:
         """Texts, statements or pairs."""
-        is_one = isinstance(items, str) or not isinstance(items, Iterable)
-        listed = [items] if is_one else list(items)
+        listed = as_list(items)
         if listed and all(isinstance(item, str | Statement) for item in listed):
             texts = [item if isinstance(item, str) else item.text for item in listed]
             return [self.lone(text, f"item {index}") for index, text in enumerate(texts)]
@@ -81,10 +80,8 @@ class Encoder:
         reply: str = "",
         whole: bool = False,
     ) -> TokenPair:
-        try:
+        with naming(f"In {name}"):
             prompt = self.prompt(text, {}, answers, reply=reply, whole=whole)
-        except TomlensError as error:
-            raise TomlensError(f"In {name}: {error}") from None
         return TokenPair(prompt, prompt, name)
 
     def pairs(self, pairs: Sequence[Pair], *, with_answers: bool = True) -> list[TokenPair]:
@@ -92,15 +89,13 @@ class Encoder:
         for index, pair in enumerate(pairs):
             name, ranges = name_item(index, pair), span_ranges(pair)
             answers = (pair.answer, pair.foil) if with_answers else ()
-            try:
+            with naming(f"In {name}"):
                 clean, corrupt = (
                     self.prompt(text, {n: r[side] for n, r in ranges.items()}, answers)
                     for side, text in enumerate((pair.clean, pair.corrupt))
                 )
                 if clean.item.prompt == corrupt.item.prompt:
                     raise TomlensError("both prompts have identical tokens. Change one of them.")
-            except TomlensError as error:
-                raise TomlensError(f"In {name}: {error}") from None
             encoded.append(TokenPair(clean, corrupt, name))
         return encoded
 
@@ -160,9 +155,16 @@ class Encoder:
         both = zip(decoded, prompt.pieces, strict=True)
         return [piece if piece and "\ufffd" in word else word for word, piece in both]
 
+    def bare_words(self, tokens: Iterable[int]) -> list[str]:
+        """Each token alone, without spaces and in lower case."""
+        return [word.strip().lower() for word in self.tokenizer.batch_decode([[t] for t in tokens])]
+
+    def render(self, prompt: str) -> tuple[str, int]:
+        return render(self.format, self.tokenizer, prompt)
+
     def first_tokens(self, prompt: str, answers: Sequence[str]) -> list[int]:
         """The token that each answer begins with, where it follows this prompt."""
-        end = render(self.format, self.tokenizer, prompt)[0][-40:]
+        end = self.render(prompt)[0][-40:]
         firsts = []
         for answer in answers:
             tokens, offsets = self._encode(_join(end, answer.strip()))

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
 from tomlens.engine.adapter import Model
+from tomlens.engine.edits import Scores
 from tomlens.engine.experiment import Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError
+from tomlens.engine.tokens import TokenPair
+from tomlens.errors import TomlensError, naming
 from tomlens.evaluation.questions import MAX_NEW_TOKENS, Exam
 from tomlens.results.edits import Edits, GivenEdits
 from tomlens.results.evaluation import Evaluation
@@ -76,19 +80,31 @@ def evaluate(
     encoded = experiment.encode(pairs)
     named = {}
     for name, given in _controls(pairs, controls).items():
-        try:
+        with naming(f"Control {name!r}"):
             checked = check_pairs(given)
             named[name] = checked, experiment.encode(checked)
-        except TomlensError as error:
-            raise TomlensError(f"Control {name!r}: {error}") from None
 
-    scores = experiment.score("evaluate", encoded)
-    parts = {}
-    for name, (checked, tokens) in named.items():
-        data = unedited_data(checked, experiment.score(f"control {name}", tokens))
-        parts[name] = Evaluation(data, checked, experiment.record(checked))
+    scores, *of_controls = _score_together(experiment, [(pairs, encoded), *named.values()])
+    parts = {
+        name: Evaluation(unedited_data(checked, found), checked, experiment.record(checked))
+        for (name, (checked, _)), found in zip(named.items(), of_controls, strict=True)
+    }
     record = experiment.record(pairs, controls=list(named))
     return Evaluation(unedited_data(pairs, scores), pairs, record, parts)
+
+
+def _score_together(
+    experiment: Experiment, sets: list[tuple[list[Pair], list[TokenPair]]]
+) -> list[Scores]:
+    """A pair and its controls mostly begin alike, so a scenario's texts run side by side."""
+    places: dict[str, int] = {}
+    groups = (group for pairs, _ in sets for group in group_labels(pairs))
+    order = np.argsort([places.setdefault(group, len(places)) for group in groups], kind="stable")
+    encoded = [pair for _, tokens in sets for pair in tokens]
+    scores = experiment.score("evaluate", [encoded[index] for index in order])
+    return np.split(
+        scores[np.argsort(order)], np.cumsum([len(pairs) for pairs, _ in sets[:-1]], dtype=int)
+    )
 
 
 def _controls(

@@ -11,7 +11,7 @@ from tomlens.engine.experiment import Experiment
 from tomlens.engine.metrics import answer_logprob
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.tokens import Encoder, TokenPair
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, as_list, warn
 from tomlens.results.edits import Edits
 
 # These tokens of a text are its prompt. The rest is scored, and steered as a reply is.
@@ -24,8 +24,7 @@ class Reading:
     def __init__(self, experiment: Experiment, texts: Iterable[str]) -> None:
         self._experiment = experiment
         encoder = Encoder(experiment.adapter, Format(bos=experiment.encoder.format.bos))
-        is_one = isinstance(texts, str) or not isinstance(texts, Iterable)
-        self._texts, prompts = [texts] if is_one else list(texts), []
+        self._texts, prompts = as_list(texts), []
         if not self._texts:
             raise TomlensError("There are no neutral texts. Give at least one.")
         for index, text in enumerate(self._texts):
@@ -46,6 +45,8 @@ class Reading:
         ]
         with self._experiment.bar("perplexity", len(jobs) * len(settings), " passes") as bar:
             scores = self._experiment.runner.score(jobs, [answer_logprob], bar.update)
+        if not np.isfinite(scores).all():
+            warn("Some perplexities are not finite, and figures leave them out. Weaken the edits.")
         tokens = [len(prompt.clean.item.answers[0]) for prompt in self._prompts]
         return xr.Dataset(
             {

@@ -11,14 +11,14 @@ from jaxtyping import Float
 
 from tomlens.engine.edits import Job, Pass
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.metrics import option_logprob, option_score
+from tomlens.engine.metrics import check_finite, option_logprob, option_score
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.answers import NOT_ASKED, Answers
 from tomlens.results.edits import Edits
+from tomlens.results.statistics import best_options
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.question import (
-    INVALID,
     Question,
     check_questions,
     letters,
@@ -95,8 +95,7 @@ class Exam:
                 texts[index, :, order] = reply
                 continue
             key = options.index(self.questions[index].answer)
-            is_tied = (reply == reply.max(1, keepdims=True)).sum(1) > 1
-            choice[index, :, order] = np.where(is_tied, INVALID, reply.argmax(1))
+            choice[index, :, order] = best_options(reply)
             detail[index, :, order] = reply[:, key] - np.delete(reply, key, 1).max(1)
 
         data = xr.Dataset({"choice": (dims, choice)}, coords)
@@ -147,16 +146,10 @@ def score_options(
     metrics = [partial(option_logprob if normalised else option_score, n) for n in range(most)]
     with experiment.bar(label, len(prompts) * len(settings), " passes") as bar:
         scores = np.concatenate(experiment.runner.score(jobs(), metrics, bar.update))
-    first = next(jobs())
-    lasts = [len(run.item.answers) - 1 for run in first.passes]
-    experiment.measure_noise(first, scores[: len(lasts), 0] - scores[range(len(lasts)), lasts])
+    experiment.measure_option_noise(next(jobs()), scores)
     scores = scores.reshape(len(prompts), len(settings), most)
     for one, of_prompt in zip(prompts, scores, strict=True):
-        if not np.isfinite(of_prompt[:, : len(one.clean.item.answers)]).all():
-            raise TomlensError(
-                f"In {one.name}: a score is not finite. Weaken the edits or, in float16, load "
-                "the model in bfloat16 or float32."
-            )
+        check_finite(one.name, of_prompt[:, : len(one.clean.item.answers)])
     return scores
 
 

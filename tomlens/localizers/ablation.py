@@ -14,7 +14,7 @@ from tomlens.evaluation.perplexity import Reading
 from tomlens.localizers.scoring import MEASURES, ScoredSet
 from tomlens.results.ablation_study import AblationStudy
 from tomlens.results.contrasts import DOMAINS, INTACT, LEAST, RANDOM, SELECTED
-from tomlens.results.edits import Edits
+from tomlens.results.edits import Edits, GivenEdits
 from tomlens.results.localization import Localization
 from tomlens.results.masks import Selection
 from tomlens.results.statistics import share
@@ -46,6 +46,7 @@ def study(
     n_random: int = 10,
     to: str = "zero",
     margin: float = 0.1,
+    edits: GivenEdits = None,
     format: Format | None = None,
     engine: str = "auto",
     seed: int = 0,
@@ -67,11 +68,13 @@ def study(
     check_number("margin", margin)
     if margin <= 0:
         raise TomlensError(f"margin is {margin}. Give a number above 0.")
-    experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
+    )
     selections = _selections(masks)
     settings = _settings(selections, n_random, to, experiment.seed)
-    for edits in [*selections.values(), *settings.values()]:
-        experiment.binder.check(edits)
+    for masking in [*selections.values(), *settings.values()]:
+        experiment.binder.check(masking)
     sets = prepare_sets(experiment, tom=tom, pragmatics=pragmatics, language=language)
     _check_apart([scored for _, scored in sets], selections.values())
     reading = Reading(experiment, NEUTRAL_TEXTS)
@@ -84,9 +87,9 @@ def study(
             found[:, 0] = scored.score(intact)
             bar.update()
             beats_chance = share(found[:, 0, 0], np.array(scored.groups)).low > scored.chance
-            for column, edits in enumerate(masked, start=1):
+            for column, masking in enumerate(masked, start=1):
                 if beats_chance:
-                    found[:, column] = scored.score(edits)
+                    found[:, column] = scored.score(masking)
                 bar.update()
             labels = {
                 "domain": domain,
@@ -99,7 +102,7 @@ def study(
                 name: (("item", "setting"), found[..., n]) for n, name in enumerate(MEASURES)
             }
             parts.append(xr.Dataset(variables, coords | {"group": ("item", scored.groups)}))
-    losses = [reading.read([edits]) for edits in settings.values()]
+    losses = [reading.read([masking]) for masking in settings.values()]
 
     data = xr.concat(parts, "item").assign(
         loss=("setting", [float(found["loss"].sum() / found["tokens"].sum()) for found in losses])

@@ -12,11 +12,12 @@ from tomlens.engine.edits import Item
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import identify
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import TomlensError, as_list, check_choice
 from tomlens.localizers.arrays import Pairs, make_localizer
 from tomlens.localizers.responses import check_folds, match_ids, paired_in, validate
 from tomlens.localizers.selecting import Rules, check_items, choose
 from tomlens.localizers.streaming import Stream
+from tomlens.results.edits import GivenEdits
 from tomlens.results.localization import Localization
 from tomlens.results.masks import SITES
 from tomlens.stories.localizing import suites
@@ -45,6 +46,7 @@ def localize(
     regress_length: bool = False,
     exclude_massive: bool = False,
     cue: str = CUE,
+    edits: GivenEdits = None,
     format: Format | None = None,
     engine: str = "auto",
     seed: int = 0,
@@ -69,7 +71,9 @@ def localize(
     if not isinstance(cue, str):
         raise TomlensError(f"cue is {cue!r}. Give text, which may be empty.")
     rules = Rules(share, alpha, direction, conjunction or "strict", regress_length)
-    experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
+    experiment = Experiment(
+        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
+    )
     if target is None and control is None:
         if paired:
             raise TomlensError("paired is for your own texts. GB and MI are paired already.")
@@ -147,8 +151,7 @@ def _chosen(given: Any, known: Mapping[str, Localizer]) -> dict[str, Localizer]:
         return {
             str(n): make_localizer(targets, controls, False, "strict", p) for n, p in given.items()
         }
-    is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    names = list(known) if given is None else [given] if is_one else list(given)
+    names = list(known) if given is None else as_list(given)
     for name in names or [None]:
         check_choice("localizer", name, known)
     return {name: known[name] for name in names}

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.special import stdtrit
 from scipy.stats import rankdata
 
 from tomlens.errors import TomlensError, check_count
 from tomlens.localizers.moments import Moments, benjamini_hochberg
 from tomlens.localizers.selecting import Gathered, Rules, check_items, choose, pooled
-from tomlens.results.statistics import NOTHING
+from tomlens.results.statistics import NOTHING, fold_estimate
 from tomlens.stories.localizing.suites import Localizer
 
 
@@ -101,10 +100,7 @@ def validate(
     overlaps = [(a & b).sum() / (a | b).sum() for a, b in combinations(masks, 2) if (a | b).any()]
     auc = NOTHING._replace(value=float(np.mean(areas)) if areas else np.nan)
     if len(areas) == folds:
-        # Folds share their training items, hence the correction of Nadeau and Bengio (2003).
-        error = np.std(areas, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
-        half = stdtrit(folds - 1, 0.975) * error
-        auc = auc._replace(low=max(auc.value - half, 0), high=min(auc.value + half, 1))
+        auc = fold_estimate(areas)
     return dict(zip(("auc", "auc_low", "auc_high"), auc, strict=True)) | {
         "significant_again": float(np.mean(again)) if again else np.nan,
         "jaccard": float(np.mean(overlaps)) if overlaps else np.nan,

@@ -7,9 +7,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from tomlens.engine.experiment import Experiment
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, naming
 from tomlens.evaluation.questions import score_options
 from tomlens.results.edits import Edits
+from tomlens.results.statistics import best_options
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import pose
@@ -24,7 +25,7 @@ class ScoredSet:
 
     def __init__(self, experiment: Experiment, name: str, items: Any) -> None:
         self._experiment, self.name, lone = experiment, name, experiment.encoder.lone
-        try:
+        with naming(f"The set {name!r}"):
             self.items = check_stimuli(items)
             prompts = []
             for index, item in enumerate(self.items):
@@ -39,8 +40,6 @@ class ScoredSet:
                     prompts += [
                         lone(t, where, answers, whole=True) for t in (item.clean, item.corrupt)
                     ]
-        except TomlensError as error:
-            raise TomlensError(f"The set {name!r}: {error}") from None
         self._prompts, self.groups = experiment.place(prompts), group_labels(self.items)
         self._is_pairs = isinstance(self.items[0], Pair)
 
@@ -73,8 +72,7 @@ class ScoredSet:
 def wins(
     scores: Float[np.ndarray, "item option"], keys: Sequence[int]
 ) -> Bool[np.ndarray, " item"]:
-    """A tie is wrong."""
-    return (scores >= scores[np.arange(len(keys)), keys, None]).sum(1) == 1
+    return best_options(scores) == keys
 
 
 def across_contexts(scores: Float[np.ndarray, "pair context answer"]) -> Bool[np.ndarray, " pair"]:

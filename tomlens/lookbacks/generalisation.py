@@ -9,8 +9,7 @@ from tomlens.causal.writes import Write
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.prompt_format import resolve_format
 from tomlens.engine.tokens import Encoder
-from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.lookbacks.studies import check_options
+from tomlens.errors import TomlensError, check_choice, check_count, check_options, warn
 from tomlens.results.interchange import Interchange
 from tomlens.stories.benchmarks.bigtom import BigToM
 from tomlens.stories.case import Case, CausalModel
@@ -53,7 +52,7 @@ class _Scenario(NamedTuple):
         return _Telling(text, inputs, found)
 
 
-# From a scenario and another: the original, the counterfactual. Then the variable and the spans.
+# From a scenario and another: the original, and the counterfactual.
 _Design = Callable[[_Scenario, _Scenario], tuple[_Telling, _Telling]]
 
 
@@ -61,6 +60,7 @@ def _noticed(one: _Scenario, _: _Scenario) -> tuple[_Telling, _Telling]:
     return one.tell(False), one.tell(True)
 
 
+# The design, the variable and the spans of each.
 EXPERIMENTS: dict[str, tuple[_Design, str, tuple[str, ...]]] = {
     "answer_pointer": (lambda a, b: (a.tell(True), b.tell(False)), "pointer", ("last",)),
     "answer_payload": (lambda a, b: (a.tell(True), b.tell(True)), "payload", ("last",)),
@@ -86,7 +86,9 @@ def bigtom(model: Model, benchmark: BigToM, name: str, n: int = 80, **options: A
     check_choice("experiment on BigToM", name, EXPERIMENTS)
     check_count("n", n)
     check_options(
-        options, ("layers", "only", "align", "edits", "format", "engine", "seed", "progress")
+        "bigtom",
+        options,
+        ("layers", "only", "align", "edits", "format", "engine", "seed", "progress"),
     )
     if not isinstance(benchmark, BigToM):
         raise TomlensError("Give the benchmark as tomlens.read_benchmark('bigtom').")
@@ -101,7 +103,7 @@ def bigtom(model: Model, benchmark: BigToM, name: str, n: int = 80, **options: A
         original, counterfactual = design(one, other)
         words = list({UNKNOWN, *original.inputs["words"], *counterfactual.inputs["words"]})
         tokens = encoder.first_tokens(original.text, words)
-        starts = {encoder.tokenizer.decode([token]).strip().lower() for token in tokens} - {""}
+        starts = set(encoder.bare_words(tokens)) - {""}
         has_spans = set(spans) - {"last"} <= original.spans.keys() & counterfactual.spans.keys()
         if (
             has_spans
@@ -120,15 +122,19 @@ def bigtom(model: Model, benchmark: BigToM, name: str, n: int = 80, **options: A
     options = {"only": None, "align": "end"} | options
     result = interchange(model, cases, _MODEL, variable, Write(spans), n=n, **options)
     result.record["name"] = f"{name} on BigToM"
+    notes = []
     if skipped := len(scenarios) - len(cases):
-        result.record["notes"].append(
+        notes.append(
             f"{skipped} of {len(scenarios)} scenarios are not usable: their answers begin with one "
             "token, or the protagonist is not named where the experiment needs it."
         )
     if design is _noticed:
-        result.record["notes"].append(
+        notes.append(
             "The prediction is the counterfactual's own answer, which plain copying gives too."
         )
+    result.record["notes"] += notes
+    for note in notes:
+        warn(note)
     return result
 
 

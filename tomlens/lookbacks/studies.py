@@ -14,7 +14,7 @@ from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.tokens import Encoder
-from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.errors import TomlensError, check_choice, check_count, check_options
 from tomlens.lookbacks import designs
 from tomlens.lookbacks.catalogue import (
     EXPERIMENTS,
@@ -46,7 +46,7 @@ def cases(
 
 def run(model: Model, name: str, n: int = 80, **options: Any) -> Interchange:
     """One of `EXPERIMENTS`, on n cases that the model answers. The options are `overview`'s."""
-    check_options(options, (*_OF_SWEEPS, "late_freeze"))
+    check_options("run", options, (*_OF_SWEEPS, "late_freeze"))
     return _Study(model, [name], n, **options).run(name)._warned()
 
 
@@ -62,7 +62,7 @@ def overview(
         late_freeze: Freeze the states only from the swept layer on, as the published curves did.
         layers, only, edits, format, engine, seed, progress: As in `tomlens.interchange`.
     """
-    check_options(options, (*_OF_SWEEPS, "late_freeze"))
+    check_options("overview", options, (*_OF_SWEEPS, "late_freeze"))
     listed = (
         list(EXPERIMENTS)
         if experiments is None
@@ -100,7 +100,7 @@ def trace(model: Model, entity: str, n: int = 50, **options: Any) -> Interchange
     The original has another such entity in its story. One token at a time is restored.
     """
     check_choice("entity", entity, WORDS)
-    check_options(options, _OF_SWEEPS)
+    check_options("trace", options, _OF_SWEEPS)
     drawn = _drawn(model, designs.replaced(list(WORDS).index(entity)), n, options)
     return interchange(
         model, drawn, causal_model, "payload", Write("story", each=True), n=n, **options
@@ -116,7 +116,7 @@ def block(
     **options: Any,
 ) -> Interchange:
     """Attention knockout in the story where the first character sees the second."""
-    check_options(options, _OF_SWEEPS)
+    check_options("block", options, _OF_SWEEPS)
     drawn = _drawn(model, designs.watched, n, options)
     return knockout(model, drawn, causal_model, queries, keys, n=n, **options)
 
@@ -126,7 +126,7 @@ def subspace(
 ) -> Subspace:
     """An experiment's low-rank subspace: n cases train the masks, and n others test them."""
     entry = _entry(name)
-    check_options(options, (*_COMMON, "sparsity", "epochs", "n_basis"))
+    check_options("subspace", options, (*_COMMON, "sparsity", "epochs", "n_basis"))
     if entry.sparsity is None and "sparsity" not in options:
         raise TomlensError(f"The paper has no mask for {name!r}. Give sparsity= to learn one.")
     check_count("n", n)
@@ -208,11 +208,6 @@ class _Study:
         result = plan.run(kept)
         result.record["name"] = name
         return result
-
-
-def check_options(options: Iterable[str], allowed: Sequence[str]) -> None:
-    for option in options:
-        check_choice("option", option, allowed)
 
 
 def _entry(name: str) -> Entry:

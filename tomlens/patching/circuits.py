@@ -11,8 +11,15 @@ from tomlens.engine.edits import Pass
 from tomlens.engine.experiment import EDITED, METRIC, Experiment, unedited_data
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_count, counted
-from tomlens.patching.heads import leaks, list_heads, random_sets, resolve_head
+from tomlens.errors import TomlensError, check_count
+from tomlens.patching.heads import (
+    few_sets,
+    leaks,
+    list_heads,
+    query_head,
+    random_sets,
+    set_labels,
+)
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
 from tomlens.results.circuit import MEASURES, Circuit
@@ -62,20 +69,13 @@ def evaluate_circuit(
         raise TomlensError(f"at is {at!r}. Use 'last', 'all' or a span's name.")
     if not (given := list_heads(heads)):
         raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
-    resolved = [resolve_head(cell, at, adapter) for cell in given]
-    if any(head.site in ("k", "v") for head in resolved):
-        raise TomlensError("Keys and values may serve several heads. Give (layer, head) instead.")
-    chosen = list(dict.fromkeys(head._replace(site="head") for head in resolved))
+    chosen = list(dict.fromkeys(query_head(cell, at, adapter) for cell in given))
     ks = _sizes(sizes, len(chosen))
     encoded = experiment.encode(pairs)
     columns = choose_columns(encoded, at, linked=False)
     rule = Rule(experiment, encoded, group_labels(pairs), columns, "head", "mean")
-    sets, notes = (
-        [chosen, *random_sets(chosen, adapter, n_random, experiment.seed)],
-        leaks(given, pairs),
-    )
-    if len(sets) <= n_random:
-        notes.append(f"These layers allow only {counted(len(sets) - 1, 'different random set')}.")
+    sets = [chosen, *random_sets(chosen, adapter, n_random, experiment.seed)]
+    notes = leaks(given, pairs) + few_sets(sets, n_random)
 
     every = list(product(range(adapter.n_layers), range(adapter.n_heads)))
     ablated = [tuple(every)]
@@ -103,7 +103,7 @@ def evaluate_circuit(
         ),
     )
     data = data.assign_coords(
-        set=["chosen", *(f"random {n}" for n in range(1, len(sets)))],
+        set=set_labels(len(sets)),
         size=ks,
         measure=list(MEASURES),
         heads=(

@@ -8,7 +8,7 @@ import numpy as np
 
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.sites import PER_HEAD
-from tomlens.errors import TomlensError, is_whole_number
+from tomlens.errors import TomlensError, check_count, counted, is_whole_number
 from tomlens.results.cells import Cell
 from tomlens.stories.pair import Pair, scenarios
 
@@ -19,6 +19,12 @@ class Head(NamedTuple):
     head: int
     at: str
     position: int | str | None
+
+
+def check_k(k: int, adapter: Adapter) -> None:
+    check_count("k", k)
+    if k > (count := adapter.n_layers * adapter.n_heads):
+        raise TomlensError(f"k is {k}, but the model has only {count} heads. Lower k.")
 
 
 def list_heads(given: Any) -> list[Any]:
@@ -42,6 +48,23 @@ def resolve_head(cell: Cell | tuple[int, int], at: str | None, adapter: Adapter)
         )
     adapter.check_place(head.site, head.layer, head.head)
     return head
+
+
+def query_head(cell: Cell | tuple[int, int], at: str, adapter: Adapter) -> Head:
+    head = resolve_head(cell, at, adapter)
+    if adapter.heads(head.site) != adapter.n_heads:
+        raise TomlensError(f"{cell!r} serves several query heads. Name them as (layer, head).")
+    return head._replace(site="head")
+
+
+def set_labels(count: int) -> list[str]:
+    return ["chosen", *(f"random {n}" for n in range(1, count))]
+
+
+def few_sets(sets: Sequence[object], n_random: int) -> list[str]:
+    """`sets` has the chosen one too."""
+    note = f"These layers allow only {counted(len(sets) - 1, 'different random set')}."
+    return [note] * (len(sets) <= n_random)
 
 
 def leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:

@@ -33,7 +33,7 @@ def noised(
         item, other = pair.clean.item, pair.corrupt.item.prompt
         same = {at for at, to in align(pair).links if item.prompt[at] == other[to]}
         with adapter.inference():
-            embedded = adapter.run(adapter.indices([item.prompt]), stop_at_layer=0)
+            embedded = adapter.embed([item.prompt])
         spread = embedded[0, 1:].std().item()
         changes = tuple(
             Placed(

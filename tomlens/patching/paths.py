@@ -13,7 +13,7 @@ from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import layer_axis
 from tomlens.errors import TomlensError, check_choice
-from tomlens.patching.heads import list_heads, resolve_head
+from tomlens.patching.heads import list_heads, query_head
 from tomlens.patching.rules import Side, swap
 from tomlens.results.cells import Cell
 from tomlens.results.edits import GivenEdits
@@ -143,10 +143,5 @@ def _receivers(given: Any, into: str | None, adapter: Adapter) -> list[tuple[int
     listed = list_heads(given)
     if not listed:
         raise TomlensError("There are no receivers. Give .top(k), or a list of (layer, head).")
-    heads = []
-    for one in listed:
-        site, layer, head, *_ = resolve_head(one, "last", adapter)
-        if adapter.heads(site) != adapter.n_heads:
-            raise TomlensError(f"{one!r} serves several query heads. Name them as (layer, head).")
-        heads.append((layer, head))
-    return list(dict.fromkeys(heads))
+    heads = (query_head(one, "last", adapter) for one in listed)
+    return list(dict.fromkeys((head.layer, head.head) for head in heads))

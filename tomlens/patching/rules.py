@@ -1,11 +1,9 @@
 """What is written into a cell: the other prompt's values, zero, a mean, or a stranger's values."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -68,7 +66,7 @@ class Rule:
         elif self.ablation == "resample":
             donor, donor_side = self._donors[index]
             theirs = getattr(self.columns.by_pair[donor][column], donor_side)
-            positions = positions if theirs else ()
+            positions = tuple(p for p in positions if theirs and (not p or any(theirs)))
             sources = _at_places(theirs, _places(positions))
             new = Copy(self.item(donor, donor_side), tuple(sources))
         return [Edit(self.site, layer, head, positions, new) for head in heads]
@@ -92,21 +90,26 @@ class Rule:
         tokens = [[getattr(c, side) for c in self.columns.by_pair[i]] for i, side in prompts]
         widths = [max(map(len, of_column)) for of_column in zip(*tokens, strict=True)]
         sums: dict[int, Tensor] = {}
-        counts: dict[int, int] = defaultdict(int)
+        counts: dict[int, Tensor] = {}
 
         def add(number: int, values: Float[Tensor, "layer pos *site"]) -> None:
             for column, positions in enumerate(tokens[number]):
                 if positions:
                     picked = values[:, _at_places(positions, range(widths[column] + 1))].float()
-                    sums[column] = picked + sums[column] if column in sums else picked
-                    counts[column] += 1
+                    # A column that is the first token alone has nothing for the other places.
+                    counted = picked.new_full(
+                        (picked.shape[1], *[1] * (picked.ndim - 2)), any(positions)
+                    )
+                    counted[0] = 1
+                    sums[column] = picked * counted + sums.get(column, 0)
+                    counts[column] = counted + counts.get(column, 0)
             bar.update()
 
         with self.experiment.bar("means", len(prompts), " prompts") as bar:
             items = [self.item(*prompt) for prompt in prompts]
             self.experiment.runner.read(items, self.site, layers, add)
         for column, total in sums.items():
-            for layer, mean in zip(layers, torch.div(total, counts[column]), strict=True):
+            for layer, mean in zip(layers, total / counts[column].clamp(min=1), strict=True):
                 self._means[column, layer] = mean
 
     def _check_same_positions(self) -> None:

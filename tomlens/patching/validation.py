@@ -13,8 +13,16 @@ from tomlens.engine.experiment import EDITED, MARGIN, METRIC, Experiment, unedit
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.tokens import TokenPair
-from tomlens.errors import TomlensError, check_choice, check_count, counted
-from tomlens.patching.heads import leaks, random_sets, resolve_head, shared_scenarios
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.patching.heads import (
+    few_sets,
+    leaks,
+    list_heads,
+    random_sets,
+    resolve_head,
+    set_labels,
+    shared_scenarios,
+)
 from tomlens.patching.rules import SIDES, Rule
 from tomlens.results.cells import Cell, label
 from tomlens.results.edits import GivenEdits
@@ -67,7 +75,7 @@ def validate(
         if at or ablation:
             raise TomlensError("A steering has its own places and vectors. Leave out at, ablation.")
         return _validate_steering(experiment, heads, pairs, n_random)
-    if not isinstance(heads, Iterable) or not (given := list(heads)):
+    if not (given := list_heads(heads)):
         raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
     chosen = list(dict.fromkeys(resolve_head(cell, at, experiment.adapter) for cell in given))
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
@@ -75,7 +83,7 @@ def validate(
     rules, notes = {}, leaks(given, pairs)
     linked = all(cell._linked for cell in given if isinstance(cell, Cell))
     for site, place in dict.fromkeys((head.site, head.at) for head in chosen):
-        columns = choose_columns(encoded, place, linked=linked)
+        columns = choose_columns(encoded, place, linked=linked if place == "each" else not ablation)
         if ablation is None and (align == "strict" or site == "pattern"):
             check_strict(encoded, columns, same_positions=site == "pattern")
         if ablation is None and count_unpatched(encoded, columns):
@@ -87,8 +95,7 @@ def validate(
             _check_column(cell, rules[cell.site, cell.at].columns.names)
 
     sets = [chosen, *random_sets(chosen, experiment.adapter, n_random, experiment.seed)]
-    if len(sets) <= n_random:
-        notes.append(f"These layers allow only {counted(len(sets) - 1, 'different random set')}.")
+    notes += few_sets(sets, n_random)
 
     def passes(index: int) -> list[Pass]:
         runs = []
@@ -144,7 +151,7 @@ def _compare(
     for index, side in enumerate(SIDES):
         data[f"edited_{side}"] = ("pair", "set"), edited[:, :, index, METRIC]
         data[f"edited_{side}_margin"] = ("pair", "set"), edited[:, :, index, MARGIN]
-    data.coords["set"] = ["chosen", *(f"random {n}" for n in range(1, len(names)))]
+    data.coords["set"] = set_labels(len(names))
     data.coords["heads"] = "set", names
     record = experiment.record(pairs, **arguments)
     return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})._warned()

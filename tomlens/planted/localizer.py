@@ -35,6 +35,9 @@ class LocalizerModel:
     units: list[tuple[int, int]]
     sets: dict[str, Any]
 
+    def __repr__(self) -> str:
+        return f"<planted localizer model: units {self.units}>"
+
 
 def localizer_model(shared: bool = True, *, device: str = "cpu") -> LocalizerModel:
     """Two blocks. A mental word, or a snort, sets a gate that turns the stated word over.

@@ -6,7 +6,7 @@ import numpy as np
 from plotly.graph_objects import Figure, Heatmap
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import LONGEST_AXIS, Title, finish, spaced, token_label
+from tomlens.plots.theme import LONGEST_AXIS, SEQUENTIAL, Title, finish, spaced, token_label
 
 
 def draw_patterns(sides: Mapping[str, tuple[Sequence[str], np.ndarray]], title: Title) -> Figure:
@@ -24,7 +24,7 @@ def draw_patterns(sides: Mapping[str, tuple[Sequence[str], np.ndarray]], title: 
         ]
         cells = Heatmap(z=weights.tolist(), x=places, y=places, hovertext=hover, hoverinfo="text")
         cells.update(
-            colorscale="Blues", zmin=0, zmax=1, showscale=column == 1, colorbar_thickness=14
+            colorscale=SEQUENTIAL, zmin=0, zmax=1, showscale=column == 1, colorbar_thickness=14
         )
         figure.add_trace(cells, row=1, col=column)
         named = spaced(weights.sum(0), size - 110)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 from plotly.graph_objects import Bar, Figure
 
-from tomlens.plots.theme import Title, finish, plain, with_interval
+from tomlens.plots.theme import Title, error_bars, finish, legend_above, plain, with_interval
 
 
 def interval_bars(
@@ -22,13 +22,12 @@ def interval_bars(
     labels = [plain(name).replace("\n", "<br>") for name in names]
     for name, table in series.items():
         value, low, high = (table[column].to_numpy(float) for column in ("value", "low", "high"))
-        errors = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
         intervals = zip(labels, map(with_interval, value, low, high), strict=True)
         bars = Bar(
             name=plain(name),
             x=places,
             y=value.tolist(),
-            error_y=errors | {"thickness": 1, "width": 2, "color": "#333"},
+            error_y=error_bars(value, low, high) | {"color": "#333"},
             hovertext=[f"{label}<br>{interval}" for label, interval in intervals],
             hoverinfo="text+name",
         )
@@ -36,7 +35,7 @@ def interval_bars(
     figure.update_xaxes(title=axis, tickvals=places, ticktext=labels, automargin=True)
     figure.update_xaxes(ticklabeloverflow="allow")
     figure.update_yaxes(title=f"{plain(unit)}, with 95% interval")
-    figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    figure.update_layout(legend=legend_above())
     figure.update_layout(barmode="overlay" if overlay else "group")
     width = 32 * len(names) * (1 if overlay else len(series))
     return finish(figure, title, max(780, width), 400, gap=30)

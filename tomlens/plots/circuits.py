@@ -9,7 +9,15 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
+from tomlens.plots.theme import (
+    COLOURS,
+    Title,
+    error_bars,
+    finish,
+    plain,
+    random_band,
+    with_interval,
+)
 
 _POSITIVE, _NEGATIVE = "#2166AC", "#B2182B"
 
@@ -22,11 +30,10 @@ def draw_curves(table: pd.DataFrame, floor: float, title: Title, unit: str) -> F
         start = dict.fromkeys(rows.columns[2:], floor if measure == "faithfulness" else 0)
         rows = pd.DataFrame([start | {"size": 0}, *rows.to_dict("records")])
         sizes, shown = rows["size"].tolist(), {"showlegend": column == 1}
-        band = Scatter(x=sizes + sizes[::-1], y=[*rows["random_most"], *rows["random_least"][::-1]])
-        band.update(name="random sets (range)", mode="lines", fill="toself", opacity=0.5, **shown)
+        band = random_band(sizes, rows, name="random sets (range)", **shown)
         line = Scatter(x=sizes, y=rows["value"].tolist(), name="chosen", mode="lines+markers")
         line.update(error_y=error_bars(rows["value"], rows["low"], rows["high"]), **shown)
-        figure.add_trace(band.update(line={"color": "#888888", "width": 1}), row=1, col=column)
+        figure.add_trace(band, row=1, col=column)
         figure.add_trace(line.update(line_color=COLOURS[0]), row=1, col=column)
         figure.update_xaxes(title="heads in the set", tickvals=sizes, col=column)
     figure.update_yaxes(title=f"{plain(unit)}, with 95% interval", col=1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from plotly.graph_objects import Figure, Scatter
 
-from tomlens.plots.theme import Title, finish, plain
+from tomlens.plots.theme import COLOURS, Title, finish, plain
 
 
 def against_exact(
@@ -16,7 +16,7 @@ def against_exact(
 ) -> Figure:
     ends = [min(0, *estimates, *exact), max(0, *estimates, *exact)]
     equal = Scatter(x=ends, y=ends, mode="lines", line={"color": "#999", "dash": "dot"})
-    cells = Scatter(x=list(estimates), y=list(exact), mode="markers", marker_color="#0072B2")
+    cells = Scatter(x=list(estimates), y=list(exact), mode="markers", marker_color=COLOURS[0])
     figure = Figure(
         [equal.update(hoverinfo="skip"), cells.update(hovertext=list(map(plain, names)))]
     )

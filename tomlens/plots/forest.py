@@ -7,7 +7,15 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
+from tomlens.plots.theme import (
+    COLOURS,
+    Title,
+    error_bars,
+    finish,
+    legend_above,
+    plain,
+    with_interval,
+)
 
 _HEADING = 58
 
@@ -35,6 +43,8 @@ def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
     for row, ((section, unit), names) in enumerate(sections.items(), start=1):
         for number, (label, table) in enumerate(series.items()):
             rows = table[(table["section"] == section) & (table["unit"] == unit)]
+            if rows.empty:
+                continue  # plotly would drop its place in the legend
             shift = (number - (len(series) - 1) / 2) * 0.7 / len(series)
             places = np.array([names.index(name) + shift for name in rows["name"]])
             for trace in _traces(rows, places, label, COLOURS[number % len(COLOURS)]):
@@ -47,7 +57,7 @@ def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
                     "showarrow": False,
                 }
                 figure.add_annotation(
-                    x=0, xref="x domain", xanchor="left", y=place, row=row, col=1, **note
+                    x=0, xref="x domain", xanchor="left", xshift=18, y=place, row=row, col=1, **note
                 )
         ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(plain, names))}
         figure.update_yaxes(
@@ -57,7 +67,7 @@ def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
         figure.update_xaxes(zerolinecolor="#999", zerolinewidth=1, row=row, **scale)
     key = "; a grey stroke is chance" if everything["chance"].notna().any() else ""
     figure.update_xaxes(title=f"with 95% intervals{key}", row=len(sections))
-    figure.update_layout(legend={"orientation": "h", "y": 1 + 22 / total, "yanchor": "bottom"})
+    figure.update_layout(legend=legend_above(1 + 22 / total))
     return finish(
         figure, title, 820, int(total) + 50, gap=30 + 25 * (len(series) + 1) // 3 * any(series)
     )

@@ -1,4 +1,4 @@
-"""Shares of cases along the layers: as lines, and as a row for each experiment."""
+"""Shares of cases along the layers: as lines, by token, and as a row for each experiment."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,8 +6,18 @@ import numpy as np
 import xarray as xr
 from plotly.graph_objects import Figure, Heatmap, Scatter
 
-from tomlens.plots.heatmaps import layer_title
-from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
+from tomlens.plots.heatmaps import heatmaps, layer_title
+from tomlens.plots.theme import (
+    COLOURS,
+    SEQUENTIAL,
+    Title,
+    band,
+    error_bars,
+    finish,
+    legend_above,
+    plain,
+    with_interval,
+)
 
 # With fewer layers than this, intervals are bars: a band would suggest layers between them.
 _FOR_A_BAND = 8
@@ -27,14 +37,7 @@ def share_lines(lines: Mapping[str, xr.Dataset], title: Title) -> Figure:
             continue
         low, high = line["low"].values, line["high"].values
         if len(layers) >= _FOR_A_BAND:
-            band = Scatter(
-                x=layers + layers[::-1], y=[*high, *low[::-1]], mode="none", fill="toself"
-            )
-            figure.add_trace(
-                band.update(
-                    fillcolor=colour, opacity=0.2, showlegend=False, hoverinfo="skip", **group
-                )
-            )
+            figure.add_trace(band(layers, low, high, colour, **group))
         else:
             trace.update(error_y=error_bars(value, low, high))
         if "label" in line:
@@ -46,12 +49,21 @@ def share_lines(lines: Mapping[str, xr.Dataset], title: Title) -> Figure:
             )
         hover = list(map(with_interval, value, low, high))
         figure.add_trace(trace.update(line_color=colour, hovertext=hover, hoverinfo="x+text+name"))
+    layers = sorted({layer for line in lines.values() for layer in line["layer"].values.tolist()})
     figure.update_xaxes(
         title=layer_title(line), tickvals=layers[:: -(-len(layers) // 20)], zeroline=False
     )
     figure.update_yaxes(title="share of cases, with 95% interval", range=[-0.04, 1.08])
-    figure.update_layout(showlegend=True, legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    figure.update_layout(showlegend=True, legend=legend_above())
     return finish(figure, title, 780, 380, gap=30)
+
+
+def share_heatmaps(panels: Mapping[str, xr.Dataset], title: Title, unit: str) -> Figure:
+    """As `share_lines`, where tokens were swept too."""
+    unmarked = {n: p.assign(significant=xr.zeros_like(p["value"], bool)) for n, p in panels.items()}
+    figure = heatmaps(unmarked, title, unit)
+    figure.update_traces(colorscale=SEQUENTIAL, zmin=0, zmid=0.5, zmax=1)
+    return figure.update_xaxes(title="token (of the first original)")
 
 
 def draw_windows(
@@ -91,7 +103,7 @@ def draw_windows(
             )
     bar = {"title": {"text": plain(unit), "side": "right"}, "thickness": 14}
     cells = Heatmap(z=values.tolist(), hovertext=hover, hoverinfo="text", hoverongaps=False, ygap=2)
-    figure.add_trace(cells.update(colorscale="Blues", zmin=0, zmax=1, colorbar=bar))
+    figure.add_trace(cells.update(colorscale=SEQUENTIAL, zmin=0, zmax=1, colorbar=bar))
     common = {"showgrid": False, "zeroline": False, "automargin": True}
     figure.update_xaxes(
         title="layer (hook_resid_post)", range=[-0.5, depth - 0.5], dtick=-(-depth // 16), **common

@@ -7,7 +7,7 @@ import xarray as xr
 from plotly.graph_objects import Figure, Scatter
 
 from tomlens.plots.heatmaps import column_labels, layer_title
-from tomlens.plots.theme import COLOURS, Title, finish, plain, with_interval
+from tomlens.plots.theme import COLOURS, Title, band, finish, plain, with_interval
 
 
 def layer_lines(panel: xr.Dataset, title: Title, unit: str) -> Figure:
@@ -25,12 +25,10 @@ def layer_lines(panel: xr.Dataset, title: Title, unit: str) -> Figure:
         shown = index in strongest
         colour = COLOURS[strongest.index(index)] if shown else "grey"
         common = {"legendgroup": str(index), "visible": shown or "legendonly", "name": name}
-        band = Scatter(x=layers + layers[::-1], y=[*high[index], *low[index][::-1]], **common)
-        band.update(mode="none", fill="toself", fillcolor=colour, opacity=0.2)
         intervals = map(with_interval, value[index], low[index], high[index])
         hover = [f"layer {n}, {name}<br>{text}" for n, text in zip(layers, intervals, strict=True)]
         line = Scatter(x=layers, y=value[index].tolist(), line={"color": colour}, **common)
-        figure.add_trace(band.update(showlegend=False, hoverinfo="skip"))
+        figure.add_trace(band(layers, low[index], high[index], colour, **common))
         figure.add_trace(line.update(mode="lines+markers", hovertext=hover, hoverinfo="text"))
     figure.update_xaxes(title=layer_title(panel), dtick=max(1, len(layers) // 12))
     figure.update_yaxes(title=f"{plain(unit)}, with 95% band", rangemode="tozero")

@@ -7,7 +7,7 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import COLOURS, Title, finish, plain, with_interval
+from tomlens.plots.theme import COLOURS, Title, band, finish, legend_above, plain, with_interval
 
 _DASHES = ("dash", "dot", "dashdot")
 
@@ -48,9 +48,7 @@ def line_panels(
             common = {"legendgroup": str(number), "name": plain(name), "showlegend": False}
             value, low, high = line.reindex(columns=["value", "low", "high"]).to_numpy(float).T
             if number < banded and "low" in line:
-                band = Scatter(x=x + x[::-1], y=[*high, *low[::-1]], mode="none", **common)
-                band.update(fill="toself", fillcolor=colour, opacity=0.2, hoverinfo="skip")
-                figure.add_trace(band, **place)
+                figure.add_trace(band(x, low, high, colour, **common), **place)
             dash = "solid" if number < banded else _DASHES[(number - banded) % len(_DASHES)]
             is_marked = len(x) == 1 or (number < banded and len(x) < 40)
             trace = Scatter(x=x, y=value.tolist(), mode="lines" + "+markers" * is_marked, **common)
@@ -63,5 +61,5 @@ def line_panels(
     figure.update_yaxes(title=plain(unit), col=1)
     height, is_one = 130 + 200 * down, len(panels) == 1
     above = 1 if is_one else 1 + 24 / (height - 50)
-    figure.update_layout(legend={"orientation": "h", "y": above, "yanchor": "bottom"})
+    figure.update_layout(legend=legend_above(above))
     return finish(figure, title, max(780, 250 * len(columns)), height, gap=30 if is_one else 54)

@@ -106,7 +106,7 @@ def _fix_colours(figure: Figure, limits: Any) -> list[str]:
     for limit in limits:
         check_number("Each end of colour_range", limit)
     (low, high), outside = limits, 0
-    figure.update_coloraxes(cmin=low, cmax=high)
+    figure.update_coloraxes(cmin=low, cmax=high)  # for a figure of plotly.express
     if not (panels := list(figure.select_traces({"type": "heatmap"}))) or low >= high:
         raise TomlensError("colour_range belongs to a heatmap, and runs from low to high.")
     for panel in panels:

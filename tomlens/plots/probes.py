@@ -7,7 +7,15 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 
-from tomlens.plots.theme import LONGEST_AXIS, Title, finish, plain, spaced, token_label
+from tomlens.plots.theme import (
+    LONGEST_AXIS,
+    Title,
+    finish,
+    legend_above,
+    plain,
+    spaced,
+    token_label,
+)
 
 _SYMBOLS = ("circle", "diamond", "square", "x", "cross", "triangle-up", "star")
 _LEVEL = {"line": {"color": "grey", "width": 1, "dash": "dash"}, "annotation_font_color": "grey"}
@@ -78,5 +86,5 @@ def token_lines(
     figure.update_xaxes(**ticks, tickangle=-70, automargin=True)
     figure.update_xaxes(range=[-0.5, len(tokens) - 0.5], showgrid=False, zeroline=False)
     figure.update_yaxes(title=plain(unit), range=[-0.03, 1.03])
-    figure.update_layout(showlegend=True, legend={"orientation": "h", "y": 1, "yanchor": "bottom"})
+    figure.update_layout(showlegend=True, legend=legend_above())
     return finish(figure, title, pixels + 100, 380, gap=30)

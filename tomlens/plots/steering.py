@@ -8,9 +8,18 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
+from tomlens.plots.theme import (
+    COLOURS,
+    GREY,
+    Title,
+    error_bars,
+    finish,
+    legend_above,
+    plain,
+    random_band,
+    with_interval,
+)
 
-_GREY = "#888888"
 _ROW_HEIGHT, _DOSE_HEIGHT, _GAP = 22, 260, 105
 
 
@@ -49,7 +58,7 @@ def draw_study(
     figure.update_yaxes(title="share right on test", row=1, col=1)
     for row, (name, rows) in enumerate(forests.items(), start=2):
         _forest(figure, rows, name, row)
-    figure.update_layout(legend={"orientation": "h", "y": 1 + 24 / height, "yanchor": "bottom"})
+    figure.update_layout(legend=legend_above(1 + 24 / height))
     return finish(figure, title, max(900, 260 * len(ks) + 200), height, gap=50)
 
 
@@ -60,17 +69,7 @@ def _dose(figure: Figure, line: pd.DataFrame, tuned: float | None, column: int) 
     def add(trace: Scatter, name: str, listed: bool = column == 1) -> None:
         figure.add_trace(trace.update(name=name, legendgroup=name, showlegend=listed), **place)
 
-    band = [*line["random_most"], *line["random_least"][::-1]]
-    shape = {
-        "mode": "lines",
-        "line": {"color": _GREY, "width": 1},
-        "fill": "toself",
-        "opacity": 0.5,
-    }
-    add(
-        Scatter(x=alphas + alphas[::-1], y=band, hoverinfo="skip", **shape),
-        f"{lead}, random (range)",
-    )
+    add(random_band(alphas, line), f"{lead}, random (range)")
     for name, colour in (("true_belief", COLOURS[2]), ("false_belief", COLOURS[1])):
         if name in line and line[name].notna().all():
             style = {"color": colour, "dash": "dot", "width": 1.5}
@@ -93,7 +92,7 @@ def _dose(figure: Figure, line: pd.DataFrame, tuned: float | None, column: int) 
 def _forest(figure: Figure, rows: pd.DataFrame, unit: str, row: int) -> None:
     labels = [plain(f"{t}: {s}") for t, s in zip(rows["test"], rows["steering"], strict=True)]
     is_random, place = (rows["steering"] == "random").to_numpy(), {"row": row, "col": 1}
-    for members, colour in ((~is_random, COLOURS[0]), (is_random, _GREY)):
+    for members, colour in ((~is_random, COLOURS[0]), (is_random, GREY)):
         value, low, high = (rows[f"change{end}"][members] for end in ("", "_low", "_high"))
         points = Scatter(x=value.tolist(), y=np.flatnonzero(members).tolist(), marker_color=colour)
         points.update(mode="markers", error_x=error_bars(value, low, high), showlegend=False)

@@ -5,13 +5,15 @@ import re
 import textwrap
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import bidirectional
 
 import numpy as np
-from plotly.graph_objects import Figure
+from plotly.graph_objects import Figure, Scatter
 
 # Okabe and Ito's colours, and ColorBrewer's red to blue: both hold up under colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
-DIVERGING = "RdBu"
+DIVERGING, SEQUENTIAL = "RdBu", "Blues"
+GREY = "#888888"
 _LINE_HEIGHT, _CHARACTER_WIDTH, _LABEL_HEIGHT = 17, 6.9, 12
 # Pixels that an axis of tokens may take, so that a figure fits a notebook.
 LONGEST_AXIS = 1100
@@ -35,7 +37,9 @@ def shown_token(token: str) -> str:
 
 
 def token_label(token: str) -> str:
-    return plain(shown_token(token))
+    """A right-to-left token is isolated, or it would reorder the numbers and arrows around it."""
+    is_reversed = any(bidirectional(character) in ("R", "AL") for character in token)
+    return plain(f"\u2068{shown_token(token)}\u2069" if is_reversed else shown_token(token))
 
 
 def spaced(strengths: Any, pixels: float) -> list[int]:
@@ -58,6 +62,24 @@ def with_interval(value: float, low: float, high: float) -> str:
 def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     sizes = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
     return sizes | {"thickness": 1.2, "width": 3}
+
+
+def band(x: list[Any], low: Any, high: Any, colour: str, **more: Any) -> Scatter:
+    """The interval of a line."""
+    style = {"mode": "none", "fill": "toself", "fillcolor": colour, "opacity": 0.2}
+    quiet = {"showlegend": False, "hoverinfo": "skip"}
+    return Scatter(x=x + x[::-1], y=[*high, *low[::-1]], **style | quiet | more)
+
+
+def random_band(x: list[Any], rows: Any, **more: Any) -> Scatter:
+    """From the least to the most that random controls gave."""
+    y = [*rows["random_most"], *rows["random_least"][::-1]]
+    style = {"mode": "lines", "line": {"color": GREY, "width": 1}, "fill": "toself"}
+    return Scatter(x=x + x[::-1], y=y, opacity=0.5, hoverinfo="skip", **style, **more)
+
+
+def legend_above(y: float = 1) -> dict[str, Any]:
+    return {"orientation": "h", "y": y, "yanchor": "bottom"}
 
 
 def wrapped(text: str, pixels: float) -> str:

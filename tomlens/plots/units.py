@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure, Heatmap, Scatter
 
-from tomlens.plots.theme import COLOURS, Title, finish, plain
+from tomlens.plots.theme import COLOURS, SEQUENTIAL, Title, finish, plain
 
 
 def units_by_layer(counts: Mapping[str, np.ndarray], title: Title) -> Figure:
@@ -28,7 +28,7 @@ def overlap_matrix(overlap: pd.DataFrame, title: Title) -> Figure:
 
 
 def _matrix(grid: list[list], names: list[str], unit: str, hover: str, text: str) -> Figure:
-    cells = Heatmap(z=grid, zmin=0, colorscale="Blues", colorbar={"title": unit}, xgap=1, ygap=1)
+    cells = Heatmap(z=grid, zmin=0, colorscale=SEQUENTIAL, colorbar={"title": unit}, xgap=1, ygap=1)
     figure = Figure(cells.update(hovertemplate=f"{hover}<extra></extra>", texttemplate=text))
     ticks = {"tickvals": list(range(len(names))), "ticktext": names, "automargin": True}
     figure.update_yaxes(autorange="reversed", showgrid=False, zeroline=False, **ticks)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from tomlens.errors import TomlensError, counted
+from tomlens.errors import TomlensError, as_list, counted, naming
 from tomlens.stories.items import name_item
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
@@ -19,8 +19,7 @@ SELECT, TEST = 0.2, 0.3
 
 def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
     """The items as a list, and their statements. A pair gives clean (1), then corrupt (0)."""
-    is_one = isinstance(items, str) or not isinstance(items, Iterable)
-    listed: list[Any] = [items] if is_one else list(items)
+    listed: list[Any] = as_list(items)
     if not listed or not isinstance(listed[0], Pair):
         return listed, check_statements(listed)
     statements = []
@@ -41,10 +40,8 @@ def scenario_names(statements: Sequence[Statement]) -> list[str]:
 def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
     labels = []
     for index, statement in enumerate(statements):
-        try:
+        with naming(f"In {name_item(index, statement)}"):
             labels.append(label_of(statement, target))
-        except TomlensError as error:
-            raise TomlensError(f"In {name_item(index, statement)}: {error}") from None
     return labels
 
 

@@ -12,8 +12,9 @@ from tomlens.errors import check_choice
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results import contrasts
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.contrasts import INTACT, KINDS, Draws
-from tomlens.results.result import Result, shared_notes
+from tomlens.results.result import Result
 from tomlens.results.robustness import Robustness
 from tomlens.results.statistics import RESAMPLES, Estimate, group_sums, resamples, share
 

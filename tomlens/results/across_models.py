@@ -15,10 +15,18 @@ from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.plots.units import model_scatter
 from tomlens.results import contrasts, regression
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.contrasts import DOMAINS
 from tomlens.results.regression import Correlation, design_matrix, rank
-from tomlens.results.result import Result, shared_notes
-from tomlens.results.statistics import NOTHING, RESAMPLES, Estimate, from_draws, resamples
+from tomlens.results.result import Result
+from tomlens.results.statistics import (
+    NOTHING,
+    RESAMPLES,
+    Estimate,
+    from_draws,
+    normal_estimate,
+    resamples,
+)
 from tomlens.stories.localizing.atoms import CATEGORIES
 
 LEAST_MODELS = 5
@@ -197,15 +205,12 @@ class AcrossModels(Result):
         )
 
     def _table(self) -> pd.DataFrame:
-        gain, error = self.comparison
         rows: list[tuple[Any, ...]] = [
             ("correlation", *self.correlation.r, self.correlation.p),
             ("partial correlation", *self.partial_correlation.r, self.partial_correlation.p),
             (
                 "gain of ToM over language as a predictor",
-                gain,
-                gain - 1.96 * error,
-                gain + 1.96 * error,
+                *normal_estimate(*self.comparison),
                 np.nan,
             ),
             ("pragmatics − ToM, in logits", *self.domain_effect, np.nan),

@@ -13,9 +13,9 @@ from tomlens.errors import check_choice, counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
-from tomlens.results.breakdown import Breakdown
+from tomlens.results.breakdown import Breakdown, shared_notes
 from tomlens.results.dialogues import DialogueResult
-from tomlens.results.result import Result, shared_notes
+from tomlens.results.result import Result
 from tomlens.results.statistics import NOTHING, Estimate, from_draws
 
 ARMS = (
@@ -121,8 +121,7 @@ class Controls(DialogueResult):
         self, sums: Float[np.ndarray, "run item"], counts: np.ndarray, groups: np.ndarray
     ) -> dict[str, Draws]:
         totals = statistics.group_sums(sums.T, groups), statistics.group_sums(counts, groups)
-        n = len(totals[1])
-        weights = np.vstack([np.ones(n), statistics.resamples(n, self._seed)])
+        weights = statistics.with_sample(len(totals[1]), self._seed)
         by_run, found = statistics.weighted([statistics.Ratio(*totals)], weights), {}
         for number, arm in enumerate(ARMS):
             runs = by_run[:, self._data["arm"].values == arm]

@@ -13,7 +13,8 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
-from tomlens.results.result import Result, shared_notes
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.result import Result
 from tomlens.results.statistics import Estimate, mean_estimate, share
 from tomlens.stories.items import meta_values
 from tomlens.stories.question import (

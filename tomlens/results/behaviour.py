@@ -13,9 +13,15 @@ from tomlens.errors import TomlensError, counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.answers import Answers
-from tomlens.results.breakdown import Breakdown
-from tomlens.results.result import Result, shared_notes
-from tomlens.results.statistics import NOTHING, Estimate, from_draws, resamples, share
+from tomlens.results.breakdown import Breakdown, shared_notes
+from tomlens.results.result import Result
+from tomlens.results.statistics import (
+    NOTHING,
+    Estimate,
+    from_draws,
+    never_certain,
+    with_sample,
+)
 from tomlens.stories.behaviour.catalogue import TESTS
 from tomlens.stories.behaviour.trials import SHARE, Measure, Trial, tabulate
 from tomlens.stories.items import group_labels, meta_values
@@ -55,9 +61,8 @@ class Behaviour(Result):
             estimate = from_draws(self._draws[name][: None if measure.resampled else 1])
             if measure.needs and not found[measure.needs].excludes_zero:
                 estimate = NOTHING
-            elif measure.unit == SHARE and np.isclose(estimate.low, estimate.high):
-                # Resampling scenarios that all agree would claim certainty.
-                estimate = share(np.array([estimate.value]), measure.terms.index.to_numpy())
+            elif measure.unit == SHARE:
+                estimate = never_certain(estimate, measure.terms.index.to_numpy())
             found[name] = estimate
         return found
 
@@ -106,7 +111,7 @@ class Behaviour(Result):
     def _draws(self) -> dict[str, np.ndarray]:
         """Each measure as it is, then on resampled scenarios: the same ones with reasoning on."""
         groups = np.unique(self._groups)
-        weights = np.vstack([np.ones(len(groups)), resamples(len(groups), self._seed)])
+        weights = with_sample(len(groups), self._seed)
         draws = {}
         for name, measure in self._sheet.items():
             sums = measure.terms.groupby(level=0).sum().reindex(groups, fill_value=0)

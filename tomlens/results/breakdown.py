@@ -1,5 +1,6 @@
 """The result of `.by(key)` and of `compare`."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -8,13 +9,24 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from tomlens.disk import FilePath
-from tomlens.results.display import as_text, html_table
+from tomlens.results.display import as_text, html_notes, html_table
 from tomlens.results.storage import write_csv
 
 if TYPE_CHECKING:
     from tomlens.results.result import Result
 
 R = TypeVar("R", bound="Result")
+
+
+def shared_notes(results: Mapping[str, "Result"]) -> list[str]:
+    """The models of several results, then each note once, with the results that it is about."""
+    noted = defaultdict(list)
+    for name, result in results.items():
+        for note in result.notes:
+            noted[note].append(name)
+    models = dict.fromkeys(str(result.record["model"]) for result in results.values())
+    notes = [n if len(of) == len(results) else f"({', '.join(of)}) {n}" for n, of in noted.items()]
+    return [", ".join(models), *notes]
 
 
 class Breakdown(Mapping[Hashable, R], Generic[R]):
@@ -32,12 +44,20 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
     def __len__(self) -> int:
         return len(self._results)
 
+    @property
+    def notes(self) -> list[str]:
+        """Each note once, with the results that it is about."""
+        return shared_notes(self._named)[1:]
+
+    @property
+    def _named(self) -> dict[str, R]:
+        return {self._name(value): result for value, result in self.items()}
+
     def to_frame(self) -> pd.DataFrame:
         return self._stack([result.to_frame() for result in self.values()])
 
     def plot(self) -> Figure:
-        named = {self._name(value): result for value, result in self.items()}
-        return type(next(iter(self.values())))._plot_together(named)
+        return type(next(iter(self.values())))._plot_together(self._named)
 
     def __repr__(self) -> str:
         return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())
@@ -50,7 +70,8 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
 
     def _repr_html_(self) -> str:
         rows = max(3, 60 // len(self))
-        return as_text(html_table(self._stack([r._shown().head(rows) for r in self.values()])))
+        table = html_table(self._stack([r._shown().head(rows) for r in self.values()]))
+        return as_text(table + html_notes(self.notes))
 
     def _stack(self, frames: list[pd.DataFrame]) -> pd.DataFrame:
         column = f"meta.{self._key}" if self._key in frames[0] else self._key

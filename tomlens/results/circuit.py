@@ -12,8 +12,9 @@ from tomlens.errors import TomlensError, check_number, counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.circuits import draw_circuit, draw_curves
 from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult
-from tomlens.results.statistics import Estimate, ratio_estimate
+from tomlens.results.statistics import Estimate
 from tomlens.results.sweep import Sweep
 
 MEASURES = ("faithfulness", "necessity")
@@ -46,26 +47,18 @@ class Circuit(PairResult):
         """Both measures over the set's size, beside the range of the random sets."""
         heading = f"Heads {self._data['heads'].values[0]} as a circuit"
         title = Title(heading, [*self._headline(), *self.notes])
-        return draw_curves(self._table(), self.floor.value, title, self._unit)
+        return draw_curves(self._table(), self.floor.value, title, self._scale_name)
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
         series = {m: pd.DataFrame([getattr(r, m) for r in results.values()]) for m in MEASURES}
-        names = [f"{name}\n({result._unit})" for name, result in results.items()]
-        title = Title("The whole circuit", [str(next(iter(results.values())).record["model"])])
+        names = [f"{name}\n({result._scale_name})" for name, result in results.items()]
+        title = Title("The whole circuit", shared_notes(results))
         return interval_bars(names, series, title, "", "value")
-
-    @property
-    def _unit(self) -> str:
-        return "share of the gap" if self._shares_mean_something else f"raw {self.record['metric']}"
 
     def _values(self, measure: str) -> np.ndarray:
         gaps = self._data["gaps"].sel(measure=measure).values.astype(float)
         return gaps if measure == "faithfulness" else self._gaps[:, None, None] - gaps
-
-    def _estimate(self, values: np.ndarray) -> Estimate:
-        scale = self._gaps if self._shares_mean_something else np.ones(len(self.pairs))
-        return ratio_estimate(values, scale, self._groups, self._seed)
 
     def _table(self) -> pd.DataFrame:
         rows = []
@@ -83,8 +76,9 @@ class Circuit(PairResult):
         heads = counted(self._data["size"].values[-1], "head")
         return [
             f"{self.record['model']}: {self._behaviour()}",
-            f"With {heads} at {self.record['arguments']['at']!r} ({self._unit}): faithfulness "
-            f"{self.faithfulness}, necessity {self.necessity}. With none: {self.floor}.",
+            f"With {heads} at {self.record['arguments']['at']!r} ({self._scale_name}): "
+            f"faithfulness {self.faithfulness}, necessity {self.necessity}. "
+            f"With none: {self.floor}.",
         ]
 
 

@@ -10,12 +10,12 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
-from tomlens.results.result import Result, shared_notes
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.result import Result
 from tomlens.results.statistics import NOTHING, Estimate, mean_estimate, share
 from tomlens.stories.dialogues.dialogue import Dialogue, from_json
 
 # The choice where several options score highest. It is always wrong.
-TIE = -1
 CRITERIA = ("ToM reasoning", "coherence", "strategy")
 
 

@@ -11,8 +11,8 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult, right_sides
-from tomlens.results.result import shared_notes
 from tomlens.results.statistics import Estimate, share
 from tomlens.stories.baselines import mention_margins
 from tomlens.stories.generators import NON_MENTAL
@@ -83,7 +83,7 @@ class Evaluation(PairResult):
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
         names = [f"{name}\n({len(result.pairs)} pairs)" for name, result in results.items()]
-        title = Title("Accuracy", shared_notes(results)[:1])
+        title = Title("Accuracy", shared_notes(results))
         return _accuracy_bars(names, [result.accuracy for result in results.values()], title)
 
     def _wordings(self) -> dict[str, Self]:

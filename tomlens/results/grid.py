@@ -16,9 +16,9 @@ from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.cells import Cell, Cells, label
 from tomlens.results.pair_result import PairResult
-from tomlens.results.result import shared_notes
 from tomlens.results.statistics import Estimate, Ratio
 from tomlens.stories.pair import scenarios
 
@@ -184,7 +184,8 @@ class Grid(PairResult):
             grids[f"control: {name}" if name else "control"] = control
             title.lines.append(f"Control: {control._behaviour()}")
         shares = all(grid._shares_mean_something for grid in grids.values())
-        names = [label(cell.layer, cell.head, cell.position) for cell in self.top(k)]
+        rows: list[Any] = self.top(k).to_frame().to_dict("records")
+        names = [label(row["layer"], row.get("head"), row.get("position")) for row in rows]
         series = {
             name: grid._panel(shares).to_dataframe(grid._layout.dims).iloc[self._ranking(k)]
             for name, grid in grids.items()
@@ -205,11 +206,16 @@ class Grid(PairResult):
             models = dict.fromkeys(str(grid.record["model"]) for grid in results.values())
             title.lines[0] = ", ".join(models)
             names = [
-                f"{name}\n{len(grid.pairs)} pairs, both right {grid._both_right:.0%}"
+                f"{name}\n{len(grid.pairs)} pairs"
+                + f", both right {grid._both_right:.0%}" * (not grid._is_part_of_kept)
                 for name, grid in results.items()
             ]
         title.heading = " | ".join(dict.fromkeys(grid._name() for grid in results.values()))
         title.lines[1:] = shared_notes(results)[1:]
+        metrics = dict.fromkeys(grid.record["metric"] for grid in results.values())
+        title.lines += [f"One scale, but different metrics: {', '.join(metrics)}."] * (
+            len(metrics) > 1
+        )
         panels = [grid._panel(shares) for grid in results.values()]
         return heatmaps(dict(zip(names, panels, strict=True)), title, first._unit(shares))
 

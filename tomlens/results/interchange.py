@@ -12,9 +12,9 @@ import xarray as xr
 from plotly.graph_objects import Figure
 
 from tomlens.errors import TomlensError, check_number, counted
-from tomlens.plots.heatmaps import heatmaps
-from tomlens.plots.layers import share_lines
+from tomlens.plots.layers import share_heatmaps, share_lines
 from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.result import Result
 from tomlens.results.statistics import share
 from tomlens.stories.case import Case
@@ -98,10 +98,7 @@ class Interchange(Result):
         """By layer, beside the shares of the two prompts' own answers; or by layer and token."""
         title = Title(self._name(), [*self._headline()[1:], *self.notes])
         if "position" in self.iia.dims:
-            panel = self._panel(self._hits).assign(significant=xr.zeros_like(self.iia, bool))
-            figure = heatmaps({"": panel}, title, self._unit)
-            figure.update_traces(colorscale="Blues", zmin=0, zmid=0.5, zmax=1)
-            return figure.update_xaxes(title="token (of the first original)")
+            return share_heatmaps({"": self._panel(self._hits)}, title, self._unit)
         lines = {
             "right answer" if self._is_knockout else "predicted answer": self._panel(self._hits)
         }
@@ -109,17 +106,12 @@ class Interchange(Result):
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        first, panels = (
-            next(iter(results.values())),
-            {n: r._panel(r._hits) for n, r in results.items()},
-        )
-        title = Title(first._name(), [f"{first.record['model']}: {first._unit}"])
+        first, (models, *notes) = next(iter(results.values())), shared_notes(results)
+        panels = {name: result._panel(result._hits) for name, result in results.items()}
+        title = Title(first._name(), [f"{models}: {first._unit}", *notes])
         if "position" not in first.iia.dims:
             return share_lines(panels | first._beside(results), title)
-        plain = xr.zeros_like(first.iia, bool)
-        return heatmaps(
-            {n: p.assign(significant=plain) for n, p in panels.items()}, title, first._unit
-        )
+        return share_heatmaps(panels, title, first._unit)
 
     @classmethod
     def _beside(cls, results: Mapping[str, Self]) -> dict[str, xr.Dataset]:

@@ -14,8 +14,8 @@ from tomlens.errors import counted
 from tomlens.plots.panels import line_panels
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.dialogues import DialogueResult
-from tomlens.results.result import shared_notes
 from tomlens.results.statistics import ALPHA, Estimate
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, STATES, YES_NO, Ask, Dialogue
 from tomlens.stories.dialogues.minds import LEVELS
@@ -138,9 +138,7 @@ class Trace(DialogueResult):
         return self._chosen == self._asks["answer"].to_numpy()[:, None, None]
 
     def _weights(self, draws: int) -> Float[np.ndarray, "draw group"]:
-        """The sample itself, then its resamples."""
-        groups = self._counted_groups
-        return np.vstack([np.ones(groups), statistics.resamples(groups, self._seed, draws)])
+        return statistics.with_sample(self._counted_groups, self._seed, draws)
 
     def _total(self, weights: np.ndarray, dialogues: pd.Series, values: np.ndarray) -> Draws:
         sums = np.zeros((weights.shape[1], *values.shape[1:]))

@@ -12,8 +12,9 @@ from plotly.graph_objects import Figure
 from tomlens.errors import TomlensError, check_choice
 from tomlens.plots.theme import Title
 from tomlens.plots.units import overlap_matrix, units_by_layer
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.masks import Selection
-from tomlens.results.result import Result, shared_notes
+from tomlens.results.result import Result
 from tomlens.stories.localizing.suites import Stimulus
 
 _OF_UNITS = ["mask", "t", "p", "q", "quiet", "dullness", "massive"]

@@ -128,12 +128,29 @@ class PairResult(Result):
         kept = self.record.get("kept")
         return kept["pairs"] / kept["of"] if kept else self.accuracy["both"].value
 
+    @property
+    def _is_part_of_kept(self) -> bool:
+        """Then its own accuracy is unknown: the pairs that were left out are not stored."""
+        return "kept" in self.record and self.record["kept"]["pairs"] != len(self.pairs)
+
+    @property
+    def _scale(self) -> Float[np.ndarray, " pair"]:
+        return self._gaps if self._shares_mean_something else np.ones(len(self.pairs))
+
+    @property
+    def _scale_name(self) -> str:
+        return "share of the gap" if self._shares_mean_something else f"raw {self.record['metric']}"
+
+    def _estimate(self, changes: Float[np.ndarray, " pair"]) -> Estimate:
+        return ratio_estimate(changes, self._scale, self._groups, self._seed)
+
     def _behaviour(self) -> str:
         count, right = counted(len(self.pairs), "pair"), f"both sides right {self._both_right:.0%}"
         if self._noise:
             right = f"{self._both_right:.0%} right before noise of {self._noise:g} deviations"
         if kept := self.record.get("kept"):
             count, right = f"{count} (only those right)", f"{right} of {kept['of']}"
+            right += " in the whole run" * self._is_part_of_kept
         return f"{count}, {right}, gap {self.gap}"
 
     def _pair_table(self) -> pd.DataFrame:

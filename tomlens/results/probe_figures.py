@@ -14,6 +14,7 @@ from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.probes import add_level, plane_scatter, views_scatter
 from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.steering import unit_length
 
 if TYPE_CHECKING:
@@ -47,13 +48,10 @@ def controls(results: Mapping[str, "Probes"]) -> Figure:
         "shuffled labels (range)": [shuffled(probes) for probes in results.values()],
     }
     series = {n: pd.DataFrame(found, columns=["value", "low", "high"]) for n, found in rows.items()}
-    first = next(iter(results.values()))
     names = [f"{name}\n({p._cell_name(p._ranking(1)[0])})" for name, p in results.items()]
     targets = " and ".join(dict.fromkeys(probes.target for probes in results.values()))
     which = f"{targets} probe" if " and " not in targets else "probes"
-    title = Title(
-        f"The best {which} beside the controls", [str(first.record["model"]), *first.notes]
-    )
+    title = Title(f"The best {which} beside the controls", shared_notes(results))
     return interval_bars(names, series, title, "", "test accuracy").update_yaxes(range=[0, 1.02])
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import html
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from importlib.metadata import version
@@ -20,8 +19,8 @@ from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
-from tomlens.results.display import as_text, html_table
-from tomlens.stories.items import meta_values, to_json, warn_of_lookalikes
+from tomlens.results.display import as_text, html_notes, html_table
+from tomlens.stories.items import has_key, meta_values, to_json, warn_of_lookalikes
 
 FEW_GROUPS = 10
 
@@ -76,9 +75,11 @@ class Result(ABC):
         return [*self._cautions(), *self._remarks()]
 
     def to_frame(self) -> pd.DataFrame:
+        """The whole result as a tidy table."""
         return self._table()
 
     def to_csv(self, path: FilePath) -> Path:
+        """Write `to_frame()`, with text that a spreadsheet keeps as text."""
         return storage.write_csv(path, self.to_frame())
 
     def by(self, key: str) -> Breakdown[Self]:
@@ -99,8 +100,7 @@ class Result(ABC):
 
     def _repr_html_(self) -> str:
         lines = "<br>".join(map(html.escape, self._headline()))
-        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
-        return as_text(f"<p>{lines}</p>{html_table(self._shown())}<ul>{notes}</ul>")
+        return as_text(f"<p>{lines}</p>{html_table(self._shown())}{html_notes(self.notes)}")
 
     def _shown(self) -> pd.DataFrame:
         return self._table()
@@ -115,7 +115,7 @@ class Result(ABC):
             more = f"; and {len(edits) - 3} more" if len(edits) > 3 else ""
             notes.append(f"Run under edits: {'; '.join(edits[:3])}{more}.")
         if groups == 1:
-            notes.append("With only one group there are no intervals.")
+            notes.append("With only one group there are no intervals from resampling.")
         elif 1 < groups < FEW_GROUPS and self._resamples:
             notes.append(f"With only {groups} groups, bootstrap intervals run narrow.")
         if (noise := self.record["rounding_noise"]) is not None:
@@ -153,7 +153,7 @@ class Result(ABC):
     def _where(self, key: str, value: Hashable) -> Self:
         keep, parts = self._has(key, value), {}
         for name, part in self._parts.items():
-            if all(key in (item.meta or {}) for item in part._items):
+            if all(has_key(item, key) for item in part._items):
                 in_part = part._has(key, value)
             else:
                 in_part = np.isin(part._groups, self._groups[keep])
@@ -181,17 +181,6 @@ def provenance(items: Sequence[Any], seed: int, **arguments: Any) -> dict[str, A
         "rounding_noise": None,
         "arguments": arguments,
     }
-
-
-def shared_notes(results: Mapping[str, Result]) -> list[str]:
-    """The models of several results, then each note once, with the results that it is about."""
-    noted = defaultdict(list)
-    for name, result in results.items():
-        for note in result.notes:
-            noted[note].append(name)
-    models = dict.fromkeys(str(result.record["model"]) for result in results.values())
-    notes = [n if len(of) == len(results) else f"({', '.join(of)}) {n}" for n, of in noted.items()]
-    return [", ".join(models), *notes]
 
 
 def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:

@@ -12,8 +12,16 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
-from tomlens.results.result import Result, shared_notes
-from tomlens.results.statistics import NOTHING, Estimate, mean_estimate, ratio_estimate, share
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.result import Result
+from tomlens.results.statistics import (
+    NOTHING,
+    Estimate,
+    mean_estimate,
+    never_certain,
+    ratio_estimate,
+    share,
+)
 from tomlens.stories.pair import Pair, from_fields
 from tomlens.stories.question import Question
 
@@ -68,7 +76,7 @@ class Robustness(Result):
         if not (had := before > 0).any():
             return NOTHING
         held = ratio_estimate(np.minimum(after, before)[had], before[had], groups[had], self._seed)
-        return share(np.array([held.value]), groups[had]) if held.low == held.high else held
+        return never_certain(held, groups[had])
 
     @cached_property
     def _rows(self) -> pd.DataFrame:

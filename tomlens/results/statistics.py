@@ -5,7 +5,10 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
+from scipy.special import stdtrit
+
+from tomlens.stories.question import INVALID
 
 RESAMPLES = 2000
 ALPHA = 0.05
@@ -15,7 +18,7 @@ _BLOCK = 1024
 
 
 class Estimate(NamedTuple):
-    """A value with its 95% interval, which is NaN where there is only one group."""
+    """A value with its 95% interval, which is NaN where one group cannot be resampled."""
 
     value: float
     low: float
@@ -73,6 +76,11 @@ def resamples(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarra
     return weights if groups > 1 else weights[:0]
 
 
+def with_sample(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarray, "draw group"]:
+    """The sample itself, then its resamples."""
+    return np.vstack([np.ones(groups), resamples(groups, seed, draws)])
+
+
 def from_draws(values: Float[np.ndarray, " draw"], alpha: float = ALPHA) -> Estimate:
     """The first is the value. Draws in which it is undefined say nothing of its interval."""
     drawn = values[1:][~np.isnan(values[1:])]
@@ -118,6 +126,30 @@ def share(hits: Bool[np.ndarray, " pair"], groups: np.ndarray) -> Estimate:
     centre = (value + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z * (value * (1 - value) / n + _Z**2 / (4 * n**2)) ** 0.5 / (1 + _Z**2 / n)
     return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)))
+
+
+def never_certain(estimate: Estimate, groups: np.ndarray) -> Estimate:
+    """For a share: resampling groups that all agree gives an interval of no width."""
+    is_certain = np.isclose(estimate.low, estimate.high)
+    return share(np.array([estimate.value]), groups) if is_certain else estimate
+
+
+def normal_estimate(value: float, error: float) -> Estimate:
+    return Estimate(value, value - 1.96 * error, value + 1.96 * error)
+
+
+def fold_estimate(shares: Sequence[float]) -> Estimate:
+    """Folds share their training items, hence the correction of Nadeau and Bengio (2003)."""
+    folds, value = len(shares), float(np.mean(shares))
+    error = np.std(shares, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
+    half = stdtrit(folds - 1, 1 - ALPHA / 2) * error
+    return Estimate(value, max(value - half, 0), min(value + half, 1))
+
+
+def best_options(scores: Float[np.ndarray, "item option"]) -> Int[np.ndarray, " item"]:
+    """A tie is no answer, and so is wrong."""
+    is_tied = (scores == scores.max(1, keepdims=True)).sum(1) > 1
+    return np.where(is_tied, INVALID, scores.argmax(1))
 
 
 def contributions(ratios: Sequence[Ratio]) -> Float[np.ndarray, "group cell"]:

@@ -13,6 +13,7 @@ from tomlens.plots.bars import interval_bars
 from tomlens.plots.steering import draw_study
 from tomlens.plots.theme import Title
 from tomlens.results.answers import Answers
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.probe_steering import RANDOM
 from tomlens.results.statistics import (
     ALPHA,
@@ -104,7 +105,7 @@ class SteeringStudy(Answers):
             "change": pd.DataFrame([result.change for result in results.values()]),
             "above random": pd.DataFrame([result.advantage for result in results.values()]),
         }
-        title = Title("Steering", [str(next(iter(results.values())).record["model"])])
+        title = Title("Steering", shared_notes(results))
         return interval_bars(list(results), series, title, "", "paired difference")
 
     @property

@@ -12,8 +12,9 @@ from plotly.graph_objects import Figure
 from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult, right_sides
-from tomlens.results.statistics import ALPHA, Estimate, ratio_estimate
+from tomlens.results.statistics import ALPHA, Estimate
 
 
 class Validation(PairResult):
@@ -46,7 +47,7 @@ class Validation(PairResult):
     def verdict(self) -> str:
         sets = self._changes.shape[1]
         facts = (
-            f"effect {self.effect} ({self._unit}); less the mean of "
+            f"effect {self.effect} ({self._scale_name}); less the mean of "
             f"{counted(sets - 1, 'random set')}, {self.advantage}; p = {self.p_value:.3f}"
         )
         is_ahead = self.effect.low > 0 and self.advantage.low > 0
@@ -65,7 +66,7 @@ class Validation(PairResult):
         subject = "the vectors at" if self._is_steering else "heads"
         heading = f"Do {subject} {table['heads'].iloc[0]} matter on new stories?"
         title = Title(heading, [*self._headline(), *self.notes])
-        return interval_bars(list(table["set"]), series, title, "", self._unit, overlay=True)
+        return interval_bars(list(table["set"]), series, title, "", self._scale_name, overlay=True)
 
     @classmethod
     def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
@@ -73,8 +74,8 @@ class Validation(PairResult):
             "effect": pd.DataFrame([result.effect for result in results.values()]),
             "above random sets": pd.DataFrame([result.advantage for result in results.values()]),
         }
-        names = [f"{name}\n({result._unit})" for name, result in results.items()]
-        title = Title("Chosen heads", [str(next(iter(results.values())).record["model"])])
+        names = [f"{name}\n({result._scale_name})" for name, result in results.items()]
+        title = Title("Chosen heads", shared_notes(results))
         return interval_bars(names, series, title, "", "effect")
 
     @cached_property
@@ -88,17 +89,6 @@ class Validation(PairResult):
     @property
     def _is_steering(self) -> bool:
         return "steering" in self.record["arguments"]
-
-    @property
-    def _scale(self) -> Float[np.ndarray, " pair"]:
-        return self._gaps if self._shares_mean_something else np.ones(len(self.pairs))
-
-    @property
-    def _unit(self) -> str:
-        return "share of the gap" if self._shares_mean_something else f"raw {self.record['metric']}"
-
-    def _estimate(self, changes: Float[np.ndarray, " pair"]) -> Estimate:
-        return ratio_estimate(changes, self._scale, self._groups, self._seed)
 
     def _table(self) -> pd.DataFrame:
         margins = (self._data[f"edited_{side}_margin"].values for side in ("clean", "corrupt"))

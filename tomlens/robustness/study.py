@@ -10,7 +10,7 @@ import xarray as xr
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_count, quietly
+from tomlens.errors import TomlensError, as_list, check_count, naming, quietly
 from tomlens.evaluation.accuracy import evaluate
 from tomlens.patching.sweeps import patch
 from tomlens.results.edits import GivenEdits
@@ -53,15 +53,13 @@ def evaluate_robustness(
         if not isinstance(listed[0], Pair) or k > heads:
             raise TomlensError(f"k needs pairs, and can be at most {heads}, the number of heads.")
     names = names if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
-    chosen = [variations] if isinstance(variations, str) else list(variations)
+    chosen = as_list(variations)
     varied = {ORIGINAL: listed} | {name: try_vary(listed, name, seed, names) for name in chosen}
     kept = {name: [item for item in found if item is not None] for name, found in varied.items()}
     for name, found in kept.items():
         if found and isinstance(found[0], Pair):
-            try:
+            with naming(f"Under {name!r}"):
                 experiment.encode(found)
-            except TomlensError as error:
-                raise TomlensError(f"Under {name!r}: {error}") from None
 
     right, parts = np.full((len(listed), len(varied)), np.nan), {}
     with quietly():

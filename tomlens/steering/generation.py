@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
-from tomlens.errors import TomlensError, check_count, check_number
+from tomlens.errors import TomlensError, as_list, check_count, check_number
 from tomlens.results.edits import GivenEdits
 from tomlens.stories.pair import Pair
 
@@ -34,8 +34,7 @@ def generate(
     check_number("temperature", temperature)
     if temperature < 0:
         raise TomlensError(f"temperature is {temperature}. Use 0 for greedy, or more to sample.")
-    is_one = isinstance(prompts, str) or not isinstance(prompts, Iterable)
-    texts = [prompts] if is_one else list(prompts)
+    texts = as_list(prompts)
     if not texts:
         raise TomlensError("There are no prompts. Give a text, or a list of them.")
     for index, text in enumerate(texts):

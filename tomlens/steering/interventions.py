@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.errors import TomlensError, check_choice, check_number, counted
+from tomlens.errors import TomlensError, as_list, check_choice, check_number, counted
 from tomlens.results.edits import ONWARD, Edits, Kind, Scope, Step, resolve_scope
 from tomlens.results.steering import Push, Steering, unit_length
 from tomlens.steering.places import At, Place, Where, resolve_places
@@ -37,8 +37,7 @@ def ablate(
     if reference is None:
         return _edits("zero", places)
     _refuse_patterns(places, "mean")
-    is_one = isinstance(reference, str) or not isinstance(reference, Iterable)
-    items = [reference] if is_one else list(reference)
+    items = as_list(reference)
     return _edits("mean", places, items, f"of {counted(len(items), 'item')}, {_digest(items)}")
 
 

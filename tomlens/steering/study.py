@@ -8,7 +8,15 @@ import numpy as np
 
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
-from tomlens.errors import TomlensError, check_choice, check_count, check_number
+from tomlens.errors import (
+    TomlensError,
+    as_list,
+    check_choice,
+    check_count,
+    check_number,
+    naming,
+    warn,
+)
 from tomlens.evaluation.perplexity import Reading
 from tomlens.evaluation.questions import Exam
 from tomlens.probes.applying import held_out, probing_experiment
@@ -73,6 +81,8 @@ def evaluate_steering(
     check_count("n_random", n_random)
     check_choice("generation", generation, (False, True))
     variants = _variants(probes, OWN if toward is not None and variants is None else variants)
+    if toward is not None and OWN not in variants:
+        warn(f"toward belongs to the variant {OWN!r}, which is not among these. It is not used.")
     grid = _grid(probes, k, alpha)
     steerer = _Steerer(probes, variants[0], toward, experiment.seed)
     for variant in variants:
@@ -143,8 +153,7 @@ class _Steerer(NamedTuple):
 
 
 def _listed(given: Any, name: str) -> list[Any]:
-    is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    if not (values := [given] if is_one else list(given)):
+    if not (values := as_list(given)):
         raise TomlensError(f"{name} is empty. Give at least one value.")
     return values
 
@@ -176,10 +185,8 @@ def _grid(probes: Probes, k: Any, alpha: Any) -> list[tuple[int, float]]:
 def _split(
     probes: Probes, questions: Iterable[Question], what: str, needed: Sequence[str]
 ) -> dict[str, list[Question]]:
-    try:
+    with naming(what):
         listed = check_questions(questions)
-    except TomlensError as error:
-        raise TomlensError(f"{what}: {error}") from None
     splits = held_out(probes, [str(question.group) for question in listed])
     found: dict[str, list[Question]] = {"fit": [], "select": [], "test": []}
     used = [
@@ -219,10 +226,8 @@ def _other_exams(
             its_steerer = steerer._replace(probes=applied.view(steerer.probes.target))
             its_steerer.make(_Setting(steerer.main, 1, 1.0))
         by_split = _split(steerer.probes, given, f"The questions {name!r}", ["test"])
-        try:
+        with naming(f"The questions {name!r}"):
             exams[name] = Exam(experiment, by_split["test"], "likelihood", instruction), its_steerer
-        except TomlensError as error:
-            raise TomlensError(f"The questions {name!r}: {error}") from None
         counts[name] = {split: len(found) for split, found in by_split.items()}
     return exams, counts
 

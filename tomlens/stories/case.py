@@ -110,6 +110,7 @@ class CausalModel:
         return values
 
     def answer(self, inputs: Mapping[str, Any], /, **do: Any) -> str:
+        """The last variable, with those in `do` held at the values given."""
         name = list(self._variables)[-1]
         answer = self.run(inputs, **do)[name]
         if not isinstance(answer, str) or not answer.strip():

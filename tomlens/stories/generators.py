@@ -160,13 +160,13 @@ def control(pairs: Iterable[Pair], name: str) -> list[Pair]:
     return found
 
 
-def retell(meta: Mapping[str, Any], key: str) -> Pair | None:
-    """The pair that this meta describes, in its next "wording" or "order"."""
+def retell(meta: Mapping[str, Any], key: str | None) -> Pair | None:
+    """The pair that this meta describes: as it is, or in its next "wording" or "order"."""
     setting = _setting(meta["task"])
     choices = {"wording": list(setting.wordings), "order": list(ORDERS)}
     if any(meta.get(name) not in known for name, known in choices.items()) or _SLOTS - set(meta):
         return None
-    told = {**meta, key: _next(choices[key], meta[key])}
+    told = {**meta, key: _next(choices[key], meta[key])} if key else meta
     cast = {slot: told[slot] for slots in setting.pools for slot in slots}
     pair = _render(told["task"], cast, told["wording"], told["order"])
     return (pair.controls or {}).get(meta["control"]) if meta.get("control") else pair

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from tomlens.errors import TomlensError, is_whole_number, warn
+from tomlens.errors import TomlensError, is_whole_number, naming, warn
 
 T = TypeVar("T")
 
@@ -35,10 +35,8 @@ def check_items(
                 f"Item {index} is a {type(item).__name__}, not a {noun}. "
                 f"Make it with {name}({fields})."
             )
-        try:
+        with naming(f"In {name_item(index, item)}"):
             check(item)
-        except TomlensError as error:
-            raise TomlensError(f"In {name_item(index, item)}: {error}") from None
     return listed
 
 
@@ -72,6 +70,10 @@ def column_name(text: str) -> str:
 def group_labels(items: Iterable[Any]) -> list[str]:
     """An item with no group is a group of its own, named for its place in the list."""
     return [f"#{i}" if item.group is None else str(item.group) for i, item in enumerate(items)]
+
+
+def has_key(item: Any, key: str) -> bool:
+    return not {key, column_name(str(key))}.isdisjoint(item.meta or {})
 
 
 def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:

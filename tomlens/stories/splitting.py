@@ -33,7 +33,7 @@ def split(
     labels: Sequence[Hashable] = groups if by == "group" else meta_values(listed, by)
     values = list(dict.fromkeys(labels))
     if len(values) < 2:
-        raise TomlensError(f"All pairs have the same {by}, so none can be held out. Add another.")
+        raise TomlensError(f"All items have the same {by}, so none can be held out. Add another.")
 
     count = min(max(round(len(values) * test_size), 1), len(values) - 1)
     held_out = set(random.Random(int(seed)).sample(values, count))

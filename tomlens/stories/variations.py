@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tomlens.errors import check_choice, check_count, warn
@@ -60,15 +61,20 @@ def try_vary(
 
     def one(item: Item, text: str) -> Item | None:
         if variation == "names":
-            return _exchanged(item, swapped_names(text, known), any_case=False)
+            words = swapped_names(text, known)
+            return _with_controls(item, partial(_exchanged, words=words, any_case=False))
         if variation == "places":
             places = _places(item)
-            return _exchanged(item, dict(zip(places, places[::-1], strict=True)), any_case=True)
+            words = dict(zip(places, places[::-1], strict=True))
+            return _with_controls(item, partial(_exchanged, words=words, any_case=True))
         if variation == "distractor":
-            return _distracted(item, rng.choice(DISTRACTORS))
-        if retold := _retold(item, variation):
-            return retold
-        return _reordered(item) if variation == "order" else _reworded(item, by_group)
+            return _with_controls(item, partial(_distracted, sentence=rng.choice(DISTRACTORS)))
+        # An edited story keeps its meta, and retelling it from that would undo the edit.
+        if (told := _retold(item, None)) and _prompts(told) == _prompts(item):
+            return _retold(item, variation)
+        if variation == "order":
+            return _with_controls(item, _reordered)
+        return _reworded(item, by_group)
 
     by_group: dict[object, list[Item]] = {}
     for item in items:
@@ -102,6 +108,15 @@ def _edited(item: Item, changes: Callable[[str], list[Change]], *, everywhere: b
     return Pair(
         clean, corrupt, *answers, spans or None, item.group, item.meta, same_answer=item.same_answer
     )
+
+
+def _with_controls(item: Item, change: Callable[[Any], Any]) -> Item | None:
+    """A pair's controls change as it does. One that the change cannot touch stays as it is."""
+    varied = change(item)
+    if not (isinstance(item, Pair) and item.controls and varied) or varied == item:
+        return varied
+    controls = {name: change(one) or one for name, one in item.controls.items()}
+    return replace(varied, controls=controls)
 
 
 def _exchanged(item: Item, words: Mapping[str, str], *, any_case: bool) -> Item:
@@ -165,8 +180,8 @@ def _reordered(item: Item) -> Item | None:
     return _edited(item, changes, everywhere=False)
 
 
-def _retold(item: Item, key: str) -> Item | None:
-    """A built-in story in its next order or wording."""
+def _retold(item: Item, key: str | None) -> Item | None:
+    """A built-in story from its meta: as it is, or in its next order or wording."""
     if not views.is_built_in(item) or not (pair := generators.retell(item.meta or {}, key)):
         return None
     if isinstance(item, Pair):

@@ -14,7 +14,9 @@ function make(tag, attributes = {}, ...children) {
   return node;
 }
 
-const fixed = (value) => (value === null ? "undefined" : value.toFixed(3));
+// The probability of a long answer is tiny, and must still be seen to move.
+const fixed = (value) =>
+  value === null ? "undefined" : value && Math.abs(value) < 0.001 ? value.toExponential(1) : value.toFixed(3);
 const withInterval = ([value, low, high]) =>
   fixed(value) + (low === null ? "" : ` [${fixed(low)}, ${fixed(high)}]`);
 const every = (count, most) => Math.ceil(count / most);

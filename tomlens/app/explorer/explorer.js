@@ -10,8 +10,24 @@ function render({ model, el }) {
   const set = (changes) => {
     model.set(Object.fromEntries(Object.entries(changes).map(([name, v]) => [`_${name}`, v])));
     model.save_changes();
+    poll();
+  };
+  const send = (order) => {
+    model.send({ do: order });
+    poll();
   };
   const menu = get("menu"), listeners = [];
+
+  // One question at a time. A few idle answers in a row end it, as a choice may be on its way.
+  let patience = 0;
+  const ask = () => model.send({ do: "poll" });
+  const poll = () => {
+    if (menu.polls && !patience) ask();
+    patience = 3;
+  };
+  listeners.push(["msg:custom", ({ busy }) => {
+    if (patience && (patience = busy ? 3 : patience - 1)) setTimeout(ask, 200);
+  }]);
   const follow = (names, update) => {
     for (const name of names) listeners.push([`change:${name === "code" ? "" : "_"}${name}`, update]);
     update();
@@ -51,13 +67,13 @@ function render({ model, el }) {
 
   // Built once, so that a click on Cancel is not lost to a redraw.
   const bar = make("progress", { max: 1 }), stage = make("span", { class: "note" });
-  const status = make("span", { class: "status" }, button("Cancel", () => model.send({ do: "cancel" })), bar, stage);
+  const status = make("span", { class: "status" }, button("Cancel", () => send("cancel")), bar, stage);
   follow(["status"], () => {
     status.style.visibility = get("status").stage ? "visible" : "hidden";
     stage.textContent = get("status").stage ?? "";
     bar.value = get("status").share ?? 0;
   });
-  const again = () => button("Run again", () => model.send({ do: "run" }));
+  const again = () => button("Run again", () => send("run"));
   const error = panel("error", ["error"], () =>
     get("error") ? [make("span", { role: "alert" }, get("error")), again()] : [],
   );
@@ -114,7 +130,7 @@ function render({ model, el }) {
     toolbar, error, old, code, make("div", { class: "columns" }, heatmap, detail), editor));
 
   for (const [event, update] of listeners) model.on(event, update);
-  model.send({ do: "start" });
+  send("start");
   return () => listeners.forEach(([event, update]) => model.off(event, update));
 }
 

@@ -93,8 +93,9 @@ def probe(probes: Probes, choice: Choice) -> str:
     found = Estimate(probes.accuracy.values[index], *probes.interval.values[index])
     words = probes.baselines[probes._best_baseline].value
     return (
-        f"Probe for {probes.target!r}: {found} on {probes._tested.sum()} test statements. Chance "
-        f"is {probes._chance:.2f}, and word counts get {words:.2f}."
+        f"Probe for {probes.target!r}: {found} on {probes._tested.sum()} test statements, read at "
+        f"{probes.record['arguments']['at']!r}. Chance is {probes._chance:.2f}, and word counts "
+        f"get {words:.2f}."
     )
 
 

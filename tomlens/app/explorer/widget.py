@@ -1,5 +1,6 @@
 """The widget: the state that both ends share, and which work each change of it asks for."""
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.resources import files
@@ -28,6 +29,7 @@ from tomlens.stories.pair import Pair
 _ASSETS = files(__package__)
 # Seconds between two reports of progress.
 _EVERY = 0.15
+_OUTPUTS = "_grid", "_detail", "_probe", "_scores", "_replies", "_status", "_error", "code"
 
 
 class Explorer(AnyWidget):
@@ -62,11 +64,15 @@ class Explorer(AnyWidget):
             "places": {site: places[site in PER_HEAD] for site in HOOKS},
             "pairs": len(session.pairs),
             "colours": COLOURS[:-1],
+            # Colab drops what a thread sends, so there the front end fetches it.
+            "polls": "google.colab" in sys.modules,
         }
         super().__init__(_menu=menu)
         self.sweep: Sweep | None = None
         self._session, self._worker = session, the_worker()
-        self._epoch, self._reported = self._worker.epoch, 0.0
+        self._reported = 0.0
+        self._fetched: dict[str, Any] = {}
+        self._worker.after_cell.add(self._expire)
         stages = self._show_sweep, self._show_cell, self._score, self._reply, self._show_probe
         # Scores finish even if the slider has moved on, or a drag would show none.
         self._tasks = {
@@ -82,22 +88,39 @@ class Explorer(AnyWidget):
         return "<tomlens explorer: run this cell in Jupyter, VS Code or Colab to use it>"
 
     def close(self) -> None:
+        """Stop its work and let go of the model, which an open widget keeps in memory."""
         if tasks := getattr(self, "_tasks", None):
             self._worker.cancel(*tasks.values())
+            self._worker.after_cell.discard(self._expire)
         super().close()
 
     def _on_message(self, _: Any, message: dict[str, str], __: Any) -> None:
-        if message["do"] == "cancel":
+        if message["do"] == "poll":
+            self._answer_poll()
+        elif message["do"] == "cancel":
             self._worker.cancel(*self._tasks.values())
             self._error = "Cancelled."
         elif message["do"] == "run" or not (self._grid or self._status or self._error):
             # Not before a front end asks: a script would share its model with the thread.
             self._ask(*self._tasks)
 
+    def _answer_poll(self) -> None:
+        is_busy = self._worker.has(*self._tasks.values())  # first, so that no last value is missed
+        shown = {name: getattr(self, name) for name in _OUTPUTS}
+        if new := [name for name in shown if self._fetched.get(name) is not shown[name]]:
+            self.send_state(new)
+        self._fetched = shown
+        self.send({"busy": is_busy})
+
+    def _expire(self) -> None:
+        self._session.forget()
+        if self._grid:
+            self._grid = self._grid | {"is_old": True}
+
     @observe("_site", "_at")
     def _on_place(self, _: Any) -> None:
         self._worker.cancel(*self._tasks.values())
-        self._cell, self._heads, self._grid, self._detail, self.sweep = [], [], {}, {}, None
+        self._heads, self._cell, self._grid, self._detail, self.sweep = [], [], {}, {}, None
         self._ask(*self._tasks)
 
     @observe("_cell")
@@ -126,16 +149,9 @@ class Explorer(AnyWidget):
         return Choice(self._site, self._at, tuple(self._cell), self._pair, *edit)
 
     def _write_code(self) -> None:
-        session = self._session
-        probing = session.probing(self._site) if self._probe.startswith("Probe") else None
-        self.code = self._choice().python(session.options, session.seed, probing)
+        self.code = self._session.python(self._choice(), self._probe.startswith("Probe"))
 
     def _run(self, stage: Callable[[Choice], None]) -> None:
-        if self._epoch != self._worker.epoch:
-            self._epoch = self._worker.epoch
-            self._session.forget()
-            if self._grid:
-                self._grid = self._grid | {"is_old": True}
         watching, remembering = WATCHER.set(self._watch), STEMS.set(self._session.stems)
         try:
             with quietly():
@@ -212,6 +228,7 @@ def explore(
     *,
     probes: Probes | None = None,
     format: Format | None = None,
+    engine: str = "auto",
     seed: int = 0,
 ) -> Explorer:
     """A widget to sweep, click cells, and ablate or steer heads, in Jupyter, VS Code or Colab.
@@ -219,4 +236,4 @@ def explore(
     Args:
         probes: For a head's probe accuracy. By default they are fitted on the pairs' statements.
     """
-    return Explorer(Session(model, pairs, probes, format, seed))
+    return Explorer(Session(model, pairs, probes, format, engine, seed))

@@ -28,17 +28,18 @@ class Worker:
         self._waiting: dict[Task, None] = {}
         self._running: Task | None = None
         self._must_stop = self._is_paused = False
-        # Counts the notebook's cells, any of which may have changed a model.
-        self.epoch = 0
+        # Called after each of the notebook's cells, any of which may have changed a model.
+        self.after_cell: set[Callable[[], None]] = set()
         Thread(target=self._serve, name="tomlens explorer", daemon=True).start()
 
     def submit(self, task: Task) -> None:
         with self._changed:
             self._waiting[task] = None
+            running = self._running
             if (
-                (running := self._running)
+                running
                 and running.restarts
-                and running.priority >= task.priority
+                and (running is task or running.priority > task.priority)
             ):
                 self._postpone()
             self._changed.notify_all()
@@ -48,6 +49,10 @@ class Worker:
             self._waiting = {task: None for task in self._waiting if task not in tasks}
             self._must_stop |= self._running in tasks
             self._changed.notify_all()
+
+    def has(self, *tasks: Task) -> bool:
+        with self._changed:
+            return any(task is self._running or task in self._waiting for task in tasks)
 
     def check(self) -> None:
         """For a task to call as it goes."""
@@ -62,12 +67,13 @@ class Worker:
         """A cell and a task must not run the model at once: each attaches hooks to it."""
         with self._changed:
             self._is_paused = True
-            self.epoch += 1
             self._postpone()
             self._changed.wait_for(lambda: self._running is None)
 
     def resume(self, *_: Any) -> None:
         with self._changed:
+            for call in list(self.after_cell):
+                call()
             self._is_paused = False
             self._changed.notify_all()
 

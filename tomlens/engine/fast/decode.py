@@ -13,7 +13,7 @@ from tomlens.engine.fast.block import KEYS, Resid, from_heads, project
 from tomlens.engine.fast.parts import Parts, soft_capped
 from tomlens.engine.fast.stems import recall
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import Unedited, embed
+from tomlens.engine.fast.unedited import Unedited
 from tomlens.engine.sampling import Continuations
 from tomlens.engine.schedule import Schedule
 
@@ -67,7 +67,7 @@ def _step(
     positions = parts.adapter.indices([len(text) - 1 for text in texts])
     rotation, rows = parts.rotation(positions), parts.adapter.indices(range(len(texts)))
     distance = positions[:, None] - parts.adapter.indices(range(max(map(len, texts))))
-    resid = embed(parts, texts)[rows, positions]
+    resid = parts.adapter.embed(texts)[rows, positions]
     for layer in range(len(parts.blocks)):
         resid = parts.blocks[layer].receive(resid)
         q, k, v = project(parts, layer, schedule("resid", layer, resid), rotation, schedule)

@@ -60,16 +60,10 @@ class Parts:
         take = partial(_bridge_block, self.kernels) if adapter.is_bridge else _hooked_block
         self.blocks = [take(block, adapter) for block in model.blocks]
         self.parallel = bool(cfg.parallel_attn_mlp)
-        self._final_norm = optional_norm(model, "ln_final")
-        self._soft_cap = positive(cfg.output_logits_soft_cap)
-        if adapter.is_bridge:
-            head = model.unembed.original_component
-            self._unembedding, self._bias = head.weight, head.bias
-        else:
-            self._unembedding, self._bias = model.unembed.W_U.T, model.unembed.b_U
+        self._final_norm, self._unembedding, self._bias, self._soft_cap = way_out(adapter)
         self.vocab: int = len(self._unembedding)
         # Never packed: it is as large as many blocks, and few rows go through it.
-        self._head = Kernels().wrap(head) if adapter.is_bridge else None
+        self._head = Kernels().wrap(model.unembed.original_component) if adapter.is_bridge else None
 
     def final_norm(self, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row d_model"]:
         return self._final_norm(resid.to(device_of(self._final_norm, resid)))
@@ -120,6 +114,17 @@ def optional_norm(parent: nn.Module, name: str) -> nn.Module:
     """A norm that a block may lack. A bridge's wrapper would compute it twice, for its hooks."""
     norm = parent._modules.get(name)
     return nn.Identity() if norm is None else getattr(norm, "original_component", norm)
+
+
+def way_out(adapter: Adapter) -> tuple[nn.Module, Tensor, Tensor | None, float | None]:
+    """The final norm, the unembedding's rows and bias, and the logits' soft cap."""
+    model = adapter.model
+    if adapter.is_bridge:
+        rows, bias = model.unembed.original_component.weight, model.unembed.original_component.bias
+    else:
+        rows, bias = model.unembed.W_U.T, model.unembed.b_U
+    cap = positive(adapter.cfg.output_logits_soft_cap)
+    return optional_norm(model, "ln_final"), rows, bias, cap
 
 
 def device_of(norm: Any, otherwise: Tensor) -> torch.device:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tomlens.engine.edits import Changes, Item, Tokens, fit_keys, shared_length
+from tomlens.engine.edits import Changes, Item, fit_keys, shared_length
 from tomlens.engine.fast.attention import Group, attend_masked
 from tomlens.engine.fast.block import KEYS, from_heads, project, up_to_heads
 from tomlens.engine.fast.parts import Parts
@@ -67,7 +67,7 @@ class Unedited:
         visible = cache(partial(_visible, tree, positions, known))
         # Texts that differ only in their changes have the same embeddings.
         texts = list(dict.fromkeys(branch.tokens for branch in tree.branches))
-        embedded = dict(zip(texts, embed(parts, texts), strict=True))
+        embedded = dict(zip(texts, parts.adapter.embed(texts), strict=True))
         resid = torch.cat([embedded[b.tokens][b.start : len(b.tokens)] for b in tree.branches])
         resid = resid[known:]
         del embedded
@@ -131,13 +131,6 @@ class Unedited:
         return torch.cat(
             [fit_keys(known, values.shape[-1]) if key[0] == "pattern" else known, values]
         )
-
-
-def embed(parts: Parts, texts: Sequence[Tokens]) -> Float[Tensor, "text pos d_model"]:
-    """The model's own way into block 0, whatever it adds or scales."""
-    longest = max(map(len, texts))
-    padded = [text + text[-1:] * (longest - len(text)) for text in texts]
-    return parts.adapter.run(parts.adapter.indices(padded), stop_at_layer=0)
 
 
 def _visible(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import TomlensError, as_list, check_choice
 from tomlens.stories.benchmarks.benchmark import About, Benchmark, find_files
 from tomlens.stories.files.content import read_text
 from tomlens.stories.pair import Pair
@@ -207,9 +207,7 @@ def _check_task(task: str, belief_shown: bool) -> None:
 
 
 def _conditions(given: str | Iterable[str]) -> list[str]:
-    listed: list[Any] = (
-        [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    )
+    listed: list[Any] = as_list(given)
     for condition in listed:
         check_choice("condition", condition, (*BELIEFS, *CONTROLS))
     return listed

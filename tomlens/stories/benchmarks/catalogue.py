@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import check_choice, check_options
 from tomlens.stories.benchmarks import conversational, general, narrated, templated
 from tomlens.stories.benchmarks.benchmark import Benchmark
 from tomlens.stories.benchmarks.bigtom import bigtom
@@ -41,10 +41,7 @@ def read_benchmark(name: str, path: Any = None, **options: Any) -> Any:
     """
     check_choice("benchmark", name, READERS)
     _, *known = inspect.signature(READERS[name]).parameters
-    if unknown := [option for option in options if option not in known]:
-        raise TomlensError(
-            f"{name} has no option {unknown[0]!r}. Its options are: {', '.join(known) or 'none'}."
-        )
+    check_options(name, options, known)
     benchmark = READERS[name](download(name) if path is None else path, **options)
     check_questions(benchmark)
     return benchmark

@@ -8,7 +8,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from tomlens.errors import TomlensError, check_choice, warn
+from tomlens.errors import TomlensError, check_choice, naming, warn
 from tomlens.stories.dialogues.asking import INTENTS, UNLABELLED, make_asks
 from tomlens.stories.dialogues.dialogue import (
     NARRATOR,
@@ -129,10 +129,8 @@ def _negotiation(row: Row) -> Dialogue:
 
 
 def _check(row: Row, what: str, value: str, allowed: Sequence[str], where: str = "") -> None:
-    try:
+    with naming(row.place):
         check_choice(f"{what}{where}", value, allowed)
-    except TomlensError as error:
-        raise TomlensError(f"{row.place}: {error}") from None
 
 
 def _persuasive(files: Sequence[tuple[str, list[Row]]]) -> list[Dialogue]:

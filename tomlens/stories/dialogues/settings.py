@@ -223,4 +223,3 @@ PERSUASION = Setting(
         ),
     },
 )
-SETTINGS = {setting.name: setting for setting in (NEGOTIATION, PERSUASION)}

@@ -50,7 +50,8 @@ def _twin(dialogue: Dialogue, ask: Ask, group: str) -> Pair | None:
         return new.upper() if found[0].isupper() else new.title() if found[0].istitle() else new
 
     # The scene lists all items. Left as it is, it keeps the twins alike up to the first claim.
-    scene = dialogue.text.find("\n") + 1 if "round" in (dialogue.meta or {}) else 0
+    has_scene = "round" in (dialogue.meta or {}) and dialogue.turns[0][0] == NARRATOR
+    scene = dialogue.text.find("\n") + 1 if has_scene else 0
     start, rest = dialogue.text[:scene], dialogue.text[scene:]
     if not word.search(rest):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, naming
 from tomlens.stories.files.content import json_values
 
 T = TypeVar("T")
@@ -96,10 +96,8 @@ class Row:
 
 
 def checked(item: T, check: Callable[[T], None], place: str) -> T:
-    try:
+    with naming(place):
         check(item)
-    except TomlensError as error:
-        raise TomlensError(f"{place}: {error}") from None
     return item
 
 
