@@ -91,7 +91,7 @@ class Session:
             ("steering", choice.site, choice.at, heads),
             lambda: choice.edit(self.model, self.pairs, heads, **self.options),
         )
-        if not any(push.sigma for push in steering._pushes):
+        if heads == choice.heads and not any(push.sigma for push in steering._pushes):
             raise TomlensError(
                 f"These heads are the same in clean and corrupt at {choice.at!r}, so there is "
                 "nothing to steer along. Choose a later place, or other heads."
