@@ -146,6 +146,13 @@ def test_a_second_variation_keeps_the_first(as_asked):
         assert any(sentence in story for sentence in DISTRACTORS)
 
 
+def test_both_true_beliefs_of_a_control_are_retold():
+    def asked(order):
+        return questions(tomlens.stories.control(false_belief(1, order=order), "saw"))
+
+    assert [q.story for q in vary(asked("plain"), "order")] == [q.story for q in asked("swapped")]
+
+
 @pytest.mark.parametrize("variation", ["names", "places", "distractor"])
 def test_controls_are_varied_with_their_pair(variation):
     (pair,) = false_belief(1)

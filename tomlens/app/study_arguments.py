@@ -62,6 +62,8 @@ def lookbacks(
         raise TomlensError(
             "The experiments need their own stories. Leave out --stories to run them."
         )
+    if task and not stories:
+        raise TomlensError("--task needs --stories.")
     file = FileOptions(column, conditions, sheet, encoding)
     pairs = Stimuli(stories, None, n, seed, data, task, file).up_to(n).pairs() if stories else []
     output = open_output(out)
@@ -113,7 +115,10 @@ def localize(
 ) -> None:
     """Find the units that respond to mental states, remove them, and see what suffers."""
     check_count("n_random", n_random, least=0)
-    check_count("set_n", set_n)
+    if tom or pragmatics or language:
+        check_count("set_n", set_n)
+    if (data or task) and not stories:
+        raise TomlensError("--data and --task need --stories.")
     given = {"tom": tom, "pragmatics": pragmatics, "language": language}
     sets = {
         domain: find_others(names, set_n, seed, twins=False)

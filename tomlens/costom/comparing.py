@@ -116,10 +116,16 @@ def controls(
     record = base.record(exam.dialogues, **arguments, judge=judge_name(judge))
 
     found, adapters = [], dict[Run, Edits]()
+
+    def add(replies: dict[str, Any], scores: dict[str, np.ndarray]) -> None:
+        found.append(exam.judged(replies, scores))
+        if (noise := replies.get("noise")) is not None:
+            record["rounding_noise"] = max(noise, record["rounding_noise"] or 0)
+
     for run in runs:
         label = "-".join([run.arm.replace(",", "").replace(" ", "_"), str(run.seed)])
         if kept and (saved := kept.read_if_whole(label)):
-            found.append(exam.judged(*saved))
+            add(*saved)
             continue
         edits = Edits()
         if run.arm == names.STEERING:
@@ -130,12 +136,10 @@ def controls(
             folder = kept.folder / label.replace("_direct", "") if kept else None
             edits = adapters.get(source) or training(source).run(steps, folder, source.arm)
             adapters = {source: edits}
-        sitting = Experiment(model, seed=seed, edits=edits, **options)
-        replies, scores = exam.sit(run, sitting)
-        record["rounding_noise"] = max(record["rounding_noise"] or 0, sitting.noise or 0) or None
+        replies, scores = exam.sit(run, Experiment(model, seed=seed, edits=edits, **options))
         if kept:
             kept.write(label, replies, scores)
-        found.append(exam.judged(replies, scores))
+        add(replies, scores)
     return Controls(exam.collect(runs, found), exam.dialogues, record)._warned()
 
 
@@ -230,14 +234,13 @@ class _Exam:
         self._measures += CRITERIA if self._judges else ()
 
     def sit(self, run: Run, experiment: Experiment) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The replies, for the arm and for its prompted form, and the scores."""
+        """The replies, for the arm and its prompted form, with the rounding noise; and the scores."""
         bridge, test = Bridge(experiment, run.route), slice(len(self._test))
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
         with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
             for row, script, asks in zip(hits, self._scripts, self._asks, strict=True):
-                right = best_options(bridge.ask(script)) == [
-                    a.options.index(a.answer) for a in asks
-                ]
+                answers = [ask.options.index(ask.answer) for ask in asks]
+                right = best_options(bridge.ask(script)) == answers
                 is_offer = np.array([ask.state == OFFER for ask in asks])
                 row[:2] = right[~is_offer].sum(), right[is_offer].sum()
                 bar.update()
@@ -251,7 +254,7 @@ class _Exam:
         }
         read = Reading(experiment, NEUTRAL_TEXTS).read([Edits()])
         found |= {"loss": read["loss"].values[:, 0].copy(), "tokens": read["tokens"].values}
-        return replies, found
+        return {**replies, "noise": experiment.noise}, found
 
     def judged(
         self, replies: dict[str, Any], scores: dict[str, np.ndarray]

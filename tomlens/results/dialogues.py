@@ -15,7 +15,6 @@ from tomlens.results.result import Result
 from tomlens.results.statistics import NOTHING, Estimate, mean_estimate, share
 from tomlens.stories.dialogues.dialogue import Dialogue, from_json
 
-# The choice where several options score highest. It is always wrong.
 CRITERIA = ("ToM reasoning", "coherence", "strategy")
 
 

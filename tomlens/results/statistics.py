@@ -33,9 +33,6 @@ class Estimate(NamedTuple):
         interval = "no interval" if np.isnan(self.low) else f"{self.low:{spec}}, {self.high:{spec}}"
         return f"{self.value:{spec}} [{interval}]"
 
-    def __str__(self) -> str:
-        return format(self)
-
 
 NOTHING = Estimate(np.nan, np.nan, np.nan)
 

@@ -69,9 +69,8 @@ def try_vary(
             return _with_controls(item, partial(_exchanged, words=words, any_case=True))
         if variation == "distractor":
             return _with_controls(item, partial(_distracted, sentence=rng.choice(DISTRACTORS)))
-        # An edited story keeps its meta, and retelling it from that would undo the edit.
-        if (told := _retold(item, None)) and _prompts(told) == _prompts(item):
-            return _retold(item, variation)
+        if retold := _retold(item, variation):
+            return retold
         if variation == "order":
             return _with_controls(item, _reordered)
         return _reworded(item, by_group)
@@ -180,15 +179,21 @@ def _reordered(item: Item) -> Item | None:
     return _edited(item, changes, everywhere=False)
 
 
-def _retold(item: Item, key: str | None) -> Item | None:
-    """A built-in story from its meta: as it is, or in its next order or wording."""
-    if not views.is_built_in(item) or not (pair := generators.retell(item.meta or {}, key)):
+def _retold(item: Item, key: str) -> Item | None:
+    """A built-in story in its next order or wording. One that was edited would lose the edit."""
+    if not views.is_built_in(item):
         return None
-    if isinstance(item, Pair):
-        return replace(pair, group=item.group)
-    condition = (item.meta or {}).get("condition")
-    found = (q for q in views.questions([pair]) if (q.meta or {})["condition"] == condition)
-    return next((replace(question, group=item.group) for question in found), None)
+
+    def told(change: str | None) -> Sequence[Item]:
+        pair = generators.retell(item.meta or {}, change)
+        return [] if pair is None else [pair] if isinstance(item, Pair) else views.questions([pair])
+
+    same = (
+        new
+        for old, new in zip(told(None), told(key), strict=False)
+        if _prompts(old) == _prompts(item)
+    )
+    return next((replace(new, group=item.group) for new in same), None)
 
 
 def _reworded(item: Item, by_group: Mapping[object, list[Item]]) -> Item | None:

@@ -19,14 +19,15 @@ function render({ model, el }) {
   const menu = get("menu"), listeners = [];
 
   // One question at a time. A few idle answers in a row end it, as a choice may be on its way.
-  let patience = 0;
+  let patience = 0, timer;
   const ask = () => model.send({ do: "poll" });
   const poll = () => {
     if (menu.polls && !patience) ask();
     patience = 3;
   };
   listeners.push(["msg:custom", ({ busy }) => {
-    if (patience && (patience = busy ? 3 : patience - 1)) setTimeout(ask, 200);
+    clearTimeout(timer); // each view of the widget hears every answer
+    if (patience && (patience = busy ? 3 : patience - 1)) timer = setTimeout(ask, 200);
   }]);
   const follow = (names, update) => {
     for (const name of names) listeners.push([`change:${name === "code" ? "" : "_"}${name}`, update]);

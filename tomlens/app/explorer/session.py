@@ -9,13 +9,13 @@ from tomlens.engine.adapter import Model
 from tomlens.engine.columns import choose_columns
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.fast.stems import Stems
+from tomlens.engine.identity import check_fitted_on
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, counted
 from tomlens.evaluation.accuracy import evaluate
 from tomlens.patching.heads import random_sets, resolve_head
 from tomlens.patching.inspection import activations
 from tomlens.patching.sweeps import patch
-from tomlens.probes.applying import probing_experiment
 from tomlens.probes.fitting import probe
 from tomlens.results.edits import Edits
 from tomlens.results.evaluation import Evaluation
@@ -48,7 +48,7 @@ class Session:
         self._probes = probes
         experiment = Experiment(model, format=format, engine=engine, progress=False, seed=seed)
         if probes is not None:
-            probing_experiment(model, probes, engine, False, None)  # refuses another model's
+            check_fitted_on(experiment.adapter, [probes.record["fitted_on"]], "These probes were")
         self.adapter, self.encoder = experiment.adapter, experiment.encoder
         self.encoded = self.encoder.pairs(self.pairs)
         self.stems: Stems = {}
