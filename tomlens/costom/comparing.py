@@ -234,7 +234,7 @@ class _Exam:
         self._measures += CRITERIA if self._judges else ()
 
     def sit(self, run: Run, experiment: Experiment) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The replies, for the arm and its prompted form, with the rounding noise; and the scores."""
+        """The replies, of the arm and its prompted form with the rounding noise, and the scores."""
         bridge, test = Bridge(experiment, run.route), slice(len(self._test))
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
         with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
