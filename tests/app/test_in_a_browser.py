@@ -122,7 +122,9 @@ def test_clicks_in_jupyterlab(lab):
     before, after = (float(cell.inner_text().split()[0]) for cell in answers)
     assert before < 0.1 < 0.9 < after
     widget.get_by_role("button", name="Python").click()
-    expect(widget.locator(".code")).to_contain_text("= 2 * tomlens.contrast_steering(")
+    expect(widget.locator(".code")).to_contain_text(
+        "runs['edited'] = 2 * tomlens.contrast_steering("
+    )
     shoot(widget, "explorer")
 
     widget.locator("select[name=site]").select_option("resid")

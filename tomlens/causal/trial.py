@@ -59,8 +59,9 @@ class Trial:
         # For each case: the first tokens of the predicted answer, and of the two prompts' own.
         self.targets: list[list[int]] = []
         for index, case in enumerate(self.cases):
-            with naming(f"In {name_item(index, case)}"):
-                self._encode(case, name_item(index, case), causal_model, variables, hold)
+            name = name_item(index, case)
+            with naming(f"In {name}"):
+                self._encode(case, name, causal_model, variables, hold)
         self.encoded = experiment.place(self.encoded)
         self.counts: dict[str, Any] = {"given": len(self.cases)}
 

@@ -41,9 +41,9 @@ def align(pair: TokenPair) -> Alignment:
             unequal.append(f"{what} has {len(left)} tokens in clean and {len(right)} in corrupt")
 
     # Shortest first, so that a span inside another keeps its own partner.
-    shared = [name for name in clean.spans if name in corrupt.spans]
-    for name in sorted(shared, key=lambda name: len(clean.spans[name])):
-        match(f"span {name!r}", clean.spans[name], corrupt.spans[name])
+    spans = pair.spans
+    for name in sorted(spans, key=lambda name: len(spans[name][0])):
+        match(f"span {name!r}", *spans[name])
 
     shifted = False
     for left, right in _gaps(sorted(links), free):

@@ -55,7 +55,7 @@ def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool =
             return columns
 
     has_names = any(pair.clean.spans for pair in pairs)
-    spans = [_named_spans(pair) for pair in pairs] if has_names else _automatic_spans(pairs)
+    spans = [pair.spans for pair in pairs] if has_names else _automatic_spans(pairs)
     if at is None or at == "spans":
         return _span_columns(pairs, spans)
     _require(pairs, spans, [at])
@@ -151,12 +151,6 @@ def _right_aligned(each: list[list[Column]], uniform: bool) -> Columns:
         "at='spans' compares like with like."
     )
     return Columns("each", list(range(width)), padded, [] if uniform else [note])
-
-
-def _named_spans(pair: TokenPair) -> Spans:
-    """A case may name a span in one prompt only."""
-    theirs = pair.corrupt.spans
-    return {name: (at, theirs[name]) for name, at in pair.clean.spans.items() if name in theirs}
 
 
 def _automatic_spans(pairs: Sequence[TokenPair]) -> list[Spans]:

@@ -45,6 +45,12 @@ class TokenPair:
     name: str
 
     @property
+    def spans(self) -> dict[str, tuple[Positions, Positions]]:
+        """Those that both prompts have: a case may name a span in one prompt only."""
+        theirs = self.corrupt.spans
+        return {name: (at, theirs[name]) for name, at in self.clean.spans.items() if name in theirs}
+
+    @property
     def prompts(self) -> list[Prompt]:
         return [self.clean] if self.clean is self.corrupt else [self.clean, self.corrupt]
 

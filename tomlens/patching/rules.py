@@ -66,7 +66,10 @@ class Rule:
         elif self.ablation == "resample":
             donor, donor_side = self._donors[index]
             theirs = getattr(self.columns.by_pair[donor][column], donor_side)
-            positions = tuple(p for p in positions if theirs and (not p or any(theirs)))
+            if not theirs:
+                positions = ()
+            elif theirs == (0,):  # a first token is written over no other
+                positions = (0,) if 0 in positions else ()
             sources = _at_places(theirs, _places(positions))
             new = Copy(self.item(donor, donor_side), tuple(sources))
         return [Edit(self.site, layer, head, positions, new) for head in heads]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.special import stdtrit
 
 from tomlens.stories.question import INVALID
 
@@ -137,6 +136,8 @@ def normal_estimate(value: float, error: float) -> Estimate:
 
 def fold_estimate(shares: Sequence[float]) -> Estimate:
     """Folds share their training items, hence the correction of Nadeau and Bengio (2003)."""
+    from scipy.special import stdtrit  # here, since opening a result needs no SciPy
+
     folds, value = len(shares), float(np.mean(shares))
     error = np.std(shares, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
     half = stdtrit(folds - 1, 1 - ALPHA / 2) * error

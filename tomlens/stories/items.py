@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from tomlens.errors import TomlensError, is_whole_number, naming, warn
+from tomlens.errors import TomlensError, is_whole_number, warn
 
 T = TypeVar("T")
 
@@ -35,8 +35,10 @@ def check_items(
                 f"Item {index} is a {type(item).__name__}, not a {noun}. "
                 f"Make it with {name}({fields})."
             )
-        with naming(f"In {name_item(index, item)}"):
+        try:  # not `naming`, which would build the text of every sound item
             check(item)
+        except TomlensError as error:
+            raise TomlensError(f"In {name_item(index, item)}: {error}") from None
     return listed
 
 

@@ -1,4 +1,4 @@
-"""What is chosen on the screen, as the sweep and the edit that it means."""
+"""What is chosen on the screen, and the edit that it means."""
 
 from dataclasses import dataclass
 

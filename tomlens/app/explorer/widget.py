@@ -88,7 +88,7 @@ class Explorer(AnyWidget):
         return "<tomlens explorer: run this cell in Jupyter, VS Code or Colab to use it>"
 
     def close(self) -> None:
-        """Stop its work and let go of the model, which an open widget keeps in memory."""
+        """Stop its work. Until it is closed, Jupyter keeps it and its model in memory."""
         if tasks := getattr(self, "_tasks", None):
             self._worker.cancel(*tasks.values())
             self._worker.after_cell.discard(self._expire)
