@@ -56,8 +56,9 @@ if TYPE_CHECKING:
     from tomlens.steering.study import evaluate_steering
     from tomlens.stories.benchmarks.catalogue import read_benchmark
     from tomlens.stories.dialogues.readers import read_dialogues
-    from tomlens.stories.files.labelled import read_questions, read_statements
     from tomlens.stories.files.pairs import read_pairs
+    from tomlens.stories.files.questions import read_questions
+    from tomlens.stories.files.statements import read_statements
     from tomlens.stories.files.writers import write_pairs, write_questions, write_statements
 
 # Imported on first use: torch and TransformerLens take seconds to load.
@@ -99,8 +100,8 @@ _LAZY = {
     "read_benchmark": "stories.benchmarks.catalogue",
     "read_dialogues": "stories.dialogues.readers",
     "read_pairs": "stories.files.pairs",
-    "read_questions": "stories.files.labelled",
-    "read_statements": "stories.files.labelled",
+    "read_questions": "stories.files.questions",
+    "read_statements": "stories.files.statements",
     "report": "app.reporting",
     "save_figure": "plots.paper",
     "scale": "steering.interventions",

@@ -31,7 +31,7 @@ def quietly() -> Iterator[None]:
     """A result prints its warnings as its notes. Those on how it ran are not among them."""
     with warnings.catch_warnings():
         warnings.filterwarnings(
-            "ignore", "(?!Using the slower|Out of memory|Part )", TomlensWarning
+            "ignore", "(?!Using the slower|Out of memory|Part |No checkpoint)", TomlensWarning
         )
         yield
 

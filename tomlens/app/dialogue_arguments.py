@@ -1,14 +1,18 @@
 """The arguments of the commands on dialogues: trace and align."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tomlens.app.lookup import PLANTED, find_model, open_output, say
-from tomlens.app.options import Chat, Device, Dtype, Encoding, Out, Seed, option
+from tomlens.app.lookup import PLANTED, find_model, say
+from tomlens.app.options import Device, Dtype, Encoding, Seed, option
+from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_count
 from tomlens.stories import negotiations, persuasions
 from tomlens.stories.dialogues.dialogue import Dialogue
 from tomlens.stories.splitting import split
+
+if TYPE_CHECKING:
+    from tomlens.app.output import Output
 
 _GENERATORS = {"negotiations": negotiations, "persuasions": persuasions}
 Pretrained = Annotated[str, option("A name on huggingface.co, or a folder.")]
@@ -25,31 +29,29 @@ def trace(
     *,
     model: Pretrained,
     stories: Dialogues = "negotiations",
-    out: Out,
+    output: "Output",
     n: Conversations = None,
     layers: Layers = None,
     encoding: Encoding = None,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
     """Find the layer from which a frozen decoder can read a dialogue's mental states."""
-    dialogues, output = _dialogues(stories, n, 16, seed, encoding), open_output(out)
+    dialogues = _dialogues(stories, n, 16, seed, encoding)
+    output.reserve("trace")
 
     from tomlens.app.dialogue_command import run_trace
-    from tomlens.engine.prompt_format import Format
 
-    run_trace(
-        _model(model, device, dtype), dialogues, layers, output, format=Format(chat=chat), seed=seed
-    )
+    run_trace(_model(model, device, dtype), dialogues, layers, output, format=format, seed=seed)
 
 
 def align(
     *,
     model: Pretrained,
     stories: Dialogues = "negotiations",
-    out: Out,
+    output: "Output",
     n: Conversations = None,
     layer: Annotated[int | None, option("Tune up to this block. Default: trace first.")] = None,
     layers: Layers = None,
@@ -58,7 +60,7 @@ def align(
     controls: Annotated[bool, option("Also train every control, 23 trainings in all.")] = False,
     encoding: Encoding = None,
     seed: Seed = 42,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
@@ -66,18 +68,18 @@ def align(
     if layer is not None and layers:
         raise TomlensError("--layer skips the trace. Leave out either it or --layers.")
     rest, test = split(_dialogues(stories, n, 64, seed, encoding), 0.25, seed=seed)
-    parts, output = (*split(rest, 1 / 3, seed=seed), test), open_output(out)
+    parts = (*split(rest, 1 / 3, seed=seed), test)
+    output.reserve("trace", "adapter", "held_out_*tuned", "replies_*tuned", "controls")
 
     from tomlens.app.dialogue_command import run_align
     from tomlens.costom.training import Recipe
     from tomlens.engine.lora import require_peft
-    from tomlens.engine.prompt_format import Format
 
     require_peft()
     Recipe(learning_rate=learning_rate)
     check_count("steps", 1 if steps is None else steps)
     training = {"steps": steps, "learning_rate": learning_rate}
-    options = {"format": Format(chat=chat), "seed": seed}
+    options = {"format": format, "seed": seed}
     run_align(
         _model(model, device, dtype), parts, layer, layers, training, controls, output, **options
     )

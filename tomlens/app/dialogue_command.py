@@ -47,7 +47,9 @@ def run_align(
             raise TomlensError("The trace found no readable layer. Name one with --layer.")
         sections.append(Section("The trace", _TRACE, [trace.plot()], trace))
     training = {**training, **options, "validation": validation}
-    adapter = costom.align(model, train, layer, checkpoint=output.folder / "checkpoint", **training)
+    adapter = costom.align(
+        model, train, layer, checkpoint=output.checkpoint("checkpoint"), **training
+    )
     output.keep("adapter", adapter)
     sections.append(Section("Training", adapter._headline(), [adapter.plot()]))
 
@@ -63,7 +65,7 @@ def run_align(
             both = compare(results)
             sections.append(Section(heading, "Before and after tuning.", [both.plot()], both))
         if with_controls:
-            folder = output.folder / "controls_checkpoint"
+            folder = output.checkpoint("controls_checkpoint")
             controls = costom.controls(model, train, test, layer, checkpoint=folder, **training)
             output.keep("controls", controls)
             sections.append(Section("Controls", "", [controls.plot()], controls))

@@ -53,16 +53,19 @@ class Plan:
         self,
         models: Sequence[str],
         load: Callable[[str], Model],
-        chat: bool,
+        format: Format,
         seed: int,
         output: Output,
     ) -> None:
         names = list(dict.fromkeys(models))
+        saved = [MAIN] * bool(self.items) + ["robustness"] * self.robustness + [*self.tests]
+        numbered = [f"{part}_[0-9]*" for part in saved if len(names) > 1]
+        output.reserve(*saved, *numbered, *(["by_[0-9]*"] if self.keys else ()))
         check_models(names)
         results: dict[str, dict[str, Result]] = defaultdict(dict)
         for number, name in enumerate(names, start=1):
             with quietly():
-                for part, result in self._results(load(name), format=Format(chat=chat), seed=seed):
+                for part, result in self._results(load(name), format=format, seed=seed):
                     output.keep(f"{part}_{number}" if len(names) > 1 else part, result)
                     results[part][name] = result
             gc.collect()  # a model's modules refer to each other, and the next needs the room

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tomlens import localizers
+from tomlens.app.lookup import say
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.engine.adapter import Model
@@ -75,6 +76,6 @@ def run(
         output.keep("across_models", across)
         sections.insert(0, Section("Across models", "", [across.plot()], across))
     elif len(studies) > 1:
-        output.say(f"\nA correlation across models needs at least {LEAST_MODELS}.")
+        say(f"\nA correlation across models needs at least {LEAST_MODELS}.")
     verdicts = [": ".join(study._headline()) for study in studies]
     output.page("Do ToM and pragmatics share units?", verdicts, sections)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tomlens import lookbacks
+from tomlens.app.lookup import say
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.causal.interchanges import interchange
@@ -45,7 +46,7 @@ def run(
             with quietly():
                 result = study(**options)
         except TooFewCases as error:
-            output.say(f"\n{name}: {error}")
+            say(f"\n{name}: {error}")
             sections.append(Section(name, str(error), []))
         else:
             output.keep(name, result)

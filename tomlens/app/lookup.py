@@ -1,18 +1,13 @@
 """Models, story sets and folders by the names that the command line gives them."""
 
-import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from tomlens import stories
+from tomlens.engine.launchers import this_process
 from tomlens.errors import TomlensError
-
-if TYPE_CHECKING:
-    from tomlens.app.output import Output
 
 GENERATORS = {
     generator.__name__: generator
@@ -28,8 +23,8 @@ PLANTED = "planted"
 
 
 def is_first_process() -> bool:
-    """Under torchrun, it alone speaks and writes."""
-    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK", "0") == "0"
+    """Of several processes, it alone speaks and writes."""
+    return this_process().rank == 0
 
 
 def say(text: str) -> None:
@@ -81,17 +76,3 @@ def check_models(names: Sequence[str]) -> None:
 
     for name in set(names[1:]) - {PLANTED}:
         footprint(name)
-
-
-def open_output(out: Path) -> "Output":
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise TomlensError(
-            f"Cannot write to {str(out)!r} ({error.strerror}). Give --out another folder."
-        ) from None
-
-    from tomlens.app.output import Output
-
-    return Output(out, say, is_first_process())

@@ -29,6 +29,8 @@ def free_memory() -> float:
 def choose_model(name: str, fallback: str | None, say: Callable[[str], None]) -> str:
     """For float32 on the CPU."""
     cost, free = footprint(name), free_memory()
+    if not cost.parameters:
+        return name
     # While a model loads, its file is in memory beside the float32 weights.
     needed = 4 * cost.parameters + cost.stored_bytes + OVERHEAD
     size = f"{cost.stored_bytes / GB:.1f} GB"

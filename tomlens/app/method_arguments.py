@@ -1,34 +1,32 @@
 """The arguments of the commands that run one method: evaluate, patch, probe and steer."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from tomlens.app.lookup import find_model, open_output
+from tomlens.app.lookup import find_model
 from tomlens.app.options import (
-    Chat,
-    Column,
-    Conditions,
     Data,
     Device,
     Dtype,
-    Encoding,
     Fallback,
     ModelName,
     ModelNames,
     OptionalStorySet,
     Order,
-    Out,
     Scenarios,
     Seed,
     SetSize,
-    Sheet,
     StorySet,
     TaskName,
     Wording,
     option,
 )
 from tomlens.app.stimuli import FileOptions, Stimuli, choose_target, find_others
+from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count, check_number
+
+if TYPE_CHECKING:
+    from tomlens.app.output import Output
 
 
 def evaluate(
@@ -36,7 +34,7 @@ def evaluate(
     model: ModelNames,
     stories: OptionalStorySet = None,
     test: Annotated[list[str] | None, option("A behavioural test, or all; repeat it.")] = None,
-    out: Out,
+    output: "Output",
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
@@ -50,12 +48,9 @@ def evaluate(
     reasoning: Annotated[
         int | None, option("For tests: a budget of tokens to reason with.")
     ] = None,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
@@ -68,34 +63,28 @@ def evaluate(
         )
     if reasoning is not None and not test:
         raise TomlensError("--reasoning belongs to --test.")
-    file = FileOptions(column, conditions, sheet, encoding)
     source = Stimuli(stories or "false_belief", n, 32, seed, data, task, file, wording, order)
     items = source.items() if stories or not test else []
 
     from tomlens.app.evaluate_command import Plan
 
     plan = Plan(source.name, items, test or [], n, method, by or [], robustness, reasoning)
-    plan.run(
-        model, lambda name: find_model(name, None, device, dtype), chat, seed, open_output(out)
-    )
+    plan.run(model, lambda name: find_model(name, None, device, dtype), format, seed, output)
 
 
 def patch(
     *,
     model: ModelName,
     stories: StorySet = "false_belief",
-    out: Out,
+    output: "Output",
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
     wording: Wording = None,
     order: Order = None,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     fallback: Fallback = None,
@@ -110,26 +99,25 @@ def patch(
     ] = False,
 ) -> None:
     """Test a model on belief stories, patch its heads and residual stream, and draw heatmaps."""
-    file = FileOptions(column, conditions, sheet, encoding)
     check_count("screen", screen or 0, least=0)
     pairs = Stimuli(stories, n, 8, seed, data, task, file, wording, order).pairs()
-    output = open_output(out)
+    if not cost:
+        output.reserve("evaluation", "heads", "heads_minus_photograph", "resid")
 
     from tomlens.app.patch_command import run, say_cost
-    from tomlens.engine.prompt_format import Format
 
     loaded = find_model(model, fallback, device, dtype)
     if cost:
-        say_cost(loaded, pairs, output, format=Format(chat=chat), screen=screen)
+        say_cost(loaded, pairs, format=format, screen=screen)
     else:
-        run(loaded, stories, pairs, output, checkpoint, screen, format=Format(chat=chat), seed=seed)
+        run(loaded, stories, pairs, output, checkpoint, screen, format=format, seed=seed)
 
 
 def probe(
     *,
     model: ModelName,
     stories: StorySet = "false_belief",
-    out: Out,
+    output: "Output",
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
@@ -139,29 +127,25 @@ def probe(
     site: Annotated[str, option("Such as head or resid.")] = "head",
     method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
     tests: Annotated[bool, option("Also test on controls and other tasks.")] = True,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     fallback: Fallback = None,
 ) -> None:
     """Probe every head for what is true and what a character believes."""
     check_choice("method", method, ("logistic", "mean_difference"))
-    file = FileOptions(column, conditions, sheet, encoding)
     material = Stimuli(stories, n, 100, seed, data, task, file, wording, order).material()
-    target, output = choose_target(material, target, "protagonist"), open_output(out)
+    target = choose_target(material, target, "protagonist")
+    output.reserve("probes", "probes_on_*", "summary")
 
     from tomlens.app.probe_command import run
-    from tomlens.engine.prompt_format import Format
     from tomlens.probes.features import check_place
 
     check_place(site, "last")
     loaded = find_model(model, fallback, device, dtype)
-    options = {"target": target, "site": site, "method": method, "format": Format(chat=chat)}
+    options = {"target": target, "site": site, "method": method, "format": format}
     run(loaded, material, output, tests, seed=seed, **options)
 
 
@@ -169,7 +153,7 @@ def steer(
     *,
     model: ModelName,
     stories: StorySet = "false_belief",
-    out: Out,
+    output: "Output",
     data: Data = None,
     task: TaskName = None,
     n: Scenarios = None,
@@ -186,12 +170,9 @@ def steer(
         option("A file, or BENCHMARK[=PATH], for transfer or side effects; repeat it."),
     ] = None,
     also_n: SetSize = 100,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     fallback: Fallback = None,
@@ -203,24 +184,22 @@ def steer(
         check_number("alpha", strength)
     check_count("n_random", n_random)
     check_count("also_n", also_n)
-    file = FileOptions(column, conditions, sheet, encoding)
     source = Stimuli(stories, n, 100, seed, data, task, file, wording, order)
     source.items()
     material, others = source.material(), find_others(also or (), also_n, seed)
-    output = open_output(out)
+    output.reserve("study", "dose_response", "steering", *(() if probes else ["probes"]))
 
     from tomlens.app import probe_command, steer_command
     from tomlens.engine.adapter import Adapter
-    from tomlens.engine.prompt_format import Format
     from tomlens.patching.heads import check_k
 
-    fitted = steer_command.reuse(probes, material, chat) if probes else None
+    fitted = steer_command.reuse(probes, material, format) if probes else None
     loaded = find_model(model, fallback, device, dtype)
     if fitted is None:
         check_k(max(k or [1]), Adapter(loaded))  # before the probes, which take minutes
         options = {
             "target": choose_target(material, None, "joint"),
-            "format": Format(chat=chat),
+            "format": format,
             "seed": seed,
         }
         fitted = probe_command.fit(loaded, material, output, **options)

@@ -19,14 +19,12 @@ _MODEL = f"A name on huggingface.co, a folder, or {PLANTED}."
 
 ModelName = Annotated[str, option(_MODEL)]
 ModelNames = Annotated[list[str], option(f"{_MODEL} Repeat it to compare.")]
-Out = Annotated[Path, option("The folder for the results and index.html.")]
 Wording = Annotated[str | None, option("One wording; by default all.")]
 Order = Annotated[str | None, option("Of mention: plain or swapped; by default both.")]
 Fallback = Annotated[
     str | None, option("A smaller model, for when memory is short on a CPU in float32.")
 ]
 Seed = Annotated[int, option("For the stories and the statistics.")]
-Chat = Annotated[bool, option("Use the model's chat template.", "--chat")]
 Device = Annotated[str, option("Such as cpu or cuda; auto spreads the model over all GPUs.")]
 Dtype = Annotated[str, option("float32, bfloat16 or float16.")]
 StorySet = Annotated[str, option(_STORIES)]
@@ -40,11 +38,6 @@ Scenarios = Annotated[
         "patch, 100 for probe and steer, else 32."
     ),
 ]
-Column = Annotated[
-    list[str] | None, option("FIELD=NAME: your file's column for a field; repeat it.")
-]
-Conditions = Annotated[str | None, option("CLEAN,CORRUPT: two conditions of your file to pair up.")]
-Sheet = Annotated[str | None, option("The sheet of your workbook.")]
 Encoding = Annotated[str | None, option("Of your file, if it is not Unicode.")]
 SetSize = Annotated[
     int, option("At most so many scenarios of each of those sets.", "--also-n", "--set-n")

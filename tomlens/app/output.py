@@ -1,40 +1,94 @@
 """Where a command's results go: a folder, and the terminal."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
 import pandas as pd
 
+from tomlens import disk
+from tomlens.app.lookup import is_first_process, say
 from tomlens.app.page import Section, render_page
-from tomlens.disk import write_atomically
-from tomlens.results.lora import Lora
-from tomlens.results.result import Result
-from tomlens.results.steering import Steering
-from tomlens.results.storage import write_csv
+from tomlens.results import storage
+
+PAGE = "index.html"
+_KINDS: dict[str, disk.Kind] = {".tomlens": "result", ".csv": "table", ".html": "page"}
 
 
-@dataclass(frozen=True)
+def name_run(command: str, arguments: Any) -> str:
+    """A name that is the same whenever the command is repeated, such as "patch-3fa9c1d2"."""
+    described = json.dumps(arguments, sort_keys=True, default=str)
+    return f"{command}-{hashlib.sha256(described.encode()).hexdigest()[:8]}"
+
+
+@dataclass
 class Output:
-    folder: Path
-    say: Callable[[str], None]
-    writes: bool = True
+    """The folder of one run: `out` itself, or a subfolder if `out` holds another run."""
 
-    def keep(self, name: str, result: Result | Lora | Steering, show: bool = True) -> None:
-        """At once, so that an interrupt loses only the step under way."""
-        if not self.writes:
-            return
-        result.save(self.folder / f"{name}.tomlens")
-        result.to_csv(self.folder / f"{name}.csv")
+    out: Path
+    run: str
+    overwrite: bool = False
+    _names: tuple[str, ...] = ()
+
+    def reserve(self, *names: str) -> Self:
+        """Check that results of these names, and the page, may be written. It writes nothing.
+
+        A name has no suffix, and may be a glob pattern.
+        """
+        self._names, folder = names, self._choose_folder()
+        for path in [folder / PAGE, *sorted(folder.glob("*"))]:
+            if self._is_reserved(path):
+                disk.check_writable(path, **self._writing(path))
+        return self
+
+    @cached_property
+    def folder(self) -> Path:
+        """Chosen at the first write, since another run may have begun while the model loaded."""
+        if (folder := self._choose_folder()) != self.out:
+            say(f"{self.out} holds the results of another run, so these go to {folder}.")
+        return folder
+
+    def checkpoint(self, name: str) -> Path:
+        """A folder to resume from. The receipt keeps this run in place while it has no result."""
+        if is_first_process():
+            disk.add_receipt(self.folder, disk.Receipt(name, "checkpoint", "", self.run))
+        return self.folder / name
+
+    def keep(self, name: str, result: storage.Storable, show: bool = True) -> None:
+        """Save a result and its table at once, so that an interrupt loses only one step."""
+        if is_first_process():
+            self.write(f"{name}.tomlens", storage.encode(result))
+            self.table(name, result.to_frame())
         if show:
-            self.say(f"\n{result!r}")
+            say(f"\n{result!r}")
 
     def table(self, name: str, frame: pd.DataFrame) -> None:
-        if self.writes:
-            write_csv(self.folder / f"{name}.csv", frame)
+        self.write(f"{name}.csv", storage.encode_csv([frame]))
 
     def page(self, title: str, introduction: Sequence[str], sections: Sequence[Section]) -> None:
-        if not self.writes:
-            return
-        page = render_page(title, introduction, sections)
-        self.say(f"\nFigures: {write_atomically(self.folder / 'index.html', page.encode())}")
+        say(f"\nFigures: {self.write(PAGE, render_page(title, introduction, sections).encode())}")
+
+    def write(self, name: str, content: bytes | Iterable[bytes]) -> Path:
+        path = self.folder / name
+        assert self._is_reserved(path), f"{name} was not reserved"
+        return disk.write(path, content, **self._writing(path)) if is_first_process() else path
+
+    def _writing(self, path: Path) -> dict[str, Any]:
+        return {"kind": _KINDS[path.suffix.lower()], "overwrite": self.overwrite, "run": self.run}
+
+    def _is_reserved(self, path: Path) -> bool:
+        if path.suffix not in (".tomlens", ".csv"):
+            return path.name == PAGE
+        return any(fnmatchcase(path.stem, name) for name in self._names)
+
+    def _choose_folder(self) -> Path:
+        latest = {one.name: one.run for one in disk.receipts(self.out)}
+        runs = {run for name, run in latest.items() if run and (self.out / name).exists()}
+        is_taken = runs or (self.out / self.run).is_dir()
+        is_apart = is_taken and self.run not in runs and not self.overwrite
+        return self.out / self.run if is_apart else self.out

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tomlens.app.lookup import say
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.engine.adapter import Model
@@ -35,9 +36,9 @@ def _sweeps(pairs: list[Pair]) -> dict[str, tuple[list[Pair], str, str | None]]:
     return {"heads": (pairs, "head", "last"), **photos, "resid": (pairs, "resid", columns(pairs))}
 
 
-def say_cost(model: Model, pairs: list[Pair], output: Output, **options: Any) -> None:
+def say_cost(model: Model, pairs: list[Pair], **options: Any) -> None:
     for name, (members, site, at) in _sweeps(pairs).items():
-        output.say(f"{name}: {patch_cost(model, members, site, at=at, **options)!r}")
+        say(f"{name}: {patch_cost(model, members, site, at=at, **options)!r}")
 
 
 def run(

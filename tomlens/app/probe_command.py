@@ -4,13 +4,15 @@ from typing import Any
 
 import pandas as pd
 
+from tomlens.app.lookup import say
 from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.app.stimuli import Material
 from tomlens.engine.adapter import Model
 from tomlens.errors import quietly
-from tomlens.probes.applying import apply_probes, held_out, show_probe
+from tomlens.probes.applying import apply_probes, show_probe
 from tomlens.probes.fitting import probe
+from tomlens.probes.overlap import held_out
 from tomlens.results import probe_figures
 from tomlens.results.probes import Probes
 
@@ -21,7 +23,7 @@ def fit(model: Model, material: Material, output: Output, **options: Any) -> Pro
     output.keep("probes", probes)
     for name in probes.record["classes"]:
         if name != probes.target:
-            output.say(f"\n{name}. {probes.view(name).verdict}")
+            say(f"\n{name}. {probes.view(name).verdict}")
     return probes
 
 
@@ -29,7 +31,7 @@ def run(model: Model, material: Material, output: Output, with_tests: bool, **op
     probes = fit(model, material, output, **options)
     tested = {material.name: probes}
     for name, statements in material.tests.items() if with_tests else ():
-        splits = held_out(probes, (str(statement.group) for statement in statements))
+        splits = held_out(probes, statements)
         new = [s for s, split in zip(statements, splits, strict=True) if split == "test"]
         with quietly():
             tested[name] = apply_probes(model, probes, new)
@@ -40,7 +42,7 @@ def run(model: Model, material: Material, output: Output, with_tests: bool, **op
         [_row(name, result.view(target)) for target in targets for name, result in tested.items()]
     )
     output.table("summary", summary)
-    output.say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
+    say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
 
     example = next(
         s for s, is_test in zip(probes.statements, probes._tested, strict=True) if is_test

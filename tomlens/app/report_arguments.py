@@ -6,34 +6,33 @@ import tempfile
 import webbrowser
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tomlens import disk
 from tomlens.app.lookup import find_model, say
 from tomlens.app.options import (
-    Chat,
-    Column,
-    Conditions,
     Data,
     Device,
     Dtype,
-    Encoding,
     Fallback,
     ModelName,
     Order,
     Scenarios,
     Seed,
-    Sheet,
     StorySet,
     TaskName,
     Wording,
     option,
 )
 from tomlens.app.stimuli import FileOptions, Stimuli
-from tomlens.disk import write_atomically
+from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_count
 from tomlens.stories.splitting import split
+
+if TYPE_CHECKING:
+    from tomlens.app.output import Output
 
 
 def report(
@@ -49,40 +48,39 @@ def report(
     k: Annotated[int, option("Heads to ablate and steer.")] = 5,
     wording: Wording = None,
     order: Order = None,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     fallback: Fallback = None,
+    output: "Output",
 ) -> None:
     """Evaluate, patch, probe, ablate and steer, and say on one page what that shows."""
-    file = FileOptions(column, conditions, sheet, encoding)
     pairs = Stimuli(stories, n, 32, seed, data, task, file, wording, order).pairs()
     split(pairs, seed=seed)  # its errors, before any download
     check_count("k", k)
 
-    from tomlens.app.reporting import Study, destination
-    from tomlens.engine.prompt_format import Format
+    from tomlens.app.reporting import Destination, Study
     from tomlens.engine.ranks import RANKS
 
     unused = next(path for i in count(1) if not (path := Path(f"report-{i}")).exists())
-    output, page = destination(out or RANKS.get().gather(unused)[0])
-    options = {"format": Format(chat=chat), "engine": "auto", "progress": True}
-    study = Study(find_model(model, fallback, device, dtype), pairs, None, k, seed, options, output)
-    made = study.run(shlex.join(["tomlens", *sys.argv[1:]]))
-    if page:
-        say(f"\n{made!r}\n\nThe report: {made.write_html(page)}")
+    destination = Destination(out or RANKS.get().gather(unused)[0], output.run, output.overwrite)
+    options = {"format": format, "engine": "auto", "progress": True}
+    study = Study(find_model(model, fallback, device, dtype), pairs, None, k, seed, options)
+    made = study.run(destination, shlex.join(["tomlens", *sys.argv[1:]]))
+    say(f"\n{made!r}\n\nThe report: {made.page}")
 
 
 def show(
     result: Annotated[Path, typer.Argument(help="A .tomlens file.")],
     out: Annotated[Path | None, option("The .html file. Default: a temporary one.")] = None,
+    overwrite: Annotated[
+        bool, option("Replace an --out that tomlens did not write.", "--overwrite")
+    ] = False,
 ) -> None:
     """Print a saved result, and open its figure in a browser. It needs no model."""
+    result = result.expanduser()
     if result.is_dir():
         found = ", ".join(sorted(path.name for path in result.glob("*.tomlens"))) or "it has none"
         raise TomlensError(f"{str(result)!r} is a folder. Name one of its results: {found}.")
@@ -96,6 +94,6 @@ def show(
     say(repr(loaded))
     page = render_page(result.name, [], [Section(loaded._kind, "", [loaded.plot()], loaded)])
     path = out or Path(tempfile.mkdtemp(prefix="tomlens-")) / f"{result.stem}.html"
-    say(f"\nThe figure: {write_atomically(path, page.encode())}")
+    say(f"\nThe figure: {disk.write(path, page.encode(), 'page', overwrite=overwrite)}")
     if out is None and sys.stdout.isatty():
         webbrowser.open(path.as_uri())

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tomlens import disk
 from tomlens.app import findings
-from tomlens.app.lookup import open_output
-from tomlens.app.output import Output
+from tomlens.app.lookup import is_first_process
+from tomlens.app.output import PAGE, Output, name_run
 from tomlens.app.page import Section, render_page
 from tomlens.app.patch_command import columns, first_pair, has_photos
 from tomlens.app.scripts import Call, belief_label
-from tomlens.disk import FilePath, write_atomically
+from tomlens.disk import FilePath
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
+from tomlens.engine.identity import identify
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, quietly
 from tomlens.evaluation.accuracy import evaluate
@@ -29,31 +31,45 @@ from tomlens.results.display import as_text
 from tomlens.steering.contrast import contrast_steering
 from tomlens.stories import views
 from tomlens.stories.generators import NON_MENTAL, control
+from tomlens.stories.items import to_json
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement, check_statements
 
 # The residual stream changes slowly with depth, and is the dearest sweep.
 _MOST_LAYERS = 12
+_RESULTS = (
+    *("evaluation", "resid", "heads", "photograph", "heads_minus_photograph"),
+    *("probes", "steering", "steered", "ablated"),
+)
 
 
 @dataclass(repr=False)
 class Report:
-    """`findings` has the answer to each question, and `results` the results behind them."""
+    """`findings` has the answer to each question, and `results` the results behind them.
+
+    `page` is the path of the page that `out=` wrote.
+    """
 
     results: dict[str, Any]
     _title: str
     _sections: list[Section]
+    page: Path | None = None
 
     @property
     def findings(self) -> dict[str, str]:
         return {s.heading: s.text for s in self._sections if s.heading.endswith("?")}
 
-    def write_html(self, path: FilePath) -> Path:
-        """One file with all figures, which opens offline."""
-        summary = Section("In short", "", [], self)
-        page = render_page(self._title, first_pair(self._pairs), [summary, *self._sections])
-        return write_atomically(path, page.encode())
+    def write_html(self, path: FilePath, *, overwrite: bool = False) -> Path:
+        """Write one file with all figures, which opens offline.
+
+        It replaces an unchanged page of tomlens. Any other file needs `overwrite=True`.
+        """
+        return disk.write(path, self._html(), "page", overwrite=overwrite)
+
+    def _html(self) -> bytes:
+        sections = [Section("In short", "", [], self), *self._sections]
+        return render_page(self._title, first_pair(self._pairs), sections).encode()
 
     @property
     def _pairs(self) -> list[Pair]:
@@ -74,6 +90,7 @@ def report(
     statements: Iterable[Statement] | None = None,
     k: int = 5,
     out: FilePath | None = None,
+    overwrite: bool = False,
     format: Format | None = None,
     engine: str = "auto",
     seed: int = 0,
@@ -84,24 +101,32 @@ def report(
     Args:
         statements: What to probe, for "protagonist" or their first label. By default the pairs'.
         k: How many of the strongest heads to ablate and steer.
-        out: A folder for index.html and each result, or the name of an .html file.
+        out: A folder for index.html and each result, or the name of an .html file. If the
+            folder holds another run, this one goes into a subfolder.
+        overwrite: Write into `out` itself, and replace files that this call did not write.
     """
-    output, page = destination(out)
     options = {"format": format, "engine": engine, "progress": progress}
-    made = Study(model, pairs, statements, k, seed, options, output).run()
-    if page:
-        made.write_html(page)
-    return made
+    study = Study(model, pairs, statements, k, seed, options)
+    return study.run(None if out is None else Destination(out, study.name, overwrite))
 
 
-def destination(out: FilePath | None) -> tuple[Output | None, Path | None]:
-    if out is None:
-        return None, None
-    path = Path(out).expanduser()
-    is_page = path.suffix.lower() in (".html", ".htm")
-    output = open_output(path.parent if is_page else path)
-    page = (path if is_page else path / "index.html") if output.writes else None
-    return None if is_page else output, page
+class Destination:
+    """Where a report goes: a folder, or one .html file. Making one checks that it may."""
+
+    def __init__(self, out: FilePath, run: str, overwrite: bool) -> None:
+        self._path, self._overwrite = Path(out).expanduser(), overwrite
+        self.output: Output | None = None
+        if self._path.suffix.lower() in (".html", ".htm"):
+            disk.check_writable(self._path, "page", overwrite=overwrite)
+        else:
+            self.output = Output(self._path, run, overwrite).reserve(*_RESULTS)
+
+    def write(self, made: Report) -> Path:
+        if self.output:
+            return self.output.write(PAGE, made._html())
+        if is_first_process():
+            made.write_html(self._path, overwrite=self._overwrite)
+        return self._path
 
 
 class Study:
@@ -115,7 +140,6 @@ class Study:
         k: int,
         seed: int,
         options: dict[str, Any],
-        output: Output | None,
     ) -> None:
         pairs = check_pairs(pairs)
         train, test = split(pairs, seed=seed)
@@ -132,10 +156,20 @@ class Study:
             self._target = "protagonist" if "protagonist" in labels else labels[0]
             read_labels(listed, self._target)
             experiment.encode(listed)
-        self._k, self._seed, self._options, self._output = k, int(seed), options, output
+        self._k, self._seed, self._options = int(k), int(seed), options
+        self._experiment = experiment
         self._results: dict[str, Any] = {}
 
-    def run(self, command: str = "") -> Report:
+    @property
+    def name(self) -> str:
+        """The same for the same model, stories and arguments."""
+        experiment = self._experiment
+        given = [*self._names["pairs"], *self._names.get("statements", ())]
+        same = [identify(experiment.adapter), experiment.edits._described, self._k, self._seed]
+        return name_run("report", [*same, experiment.encoder.format, list(map(to_json, given))])
+
+    def run(self, destination: Destination | None, command: str = "") -> Report:
+        self._output = destination.output if destination else None
         given = "model, pairs and statements" if "statements" in self._names else "model and pairs"
         with quietly():
             sections = [self._behaviour(), *self._patching(), *self._probing(), *self._editing()]
@@ -146,7 +180,9 @@ class Study:
             Section("The same in Python", f"With {given}:", [], code="\n".join(self._lines)),
             Section("What it ran on", "", [], code=json.dumps(about, indent=1, sort_keys=True)),
         ]
-        return Report(self._results, f"Beliefs in {record['model']}", sections)
+        made = Report(self._results, f"Beliefs in {record['model']}", sections)
+        made.page = destination.write(made) if destination else None
+        return made
 
     def _behaviour(self) -> Section:
         found = self._step("evaluation", evaluate, "pairs", seed=self._seed)

@@ -1,6 +1,7 @@
 """What `tomlens steer` does once it has probes."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +9,29 @@ from tomlens.app.output import Output
 from tomlens.app.page import Section
 from tomlens.app.stimuli import Material
 from tomlens.engine.adapter import Model
+from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, quietly
-from tomlens.probes.applying import apply_probes, held_out
+from tomlens.probes.applying import apply_probes, probe_format
+from tomlens.probes.overlap import held_out
 from tomlens.results.kinds import load_result
 from tomlens.results.probes import Probes
 from tomlens.steering.study import OWN, evaluate_steering
 from tomlens.stories.question import Question
 
 
-def reuse(path: Path, material: Material, chat: bool) -> Probes:
+def reuse(path: Path, material: Material, format: Format) -> Probes:
     probes = load_result(path)
     if not isinstance(probes, Probes) or probes.statements != material.main.statements:
         raise TomlensError(
             f"{str(path)!r} does not hold probes of these stories. Give the probes.tomlens of a "
             "run with the same --stories, --task, --n and --seed."
         )
-    if probes.record["format"]["chat"] != chat:
-        raise TomlensError(f"{str(path)!r} was fitted with another --chat. Give the same.")
+    # The steering runs in the probes' own format, so a flag that is left out takes their value.
+    fitted = asdict(probe_format(probes))
+    for name, value in asdict(format).items():
+        if value != fitted[name] and (name == "chat" or value != getattr(Format(), name)):
+            flag = name.replace("_", "-")
+            raise TomlensError(f"{str(path)!r} was fitted with another --{flag}. Give the same.")
     return probes
 
 
@@ -41,7 +48,7 @@ def run(
     with quietly():
         for name, (statements, questions) in material.transfers.items() if transfer else ():
             # Only sigma is taken from them, and never from the test scenarios.
-            splits = held_out(probes, (str(statement.group) for statement in statements))
+            splits = held_out(probes, statements)
             known = [s for s, split in zip(statements, splits, strict=True) if split != "test"]
             others[name] = questions, apply_probes(model, probes, known)
         study = evaluate_steering(model, probes, material.main.questions, others=others, **options)

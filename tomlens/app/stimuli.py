@@ -35,11 +35,16 @@ class Material(NamedTuple):
     transfers: dict[str, Task]
 
 
-class FileOptions(NamedTuple):
-    columns: list[str] | None = None
+@dataclass(frozen=True)
+class FileOptions:
+    """How to read a user's file, as the command line gives it."""
+
+    column: list[str] | None = None
     conditions: str | None = None
     sheet: str | None = None
     encoding: str | None = None
+    key: str | None = None
+    exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,9 +140,9 @@ class Stimuli:
                 "--wording and --order belong to built-in stories",
             ),
             (
-                any(self.file),
+                self.file != FileOptions(),
                 is_file,
-                "--column, --conditions, --sheet and --encoding belong to a file",
+                "--column, --conditions, --sheet, --encoding, --key and --exact belong to a file",
             ),
         ):
             if given and not fits:
@@ -194,13 +199,15 @@ def _read_file(name: str, options: FileOptions) -> list[Any]:
             f"{', '.join([*GENERATORS, *READERS])}."
         )
     columns: dict[str, list[str]] = {}
-    for mapping in options.columns or ():
-        name_of_field, _, column = mapping.partition("=")
-        if not column:
+    for mapping in options.column or ():
+        name_of_field, equals, column = mapping.partition("=")
+        if not equals:
             raise TomlensError(f"--column is {mapping!r}. Write it as in clean='story A'.")
-        columns.setdefault(name_of_field.strip(), []).append(column)
+        columns.setdefault(name_of_field.strip(), []).extend([column] if column else [])
     conditions = options.conditions.split(",") if options.conditions else None
-    return read_items(name, columns, conditions, sheet=options.sheet, encoding=options.encoding)
+    mapped = {of_field: names or None for of_field, names in columns.items()}
+    reading = {"sheet": options.sheet, "encoding": options.encoding, "exact": options.exact}
+    return read_items(name, mapped, conditions, options.key, **reading)
 
 
 def _bigtom(bigtom: BigToM, task: str, n: int | None) -> Material:

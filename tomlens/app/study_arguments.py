@@ -1,37 +1,35 @@
 """The arguments of the commands that run a published study: lookbacks and localize."""
 
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from tomlens.app.lookup import check_models, find_model, find_model_and_sets, open_output
+from tomlens.app.lookup import check_models, find_model, find_model_and_sets
 from tomlens.app.options import (
-    Chat,
-    Column,
-    Conditions,
     Data,
     Device,
     Dtype,
-    Encoding,
     ModelName,
     ModelNames,
     OptionalStorySet,
-    Out,
     Seed,
     SetSize,
-    Sheet,
     TaskName,
     TestSets,
     option,
 )
 from tomlens.app.stimuli import FileOptions, Stimuli, find_others
+from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count
+
+if TYPE_CHECKING:
+    from tomlens.app.output import Output
 
 
 def lookbacks(
     *,
     model: ModelName,
     stories: OptionalStorySet = None,
-    out: Out,
+    output: "Output",
     data: Data = None,
     task: TaskName = None,
     experiment: Annotated[
@@ -46,12 +44,9 @@ def lookbacks(
     knockout: Annotated[
         bool, option("Also knock out the visibility statement's attention.")
     ] = False,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
@@ -64,18 +59,19 @@ def lookbacks(
         )
     if task and not stories:
         raise TomlensError("--task needs --stories.")
-    file = FileOptions(column, conditions, sheet, encoding)
     pairs = Stimuli(stories, None, n, seed, data, task, file).up_to(n).pairs() if stories else []
-    output = open_output(out)
+    if pairs:
+        output.reserve("last", "span_[0-9]*")
+    else:
+        output.reserve("overview", "trace_*", "knockout")
 
     from tomlens.app.lookbacks_command import run, run_on_pairs
-    from tomlens.engine.prompt_format import Format
     from tomlens.lookbacks import EXPERIMENTS
 
     for name in experiment or ():
         check_choice("experiment", name, EXPERIMENTS)
     loaded = find_model(model, None, device, dtype, planted_for="belief" if pairs else "lookbacks")
-    options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "format": Format(chat=chat)}
+    options = {"layers": range(loaded.cfg.n_layers - 1, -1, -step), "format": format}
     if pairs:
         run_on_pairs(loaded, pairs, output, seed=seed, **options)
     else:
@@ -87,7 +83,7 @@ def localize(
     *,
     model: ModelNames,
     stories: OptionalStorySet = None,
-    out: Out,
+    output: "Output",
     data: Data = None,
     task: TaskName = None,
     localizer: Annotated[
@@ -104,12 +100,9 @@ def localize(
     pragmatics: TestSets = None,
     language: TestSets = None,
     set_n: SetSize = 100,
-    column: Column = None,
-    conditions: Conditions = None,
-    sheet: Sheet = None,
-    encoding: Encoding = None,
+    file: FileOptions,
     seed: Seed = 0,
-    chat: Chat = False,
+    format: Format,
     device: Device = "cpu",
     dtype: Dtype = "float32",
 ) -> None:
@@ -125,12 +118,12 @@ def localize(
         for domain, names in given.items()
         if names
     }
-    file = FileOptions(column, conditions, sheet, encoding)
     items = Stimuli(stories, n, 100, seed, data, task, file).contrasted() if stories else []
-    output, models = open_output(out), list(dict.fromkeys(model))
+    models = list(dict.fromkeys(model))
+    tag = "_[0-9]*" if len(models) > 1 else ""
+    output.reserve(f"localization{tag}", f"study{tag}", f"accuracies{tag}", "across_models")
 
     from tomlens.app.localize_command import own_texts, run
-    from tomlens.engine.prompt_format import Format
 
     check_models(models)
     localizing = {
@@ -142,7 +135,7 @@ def localize(
     }
     localizing |= {"exclude_massive": exclude_massive} | (own_texts(items) if items else {})
     load = partial(find_model_and_sets, device=device, dtype=dtype)
-    common = {"format": Format(chat=chat), "seed": seed}
+    common = {"format": format, "seed": seed}
     run(
         models, load, output, localizing if masks else None, sets | {"n_random": n_random}, **common
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from tomlens.attribution.common import Reader
 from tomlens.engine.adapter import Model
 from tomlens.engine.columns import choose_columns
-from tomlens.engine.direct import Unembedding
+from tomlens.engine.direct import NO_ATTENTION, Unembedding
 from tomlens.engine.edits import Pass
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice
@@ -23,7 +23,7 @@ _SITES = {
     "head": ["head"],
     "attn": ["head", "attention biases"],
     "mlp": ["mlp"],
-    "layer": ["head", "attention biases", "mlp"],
+    "layer": ["head", "attention biases", NO_ATTENTION, "mlp"],
 }
 
 
@@ -48,6 +48,8 @@ def attribute(
     if reader.experiment.edits._low_rank:
         raise TomlensError("attribute reads the model's own weights. Call it with no adapter.")
     experiment, unembedding = reader.experiment, Unembedding(reader.experiment.adapter)
+    axis = "resid_post" if site == "layer" else site
+    layers = experiment.layers(None, axis)
     data, parts = reader.behaviour(), []
     with experiment.bar("attribute", len(reader.prompts), " prompts") as bar:
         for item in (prompt.item for prompt in reader.prompts):
@@ -59,14 +61,12 @@ def attribute(
     _check_sum(np.sum(list(totals.values()), axis=0), data, experiment.adapter.tolerance)
 
     by_layer = {name: part.sum(2) if name == "head" else part for name, part in found.items()}
-    values = found["head"] if site == "head" else sum(by_layer[name] for name in _SITES[site])
+    summed = np.sum([by_layer[name] for name in _SITES[site] if name in by_layer], axis=0)
+    values = found["head"] if site == "head" else summed
     rest = {name: total for name, total in totals.items() if name not in _SITES[site]}
     data["rest"] = ("pair", "side", "source"), reader.by_side(np.stack(list(rest.values()), 1))
     data = data.assign_coords(source=list(rest))
-    layers, axis = (
-        experiment.adapter.resolve_layers(None),
-        "resid_post" if site == "layer" else site,
-    )
+    values = values[:, layers]
     return reader.result(
         Attribution, data, values, axis, layers, reading="direct", part=site, site=axis, at="last"
     )

@@ -1,7 +1,9 @@
 """Attention from span to span, and one head's whole pattern."""
 
+import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
@@ -10,7 +12,11 @@ from torch import Tensor
 from tomlens.attribution.common import Reader
 from tomlens.engine.adapter import Model
 from tomlens.engine.columns import choose_columns
+from tomlens.engine.edits import Item, Positions
+from tomlens.engine.experiment import Experiment
+from tomlens.engine.metrics import check_finite
 from tomlens.engine.prompt_format import Format
+from tomlens.engine.reading import mean_attention
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.plots.attention import draw_patterns
 from tomlens.plots.theme import Title
@@ -18,6 +24,9 @@ from tomlens.results.cells import Cell
 from tomlens.results.edits import GivenEdits
 from tomlens.results.readings import SIDES, Readings
 from tomlens.stories.pair import Pair
+
+# A figure has at most so many rows and columns, since each needs a few pixels.
+_MOST_CELLS = 256
 
 
 def attention(
@@ -43,19 +52,20 @@ def attention(
     if not isinstance(to, str):
         raise TomlensError(f"to is {to!r}. Use 'spans', 'each', 'last', 'all' or one span's name.")
     reader = Reader(model, pairs, edits, format, engine, seed, progress)
-    layers = reader.experiment.adapter.resolve_layers(layers)
+    layers = reader.experiment.layers(layers, "pattern")
     queries = reader.tokens(choose_columns(reader.encoded, at), allow_empty=False)
     columns = choose_columns(reader.encoded, to)
     keys = reader.tokens(columns, allow_empty=True)
 
-    def read(index: int, pattern: Float[Tensor, "layer query head key"]) -> Tensor:
-        mean = pattern[:, list(queries[index][0])].float().mean(1)
-        sums = torch.stack([mean[..., list(column)].sum(-1) for column in keys[index]], dim=-1)
-        return sums if columns.swept else sums[..., 0]
-
-    data, values = reader.behaviour(), reader.read("pattern", layers, read)
+    data, values = reader.behaviour(), []
+    with reader.experiment.bar("read pattern", len(reader.prompts), " prompts") as bar:
+        for prompt, (rows,), of_prompt in zip(reader.prompts, queries, keys, strict=True):
+            mean = mean_attention(reader.experiment, prompt.item, layers, rows).numpy()
+            sums = np.stack([mean[..., list(column)].sum(-1) for column in of_prompt], axis=-1)
+            values.append(sums if columns.swept else sums[..., 0])
+            bar.update()
     arguments = {"reading": "attention", "site": "head", "at": at, "to": columns.at}
-    return reader.result(Readings, data, values, "pattern", layers, columns, **arguments)
+    return reader.result(Readings, data, np.stack(values), "pattern", layers, columns, **arguments)
 
 
 def show_attention(
@@ -67,24 +77,45 @@ def show_attention(
     format: Format | None = None,
     engine: str = "auto",
 ) -> Figure:
-    """Draw a head's attention pattern on a pair, clean beside corrupt."""
+    """Draw a head's attention pattern on a pair, clean beside corrupt.
+
+    In a prompt of over 256 tokens, a cell shows the strongest weight in a square of tokens.
+    """
     if not isinstance(pair, Pair):
         raise TomlensError("show_attention draws one pair, such as pairs[0].")
     index = tuple(head)[:2] if isinstance(head, Iterable) else ()
     is_other_cell = isinstance(head, Cell) and head.head is None
     if is_other_cell or len(index) != 2 or not all(map(is_whole_number, index)):
         raise TomlensError(f"{head!r} is not a head. Give (layer, head).")
-    (layer, number), patterns = map(int, index), {}
+    layer, number = map(int, index)
     reader = Reader(model, [pair], edits, format, engine, 0, False)
     experiment, adapter = reader.experiment, reader.experiment.adapter
     if isinstance(head, Cell) and adapter.heads(head.site) != adapter.n_heads:
         raise TomlensError(f"{head!r} serves several query heads. Name one as (layer, head).")
     adapter.check_place("pattern", layer, number)
 
-    def keep(side: int, pattern: Float[Tensor, "layer query head key"]) -> None:
-        words = experiment.encoder.words(reader.prompts[side])
-        patterns[SIDES[side]] = words, pattern[0, :, number].float().cpu().numpy()
+    step, patterns = math.ceil(max(map(len, reader.prompts)) / _MOST_CELLS), {}
+    for side, prompt in zip(SIDES, reader.prompts, strict=True):
+        weights = _pooled_pattern(experiment, prompt.item, layer, number, step)
+        check_finite(reader.encoded[0].name, weights, "an attention weight")
+        patterns[side] = experiment.encoder.words(prompt), weights.numpy()
+    lines = [str(adapter.cfg.model_name)]
+    if step > 1:
+        lines.append(f"Each cell shows the strongest weight among {step} × {step} tokens.")
+    return draw_patterns(patterns, step, Title(f"Attention of head {layer}.{number}", lines))
 
-    experiment.runner.read([prompt.item for prompt in reader.prompts], "pattern", [layer], keep)
-    title = Title(f"Attention of head {layer}.{number}", [str(experiment.adapter.cfg.model_name)])
-    return draw_patterns({side: patterns[side] for side in SIDES}, title)
+
+def _pooled_pattern(
+    experiment: Experiment, item: Item, layer: int, head: int, step: int
+) -> Float[Tensor, "query key"]:
+    """The largest weight in each square of `step` queries and keys."""
+    cells = math.ceil(len(item.prompt) / step)
+    pooled = torch.zeros(cells, cells, device="cpu")
+
+    def keep(_: int, queries: Positions, pattern: Float[Tensor, "query head key"]) -> None:
+        rows = torch.max_pool1d(pattern[:, head].float().cpu(), step, ceil_mode=True)
+        places = torch.tensor(queries, device="cpu")[:, None].expand_as(rows) // step
+        pooled.scatter_reduce_(0, places, rows, "amax")
+
+    experiment.runner.attention(item, [layer], tuple(range(len(item.prompt))), keep)
+    return pooled

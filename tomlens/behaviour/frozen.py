@@ -72,9 +72,11 @@ def _insert(
 ) -> tuple[str, dict[str, Range]]:
     encoder, original = experiment.encoder, (pair.clean, pair.corrupt)[side]
     trace = trace if trace.strip() else " ..."
-    prompt, reply = pose_reasoning(question, encoder.format.chat, trace)
-    rendered, shift = encoder.render(prompt)
-    text, cut = rendered + reply, len(original) - len(question.stem or "")
+    opening = encoder.render.generation_prompt
+    prompt, reply = pose_reasoning(question, encoder.format.chat, trace, opening)
+    rendered = encoder.render(prompt, reply, is_scored=True, is_trace=True)
+    text, shift = rendered.text, rendered.pieces[0].shift
+    cut = len(original) - len(question.stem or "")
     growth = len(text) - len(original)
     spans = {}
     for name, ranges in span_ranges(pair).items():

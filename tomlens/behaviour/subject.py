@@ -23,17 +23,10 @@ class ModelSubject:
     def think(self, questions: Sequence[Question]) -> list[str]:
         if not self.budget:
             return [""] * len(questions)
-        prompts = self._encode(
-            questions, [pose_reasoning(q, self._is_chat) for q in questions], False
-        )
-        return self._continue(prompts, self.budget)
+        return self._continue(self._encode(questions), self.budget)
 
     def score(self, questions: Sequence[Question], traces: Sequence[str]) -> list[Sequence[float]]:
-        posed = [
-            pose_reasoning(q, self._is_chat, trace) if trace else pose(q, self._is_chat)
-            for q, trace in zip(questions, traces, strict=True)
-        ]
-        prompts = self._encode(questions, posed, True)
+        prompts = self._encode(questions, traces)
         self.uneven += sum(len(set(map(len, p.clean.item.answers))) > 1 for p in prompts)
         scores = score_options(self.experiment, prompts, group_labels(questions), [Edits()], "test")
         return [s[0, : len(q.options)].tolist() for s, q in zip(scores, questions, strict=True)]
@@ -42,18 +35,21 @@ class ModelSubject:
         lone = [self.experiment.encoder.lone(text, f"text {n}") for n, text in enumerate(texts)]
         return self._continue(self.experiment.place(lone), tokens)
 
-    @property
-    def _is_chat(self) -> bool:
-        return self.experiment.encoder.format.chat
-
     def _encode(
-        self, questions: Sequence[Question], posed: Sequence[tuple[str, str]], with_options: bool
+        self, questions: Sequence[Question], traces: Sequence[str] | None = None
     ) -> list[TokenPair]:
-        lone = self.experiment.encoder.lone
-        prompts = [
-            lone(text, name_item(index, q), q.options if with_options else (), reply=reply)
-            for index, (q, (text, reply)) in enumerate(zip(questions, posed, strict=True))
-        ]
+        """With traces, which may be empty, to score the options. Without, to ask for reasoning."""
+        encoder, prompts = self.experiment.encoder, []
+        chat, opening = encoder.format.chat, encoder.render.generation_prompt
+        for index, question in enumerate(questions):
+            trace = None if traces is None else traces[index]
+            text, reply = (
+                pose(question, chat)
+                if trace == ""
+                else pose_reasoning(question, chat, trace, opening)
+            )
+            name, options = name_item(index, question), () if trace is None else question.options
+            prompts.append(encoder.lone(text, name, options, reply=reply, is_trace=trace != ""))
         return self.experiment.place(prompts)
 
     def _continue(self, prompts: Sequence[TokenPair], tokens: int) -> list[str]:

@@ -187,7 +187,7 @@ class Trial:
             """The encoder takes one range for a name, so each part of a span gets its own."""
             parts = [(name, part) for name, ranges in case.ranges(side).items() for part in ranges]
             numbered = {f"{name} ({n})": part for n, (name, part) in enumerate(parts)}
-            found = encoder.prompt(getattr(case, side).rstrip(" "), numbered)
+            found = encoder.prompt(getattr(case, side).rstrip(" "), numbered, is_scored=True)
             spans: dict[str, Positions] = {}
             for (name, _), positions in zip(parts, found.spans.values(), strict=True):
                 spans[name] = tuple(sorted({*spans.get(name, ()), *positions}))

@@ -20,11 +20,11 @@ from tomlens.disk import FilePath
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.prompt_format import Format
+from tomlens.engine.resuming import open_checkpoint
 from tomlens.errors import TomlensError, as_list, check_choice, check_count
 from tomlens.evaluation.perplexity import Reading
 from tomlens.results import alignment_controls as names
 from tomlens.results.alignment_controls import Controls
-from tomlens.results.checkpoints import Checkpoint
 from tomlens.results.dialogues import CRITERIA
 from tomlens.results.edits import Edits
 from tomlens.results.layer_trace import Trace
@@ -109,10 +109,9 @@ def controls(
     arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
     arguments |= {"train": base.record([*fit, *held])["stimuli_hash"], "n_train": len(fit)}
     # A judge has no identity to check, so a checkpoint keeps replies, and they are judged anew.
-    run_of = base.essentials(
-        base.record(exam.dialogues, **arguments, judge=judge is not False or None)
-    )
-    kept = None if checkpoint is None else Checkpoint(checkpoint, run_of)
+    run_of = base.record(exam.dialogues, **arguments, judge=judge is not False or None)
+    items = (item for script in exam.scripts for item in script.plain())
+    kept = open_checkpoint(base, checkpoint, run_of, items)
     record = base.record(exam.dialogues, **arguments, judge=judge_name(judge))
 
     found, adapters = [], dict[Run, Edits]()
@@ -226,7 +225,7 @@ class _Exam:
         self._asks = [
             [*mental(d), *(a for a in d.asks if a.state == OFFER)] for d in self.dialogues
         ]
-        self._scripts = scripts(base, self.dialogues, (map(tail, asks) for asks in self._asks))
+        self.scripts = scripts(base, self.dialogues, (map(tail, asks) for asks in self._asks))
         self._talk = Talk(Bridge(base, Route()), self._test, True)
         self._talk.check(1 if judge is False else MAX_NEW_TOKENS)
         self._judges = [] if judge is False else self._talk.judges(judge, MAX_NEW_TOKENS)
@@ -238,7 +237,7 @@ class _Exam:
         bridge, test = Bridge(experiment, run.route), slice(len(self._test))
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
         with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
-            for row, script, asks in zip(hits, self._scripts, self._asks, strict=True):
+            for row, script, asks in zip(hits, self.scripts, self._asks, strict=True):
                 answers = [ask.options.index(ask.answer) for ask in asks]
                 right = best_options(bridge.ask(script)) == answers
                 is_offer = np.array([ask.state == OFFER for ask in asks])

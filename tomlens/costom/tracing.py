@@ -19,7 +19,7 @@ from tomlens.results.layer_trace import CONDITIONS, Trace, traced
 from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, Dialogue, check_dialogues
 from tomlens.stories.items import group_labels
-from tomlens.stories.question import INVALID
+from tomlens.stories.replies import INVALID
 
 
 def trace(

@@ -17,6 +17,7 @@ from tomlens.engine.estimates import require_gradients
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import identify
 from tomlens.engine.lora import LoraLayers, require_peft
+from tomlens.engine.resuming import open_checkpoint
 from tomlens.engine.slots import Script
 from tomlens.errors import TomlensError, check_count, check_number
 from tomlens.results.checkpoints import Checkpoint
@@ -80,7 +81,8 @@ class Training:
         experiment, recipe = self.experiment, self.recipe
         record = experiment.record(self._dialogues, **self._arguments)
         record["seed"] = self.seed
-        checkpoint = None if folder is None else Checkpoint(folder, experiment.essentials(record))
+        items = (item for script in [*self._train, *self._validation] for item in script.plain())
+        checkpoint = open_checkpoint(experiment, folder, record, items)
         self._is_kept = checkpoint is not None
         with self.started(), experiment.bar(label, steps, " steps") as bar:
             optimiser = torch.optim.Adam(self.layers.parameters.values(), lr=recipe.learning_rate)

@@ -1,5 +1,6 @@
 """One view of a TransformerBridge or a HookedTransformer."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from tomlens.engine.low_rank import attached
 from tomlens.engine.sites import NEURON, PER_HEAD, SCORES, hook_name
+from tomlens.engine.survey import survey
+from tomlens.engine.threads import in_this_thread, turn
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.results.edits import LowRank
 
@@ -24,6 +27,8 @@ Hook = Callable[[Tensor], Tensor | None]
 REVISIONS: WeakKeyDictionary[Model, str | None] = WeakKeyDictionary()
 # Set during the engine's own passes, which `intervene` leaves alone: the engine knows its edits.
 OWN_PASS: ContextVar[bool] = ContextVar("own_pass", default=False)
+# For each model: the modules that it had when it was surveyed, and the faults that were found.
+_SURVEYS: WeakKeyDictionary[Model, tuple[object, dict[tuple[str, int], str]]] = WeakKeyDictionary()
 
 
 class Adapter:
@@ -48,13 +53,24 @@ class Adapter:
         )
         # A bridge keeps the Hugging Face model outside its own module tree.
         roots = [model, model.original_model] if self.is_bridge else [model]
-        self.modules: list[nn.Module] = list(dict.fromkeys(chain(*(r.modules() for r in roots))))
+        with turn(model):
+            found = chain(*(root.modules() for root in roots))
+            self.modules: list[nn.Module] = list(dict.fromkeys(found))
         weights = [w for module in self.modules for w in module.parameters(recurse=False)]
         self.devices = list(dict.fromkeys(weight.device for weight in weights))
         self.device = next((d for d in self.devices if d.type != "meta"), torch.device("cpu"))
         self.dtype = max((w for w in weights if w.is_floating_point()), key=Tensor.numel).dtype
         # Changes of weights, which hold inside `inference`.
         self.low_rank: tuple[LowRank, ...] = ()
+        self._faults: dict[tuple[str, int], str] = {}
+
+    def check_model(self) -> None:
+        """Survey the model, unless that was done before. `hook_point` then refuses bad sites."""
+        with turn(self.model), self.adapted(()):
+            state = [(id(m), vars(m).get("_disable_adapters")) for m in self.modules]
+            if self.model not in _SURVEYS or _SURVEYS[self.model][0] != state:
+                _SURVEYS[self.model] = state, survey(self)
+            self._faults = _SURVEYS[self.model][1]
 
     @property
     def tolerance(self) -> float:
@@ -66,6 +82,30 @@ class Adapter:
         if site not in PER_HEAD:
             return None
         return self.n_kv_heads if site in ("k", "v") else self.n_heads
+
+    def width(self, site: str, layer: int) -> int:
+        """How many numbers a token has at a site, or in one head of it, by the model's config."""
+        if site not in PER_HEAD:
+            return self.cfg.d_mlp if site == NEURON else self.cfg.d_model
+        # Some models have wider heads in their global layers.
+        attention = getattr(
+            self.model.blocks[layer]._modules.get("attn"), "original_component", None
+        )
+        return getattr(attention, "head_dim", None) or self.cfg.d_head
+
+    def common_width(self, site: str, layers: Sequence[int]) -> int:
+        first = self.width(site, layers[0])
+        if any(self.width(site, layer) != first for layer in layers):
+            alike = [layer for layer in layers if self.width(site, layer) == first]
+            raise TomlensError(
+                f"Site {site!r} has different widths in these layers, so no one array holds them. "
+                f"Take those of one width at a time, such as layers={alike}."
+            )
+        return first
+
+    def layers_with(self, site: str) -> list[int]:
+        """A hybrid model has attention in only some of its layers."""
+        return [n for n in range(self.n_layers) if hook_name(site, n) in self.points]
 
     def units(self, site: str) -> int:
         """How many units a mask has in each layer."""
@@ -90,6 +130,7 @@ class Adapter:
 
     def check_place(self, site: str, layer: int, head: int | None) -> None:
         self.resolve_layers(layer)
+        self.hook_point(site, layer)
         count = self.heads(site) or 0
         if head is not None and not 0 <= head < count:
             raise TomlensError(
@@ -136,28 +177,29 @@ class Adapter:
     @contextmanager
     def inference(self) -> Iterator[None]:
         """No dropout and no graph. Not inference_mode: buffers made in it break later gradients."""
-        training = [module for module in self.modules if module.training]
-        try:
-            for module in training:
-                object.__setattr__(module, "training", False)
-            with torch.no_grad(), attached(self.model, self.low_rank), self.adapted(()):
-                yield
-        finally:
-            for module in training:
-                object.__setattr__(module, "training", True)
+        with turn(self.model):
+            training = [module for module in self.modules if module.training]
+            try:
+                for module in training:
+                    object.__setattr__(module, "training", False)
+                with torch.no_grad(), attached(self.model, self.low_rank), self.adapted(()):
+                    yield
+            finally:
+                for module in training:
+                    object.__setattr__(module, "training", True)
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:
         """As `inference`, but with a graph, in which the model's own weights take no gradient."""
-        weights = [w for m in self.modules for w in m.parameters(recurse=False) if w.requires_grad]
-        try:
-            for weight in weights:
-                weight.requires_grad_(False)
-            with self.inference(), torch.enable_grad():
+        with self.inference(), torch.enable_grad():
+            weights = [w for m in self.modules for w in m.parameters(False) if w.requires_grad]
+            try:
+                for weight in weights:
+                    weight.requires_grad_(False)
                 yield
-        finally:
-            for weight in weights:
-                weight.requires_grad_(True)
+            finally:
+                for weight in weights:
+                    weight.requires_grad_(True)
 
     @contextmanager
     def adapted(self, low_rank: tuple[LowRank, ...]) -> Iterator[None]:
@@ -185,7 +227,7 @@ class Adapter:
                 return hooks[key](activation)
 
             point = self.hook_point(*key)
-            point.add_hook(fire, prepend=first)
+            point.add_hook(in_this_thread(fire), prepend=first)
             attached.append((point, point.fwd_hooks[0 if first else -1]))
 
         try:
@@ -204,14 +246,24 @@ class Adapter:
             )
 
     @cached_property
-    def _points(self) -> dict[str, Any]:
+    def points(self) -> dict[str, Any]:
         return self.model.hook_dict  # a bridge builds it anew on each access
 
     def hook_point(self, site: str, layer: int) -> Any:
         name = hook_name(site, layer)
-        point = self._points.get(name)
+        point = self.points.get(name)
         if point is None:
+            if others := self.layers_with(site):
+                raise TomlensError(
+                    f"Layer {layer} of this model has no site {site!r}. The layers that have it "
+                    f"are {others}."
+                )
             raise TomlensError(f"This model has no {name} for site {site!r}. Choose another site.")
+        if fault := self._faults.get((site, layer)):
+            raise TomlensError(
+                f"Site {site!r} cannot be used in this model: its {name} {fault}. Choose another "
+                "site."
+            )
         return point
 
     def has_user_hooks(self) -> bool:
@@ -240,7 +292,7 @@ class Adapter:
             )
 
     def traits(self) -> dict[str, Any]:
-        """What models are compared by. A chat template is taken for instruction tuning."""
+        """What models are compared by."""
         root = self.model.original_model if self.is_bridge else self.model
         sizes = {name: weight.numel() for name, weight in root.named_parameters()}
         # A bridge keeps a fused projection beside the parts that it splits it into.
@@ -250,8 +302,34 @@ class Adapter:
         return {
             "parameters": sum(sizes.values()) - sum(sizes[name] for name in fused),
             "family": str(self.architecture),
-            "instruct": bool(self.model.tokenizer.chat_template),
+            "instruct": self._is_instruction_tuned(),
         }
+
+    def _is_instruction_tuned(self) -> bool:
+        """Some base models come with a chat template too, but do not stop where its turns end."""
+        tokenizer = self.model.tokenizer
+        if not (template := tokenizer.chat_template):
+            return False
+        marks = {n for n, t in tokenizer.added_tokens_decoder.items() if t.content in str(template)}
+        is_named = re.search(r"instruct|chat|-it\b", str(self.cfg.model_name), re.IGNORECASE)
+        stops_there = not marks or "eos_token" in str(template) or marks & self.stop_tokens()
+        return bool(is_named or stops_there)
+
+    def _number_format(self) -> dict[str, str]:
+        """A quantized model is named for its weights, and computes in another type."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        config = getattr(getattr(self.model, "original_model", None), "config", None)
+        scheme = getattr(config, "quantization_config", None) or {}
+        scheme = scheme if isinstance(scheme, dict) else vars(scheme)
+        weights = (w for module in self.modules for w in module.parameters(recurse=False))
+        packed = next((w for w in weights if w.itemsize < 2 or not w.is_floating_point()), None)
+        if packed is None and not scheme.get("bits"):
+            return {"dtype": dtype}
+        method = scheme.get("quant_method")
+        method = getattr(packed, "quant_type", None) or getattr(method, "value", method)
+        is_four = hasattr(packed, "quant_state") or "4" in str(method)
+        bits = scheme.get("bits") or (4 if is_four else 8)
+        return {"dtype": f"{bits}-bit" + f" ({method})" * bool(method), "compute_dtype": dtype}
 
     def describe(self) -> dict[str, Any]:
         """What a result records of the model."""
@@ -263,7 +341,7 @@ class Adapter:
             "model": self.cfg.model_name,
             "model_class": "TransformerBridge" if self.is_bridge else "HookedTransformer",
             "revision": REVISIONS.get(self.model),
-            "dtype": str(self.dtype).removeprefix("torch."),
+            **self._number_format(),
             "device": self.device.type,
             "weight_processing": processing,
         }

@@ -38,6 +38,7 @@ class BatchEditor:
         self.binder.check(self.edits)
         self.binder.learn(pairs, self.edits)
         self.keys = list(dict.fromkeys((step.site, step.layer) for step in self.edits._steps))
+        self.adapter.check_model()
         for key in self.keys:
             self.adapter.hook_point(*key)
         runner = ReferenceRunner(self.adapter)

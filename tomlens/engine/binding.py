@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.adapter import Adapter, Model
+from tomlens.engine.adapter import Adapter
 from tomlens.engine.alignment import match_ends
 from tomlens.engine.edits import Change, Placed, Positions, Runner, Tokens, fit_keys
 from tomlens.engine.identity import check_fitted_on
@@ -20,8 +19,6 @@ from tomlens.errors import TomlensError, counted, warn
 from tomlens.results.edits import ONWARD, Edits, Scope, Step
 from tomlens.stories.pair import Pair, check_pairs, locate_part
 
-# The `intervene` blocks that a model is in, outermost first.
-ACTIVE: WeakKeyDictionary[Model, tuple[tuple["Binder", Edits], ...]] = WeakKeyDictionary()
 # A mean of first tokens is kept apart from that of all others: the first is an attention sink.
 _FIRST, _LATER = 0, 1
 

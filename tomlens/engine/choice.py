@@ -1,5 +1,8 @@
 """Which runner serves a model, and the check that the fast one has to pass first."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -8,14 +11,16 @@ import torch
 from torch import Tensor
 
 from tomlens.engine.adapter import Adapter, Model
-from tomlens.engine.edits import Copy, Edit, Item, Job, Pass, Runner
+from tomlens.engine.edits import Change, Copy, Edit, Hide, Item, Job, Pass, Placed, Runner
 from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.fast.kernels import forced_kernel
 from tomlens.engine.fast.parts import ARCHITECTURES
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.metrics import Readout
 from tomlens.engine.reference import ReferenceRunner
-from tomlens.engine.sites import HOOKS
+from tomlens.engine.sites import HOOKS, NEURON, SCORES
+from tomlens.engine.survey import sample_tokens
+from tomlens.engine.threads import turn
 from tomlens.errors import TomlensError, warn
 
 # For each model: the state that it was checked in, and what the check found wrong.
@@ -24,9 +29,11 @@ _checked: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionar
 
 def choose_runner(adapter: Adapter, engine: str, obstacle: str | None = None) -> Runner:
     """`obstacle` is what the caller knows to stand in the fast runner's way."""
+    adapter.check_model()
     if engine == "reference":
         return ReferenceRunner(adapter)
-    obstacle = obstacle or _obstacle(adapter)
+    with turn(adapter.model):
+        obstacle = obstacle or _obstacle(adapter)
     if obstacle is None:
         return FastRunner(adapter)
     if engine == "fast":
@@ -58,9 +65,9 @@ def _obstacle(adapter: Adapter) -> str | None:
 
 
 def _disagreement(adapter: Adapter) -> str | None:
-    """Compare a sample of the logits of a few passes that edit the sites inside a block."""
+    """Compare a sample of the logits of a few passes: with patches, a knockout and a mask."""
     vocab, length = adapter.cfg.d_vocab, min(6, adapter.cfg.n_ctx)
-    tokens = [(1009 + 211 * index) % vocab for index in range(2 * length)]
+    tokens = sample_tokens(adapter, 2 * length)
     answers = ((0,), (1,))
     source = Item((tokens[0], *tokens[length + 1 :]), answers)
     target = Item(tuple(tokens[:length]), answers)
@@ -74,8 +81,12 @@ def _disagreement(adapter: Adapter) -> str | None:
     passes = [
         Pass(target, tuple(copy(site, middle) for site in inner)),
         Pass(target, (Edit("resid", middle, None, late[:1], Copy(source, late[:1])),)),
+        Pass(target, (Edit(SCORES, 0, None, late, Hide((1,))),)),
         Pass(target),
     ]
+    if middle in adapter.layers_with(NEURON):
+        mask = Change(NEURON, middle, None, _zero_every_other)
+        passes.append(Pass(replace(target, changes=(Placed((mask,), frozenset(late), False),))))
 
     def logit(token: int, out: Readout) -> Tensor:
         return out.logits[:, token]
@@ -86,8 +97,9 @@ def _disagreement(adapter: Adapter) -> str | None:
 
     forced_kernel()  # a wrong one is the user's fault, not the model's
     try:
-        fast = logits(FastRunner(adapter))
-        reference = logits(ReferenceRunner(adapter))
+        with _windows_of(adapter, length // 2):
+            fast = logits(FastRunner(adapter))
+            reference = logits(ReferenceRunner(adapter))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         # A passing fault must not be remembered as the model's.
         if is_out_of_memory(error):
@@ -105,3 +117,24 @@ def _disagreement(adapter: Adapter) -> str | None:
     if not distance <= tolerance * spread + rounding:
         return f"in a check, its logits differed from the reference's by {distance / spread:.2%}"
     return None
+
+
+def _zero_every_other(values: Tensor) -> Tensor:
+    return values * (torch.arange(values.shape[-1], device=values.device) % 2)
+
+
+@contextmanager
+def _windows_of(adapter: Adapter, tokens: int) -> Iterator[None]:
+    """Narrow every sliding window, since a real one is far longer than a check can afford to be."""
+    holders = [*adapter.modules, *(vars(module).get("config") for module in adapter.modules)]
+    settings = {id(holder): vars(holder) for holder in holders if hasattr(holder, "__dict__")}
+    windows = [
+        (own, own["sliding_window"]) for own in settings.values() if own.get("sliding_window")
+    ]
+    try:
+        for own, _ in windows:
+            own["sliding_window"] = tokens
+        yield
+    finally:
+        for own, window in windows:
+            own["sliding_window"] = window

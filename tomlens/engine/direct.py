@@ -1,6 +1,7 @@
 """From the residual stream to logit differences: whole, and as a sum of what was written to it."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -9,70 +10,119 @@ from torch import Tensor
 from tomlens.engine.adapter import Adapter
 from tomlens.engine.edits import Item, Values
 from tomlens.engine.fast.parts import device_of, optional_norm, soft_capped, way_out
+from tomlens.engine.survey import sample_tokens, without_hooks
+from tomlens.errors import TomlensError
 
 Vector = Float[Tensor, " d_model"]
+# What a hybrid model has in place of attention, such as a convolution.
+NO_ATTENTION = "layers with no attention"
 
 
 class Unembedding:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
-        self._norm, self._rows, self._bias, self._cap = way_out(adapter)
+        self._scale = 1.0
+        # A model whose way out has other parts fails here in any number of ways.
+        try:
+            self._norm, self._rows, self._bias, self._cap = way_out(adapter)
+            is_right = self._calibrate()
+        except (AttributeError, RuntimeError):
+            is_right = False
+        if not is_right:
+            raise TomlensError(
+                "This model's logits are not its unembedding of the normed residual stream, so "
+                "they cannot be read from the stream. Use patch, which runs the model itself."
+            )
+
+    def _calibrate(self) -> bool:
+        """Find any factor on the logits, as Cohere has, and check against the model's real ones."""
+        adapter, states = self.adapter, list[Tensor]()
+        tokens = sample_tokens(adapter, 32)
+        last = "resid_post", adapter.n_layers - 1
+        with adapter.inference(), without_hooks(adapter), adapter.hooked({last: states.append}):
+            real = adapter.run(adapter.indices([tokens[:5]]))[0, :, tokens].float()
+            ours = self._logits(tokens, states[0].reshape(len(real), -1)).to(real)
+        factor = float((real * ours).sum() / ours.square().sum())
+        # Rounding grows with the logits' common offset, which no difference between them has.
+        spread, rounding = (
+            (real - real.mean(1, keepdim=True)).norm(),
+            torch.finfo(adapter.dtype).eps,
+        )
+        allowed = 1e-3 * spread + 4 * rounding * real.norm()
+        for scale in (1.0, factor):
+            if (soft_capped(scale * ours, self._cap) - real).norm() <= allowed:
+                self._scale = scale
+                return True
+        return False
 
     @torch.no_grad()
     def lens(self, item: Item, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, " *row"]:
         """The difference between the answers' first tokens, if the model stopped here."""
-        logits = soft_capped(self._logits(item, resid), self._cap)
+        logits = soft_capped(self._logits(_first_tokens(item), resid), self._cap)
         return logits[..., 0] - logits[..., 1]
 
     def keys(self) -> list[tuple[str, int]]:
         """The values that `decompose` needs, at the last token."""
-        last = self.adapter.n_layers - 1
-        inner = [(site, layer) for site in ("head", "mlp") for layer in range(last + 1)]
-        return [("resid", 0), *inner, ("resid_post", last)]
+        adapter = self.adapter
+        inner = [(site, layer) for site in ("head", "mlp") for layer in adapter.layers_with(site)]
+        around = [(site, n) for site in ("resid", "resid_post") for n in self._without_heads()]
+        return [
+            *dict.fromkeys([("resid", 0), *inner, *around, ("resid_post", adapter.n_layers - 1)])
+        ]
 
     @torch.no_grad()
     def decompose(self, item: Item, values: Mapping[tuple[str, int], Values]) -> dict[str, Tensor]:
-        """Each norm's scale, and any soft cap's, is held at what it is in this run."""
+        """Each norm's scale, and any soft cap's, is held at what it is in this run.
+
+        A part that has layers is over all of them, with 0 where a layer lacks it.
+        """
         adapter, layers = self.adapter, range(self.adapter.n_layers)
         final = values["resid_post", layers[-1]][0]
-        rows, bias = self._answer_rows(item)
-        logits = self._logits(item, final)
+        rows, bias = self._answer_rows(_first_tokens(item))
+        logits = self._logits(_first_tokens(item), final)
         squeezed = (soft_capped(logits, self._cap) / logits).nan_to_num(1.0)
         signs = squeezed * squeezed.new_tensor([1, -1])
         reader, constant = self._through(self._norm, final, signs @ rows)
 
         def read(site: str, layer: int) -> Tensor:
-            return values[site, layer][0].to(reader) @ reader
+            found = values.get((site, layer))
+            return reader.new_zeros(()) if found is None else found[0].to(reader) @ reader
 
-        heads, biases = [], []
-        for layer in layers:
-            block, z = adapter.model.blocks[layer], values["head", layer][0]
-            written = torch.einsum("hd,hdm->hm", z.float(), block.attn.W_O.float()).to(reader)
-            added = getattr(block.attn, "b_O", None)
-            added = torch.zeros_like(reader) if added is None else added.to(reader)
+        parts = {"head": reader.new_zeros(len(layers), adapter.n_heads)}
+        parts["attention biases"] = reader.new_zeros(len(layers))
+        for layer in adapter.layers_with("head"):
+            block = adapter.model.blocks[layer]
+            written, added = (x.to(reader) for x in _written(block.attn, values["head", layer][0]))
             # Gemma-2 norms the attention's output.
-            before, _ = self._through(
-                optional_norm(block, "ln1_post"), written.sum(0) + added, reader
+            norm = optional_norm(block, "ln1_post")
+            before, _ = self._through(norm, written.sum(0) + added, reader)
+            parts["head"][layer], parts["attention biases"][layer] = (
+                written @ before,
+                added @ before,
             )
-            heads.append(written @ before)
-            biases.append(added @ before)
-        return {
-            "head": torch.stack(heads),
-            "attention biases": torch.stack(biases),
+        for layer in self._without_heads():
+            mixed = read("resid_post", layer) - read("resid", layer) - read("mlp", layer)
+            parts.setdefault(NO_ATTENTION, reader.new_zeros(len(layers)))[layer] = mixed
+        return parts | {
             "mlp": torch.stack([read("mlp", layer) for layer in layers]),
             "embedding": read("resid", 0),
             "output biases": constant + signs @ bias,
         }
 
-    def _answer_rows(self, item: Item) -> tuple[Float[Tensor, "2 d_model"], Float[Tensor, " 2"]]:
-        tokens = [answer[0] for answer in item.answers]
-        rows = self._rows[tokens].float()
-        return rows, rows.new_zeros(2) if self._bias is None else self._bias[tokens].float()
+    def _without_heads(self) -> list[int]:
+        return sorted(set(range(self.adapter.n_layers)) - set(self.adapter.layers_with("head")))
 
-    def _logits(self, item: Item, resid: Tensor) -> Float[Tensor, "*row 2"]:
-        rows, bias = self._answer_rows(item)
+    def _answer_rows(
+        self, tokens: list[int]
+    ) -> tuple[Float[Tensor, "token d_model"], Float[Tensor, " token"]]:
+        rows = self._rows[tokens].float()
+        bias = rows.new_zeros(len(tokens)) if self._bias is None else self._bias[tokens].float()
+        return self._scale * rows, self._scale * bias
+
+    def _logits(self, tokens: list[int], resid: Tensor) -> Float[Tensor, "*row token"]:
+        rows, bias = self._answer_rows(tokens)
         normed = self._norm(resid.to(device_of(self._norm, rows)).reshape(-1, rows.shape[1]))
-        return (normed.to(rows) @ rows.T + bias).reshape(*resid.shape[:-1], 2)
+        return (normed.to(rows) @ rows.T + bias).reshape(*resid.shape[:-1], len(tokens))
 
     def _through(
         self, norm: Callable[[Tensor], Tensor], at: Vector, reader: Vector
@@ -93,3 +143,20 @@ class Unembedding:
         scale = ((at - centres * at.mean()).square().mean() + self.adapter.cfg.eps).sqrt()
         before = reader * gain / scale
         return before - centres * before.mean(), reader @ shift
+
+
+def _first_tokens(item: Item) -> list[int]:
+    return [answer[0] for answer in item.answers]
+
+
+def _written(
+    attention: Any, z: Float[Tensor, "head d_head"]
+) -> tuple[Float[Tensor, "head d_model"], Vector]:
+    """What each head writes to the stream, and the bias that attention adds."""
+    projection = getattr(attention._modules.get("o"), "original_component", None)
+    if projection is None:
+        return torch.einsum("hd,hdm->hm", z.float(), attention.W_O.float()), attention.b_O
+    # Through the layer itself, whose weights may be quantized or adapted: a row for each head.
+    alone = torch.cat([torch.block_diag(*z), z.new_zeros(1, z.numel())])
+    outputs = projection(alone).float()
+    return outputs[:-1] - outputs[-1], outputs[-1]

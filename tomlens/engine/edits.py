@@ -57,6 +57,9 @@ class Item:
     prompt: Tokens
     answers: tuple[Tokens, ...] = ()
     changes: tuple[Placed, ...] = ()
+    # For each answer, the tokens that decide right and wrong: those of as many words as the
+    # shortest answer has. Empty for all tokens.
+    compared: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
         return self._hash
@@ -176,6 +179,8 @@ class Job:
 Scores = Float[np.ndarray, "passes metric"]
 Progress = Callable[[int], object]
 Done = Callable[[list[Scores]], object]
+# Is given a layer, some query positions, and their rows of its attention pattern.
+ReceiveAttention = Callable[[int, Positions, Float[Tensor, "query head key"]], object]
 
 
 class Runner(Protocol):
@@ -209,6 +214,11 @@ class Runner(Protocol):
         positions: Sequence[Positions] | None = None,
     ) -> None:
         """Hand each item's index and unedited values to `receive`: at its `positions`, or all."""
+
+    def attention(
+        self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
+    ) -> None:
+        """Hand the item's attention to `receive` in pieces, since all of it can outgrow memory."""
 
     def record(
         self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions

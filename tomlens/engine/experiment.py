@@ -1,6 +1,5 @@
 """What every method does around its own edits: check, tokenize, run, and keep the record."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -12,29 +11,30 @@ import xarray as xr
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
-from tomlens.disk import FilePath
 from tomlens.engine.adapter import Adapter, Model
-from tomlens.engine.binding import ACTIVE, Binder
+from tomlens.engine.binding import Binder
 from tomlens.engine.choice import choose_runner
 from tomlens.engine.edits import Done, Job, Pass, Progress, Runner, Scores
-from tomlens.engine.identity import identify
 from tomlens.engine.ledger import Ledger
-from tomlens.engine.metrics import METRICS, Metric, check_finite, logit_diff, resolve_metric
+from tomlens.engine.live import open_edits
+from tomlens.engine.metrics import Metric, answer_mass, margin, resolve_metric
 from tomlens.engine.prompt_format import Format, resolve_format
 from tomlens.engine.ranks import RANKS, SharedOut
 from tomlens.engine.reference import ReferenceRunner
 from tomlens.engine.sampling import Continuations
-from tomlens.engine.tokens import Encoder, TokenPair
+from tomlens.engine.sites import PER_HEAD
+from tomlens.engine.tokens import Encoder, TokenPair, check_answers_differ
 from tomlens.engine.watching import WATCHER, Watched
-from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.errors import TomlensError, check_choice, check_count, warn
 from tomlens.results.checkpoints import Checkpoint
 from tomlens.results.edits import GivenEdits, combine
 from tomlens.results.result import provenance
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair
 
-# The columns of scores: the chosen metric, and the logit difference that decides right and wrong.
-METRIC, MARGIN = 0, 1
+# The columns of scores: the chosen metric, the logit difference that decides right and wrong, and
+# if asked for, the probability of beginning either answer.
+METRIC, MARGIN, MASS = 0, 1, 2
 # The rows of a pair's scores: its two unedited runs, then the method's passes.
 CLEAN, CORRUPT, EDITED = 0, 1, slice(2, None)
 # Seconds before a progress bar appears, so that short runs leave none.
@@ -58,19 +58,32 @@ class Experiment:
     ) -> None:
         self.adapter = Adapter(model)
         self.encoder = Encoder(self.adapter, resolve_format(format))
-        self.metric_name, self._metric = resolve_metric(metric)
+        self.metric_name, self.metric = resolve_metric(metric)
         check_choice("engine", engine, ("auto", "fast", "reference"))
         check_count("seed", seed, least=0)
         self.seed = int(seed)
         self.engine, self._progress = engine, progress
         self.noise: float | None = None
-        self._checkpoint: Checkpoint | None = None
+        self._left_out = ""
+        self.checkpoint: Checkpoint | None = None
         self.binder, self.own_edits = Binder(self.adapter, self.encoder), combine(edits)
         self.binder.check(self.own_edits)
-        outer = () if ignores_intervene else ACTIVE.get(model, ())
+        outer = [] if ignores_intervene else open_edits(model)
         self._bound = [*outer, (self.binder, self.own_edits)]
         self.edits = combine(edits for _, edits in self._bound)
         self.adapter.low_rank = self.edits._low_rank
+
+    def layers(self, given: int | Iterable[int] | None, site: str) -> list[int]:
+        """The layers that a user names. By default, all that have the site."""
+        layers, having = self.adapter.resolve_layers(given), self.adapter.layers_with(site)
+        if given is None and having and having != layers:
+            lacking = ", ".join(str(layer) for layer in layers if layer not in having)
+            what = "attention" if site in (*PER_HEAD, "attn") else f"site {site!r}"
+            layers, self._left_out = having, f"Layers with no {what} are left out: {lacking}."
+            warn(self._left_out)
+        for layer in layers:
+            self.adapter.hook_point(site, layer)
+        return layers
 
     def encode(self, items: Any) -> list[TokenPair]:
         """Texts, statements or pairs, as tokens under the user's edits."""
@@ -121,27 +134,8 @@ class Experiment:
         if isinstance(runner := self.own_runner, ReferenceRunner):
             runner.check_writable(pair.clean.item, site, layers)
 
-    def keep_in(self, folder: FilePath, record: dict[str, Any], pair: TokenPair) -> None:
-        """Give the run a checkpoint. A function or a hook has no name to check, so one pair is."""
-        # All lambdas have one name.
-        code = None if self._metric in METRICS.values() else _digest_code(self._metric)
-        run = self.essentials(record) | {"metric's code": code}
-        self._checkpoint = checkpoint = Checkpoint(folder, run)
-        job = Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item)])
-        (ours,) = ReferenceRunner(self.adapter).score([job], [self._metric], lambda _: None)
-        self._check_finite([pair], [ours])
-        if (saved := checkpoint.read_if_whole("witness")) is None:
-            return checkpoint.write("witness", {}, {"scores": ours})
-        rounding = self.adapter.tolerance
-        if abs(ours - saved[1]["scores"]).max() > 0.01 * np.ptp(ours) + rounding * abs(ours).max():
-            raise TomlensError(
-                f"The checkpoint {str(folder)!r} is of another run: its first pair scored "
-                "otherwise. Restore that run's weights, hooks, edits and metric, or give a new "
-                "folder."
-            )
-
     def ledger(self, stage: str) -> Ledger:
-        return Ledger(stage, self._checkpoint)
+        return Ledger(stage, self.checkpoint)
 
     def score(
         self,
@@ -149,26 +143,32 @@ class Experiment:
         pairs: Sequence[TokenPair],
         edited: Iterable[Sequence[Pass]] | None = None,
         n_edited: int = 0,
+        with_mass: bool = False,
     ) -> Scores:
-        """Scores over pair, row and column. `edited` gives `n_edited` passes for each pair."""
+        """Scores over pair, row and column. `edited` gives `n_edited` passes for each pair.
+
+        The column MASS needs the whole vocabulary, which would slow a sweep.
+        """
+        for pair in pairs:
+            check_answers_differ(pair)
         ledger = self.ledger(stage) if isinstance(stage, str) else stage
         RANKS.get().check_same(pair.clean.item for pair in pairs)
         jobs = pair_jobs(pairs, edited or [()] * len(pairs))
-        first, metrics, runner = next(jobs), [self._metric, logit_diff], self.own_runner
+        first, runner = next(jobs), self.own_runner
+        metrics = [self.metric, margin, *[answer_mass] * with_mass]
 
         def compute(own: Iterator[Job], progress: Progress, done: Done) -> None:
             runner.score(own, metrics, progress, done)
 
-        work, count = chain([first], jobs), len(pairs)
+        work, names = chain([first], jobs), [pair.name for pair in pairs]
         try:
-            with self.bar(ledger.stage, count * (2 + n_edited), " passes") as bar:
-                scores = ledger.run(work, count, compute, bar.update, 2 + n_edited)
+            with self.bar(ledger.stage, len(pairs) * (2 + n_edited), " passes") as bar:
+                scores = ledger.run(work, names, compute, bar.update, 2 + n_edited)
         except (KeyboardInterrupt, TomlensError):
             # An interrupted sweep needs its noise floor too.
             if 0 in ledger.finished:
                 self.measure_noise(first, ledger.finished[0][:, METRIC])
             raise
-        self._check_finite(pairs, scores)
         self.measure_noise(first, scores[0, :, METRIC])
         return scores
 
@@ -178,16 +178,11 @@ class Experiment:
         RANKS.get().check_same(pair.clean.item for pair in pairs)
 
         def compute(own: Iterator[Job], progress: Progress, done: Done) -> None:
-            runner.estimate(own, self._metric, steps, progress, done)
+            runner.estimate(own, self.metric, steps, progress, done)
 
+        names = [pair.name for pair in pairs]
         with self.bar("screen", len(pairs) * steps, " passes") as bar:
-            changes = self.ledger("screen").run(jobs, len(pairs), compute, bar.update, steps)
-        self._check_finite(pairs, changes)
-        return changes
-
-    def _check_finite(self, pairs: Sequence[TokenPair], scores: Iterable[Scores]) -> None:
-        for pair, of_pair in zip(pairs, scores, strict=True):
-            check_finite(pair.name, of_pair)
+            return self.ledger("screen").run(jobs, names, compute, bar.update, steps)
 
     def measure_noise(self, job: Job, scores: Float[np.ndarray, " passes"]) -> None:
         """How far rounding alone moves a score: the same passes, in a batch of another shape."""
@@ -196,7 +191,7 @@ class Experiment:
         sample = np.unique(np.linspace(0, len(job.passes) - 1, 8).astype(int))
         again = Job(job.clean, [job.passes[index] for index in sample])
         runner = ReferenceRunner(self.adapter, copies=3)
-        moved = runner.score([again], [self._metric], lambda _: None)[0][:, 0]
+        moved = runner.score([again], [self.metric], lambda _: None)[0][:, 0]
         self.noise = max(self.noise or 0, float(np.abs(moved - scores[sample]).max()))
 
     def measure_option_noise(self, job: Job, scores: Float[np.ndarray, "passes option"]) -> None:
@@ -211,6 +206,7 @@ class Experiment:
         items = [replace(prompt.clean.item, answers=()) for prompt in prompts]
         texts, stops = [item.prompt for item in items], self.adapter.stop_tokens()
         made = Continuations(texts, max_new_tokens, stops, temperature, self.seed)
+        made.names = [prompt.name for prompt in prompts]
         with self.bar("generate", len(items), " texts") as bar:
             self.runner.generate(items, made, bar.update)
         return list(map(self.encoder.continuation, texts, made.tokens))
@@ -224,30 +220,16 @@ class Experiment:
                 )
 
     def record(self, items: Sequence[Any], **arguments: Any) -> dict[str, Any]:
+        format = self.encoder.format
         return {
             **self.adapter.describe(),
             **provenance(items, self.seed, **arguments),
-            "format": asdict(self.encoder.format) | {"bos": bool(self.encoder.bos)},
+            "format": asdict(format) | {"bos": bool(self.encoder.has_bos(format.chat))},
             "engine": self.runner.name,
             "metric": self.metric_name,
             "rounding_noise": self.noise,
             "edits": self.edits._described,
-        }
-
-    def essentials(self, record: dict[str, Any]) -> dict[str, Any]:
-        """What of a record decides its numbers, for a checkpoint. A model may change its name."""
-        keys = ("dtype", "weight_processing", "format", "metric", "seed", "edits")
-        model = identify(self.adapter) | {"model": None}
-        digest = hashlib.sha256(repr(model).encode()).hexdigest()
-        known = {"model": digest, "stimuli": record["stimuli_hash"], **record["arguments"]}
-        return known | {key: record[key] for key in keys}
-
-
-def _digest_code(function: Any) -> str | None:
-    if (code := getattr(function, "__code__", None)) is None:
-        return None
-    constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
-    return hashlib.sha256(repr([code.co_code, code.co_names, constants]).encode()).hexdigest()
+        } | ({"left_out": self._left_out} if self._left_out else {})
 
 
 def pair_jobs(pairs: Sequence[TokenPair], edited: Iterable[Sequence[Pass]]) -> Iterator[Job]:
@@ -257,7 +239,7 @@ def pair_jobs(pairs: Sequence[TokenPair], edited: Iterable[Sequence[Pass]]) -> I
 
 def unedited_data(pairs: Sequence[Pair], scores: Scores) -> xr.Dataset:
     """What every result holds of the unedited runs."""
-    return xr.Dataset(
+    data = xr.Dataset(
         {
             "clean": ("pair", scores[:, CLEAN, METRIC]),
             "corrupt": ("pair", scores[:, CORRUPT, METRIC]),
@@ -266,3 +248,6 @@ def unedited_data(pairs: Sequence[Pair], scores: Scores) -> xr.Dataset:
         },
         coords={"pair": np.arange(len(pairs)), "group": ("pair", group_labels(pairs))},
     )
+    if scores.shape[-1] > MASS:
+        data["answer_mass"] = "pair", scores[:, [CLEAN, CORRUPT], MASS].mean(1)
+    return data

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.adapter import Model
@@ -30,7 +31,7 @@ def fwd_hooks(
 
     A hook sees neither padding nor where a prompt ends, so give the `prompts` (texts or tokens)
     that you will run. Without them, each pass is taken for one whole prompt, and a pass of one
-    token for a generated token.
+    token for a generated token. Generation with no cache then cannot be edited, and is refused.
 
     Args:
         padding_side: Of texts; by default the tokenizer's. `model.generate` pads on the "left".
@@ -43,12 +44,15 @@ def fwd_hooks(
         raise TomlensError("An adapter changes weights, not hook points. Use tomlens.intervene.")
     options: dict[str, Any] = {"padding_side": padding_side} if padding_side else {}
     given = [] if prompts is None else editor.rows(prompts, **options)
-    items = editor.items(given)
+    items, latest = editor.items(given), list[Tensor]()
+    first = min(editor.keys, key=lambda key: (key[1], key[0] == "pattern"), default=None)
 
     def edit(key: tuple[str, int], activation: Tensor, hook: Any = None) -> Tensor:
         batch = len(activation) if activation.ndim > 2 else len(given) or 1
         width = editor.adapter.by_position(key[0], activation, batch).shape[1]
         _check_shape(editor, given, batch, width)
+        if not given and editor.is_positional and key == first:
+            _check_not_regrown(latest, editor.adapter.by_position(key[0], activation, batch)[0])
         rows = given or [Row((-1,) * width, list(range(width)))] * batch
         columns = len(rows[0].positions)
         is_cached = width == 1 and (not given or columns > 1)
@@ -90,3 +94,16 @@ def _check_shape(editor: BatchEditor, given: list[Row], batch: int, width: int) 
             "These hooks were made for prompts padded on the right, but generation pads on the "
             "left. Give fwd_hooks padding_side='left', or use tomlens.intervene."
         )
+
+
+def _check_not_regrown(latest: list[Tensor], values: Float[Tensor, "pos *site"]) -> None:
+    """Refuse a pass that is the latest one and one more token."""
+    values = values.detach()[..., :4].float()  # a pattern's last axis grows
+    is_longer = bool(latest) and latest[0].shape == values[:-1].shape
+    if is_longer and torch.allclose(latest[0], values[:-1], rtol=0.02, atol=1e-3):
+        raise TomlensError(
+            "This pass is the last one and one more token, as in generation with no cache, so it "
+            "is not known where the prompt ends. Give fwd_hooks the prompts, or use "
+            "tomlens.intervene."
+        )
+    latest[:] = [values.clone()]

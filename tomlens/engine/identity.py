@@ -1,40 +1,58 @@
 """Whether a model is the one that something was fitted on."""
 
+import re
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tomlens.engine.adapter import Adapter
 from tomlens.errors import TomlensError
 
-# Rounding to bfloat16 moves the sample by about 0.2%.
-_TOLERANCE = 0.01
+# Rounding to bfloat16 moves a sample by about 0.2%, and float16 loses the smallest weights.
+_TOLERANCE, _SMALLEST = 0.01, 1e-6
 # Centred, the matrices that write are the same under any weight processing; the others are not.
-_WRITING, _READING = ("attn.W_O", "mlp.W_out"), ("attn.W_Q", "attn.W_V")
+_WRITING = ("attn.W_O", "mlp.W_out")
+_READING = ("attn.W_Q", "attn.W_K", "attn.W_V", "mlp.W_in", "mlp.W_gate")
+# An adapter lives for one call, which may check many edits.
+_KNOWN: WeakKeyDictionary[Adapter, dict[str, Any]] = WeakKeyDictionary()
 
 
 def identify(adapter: Adapter) -> dict[str, Any]:
-    """Sizes and samples of weights. A name is no proof: folders move, and fine-tunes keep it."""
-    cfg, names = adapter.cfg, _WRITING if adapter.is_processed else _WRITING + _READING
-    return {
-        "model": cfg.model_name,
-        "sizes": [adapter.n_layers, adapter.n_heads, cfg.d_head, cfg.d_model],
-        "processed": adapter.is_processed,
-        "weights": {name: sample for name in names if (sample := _sample(adapter, name))},
-    }
+    """Sizes and samples of weights. A name is no proof: folders move, and fine-tunes keep it.
+
+    Two models are compared on the samples that both have. Those under TransformerLens's names
+    serve both model classes; those under the model's own names cover every weight.
+    """
+    if adapter not in _KNOWN:
+        cfg, folded = adapter.cfg, "folded " * adapter.is_processed
+        samples = {name: _sample_blocks(adapter, name) for name in _WRITING}
+        samples |= {folded + name: _sample_blocks(adapter, name) for name in _READING}
+        samples["embedding"] = _sample_embedding(adapter)
+        if not adapter.is_processed:
+            root = adapter.model.original_model if adapter.is_bridge else adapter.model
+            for name, weight in root.named_parameters():
+                samples[re.sub(r"\.(_original_component|base_layer)", "", name)] = _sample(weight)
+        _KNOWN[adapter] = {
+            "model": cfg.model_name,
+            "sizes": [adapter.n_layers, adapter.n_heads, cfg.d_head, cfg.d_model],
+            "processed": adapter.is_processed,
+            "weights": {name: sample for name, sample in samples.items() if sample},
+        }
+    return _KNOWN[adapter]
 
 
 def check_fitted_on(adapter: Adapter, identities: Iterable[dict[str, Any]], what: str) -> None:
-    ours = None
     for theirs in identities:
         if "units" in theirs:
             _check_mask(adapter, theirs)
         if "model" not in theirs:
             continue
-        ours = ours or identify(adapter)
-        if fault := _difference(ours, theirs):
+        if fault := _difference(ours := identify(adapter), theirs):
             what = "This mask was" if "units" in theirs else what
             raise TomlensError(
                 f"{what} fitted on another model, {theirs['model']!r}: {ours['model']!r} differs "
@@ -61,19 +79,46 @@ def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
         return "sizes"
     shared = ours["weights"].keys() & theirs["weights"].keys()
     for a, b in ((ours["weights"][name], theirs["weights"][name]) for name in shared):
-        if len(a) != len(b) or np.linalg.norm(np.subtract(a, b)) > _TOLERANCE * np.linalg.norm(b):
+        allowed = _TOLERANCE * np.linalg.norm(b) + _SMALLEST
+        if len(a) != len(b) or np.linalg.norm(np.subtract(a, b)) > allowed:
             return "weights"
     return None if shared or ours["model"] == theirs["model"] else "name"
 
 
-def _sample(adapter: Adapter, name: str) -> list[float] | None:
+def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
+    """A few numbers of the first and last rows. None for a weight that is packed or offloaded."""
+    if (
+        weight.is_meta
+        or weight.itemsize < 2
+        or not weight.is_floating_point()
+        or not weight.numel()
+    ):
+        return None
+    rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
+    if len(rows) < 4:
+        picked = rows.flatten()[:: max(1, rows.numel() // 8)].float()
+    else:
+        rows = rows[[0, 1, -2, -1]].float()
+        picked = (rows - rows.mean(-1, keepdim=True))[:, :: max(1, rows.shape[1] // columns)]
+    return [float(f"{number:.4g}") for number in picked.flatten().tolist()]
+
+
+def _sample_blocks(adapter: Adapter, name: str) -> list[float] | None:
     sample = []
     for layer in sorted({0, adapter.n_layers // 2, adapter.n_layers - 1}):
         try:
-            rows = attrgetter(name)(adapter.model.blocks[layer]).detach().flatten(0, -2)
-            rows = rows[[0, 1, -2, -1]].float().cpu()
-        except (AttributeError, NotImplementedError, RuntimeError, ValueError):
+            of_layer = _sample(attrgetter(name)(adapter.model.blocks[layer]), columns=16)
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError):
             return None
-        centred = rows - rows.mean(-1, keepdim=True)
-        sample += centred[:, :: max(1, rows.shape[1] // 16)].flatten().tolist()
+        if of_layer is None:
+            return None
+        sample += of_layer
     return sample
+
+
+def _sample_embedding(adapter: Adapter) -> list[float] | None:
+    """At length 1, since one class scales Gemma's embedding and the other does not."""
+    embedding = getattr(adapter.model.embed, "W_E", None)
+    # Early rows only, since tokens may have been added at the end.
+    sample = None if embedding is None else _sample(embedding[:64], columns=16)
+    return np.divide(sample, np.linalg.norm(sample) or 1).round(5).tolist() if sample else None

@@ -1,12 +1,13 @@
 """Which pairs of a long run are done: in this process, in the others, and in a checkpoint."""
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from tomlens.engine.edits import Done, Progress, Scores
+from tomlens.engine.metrics import check_finite
 from tomlens.engine.ranks import RANKS
 from tomlens.results.checkpoints import Checkpoint
 
@@ -24,13 +25,16 @@ class Ledger:
     def run(
         self,
         work: Iterable[T],
-        count: int,
+        names: Sequence[str],
         compute: Callable[[Iterator[T], Progress, Done], object],
         progress: Progress,
         passes: int,
     ) -> Scores:
-        """`compute` reports pieces in their order. Each is `passes` for the progress bar."""
-        ranks = RANKS.get()
+        """`compute` reports pieces in their order. Each is `passes` for the progress bar.
+
+        The first piece whose scores are not finite stops the run, under its name in `names`.
+        """
+        ranks, count = RANKS.get(), len(names)
         # Pooled first, so the processes agree even where each has a disk of its own.
         for saved in ranks.gather(self._saved()):
             self.finished |= saved
@@ -39,12 +43,15 @@ class Ledger:
         waiting, chosen = iter(own), set(own)
 
         def done(scores: list[Scores]) -> None:
-            indices = [next(waiting) for _ in scores]
-            self.finished |= zip(indices, scores, strict=True)
-            # What is not finite is an error in the end, and must not outlive the fix.
-            if self._checkpoint and np.isfinite(stacked := np.stack(scores)).all():
-                name = f"{self._prefix}{indices[0]}.{uuid.uuid4().hex[:8]}"
-                self._checkpoint.write(name, {"pairs": indices}, {"scores": stacked})
+            found = {next(waiting): one for one in scores}
+            sound = {index: one for index, one in found.items() if np.isfinite(one).all()}
+            self.finished |= sound
+            if self._checkpoint and sound:
+                name = f"{self._prefix}{min(sound)}.{uuid.uuid4().hex[:8]}"
+                stacked = np.stack(list(sound.values()))
+                self._checkpoint.write(name, {"pairs": list(sound)}, {"scores": stacked})
+            for index, one in found.items():
+                check_finite(names[index], one)
 
         if own:
             pieces = (piece for index, piece in enumerate(work) if index in chosen)

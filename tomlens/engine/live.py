@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
+from threading import get_ident
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -12,13 +13,17 @@ from torch import Tensor
 
 from tomlens.engine.adapter import OWN_PASS, Hook, Model
 from tomlens.engine.batch_hooks import BatchEditor, PassEditor, Row
-from tomlens.engine.binding import ACTIVE
+from tomlens.engine.binding import Binder
 from tomlens.engine.edits import Item
 from tomlens.engine.low_rank import attached
 from tomlens.engine.prompt_format import Format
+from tomlens.engine.threads import turn
 from tomlens.errors import TomlensError
-from tomlens.results.edits import GivenEdits
+from tomlens.results.edits import Edits, GivenEdits
 from tomlens.stories.pair import Pair
+
+# For each model: its open blocks with their threads, and what takes the wrappers off it again.
+_OPEN: dict[Model, tuple[list[tuple[int, "_Calls"]], ExitStack]] = {}
 
 
 @contextmanager
@@ -30,26 +35,52 @@ def intervene(
 ) -> Iterator[Model]:
     """Inside the block, calls of the model, its `generate` and tomlens's methods are all edited.
 
+    Like `torch.no_grad`, it holds for the thread that enters it.
+
     Args:
         pairs: Where edits name spans: the pairs that the prompts come from.
         format: How those pairs, a mean's reference and a transplant's source are tokenized.
     """
-    editor = BatchEditor(model, edits, pairs, format)
-    calls = _Calls(editor)
-    wrappers = {
-        "forward": calls.forward,
-        "generate": calls.generate,
-        "generate_stream": calls.generate_stream,
-        "hf_generate": _refuse_hf_generate,
-    }
-    with ExitStack() as stack:
-        for name, wrapper in wrappers.items():
-            if hasattr(type(model), name):
-                stack.enter_context(_wrapped(model, name, wrapper))
-        outer = ACTIVE.get(model, ())
-        stack.callback(ACTIVE.__setitem__, model, outer)
-        ACTIVE[model] = (*outer, (editor.binder, editor.edits))
+    calls, thread = _Calls(BatchEditor(model, edits, pairs, format)), get_ident()
+    with turn(model):
+        if model not in _OPEN:
+            _OPEN[model] = [], _wrap_methods(model)
+        blocks, wrappers = _OPEN[model]
+        blocks.append((thread, calls))
+    try:
         yield model
+    finally:
+        with turn(model):
+            blocks.remove((thread, calls))
+            if not blocks:
+                wrappers.close()
+                del _OPEN[model]
+
+
+def open_edits(model: Model) -> list[tuple[Binder, Edits]]:
+    """The edits of this thread's `intervene` blocks on a model, outermost first."""
+    return [(calls.editor.binder, calls.editor.edits) for calls in _own_blocks(model)]
+
+
+def _own_blocks(model: Model) -> list["_Calls"]:
+    blocks, _ = _OPEN.get(model) or ([], None)
+    return [calls for thread, calls in list(blocks) if thread == get_ident()]
+
+
+def _wrap_methods(model: Model) -> ExitStack:
+    """One wrapper on each method serves all blocks, since those of two threads need not nest."""
+
+    def through_blocks(name: str, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        for calls in _own_blocks(model):
+            run = partial(getattr(calls, name), run, arguments)
+        with turn(model):
+            return run()
+
+    stack = ExitStack()
+    for name in ("forward", "generate", "generate_stream", "hf_generate"):
+        if hasattr(type(model), name):
+            stack.enter_context(_wrapped(model, name, partial(through_blocks, name)))
+    return stack
 
 
 @dataclass
@@ -71,7 +102,7 @@ class _Calls:
     """Stands around the model's methods to learn the padding and the prompts: a hook cannot."""
 
     def __init__(self, editor: BatchEditor) -> None:
-        self._editor = editor
+        self.editor = editor
         self._generation: _Generation | None = None
         # The caches that were begun in this block. One kind cannot be hashed.
         self._caches: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -79,7 +110,7 @@ class _Calls:
     def forward(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         if OWN_PASS.get():
             return run()
-        adapter, (cache, start) = self._editor.adapter, _cache(arguments)
+        adapter, (cache, start) = self.editor.adapter, _cache(arguments)
         if self._generation:
             self._generation.batch = batch = self._generation.batch or self._begin(arguments)
         else:
@@ -95,10 +126,10 @@ class _Calls:
 
         passes: list[PassEditor] = []
         is_whole = not arguments.get("start_at_layer") and arguments.get("stop_at_layer") is None
-        hooks: dict[tuple[str, int], Hook] = {key: partial(edit, key) for key in self._editor.keys}
+        hooks: dict[tuple[str, int], Hook] = {key: partial(edit, key) for key in self.editor.keys}
         # Only for this pass: the model's own reset_hooks then cannot remove them.
         with (
-            attached(adapter.model, self._editor.edits._low_rank),
+            attached(adapter.model, self.editor.edits._low_rank),
             adapter.hooked(hooks, first=True, must_fire=is_whole),
         ):
             return run()
@@ -116,6 +147,11 @@ class _Calls:
                 return
             yield piece
 
+    def hf_generate(self, run: Callable[[], Any], arguments: dict[str, Any]) -> NoReturn:
+        raise TomlensError(
+            "hf_generate would pass by the edits. Use model.generate or tomlens.generate."
+        )
+
     @contextmanager
     def _generating(self, generation: _Generation) -> Iterator[None]:
         outer, self._generation = self._generation, generation
@@ -129,14 +165,14 @@ class _Calls:
         # A HookedTransformer's generate passes on embeddings, in which no prompt can be looked up.
         if self._generation and isinstance(given, Tensor) and given.is_floating_point():
             given, options = self._generation.given, self._generation.options
-        rows = self._editor.rows(given, arguments.get("attention_mask"), **options)
-        return _Batch(rows, self._editor.items(rows))
+        rows = self.editor.rows(given, arguments.get("attention_mask"), **options)
+        return _Batch(rows, self.editor.items(rows))
 
     def _continue(self, arguments: dict[str, Any], cache: Any, start: int) -> _Batch:
         """The user's own loop over a cache: whatever its prompts were, these tokens follow them."""
-        new = self._editor.rows(arguments["input"], **_text_options(arguments))
+        new = self.editor.rows(arguments["input"], **_text_options(arguments))
         is_known = id(cache) in self._caches or len(new[0].positions) == 1
-        if self._editor.is_positional and not is_known:
+        if self.editor.is_positional and not is_known:
             raise TomlensError(
                 "This pass continues a cache that was not begun inside the block, so it is not "
                 "known where its prompts end. Run them whole, inside it."
@@ -146,7 +182,7 @@ class _Calls:
         if mask is not None and mask.ndim == 2 and mask.shape[1] >= start:
             earlier = mask[:, :start].tolist()
         rows = [Row((-1,), [0 if is_real else None for is_real in real]) for real in earlier]
-        return _Batch(rows, self._editor.onward_only(len(rows)))
+        return _Batch(rows, self.editor.onward_only(len(rows)))
 
 
 def _text_options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -161,12 +197,6 @@ def _cache(arguments: dict[str, Any]) -> tuple[Any, int]:
     if (cache := arguments.get("past_kv_cache")) is not None:
         return cache, int(cache[0].past_keys.shape[1])
     return None, 0
-
-
-def _refuse_hf_generate(run: Callable[[], Any], arguments: dict[str, Any]) -> NoReturn:
-    raise TomlensError(
-        "hf_generate would pass by the edits. Use model.generate or tomlens.generate."
-    )
 
 
 @contextmanager

@@ -36,6 +36,8 @@ class LoraLayers:
             for layer in blocks
             for name, wrapper in projections(adapter.model, layer).items()
         }
+        if not self._wrappers:
+            raise TomlensError("This model's blocks have no plain linear layers to put LoRA on.")
         self._plain = {key: wrapper._modules[_INNER] for key, wrapper in self._wrappers.items()}
         self._held = nn.ModuleDict({_name(key): module for key, module in self._plain.items()})
         config = peft.LoraConfig(

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
+from tomlens.engine.threads import in_this_thread
 from tomlens.results.edits import LowRank
 
 _PROJECTIONS = {"attn": ("q", "k", "v", "o"), "mlp": ("gate", "in", "out")}
@@ -19,8 +21,15 @@ def projections(model: Any, layer: int) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for part, names in _PROJECTIONS.items():
         members = getattr(model.blocks[layer]._modules.get(part), "_modules", {})
-        found |= {f"{part}.{name}": members[name] for name in names if name in members}
+        found |= {
+            f"{part}.{name}": members[name] for name in names if _is_linear(members.get(name))
+        }
     return found
+
+
+def _is_linear(wrapper: Any) -> bool:
+    """In a mixture of experts, "gate" is the router, which is left as it is."""
+    return isinstance(getattr(wrapper, "original_component", None), nn.Linear | Conv1D)
 
 
 @contextmanager
@@ -30,7 +39,7 @@ def attached(model: Any, adapters: Sequence[LowRank]) -> Iterator[None]:
             for (layer, name), (down, up) in adapter.factors.items():
                 module = projections(model, layer)[name].original_component
                 add = partial(_add, torch.from_numpy(down), torch.from_numpy(up))
-                stack.enter_context(module.register_forward_hook(add))
+                stack.enter_context(module.register_forward_hook(in_this_thread(add)))
         yield
 
 

@@ -27,7 +27,9 @@ class Readout:
         answers: Sequence[tuple[int, ...]],
         logits_at: LogitsAt,
         clean_logits: Callable[[], Float[Tensor, " vocab"]],
+        compared: Sequence[int] = (),
     ) -> None:
+        self._compared = compared or list(map(len, answers))
         self.answer, self.foil, self._answers = answers[0], answers[-1], answers
         self._logits_at = logits_at
         self._clean_logits = clean_logits
@@ -85,6 +87,17 @@ Metric = Callable[[Readout], Float[Tensor, " batch"]]
 
 def logit_diff(out: Readout) -> Float[Tensor, " batch"]:
     return out._first_difference + out._later[0].sum(1) - out._later[-1].sum(1)
+
+
+def margin(out: Readout) -> Float[Tensor, " batch"]:
+    """What decides right and wrong: `logit_diff` over equally many words of both answers."""
+    answer, foil = (out._later[n][:, : out._compared[n] - 1].sum(1) for n in (0, -1))
+    return out._first_difference + answer - foil
+
+
+def answer_mass(out: Readout) -> Float[Tensor, " batch"]:
+    """The probability that the next token begins any of the answers."""
+    return out.logits.softmax(-1)[:, list({answer[0] for answer in out._answers})].sum(1)
 
 
 def mean_logit_diff(out: Readout) -> Float[Tensor, " batch"]:
@@ -169,9 +182,9 @@ def measure(
     return np.stack([evaluated(metric, out, batch).cpu().numpy() for metric in metrics], axis=1)
 
 
-def check_finite(name: str, scores: np.ndarray) -> None:
-    if not np.isfinite(scores).all():
+def check_finite(name: str, values: np.ndarray | Tensor, what: str = "a score") -> None:
+    if not (values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)).all():
         raise TomlensError(
-            f"In {name}: a score is not finite. In float16 that is usually overflow: load the "
+            f"In {name}: {what} is not finite. In float16 that is usually overflow: load the "
             "model in bfloat16 or float32. Otherwise weaken the edits, or check your metric."
         )

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from tomlens.engine.edits import Item, Job, Positions, Progress, Runner, Scores
+from tomlens.engine.launchers import this_process
 from tomlens.engine.metrics import Metric
 from tomlens.engine.sampling import Continuations
 from tomlens.errors import TomlensError
@@ -64,18 +65,18 @@ RANKS: ContextVar[Ranks] = ContextVar("ranks", default=Ranks())  # noqa: B039 (i
 
 @contextmanager
 def distributed() -> Iterator[int]:
-    """Under torchrun or accelerate launch, share every call's items among the processes.
+    """Under torchrun, accelerate launch or mpirun, share every call's items among the processes.
 
     Each must make the same calls, and gets the whole result. The block yields this process's rank:
     save on rank 0 only. In a single process it does nothing.
     """
-    is_launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if not (is_launched or (dist.is_available() and dist.is_initialized())):
+    process = this_process()
+    if not (process.size > 1 or (dist.is_available() and dist.is_initialized())):
         yield 0
         return
     group = _group()
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(process.local_rank % torch.cuda.device_count())
     before = RANKS.set(Ranks(dist.get_rank(), dist.get_world_size(), group))
     try:
         yield dist.get_rank()
@@ -90,7 +91,11 @@ def _group() -> Any:
     options: dict[str, Any] = {"backend": "gloo", "timeout": timedelta(days=7)}
     if dist.is_initialized():
         return dist.new_group(**options)
-    dist.init_process_group(**options)
+    # MPI names no place to meet. accelerate launch does for several machines, and else takes this.
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", "29500")
+    process = this_process()
+    dist.init_process_group(rank=process.rank, world_size=process.size, **options)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return None
 

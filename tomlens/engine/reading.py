@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.columns import choose_columns
-from tomlens.engine.edits import Positions, fit_keys
+from tomlens.engine.edits import Item, Positions, fit_keys
 from tomlens.engine.experiment import Experiment
+from tomlens.engine.metrics import check_finite
 from tomlens.engine.sites import layer_axis
 from tomlens.engine.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
@@ -40,12 +42,13 @@ def read_values(
 
     adapter = experiment.adapter
     heads = adapter.heads(site)
-    unit = longest if site == "pattern" else adapter.cfg.d_head if heads else adapter.cfg.d_model
+    unit = longest if site == "pattern" else adapter.common_width(site, layers)
     values = np.full((len(prompts), len(layers), heads or 1, len(names), unit), np.nan, np.float32)
 
     needed = [tuple(sorted(set().union(*of_prompt))) for of_prompt in tokens]
 
     def keep(index: int, read: Float[Tensor, "layer pos *site"]) -> None:
+        check_finite(pairs[index // len(sides)].name, read, "an activation")
         read = fit_keys(read, longest) if site == "pattern" else read
         for column, positions in enumerate(tokens[index]):
             rows = [needed[index].index(position) for position in positions]
@@ -54,7 +57,16 @@ def read_values(
         bar.update()
 
     with experiment.bar(f"read {site}", len(prompts), " prompts") as bar:
-        experiment.runner.read([prompt.item for prompt in prompts], site, layers, keep, needed)
+        if site == "pattern" and at != "each":
+            for index, prompt in enumerate(prompts):
+                for column, queries in enumerate(tokens[index]):
+                    if queries:
+                        mean = mean_attention(experiment, prompt.item, layers, queries)
+                        check_finite(pairs[index // len(sides)].name, mean, "an activation")
+                        values[index, :, :, column] = fit_keys(mean, longest)
+                bar.update()
+        else:
+            experiment.runner.read([prompt.item for prompt in prompts], site, layers, keep, needed)
 
     last = "key" if site == "pattern" else "unit"
     array = xr.DataArray(
@@ -77,3 +89,16 @@ def read_values(
     unused = {"side": len(sides) == 1, "head": not heads, "position": at not in ("each", "spans")}
     array = array.squeeze([dim for dim, drop in unused.items() if drop], drop=True)
     return array.rename(pair="item") if len(sides) == 1 else array
+
+
+def mean_attention(
+    experiment: Experiment, item: Item, layers: Sequence[int], queries: Positions
+) -> Float[Tensor, "layer head key"]:
+    """Attention from these tokens, averaged, on the CPU. No whole pattern is ever kept."""
+    total = torch.zeros(len(layers), experiment.adapter.n_heads, len(item.prompt), device="cpu")
+
+    def add(layer: int, _: Positions, pattern: Float[Tensor, "query head key"]) -> None:
+        total[layers.index(layer)] += pattern.float().sum(0).cpu()
+
+    experiment.runner.attention(item, layers, queries, add)
+    return total / len(queries)

@@ -21,6 +21,7 @@ from tomlens.engine.edits import (
     Pass,
     Positions,
     Progress,
+    ReceiveAttention,
     Scores,
     Values,
     fit_keys,
@@ -70,6 +71,7 @@ class ReferenceRunner:
         receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
         positions: Sequence[Positions] | None = None,
     ) -> None:
+        self.adapter.common_width(site, layers[:1] if site == "pattern" else layers)
         with self.adapter.inference():
             for index, item in enumerate(items):
                 values = self._record(item, [(site, layer) for layer in layers])
@@ -78,6 +80,16 @@ class ReferenceRunner:
                     index,
                     torch.stack(stacked)[:, list(positions[index]) if positions else slice(None)],
                 )
+
+    def attention(
+        self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
+    ) -> None:
+        def keep(layer: int, activation: Tensor) -> None:
+            receive(layer, queries, self._by_position("pattern", activation)[0, list(queries)])
+
+        keeps: dict[tuple[str, int], Hook] = {("pattern", n): partial(keep, n) for n in layers}
+        with self.adapter.inference(), self.changed(item), self.adapter.hooked(keeps):
+            self._run(item.prompt)
 
     def record(
         self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
@@ -139,7 +151,8 @@ class ReferenceRunner:
         scores = []
         for run in job.passes:
             logits_at = partial(_select, self._logits(run, sources))
-            scores.append(measure(metrics, Readout(run.item.answers, logits_at, clean_logits), 1))
+            out = Readout(run.item.answers, logits_at, clean_logits, run.item.compared)
+            scores.append(measure(metrics, out, 1))
             progress(1)
         return np.concatenate(scores)
 

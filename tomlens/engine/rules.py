@@ -16,7 +16,7 @@ Rule = Callable[[Rows], Tensor]
 
 
 def make_rule(step: Step, adapter: Adapter) -> Rule:
-    size = adapter.cfg.d_model if step.head is None else adapter.cfg.d_head
+    size = adapter.width(step.site, step.layer)
     if step.kind == "zero":
         return torch.zeros_like
     if step.kind == "scale":

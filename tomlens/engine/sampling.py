@@ -24,6 +24,7 @@ class Continuations:
         seed: int = 0,
     ) -> None:
         self.tokens: list[list[int]] = [[] for _ in prompts]
+        self.names = [f"prompt {index}" for index in range(len(prompts))]
         self.max_new_tokens = max_new_tokens
         self._stops, self._temperature = stops, temperature
         self._seeds = []
@@ -43,6 +44,7 @@ class Continuations:
         """These prompts alone, each with the stream that it has here."""
         part = copy(self)
         part.tokens = [[] for _ in indices]
+        part.names = [self.names[index] for index in indices]
         part._seeds = [self._seeds[index] for index in indices if self._temperature]
         part._streams = list(map(np.random.default_rng, part._seeds))
         return part
@@ -51,9 +53,10 @@ class Continuations:
         """Add a token to each of these, and say which go on."""
         best, chosen = logits.max(-1)
         if not best.isfinite().all():
+            name = self.names[indices[best.isfinite().tolist().index(False)]]
             raise TomlensError(
-                "The logits are not finite. Weaken the edits or, in float16, load the model in "
-                "bfloat16 or float32."
+                f"In {name}: the logits are not finite. Weaken the edits or, in float16, load the "
+                "model in bfloat16 or float32."
             )
         if self._temperature:
             totals = (logits.cpu().double() / self._temperature).softmax(-1).cumsum(-1)

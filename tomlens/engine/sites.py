@@ -16,11 +16,11 @@ PER_HEAD = ("head", "q", "k", "v", "pattern")
 SCORES = "scores"
 # The MLP's hidden activations. Only masks and localizers go there.
 NEURON = "neuron"
-_ALL_HOOKS = HOOKS | {SCORES: "attn.hook_attn_scores", NEURON: "mlp.hook_post"}
+ALL_HOOKS = HOOKS | {SCORES: "attn.hook_attn_scores", NEURON: "mlp.hook_post"}
 
 
 def hook_name(site: str, layer: int) -> str:
-    return f"blocks.{layer}.{_ALL_HOOKS[site]}"
+    return f"blocks.{layer}.{ALL_HOOKS[site]}"
 
 
 def layer_axis(site: str, layers: list[int]) -> tuple[str, list[int], dict[str, str]]:

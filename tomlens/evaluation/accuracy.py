@@ -50,7 +50,7 @@ def evaluate(
         controls: Your own controls by name, run beside those that the pairs carry (a name that
             both have is yours). False runs none.
         metric: What the gap is measured in. Right and wrong always go by log p(answer) against
-            log p(foil). The other arguments are those of `patch`.
+            log p(foil), over equally many words of both. The other arguments are those of `patch`.
     """
     pairs = check_stimuli(items)
     is_exam = isinstance(pairs[0], Question)
@@ -101,7 +101,7 @@ def _score_together(
     groups = (group for pairs, _ in sets for group in group_labels(pairs))
     order = np.argsort([places.setdefault(group, len(places)) for group in groups], kind="stable")
     encoded = [pair for _, tokens in sets for pair in tokens]
-    scores = experiment.score("evaluate", [encoded[index] for index in order])
+    scores = experiment.score("evaluate", [encoded[index] for index in order], with_mass=True)
     return np.split(
         scores[np.argsort(order)], np.cumsum([len(pairs) for pairs, _ in sets[:-1]], dtype=int)
     )

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from tomlens.engine.edits import Job, Pass
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.metrics import check_finite, option_logprob, option_score
+from tomlens.engine.metrics import Metric, answer_mass, check_finite, option_logprob, option_score
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.answers import NOT_ASKED, Answers
@@ -23,10 +23,10 @@ from tomlens.stories.question import (
     check_questions,
     letters,
     orders,
-    parse_reply,
     pose,
     prompt,
 )
+from tomlens.stories.replies import open_thinking, parse_reply
 
 METHODS = ("likelihood", "generation", "text")
 MAX_NEW_TOKENS = 20
@@ -69,6 +69,10 @@ class Exam:
         if method == "generation":
             self._arguments["max_new_tokens"] = int(max_new_tokens)
             experiment.check_room(self._prompts, max_new_tokens)
+        # Where the model may think, its template may have opened the thinking for it.
+        format = experiment.encoder.format
+        may_think = format.thinking or not (format.prefill or format.reply_start)
+        self._opening = open_thinking(experiment.encoder.render.generation_prompt) * may_think
 
     def sit(self, settings: Sequence[Edits], label: str, **coords: Any) -> Answers:
         """What the settings leave unchanged of a prompt is computed once for them all."""
@@ -87,11 +91,13 @@ class Exam:
 
         is_generated = self._arguments["method"] == "generation"
         texts = np.full(shape, "", object)
-        replies = self._generate(settings) if is_generated else self._score(settings, label)
+        replies, mass = (
+            (self._generate(settings), None) if is_generated else self._score(settings, label)
+        )
         for (index, order), reply in zip(self._asked, replies, strict=True):
             options = self._orders[index][order]
             if is_generated:
-                choice[index, :, order] = [parse_reply(text, options) for text in reply]
+                choice[index, :, order] = [parse_reply(self._opening + t, options) for t in reply]
                 texts[index, :, order] = reply
                 continue
             key = options.index(self.questions[index].answer)
@@ -104,19 +110,26 @@ class Exam:
             if is_generated
             else data.assign(margin=(dims, detail))
         )
+        if mass is not None:
+            asked = np.array([index for index, _ in self._asked])
+            data["answer_mass"] = "question", np.bincount(asked, mass) / np.bincount(asked)
         return Answers(
             data, self.questions, self.experiment.record(self.questions, **self._arguments)
         )
 
-    def _score(self, settings: Sequence[Edits], label: str) -> np.ndarray:
+    def _score(self, settings: Sequence[Edits], label: str) -> tuple[np.ndarray, np.ndarray | None]:
+        """The options' scores and, for letters, how probable any letter is in the first setting."""
         groups = group_labels(self.questions)
-        by_text = self._arguments["method"] == "text"
         scenarios = [groups[index] for index, _ in self._asked]
-        scores = score_options(self.experiment, self._prompts, scenarios, settings, label, by_text)
-        for row, one in enumerate(self._prompts if by_text else ()):
+        score = partial(score_options, self.experiment, self._prompts, scenarios, settings, label)
+        if self._arguments["method"] != "text":
+            scores = score(with_mass=True)
+            return scores[..., :-1], scores[:, 0, -1]
+        scores = score(normalised=True)
+        for row, one in enumerate(self._prompts):
             lengths = list(map(len, one.clean.item.answers))
             scores[row, :, : len(lengths)] /= lengths
-        return scores
+        return scores, None
 
     def _generate(self, settings: Sequence[Edits]) -> np.ndarray:
         placed = _under(self.experiment, self._prompts, settings)
@@ -131,8 +144,12 @@ def score_options(
     settings: Sequence[Edits],
     label: str,
     normalised: bool = False,
+    with_mass: bool = False,
 ) -> Float[np.ndarray, "prompt setting option"]:
-    """Summed log-probabilities; unless `normalised`, plus what a prompt's options share."""
+    """Summed log-probabilities; unless `normalised`, plus what a prompt's options share.
+
+    `with_mass` adds a last column: the probability of beginning any of the options.
+    """
     most = max(len(one.clean.item.answers) for one in prompts)
 
     def jobs() -> Iterator[Job]:
@@ -143,11 +160,12 @@ def score_options(
                 placed = _under(experiment, together[start : start + size], settings)
                 yield Job(placed[0].clean.item, [Pass(one.clean.item) for one in placed])
 
-    metrics = [partial(option_logprob if normalised else option_score, n) for n in range(most)]
+    score = option_logprob if normalised else option_score
+    metrics: list[Metric] = [*(partial(score, n) for n in range(most)), *[answer_mass] * with_mass]
     with experiment.bar(label, len(prompts) * len(settings), " passes") as bar:
         scores = np.concatenate(experiment.runner.score(jobs(), metrics, bar.update))
     experiment.measure_option_noise(next(jobs()), scores)
-    scores = scores.reshape(len(prompts), len(settings), most)
+    scores = scores.reshape(len(prompts), len(settings), len(metrics))
     for one, of_prompt in zip(prompts, scores, strict=True):
         check_finite(one.name, of_prompt[:, : len(one.clean.item.answers)])
     return scores

@@ -77,7 +77,8 @@ def evaluate_circuit(
     sets = [chosen, *random_sets(chosen, adapter, n_random, experiment.seed)]
     notes = leaks(given, pairs) + few_sets(sets, n_random)
 
-    every = list(product(range(adapter.n_layers), range(adapter.n_heads)))
+    layers = experiment.layers(None, "head")
+    every = list(product(layers, range(adapter.n_heads)))
     ablated = [tuple(every)]
     for members, k, measure in product(sets, ks, MEASURES):
         inside = {(head.layer, head.head) for head in members[:k]}
@@ -91,7 +92,7 @@ def evaluate_circuit(
             for members, side in product(distinct, SIDES)
         ]
 
-    rule.prepare(range(adapter.n_layers))
+    rule.prepare(layers)
     scores = experiment.score("circuit", encoded, map(passes, range(len(pairs))), 2 * len(distinct))
     gaps = -np.diff(scores[:, EDITED, METRIC].reshape(len(pairs), -1, 2))[..., 0]
     gaps = gaps[:, [distinct[members] for members in ablated]]

@@ -23,7 +23,7 @@ class Head(NamedTuple):
 
 def check_k(k: int, adapter: Adapter) -> None:
     check_count("k", k)
-    if k > (count := adapter.n_layers * adapter.n_heads):
+    if k > (count := len(adapter.layers_with("head")) * adapter.n_heads):
         raise TomlensError(f"k is {k}, but the model has only {count} heads. Lower k.")
 
 

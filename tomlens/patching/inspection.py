@@ -41,7 +41,7 @@ def activations(
     """
     check_choice("site", site, HOOKS)
     experiment = Experiment(model, format=format, engine=engine, progress=progress, edits=edits)
-    layers = experiment.adapter.resolve_layers(layers)
+    layers = experiment.layers(layers, site)
     return read_values(experiment, experiment.encode(items), site, at, layers)
 
 

@@ -71,7 +71,9 @@ def path_patch(
             "'all' or a span's name."
         )
     top = max((layer for layer, _ in heads), default=adapter.n_layers)
-    senders = adapter.resolve_layers(range(max(top, 1)) if layers is None else layers)
+    with_heads = experiment.layers(None, "head")
+    below = [layer for layer in with_heads if layer < top] or with_heads[:1]
+    senders = experiment.layers(below if layers is None else layers, "head")
     if senders[-1] >= top:
         raise TomlensError(
             f"The highest receiver is in layer {top}, which cannot read a sender in layer "
@@ -105,7 +107,7 @@ def path_patch(
         positions, other = swap(encoded[index], columns.by_pair[index][0], side)
         own, held = Copy(item, positions), {}
         for layer in senders:
-            held[layer] = [Edit("head", n, None, positions, own) for n in range(layer + 1, top)]
+            held[layer] = [Edit("head", n, None, positions, own) for n in below if n > layer]
             held[layer] += [
                 Edit("mlp", n, None, positions, own) for n in range(layer, top) if hold_mlps
             ]

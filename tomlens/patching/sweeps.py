@@ -20,8 +20,9 @@ from tomlens.engine.experiment import (
 )
 from tomlens.engine.metrics import Metric
 from tomlens.engine.prompt_format import Format
+from tomlens.engine.resuming import check_first_pair, open_checkpoint
 from tomlens.engine.sites import HOOKS, PER_HEAD
-from tomlens.engine.tokens import TokenPair
+from tomlens.engine.tokens import TokenPair, check_answers_differ
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.patching.noising import noised
 from tomlens.patching.plans import Chosen, Plan
@@ -84,7 +85,11 @@ def patch(
     rule, experiment = plan.rule, plan.rule.experiment
     _INTERRUPTED.clear()
     if checkpoint is not None:
-        experiment.keep_in(checkpoint, experiment.record(plan.pairs, **arguments), rule.pairs[0])
+        items = (prompt.item for pair in rule.pairs for prompt in pair.prompts)
+        record = experiment.record(plan.pairs, **arguments)
+        if kept := open_checkpoint(experiment, checkpoint, record, items):
+            check_first_pair(experiment, kept, rule.pairs[0])
+            experiment.checkpoint = kept
     more: dict[str, Any] = {"notes": rule.columns.notes}
     if only:
         plan.kept = _correct(experiment, plan.pairs, list(rule.pairs))
@@ -106,7 +111,7 @@ def patch(
     try:
         scores = experiment.score(ledger, plan.tokens, plan.passes(chosen), plan.count(chosen))
     except (KeyboardInterrupt, TomlensError) as interrupt:
-        if done := sorted(n for n, found in ledger.finished.items() if np.isfinite(found).all()):
+        if done := sorted(ledger.finished):
             note = f"Interrupted: these are {len(done)} of {len(plan.kept)} pairs."
             finished = np.stack([ledger.finished[n] for n in done])
             _INTERRUPTED.append(sweep(done, finished, notes=[note, *more["notes"]]))
@@ -134,8 +139,10 @@ def prepare(
     check_choice("value of only", options["only"], ("correct", None))
     common = ("format", "engine", "progress", "metric", "seed", "edits")
     experiment = Experiment(model, **{name: options[name] for name in common})
-    layers = experiment.adapter.resolve_layers(options["layers"])
+    layers = experiment.layers(options["layers"], site)
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
+    for pair in encoded:
+        check_answers_differ(pair)
     if noise is not None:
         encoded = noised(experiment, encoded, noise, ablation or options["only"])
     if at is None and site in PER_HEAD:

@@ -145,7 +145,7 @@ def _compare(
     arguments: dict[str, Any],
 ) -> Validation:
     """For each pair, `runs` has both sides under each set. The chosen set is first."""
-    scores = experiment.score("validate", encoded, runs, 2 * len(names))
+    scores = experiment.score("validate", encoded, runs, 2 * len(names), with_mass=True)
     data = unedited_data(pairs, scores)
     edited = scores[:, EDITED].reshape(len(pairs), len(names), len(SIDES), -1)
     for index, side in enumerate(SIDES):

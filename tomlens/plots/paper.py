@@ -8,7 +8,8 @@ import numpy as np
 from plotly.colors import sample_colorscale
 from plotly.graph_objects import Figure
 
-from tomlens.disk import FilePath, write_atomically
+from tomlens import disk
+from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, check_number, counted
 from tomlens.plots.theme import dot_size, spaced, title_lines, unmarked, wrapped
 
@@ -26,6 +27,7 @@ def save_figure(
     height: float | None = None,
     colour_range: tuple[float, float] | None = None,
     caption: bool = True,
+    overwrite: bool = False,
 ) -> str:
     """Write a PDF, SVG or PNG for a paper, and give the caption. `figure` stays as it is.
 
@@ -33,6 +35,7 @@ def save_figure(
         width: In inches; 3.3 is one column of two. `height` is that of the plot alone.
         colour_range: A fixed `(low, high)` for heatmaps. The caption counts the cells beyond it.
         caption: Whether to draw the caption under the figure, or leave it to your manuscript.
+        overwrite: Replace a file that tomlens did not write, or that has been changed since.
     """
     if not isinstance(figure, Figure):
         raise TomlensError(f"Expected a figure, not a {type(figure).__name__}. Call its .plot().")
@@ -42,6 +45,7 @@ def save_figure(
         check_number(name, inches)
         if not 1.5 <= inches <= 50:
             raise TomlensError(f"{name} is in inches. Give 1.5 to 50, not {inches!r}.")
+    disk.check_writable(path, "figure", overwrite=overwrite)
     fitted, text = fit_to_column(figure, width, height, colour_range, caption)
     size = {"width": fitted.layout.width, "height": fitted.layout.height}
     try:
@@ -52,7 +56,7 @@ def save_figure(
         raise TomlensError(
             "Saving a figure needs Chrome or Chromium. Install one, or run plotly_get_chrome."
         ) from None
-    write_atomically(path, image)
+    disk.write(path, image, "figure", overwrite=overwrite)
     return text
 
 

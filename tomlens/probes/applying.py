@@ -13,7 +13,8 @@ from tomlens.errors import TomlensError
 from tomlens.plots.probes import token_lines
 from tomlens.plots.theme import Title
 from tomlens.probes.features import collect
-from tomlens.probes.splits import as_statements, read_labels, scenario_names
+from tomlens.probes.overlap import group_splits, held_out
+from tomlens.probes.splits import as_statements, labelled_items, read_labels, scenario_names
 from tomlens.results.edits import GivenEdits
 from tomlens.results.probes import Probes
 from tomlens.stories.items import name_item
@@ -36,14 +37,8 @@ def apply_probes(
     give `.steering` its sigma, as is needed to steer another task.
     """
     experiment = probing_experiment(model, probes, engine, progress, edits)
-    items, listed = as_statements(statements)
-    groups = scenario_names(listed)
-    splits = held_out(probes, groups)
-    seen = {s.text: split for s, split in zip(probes.statements, probes._splits, strict=True)}
-    splits = [
-        seen.get(s.text, split) if split == "test" else split
-        for s, split in zip(listed, splits, strict=True)
-    ]
+    items, listed = as_statements(labelled_items(statements, probes.target))
+    groups, splits = scenario_names(listed), held_out(probes, listed)
     labels = {}
     for name, classes in probes.record["classes"].items():
         try:
@@ -70,8 +65,14 @@ def apply_probes(
         )
     if untested := len(splits) - splits.count("test"):
         record["notes"].append(
-            f"{untested} of the {len(splits)} statements have the group or the text of one that "
-            "fitted or ranked the probes, and are not tested."
+            f"{untested} of the {len(splits)} statements are of scenarios that fitted or ranked "
+            "the probes, and are not tested."
+        )
+    used = group_splits(probes)
+    if reused := sum(g in used and s == "test" for g, s in zip(groups, splits, strict=True)):
+        record["notes"].append(
+            f"{reused} statements have the number of a scenario that fitted or ranked the probes, "
+            "but tell another story, so they are tested."
         )
     return Probes(data, listed, record)
 
@@ -117,7 +118,7 @@ def probing_experiment(
     """In the format that the probes were fitted in."""
     if not isinstance(probes, Probes):
         raise TomlensError(f"Expected the result of tomlens.probe, not a {type(probes).__name__}.")
-    format = Format(**probes.record["format"])
+    format = probe_format(probes)
     experiment = Experiment(
         model, format=format, engine=engine, progress=progress, seed=probes._seed, edits=edits
     )
@@ -130,10 +131,9 @@ def probing_experiment(
     return experiment
 
 
-def held_out(probes: Probes, groups: Iterable[str]) -> list[str]:
-    """The split that each group had for these probes. One that they never saw is "test"."""
-    known = {group: name for name, used in probes.record["groups"].items() for group in used}
-    return [known.get(group, "test") for group in groups]
+def probe_format(probes: Probes) -> Format:
+    """A record with no `prefill` is of prompts that stood whole in the user's turn."""
+    return Format(**{"prefill": False} | probes.record.get("format_given", probes.record["format"]))
 
 
 def _class_numbers(statements: list[Statement], target: str, classes: list[Label]) -> np.ndarray:

@@ -1,8 +1,8 @@
 """`probe`: a linear classifier on every head, beside shuffled labels and word counts."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +19,15 @@ from tomlens.probes import solver
 from tomlens.probes.features import check_place, collect
 from tomlens.probes.solver import Linear
 from tomlens.probes.splits import (
-    SIDE,
     as_statements,
     choose_splits,
     find_classes,
+    labelled_items,
     read_labels,
     scenario_names,
 )
 from tomlens.results.edits import GivenEdits
-from tomlens.results.probes import VIEWS, Probes
+from tomlens.results.probes import SLICES, VIEWS, Probes
 from tomlens.stories import word_counts
 from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Label, Statement
@@ -55,7 +55,8 @@ def probe(
     """Fit a probe on each head or layer, rank them on other scenarios, and test them on the rest.
 
     Args:
-        statements: Or pairs, which are labelled by "side": clean is 1.
+        statements: Or pairs. Their own label is "side", which is 1 for clean; for any other
+            target, `tomlens.stories.statements(pairs)` is probed.
         target: "oracle", "protagonist" or "joint", which are all fitted where the labels allow
             (see `.view`); or any other label.
         site: As in `patch`, but not "pattern"; or "slices", equal cuts of the attention output.
@@ -65,18 +66,20 @@ def probe(
         n_shuffles: How often the whole procedure is repeated with shuffled labels.
         seed: For the split, the shuffles and the intervals.
     """
-    items, listed = as_statements(statements)
+    if not isinstance(target, str | None):
+        raise TomlensError(f"target must be the name of one label, not {target!r}.")
+    items, listed = as_statements(labelled_items(statements, target))
     check_place(site, at)
     check_choice("method", method, ("logistic", "mean_difference"))
     check_count("n_shuffles", n_shuffles)
     _check_penalty(C, method)
-    target, notes = _resolve_target(items, listed, target)
+    target = _only_label(listed) if target is None else target
     experiment = Experiment(
         model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
     )
-    layers = experiment.adapter.resolve_layers(layers)
+    layers = experiment.layers(layers, "attn" if site == SLICES else site)
     classes, labels = _label(listed, target)
-    splits, cautions = choose_splits(listed, labels[target], experiment.seed)
+    splits, notes = choose_splits(listed, labels[target], experiment.seed)
     in_fit = {
         name for name in classes if len(set(labels[name][splits == "fit"])) == len(classes[name])
     }
@@ -101,12 +104,13 @@ def probe(
     record = experiment.record(listed, **arguments, C=C and float(C), n_shuffles=int(n_shuffles))
     record |= {
         "target": target,
+        "format_given": asdict(experiment.encoder.format),
         "classes": classes,
         "fitted_on": identify(experiment.adapter),
         "groups": {
             name: sorted(set(groups[splits == name].tolist())) for name in ("fit", "select")
         },
-        "notes": notes + cautions,
+        "notes": notes,
     }
     return Probes(data, listed, record)._warned()
 
@@ -118,18 +122,11 @@ def _check_penalty(c: float | None, method: str) -> None:
             raise TomlensError("C must be above 0, and belongs to method='logistic'.")
 
 
-def _resolve_target(
-    items: Sequence[Any], statements: Sequence[Statement], target: str | None
-) -> tuple[str, list[str]]:
-    if not isinstance(target, str | None):
-        raise TomlensError(f"target must be the name of one label, not {target!r}.")
-    if isinstance(items[0], Pair):
-        note = f"Pairs have no label {target!r}: these probes tell clean (1) from corrupt (0)."
-        return SIDE, [] if target in (SIDE, None) else [note]
+def _only_label(statements: Sequence[Statement]) -> str:
     names = list(statements[0].labels)
-    if target is None and len(names) != 1:
+    if len(names) != 1:
         raise TomlensError(f"Name the target. The labels are: {', '.join(map(repr, names))}.")
-    return target or names[0], []
+    return names[0]
 
 
 def _label(

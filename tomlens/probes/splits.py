@@ -1,6 +1,8 @@
 """Statements as probes see them: a scenario, a split and a class for each."""
 
 import hashlib
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from tomlens.errors import TomlensError, as_list, counted, naming
+from tomlens.stories import views
 from tomlens.stories.items import name_item
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
@@ -15,6 +18,23 @@ from tomlens.stories.statement import SPLITS, Label, Statement, check_statements
 SIDE = "side"
 # The shares of the groups that choose heads and that test them. The rest fit.
 SELECT, TEST = 0.2, 0.3
+MOST_PER_STORY = 16
+_OPENING = re.compile(r"(.{20,}(?:[.!?](?=\s)|[。！？\n]))\s*\w", re.DOTALL)
+
+
+def labelled_items(items: Iterable[Any], target: str | None) -> list[Any]:
+    """Pairs have the label "side" alone. For any other, their statements stand in for them."""
+    listed = as_list(items)
+    if not listed or not isinstance(listed[0], Pair) or target in (None, SIDE):
+        return listed
+    made = views.statements(listed)
+    if target not in {*made[0].labels, *(["joint"] if "oracle" in made[0].labels else [])}:
+        labels = ", ".join(map(repr, [SIDE, *made[0].labels]))
+        raise TomlensError(
+            f"These pairs have no label {target!r}. Choose from {labels}, where 'side' tells clean "
+            "from corrupt, or give statements that have the label."
+        )
+    return made
 
 
 def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
@@ -33,8 +53,21 @@ def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
 
 
 def scenario_names(statements: Sequence[Statement]) -> list[str]:
-    """With no group, the text itself: unlike a place in a list, it means the same in any list."""
-    return [_digest(s.text) if s.group is None else str(s.group) for s in statements]
+    """With no group, a digest of the story: unlike a place in a list, it can be met again."""
+    stories = shared_stories([statement.text for statement in statements])
+    both = zip(statements, stories, strict=True)
+    return [_digest(story) if s.group is None else str(s.group) for s, story in both]
+
+
+def shared_stories(texts: Sequence[str]) -> list[str]:
+    """For each text, all before its last sentence if a few others begin so too; else the text.
+
+    An opening that many texts have is an instruction, and not a story.
+    """
+    distinct = set(texts)
+    openings = {text: found[1] for text in distinct if (found := _OPENING.match(text))}
+    counts, most = Counter(openings.values()), min(MOST_PER_STORY, len(distinct) // len(SPLITS))
+    return [openings[t] if 1 < counts[openings.get(t, "")] <= most else t for t in texts]
 
 
 def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
@@ -70,8 +103,8 @@ def choose_splits(
 
     if any(statement.group is None for statement in statements):
         notes.append(
-            "Statements with no group count as scenarios of their own. Give those that share a "
-            "story one group, or they leak into the test."
+            "Statements with no group are one scenario only where they differ in their last "
+            "sentence alone. Give other versions of a story one group, or they leak into the test."
         )
     texts = np.array([_digest(statement.text) for statement in statements])
     for later, earlier in (("select", splits == "fit"), ("test", splits != "test")):

@@ -19,13 +19,13 @@ from tomlens.results.statistics import Estimate, mean_estimate, share
 from tomlens.stories.items import meta_values
 from tomlens.stories.question import (
     FALSE_BELIEF,
-    INVALID,
     TRUE_BELIEF,
     Question,
     find_twins,
     letters,
     orders,
 )
+from tomlens.stories.replies import INVALID
 
 # The choice in an order that a question with fewer options does not have.
 NOT_ASKED = -2
@@ -66,7 +66,10 @@ class Answers(Result):
 
     def replies(self) -> pd.DataFrame:
         """A row for each question, order and setting, with any generated text."""
-        table = self._data.drop_dims("text", errors="ignore").to_dataframe().reset_index()
+        scores = self._data.drop_dims("text", errors="ignore").drop_vars(
+            "answer_mass", errors="ignore"
+        )
+        table = scores.to_dataframe().reset_index()
         table = table[table["choice"] != NOT_ASKED].reset_index(drop=True)
         by_number = dict(zip(self._data["question"].values.tolist(), self.questions, strict=True))
         asked = [by_number[number] for number in table["question"]]
@@ -159,6 +162,7 @@ class Answers(Result):
 
     def _cautions(self) -> list[str]:
         notes, choice = super()._cautions(), self._data["choice"].isel(setting=0).values
+        notes += [self._no_verdict] if self._no_verdict else []
         chosen = choice[choice >= 0]
         has_letters = self.record["arguments"]["method"] != "text"
         if (

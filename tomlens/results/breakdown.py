@@ -62,8 +62,8 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
     def __repr__(self) -> str:
         return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())
 
-    def to_csv(self, path: FilePath) -> Path:
-        return write_csv(path, self.to_frame())
+    def to_csv(self, path: FilePath, *, overwrite: bool = False) -> Path:
+        return write_csv(path, [self.to_frame()], overwrite)
 
     def _name(self, value: Hashable) -> str:
         return str(value) if self._key in ("model", "run") else f"{self._key} = {value}"

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tomlens.disk import FilePath, write_atomically
+from tomlens.disk import FilePath, replace_atomically
 from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
+from tomlens.stories.items import plain
 
 
 class Checkpoint:
@@ -14,13 +15,13 @@ class Checkpoint:
 
     def __init__(self, folder: FilePath, run: dict[str, Any]) -> None:
         self.folder = Path(folder).expanduser()
-        note, ours = self.folder / "run.json", json.loads(json.dumps(run))
+        note, ours = self.folder / "run.json", json.loads(json.dumps(run, default=plain))
         # In this order, since another process may be writing both.
         if self.names() and not note.exists():
             raise TomlensError(f"{str(note)!r} is missing. Give checkpoint a new folder.")
         try:
             if not note.exists():
-                write_atomically(note, json.dumps(ours, indent=1).encode())
+                replace_atomically(note, [json.dumps(ours, indent=1).encode()])
             theirs = dict(json.loads(note.read_bytes()))
         except OSError as error:
             raise self._unwritable(error) from None
@@ -47,8 +48,9 @@ class Checkpoint:
             return None
 
     def write(self, name: str, description: dict[str, Any], arrays: storage.Arrays) -> None:
+        content = storage.encode_described({"kind": "checkpoint", **description}, arrays)
         try:
-            storage.write(self._path(name), {"kind": "checkpoint", **description}, arrays)
+            replace_atomically(self._path(name), [content])
         except OSError as error:
             raise self._unwritable(error) from None
 

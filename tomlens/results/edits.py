@@ -107,7 +107,7 @@ class Edits:
         """For `sum`."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
-    def save(self, path: Any) -> Any:
+    def save(self, path: Any, *, overwrite: bool = False) -> Any:
         raise TomlensError(
             "Only a steering, a mask or an adapter saves. Save it before you combine it with "
             "other edits."

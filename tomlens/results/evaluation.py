@@ -44,7 +44,12 @@ class Evaluation(PairResult):
 
     @property
     def verdict(self) -> str:
-        """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it."""
+        """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it.
+
+        It is "No verdict" where the answer and the foil together have almost no probability.
+        """
+        if self._no_verdict:
+            return self._no_verdict
         both = self.accuracy["both"]
         facts = (
             f"both sides right on {both:.0%} of {counted(len(self.pairs), 'pair')}, gap {self.gap}"
@@ -112,9 +117,8 @@ class Evaluation(PairResult):
             table.append(row)
         return pd.DataFrame(table)
 
-    def _pair_table(self) -> pd.DataFrame:
-        tables = [part._pair_table().assign(control=name) for name, part in self._parts.items()]
-        return pd.concat([super()._pair_table().assign(control=""), *tables], ignore_index=True)
+    def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        return [(part, {"control": name}) for name, part in [("", self), *self._parts.items()]]
 
     def _doubts(self) -> list[str]:
         """None beyond the verdict."""

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ class Learnt(LowRank):
     route: tuple[Any, ...]
 
 
-class Lora(Edits):
+class Lora(storage.Storable, Edits):
     """Made by `costom.align`. `record` says how, and `.to_frame()` has the losses."""
 
     _kind = "adapter"
@@ -63,25 +62,20 @@ class Lora(Edits):
         series = {name: pd.Series(dict(pairs), dtype=float) for name, pairs in columns.items()}
         return pd.DataFrame(series).sort_index().rename_axis("step").reset_index()
 
-    def to_csv(self, path: storage.FilePath) -> Path:
-        return storage.write_csv(path, self.to_frame())
-
     def plot(self) -> Figure:
         losses = self.to_frame().set_index("step").dropna(axis="columns", how="all")
         lines = {str(name): loss.dropna().to_frame("value") for name, loss in losses.items()}
         title = Title("Training", [self._headline()])
         return line_panels({("", ""): lines}, title, "step", "loss per answer token", banded=2)
 
-    def save(self, path: storage.FilePath) -> Path:
-        """Write a file that `tomlens.load_result` opens with no model."""
-        storage.check_suffix(path)
-        arrays = {
+    def _describe(self, arrays: storage.Arrays) -> dict[str, Any]:
+        arrays |= {
             f"{layer}.{name}.{side}": np.ascontiguousarray(factor)
             for (layer, name), both in self._factors.items()
             for side, factor in zip(("down", "up"), both, strict=True)
         }
         described = {"kind": self._kind, "record": self.record, "fitted_on": self._fitted_on[0]}
-        return storage.write(path, described | {"projections": list(self._factors)}, arrays)
+        return described | {"projections": list(self._factors)}
 
     @classmethod
     def _load(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Lora":

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +11,6 @@ import pandas as pd
 import xarray as xr
 from plotly.graph_objects import Figure
 
-from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, check_choice, check_count, counted, warn
 from tomlens.plots.theme import Title
 from tomlens.plots.units import units_by_layer
@@ -23,7 +21,7 @@ from tomlens.results.edits import Edits, Scope, Step
 SITES = ("resid_post", "neuron", "head")
 
 
-class Mask(Edits):
+class Mask(storage.Storable, Edits):
     """Zeroes its units at every token, or with `reference` texts sets them to their mean."""
 
     _kind = "mask"
@@ -79,21 +77,12 @@ class Mask(Edits):
         found = {name: self._data[name].values[layers, units] for name in shown}
         return pd.DataFrame({"layer": layers, "unit": units} | found)
 
-    def to_csv(self, path: FilePath) -> Path:
-        return storage.write_csv(path, self.to_frame())
-
     def plot(self) -> Figure:
         counts = {self.record["name"]: self._data["mask"].sum("unit").values}
         return units_by_layer(counts, Title("Masked units by layer", [self._headline()]))
 
-    def save(self, path: FilePath) -> Path:
-        """Write a file that `tomlens.load_result` opens with no model."""
-        storage.check_suffix(path)
-        arrays: storage.Arrays = {}
-        data = storage.pack(self._data, arrays)
-        return storage.write(
-            path, {"kind": self._kind, "record": self.record, "data": data}, arrays
-        )
+    def _describe(self, arrays: storage.Arrays) -> dict[str, Any]:
+        return {"kind": self._kind, "record": self.record, "data": storage.pack(self._data, arrays)}
 
     @classmethod
     def _load(cls, described: dict[str, Any], arrays: storage.Arrays) -> Self:

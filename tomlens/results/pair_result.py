@@ -1,6 +1,7 @@
 """What results on pairs share: the model's behaviour on both prompts, and doubts about it."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from tomlens.results import storage
 from tomlens.results.result import Result
 from tomlens.results.statistics import Estimate, ratio_estimate, share
 from tomlens.stories.pair import Pair, from_json
+
+_ROWS_AT_ONCE = 20_000
 
 
 def right_sides(
@@ -63,15 +66,18 @@ class PairResult(Result):
             notes.append("Some pairs repeat, and count as new evidence. Give copies one group.")
         options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
         if any(longer[: len(shorter)] == shorter for shorter, longer in options):
+            # Such pairs are refused when they are scored, but a saved result may hold them.
             notes.append("Where one answer begins the other, the shorter always wins. End both.")
         return notes
 
     def to_frame(self, *, per_pair: bool = False) -> pd.DataFrame:
         """The summary as a table, or with `per_pair` the scores behind it."""
-        return self._pair_table() if per_pair else self._table()
+        return pd.concat(self._pair_tables(), ignore_index=True) if per_pair else self._table()
 
-    def to_csv(self, path: FilePath, *, per_pair: bool = False) -> Path:
-        return storage.write_csv(path, self.to_frame(per_pair=per_pair))
+    def to_csv(self, path: FilePath, *, per_pair: bool = False, overwrite: bool = False) -> Path:
+        """Write `to_frame(per_pair=...)`. Only an unchanged export is replaced unasked."""
+        tables = self._pair_tables() if per_pair else [self._table()]
+        return storage.write_csv(path, tables, overwrite)
 
     def _doubts(self) -> list[str]:
         """What the model's behaviour says against reading edits at face value."""
@@ -153,15 +159,31 @@ class PairResult(Result):
             right += " in the whole run" * self._is_part_of_kept
         return f"{count}, {right}, gap {self.gap}"
 
-    def _pair_table(self) -> pd.DataFrame:
+    def _pair_parts(self) -> list[tuple["PairResult", dict[str, str]]]:
+        """The results whose scores make the table per pair, each with columns that name it."""
+        return [(self, {})]
+
+    def _pair_tables(self) -> Iterator[pd.DataFrame]:
+        """The table per pair in pieces with the same columns, since it can outgrow memory."""
+        parts = self._pair_parts()
+        first_rows = (next(part._own_pair_tables(1)).assign(**more) for part, more in parts)
+        columns = list(dict.fromkeys(column for table in first_rows for column in table))
+        for part, more in parts:
+            for table in part._own_pair_tables(_ROWS_AT_ONCE):
+                yield table.assign(**more).reindex(columns=columns)
+
+    def _own_pair_tables(self, rows: int) -> Iterator[pd.DataFrame]:
         columns = [*sorted(set(self._data.coords) - set(self._data.dims), key=str), *self._data]
-        frame = self._data.to_dataframe(self._dims())[columns].reset_index()
         texts = [
             {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
             | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
             for p in self.pairs
         ]
-        return frame.join(pd.DataFrame(texts, index=self._data["pair"].values), on="pair")
+        of_pairs, dims = pd.DataFrame(texts, index=self._data["pair"].values), self._dims()
+        step = max(1, rows * len(texts) // math.prod(self._data.sizes[dim] for dim in dims))
+        for start in range(0, len(texts), step):
+            some = self._data.isel(pair=slice(start, start + step))
+            yield some.to_dataframe(dims)[columns].reset_index().join(of_pairs, on="pair")
 
     def _dims(self) -> list[Hashable]:
         return list(max(self._data.values(), key=lambda variable: variable.ndim).dims)

@@ -15,6 +15,7 @@ from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.cells import Cells, label
 from tomlens.results.grid import Grid
+from tomlens.results.pair_result import PairResult
 from tomlens.results.statistics import Ratio, group_sums
 from tomlens.results.sweep import Sweep
 from tomlens.stories.items import to_json
@@ -150,5 +151,5 @@ class Attribution(Readings):
             direct, sweep._panel(shares).to_dataframe(dims), names, title, sweep._unit(shares)
         )
 
-    def _pair_table(self) -> Any:
-        return Readings(self._data.drop_dims("source"), self.pairs, self.record)._pair_table()
+    def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        return [(Readings(self._data.drop_dims("source"), self.pairs, self.record), {})]

@@ -2,30 +2,29 @@
 
 import hashlib
 import html
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Bool
 from plotly.graph_objects import Figure
 
-from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
-from tomlens.stories.items import has_key, meta_values, to_json, warn_of_lookalikes
+from tomlens.stories.items import has_key, merge_spellings, meta_values, places_of, to_json
 
 FEW_GROUPS = 10
+# The probability that the answers must have together, for the choice among them to mean anything.
+LEAST_ANSWER_MASS = 1e-3
 
 
-class Result(ABC):
+class Result(storage.Storable):
     """`record` says how the result was made."""
 
     _kind: ClassVar[str]
@@ -78,21 +77,29 @@ class Result(ABC):
         """The whole result as a tidy table."""
         return self._table()
 
-    def to_csv(self, path: FilePath) -> Path:
-        """Write `to_frame()`, with text that a spreadsheet keeps as text."""
-        return storage.write_csv(path, self.to_frame())
-
     def by(self, key: str) -> Breakdown[Self]:
         """The same result for each value of a key of the stimuli's `meta`, such as "wording"."""
-        values = dict.fromkeys(meta_values(self._items, key))
-        warn_of_lookalikes(values, repr(key))
-        return Breakdown(key, {value: self._where(key, value) for value in values})
+        places = self._places(key)
+        # A part that lacks the key, as a control may, goes with the groups of this result.
+        indexed = {
+            name: part._places(key) if all(has_key(item, key) for item in part._items) else None
+            for name, part in self._parts.items()
+        }
+        by_group = {name: places_of(part._groups) for name, part in self._parts.items()}
 
-    def save(self, path: FilePath) -> Path:
-        """Write a file that `tomlens.load_result` opens with no model."""
-        storage.check_suffix(path)
-        arrays: storage.Arrays = {}
-        return storage.write(path, self._describe(arrays), arrays)
+        def in_part(name: str, value: Hashable) -> list[int]:
+            if (own := indexed[name]) is not None:
+                return own.get(value, [])
+            groups = set(self._groups[places[value]])
+            return sorted(n for group in groups for n in by_group[name].get(group, ()))
+
+        return Breakdown(
+            key,
+            {
+                value: self._where(key, value, keep, {n: in_part(n, value) for n in self._parts})
+                for value, keep in places.items()
+            },
+        )
 
     def __repr__(self) -> str:
         table = self._shown().to_string(index=False, float_format="{:.2f}".format, na_rep="")
@@ -109,11 +116,26 @@ class Result(ABC):
         """The notes that are also warnings."""
         return list(self.record.get("notes", []))
 
+    @property
+    def _no_verdict(self) -> str:
+        """Why no verdict can be given, if the model would go on with none of the answers."""
+        if "answer_mass" not in self._data:
+            return ""
+        if (mass := float(self._data["answer_mass"].median())) >= LEAST_ANSWER_MASS:
+            return ""
+        return (
+            f"No verdict: the model gives the answers almost no probability (typically {mass:.0e} "
+            "for all together), so it is not answering the question. See what it writes with "
+            "tomlens.generate, and change the prompt or its format."
+        )
+
     def _remarks(self) -> list[str]:
         notes, groups = [], self._counted_groups
         if edits := self.record.get("edits"):
             more = f"; and {len(edits) - 3} more" if len(edits) > 3 else ""
             notes.append(f"Run under edits: {'; '.join(edits[:3])}{more}.")
+        if left_out := self.record.get("left_out"):
+            notes.append(left_out)
         if groups == 1:
             notes.append("With only one group there are no intervals from resampling.")
         elif 1 < groups < FEW_GROUPS and self._resamples:
@@ -142,30 +164,29 @@ class Result(ABC):
     def _seed(self) -> int:
         return self.record["seed"]
 
-    def _take(self, keep: Bool[np.ndarray, " item"], parts: Mapping[str, Self] | None) -> Self:
-        items = [item for item, kept in zip(self._items, keep, strict=True) if kept]
-        return type(self)(self._data.isel({self._axis: keep}), items, self.record, parts)
+    def _take(self, keep: np.ndarray | list[int], parts: Mapping[str, Self] | None) -> Self:
+        """The result on some of its items, given as booleans or as their places."""
+        is_mask = isinstance(keep, np.ndarray) and keep.dtype == bool
+        places = np.flatnonzero(keep) if is_mask else keep
+        items = [self._items[place] for place in places]
+        return type(self)(self._data.isel({self._axis: places}), items, self.record, parts)
 
-    def _has(self, key: str, value: Hashable) -> Bool[np.ndarray, " item"]:
-        # Through a set, so that NaN equals itself as it does among the keys of a breakdown.
-        return np.array([found in {value} for found in meta_values(self._items, key)])
+    def _places(self, key: str) -> dict[Hashable, list[int]]:
+        """For each value of a key of `meta`, the places of the items that have it."""
+        return places_of(merge_spellings(meta_values(self._items, key), repr(key)))
 
-    def _where(self, key: str, value: Hashable) -> Self:
-        keep, parts = self._has(key, value), {}
-        for name, part in self._parts.items():
-            if all(has_key(item, key) for item in part._items):
-                in_part = part._has(key, value)
-            else:
-                in_part = np.isin(part._groups, self._groups[keep])
-            if in_part.any():
-                parts[name] = part._take(in_part, None)
+    def _where(
+        self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
+    ) -> Self:
+        """One result of `by`: the items at these places, and those of each part."""
+        parts = {name: self._parts[name]._take(at, None) for name, at in in_parts.items() if at}
         return self._take(keep, parts)
 
     def _describe(self, arrays: storage.Arrays) -> dict[str, Any]:
         return {
             "kind": self._kind,
             "record": self.record,
-            f"{self._axis}s": [to_json(item) for item in self._items],
+            f"{self._axis}s": [to_json(item, with_controls=True) for item in self._items],
             "data": storage.pack(self._data, arrays),
             "parts": {name: part._describe(arrays) for name, part in self._parts.items()},
         }

@@ -123,14 +123,19 @@ class Robustness(Result):
         ]
         return pd.DataFrame(rows)
 
-    def _where(self, key: str, value: Hashable) -> Self:
+    def _where(
+        self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
+    ) -> Self:
         """By the originals' meta, since a variation may change it."""
-        keep = self._has(key, value)
-        parts: dict[str, Self] = {}
-        for name, part in self._parts.items():
-            varied = self._data["right"].sel(variation=name).notnull().values
-            parts |= {name: part._take(keep[varied], None)} if keep[varied].any() else {}
-        return self._take(keep, parts)
+        varied = {name: at[keep][at[keep] >= 0].tolist() for name, at in self._varied.items()}
+        return super()._where(key, value, keep, varied)
+
+    @cached_property
+    def _varied(self) -> dict[str, np.ndarray]:
+        """For each variation, each item's place among the varied ones, or -1."""
+        is_varied = self._data["right"].notnull()
+        marks = {name: is_varied.sel(variation=name).values for name in self._parts}
+        return {name: np.where(one, one.cumsum() - 1, -1) for name, one in marks.items()}
 
     def _cautions(self) -> list[str]:
         accuracy = self._found[ORIGINAL]["accuracy"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from tomlens.stories.question import INVALID
+from tomlens.stories.replies import INVALID
 
 RESAMPLES = 2000
 ALPHA = 0.05

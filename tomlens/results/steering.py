@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable
 from copy import deepcopy
 from numbers import Real
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +41,7 @@ def unit_length(vector: Float[np.ndarray, " unit"]) -> Float[np.ndarray, " unit"
     return (exact / (np.linalg.norm(exact) or 1)).astype(np.float32)
 
 
-class Steering(Edits):
+class Steering(storage.Storable, Edits):
     """Combine with `+` and `-`, and scale with `*`. `record` says how it was made."""
 
     _kind = "steering"
@@ -98,22 +97,17 @@ class Steering(Edits):
         ]
         return pd.DataFrame(rows).dropna(axis="columns", how="all")
 
-    def to_csv(self, path: storage.FilePath) -> Path:
-        return storage.write_csv(path, self.to_frame())
-
     def plot(self) -> Figure:
         """The length of each vector."""
         names = [step.place for step in self._steps]
         title = Title("Steering vectors", [self._headline()])
         return plain_bars(names, self.to_frame()["length"].tolist(), title, "length")
 
-    def save(self, path: storage.FilePath) -> Path:
-        """Write a file that `tomlens.load_result` opens with no model."""
-        storage.check_suffix(path)
-        arrays = {f"{n}.theta": np.ascontiguousarray(p.theta) for n, p in enumerate(self._pushes)}
+    def _describe(self, arrays: storage.Arrays) -> dict[str, Any]:
+        arrays |= {f"{n}.theta": np.ascontiguousarray(p.theta) for n, p in enumerate(self._pushes)}
         pushes = [push._asdict() | {"theta": f"{n}.theta"} for n, push in enumerate(self._pushes)]
         described = {"kind": self._kind, "record": self.record, "fitted_on": self._fitted_on}
-        return storage.write(path, described | {"pushes": pushes}, arrays)
+        return described | {"pushes": pushes}
 
     @classmethod
     def _load(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Steering":

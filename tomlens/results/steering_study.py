@@ -60,6 +60,8 @@ class SteeringStudy(Answers):
 
     @property
     def verdict(self) -> str:
+        if self._no_verdict:
+            return self._no_verdict
         settings, dose = self._settings(self), self.tuned[self._main]
         before, after = (self._rate(self._lead, settings[n]).value for n in (UNSTEERED, self._main))
         randoms = [self._rate(self._lead, draw).value for draw in settings[RANDOM]]

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +13,51 @@ import xarray as xr
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from tomlens.disk import FilePath, write_atomically
+from tomlens import disk
+from tomlens.disk import FilePath
 from tomlens.errors import TomlensError
 from tomlens.stories.files.delimited import guard
+from tomlens.stories.items import plain
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "description"
 Arrays = dict[str, np.ndarray]
 
 
-def check_suffix(path: FilePath) -> None:
-    if Path(path).suffix.lower() in (".csv", ".html", ".png", ".svg", ".pdf"):
-        raise TomlensError(
-            f"save writes a result file, not {Path(path).suffix}. Name it *.tomlens, or use "
-            ".to_csv(path), .plot().write_html(path) or .plot().write_image(path)."
-        )
+class Storable(ABC):
+    """What can be saved and exported: a result, a steering, a mask or an adapter."""
+
+    @abstractmethod
+    def to_frame(self) -> pd.DataFrame: ...
+
+    @abstractmethod
+    def _describe(self, arrays: Arrays) -> dict[str, Any]:
+        """All that a file holds but the numbers, which become new entries of `arrays`."""
+
+    def save(self, path: FilePath, *, overwrite: bool = False) -> Path:
+        """Write a file that `tomlens.load_result` opens with no model.
+
+        It replaces an earlier saved result. Any other file needs `overwrite=True`.
+        """
+        return disk.write(path, encode(self), "result", overwrite=overwrite)
+
+    def to_csv(self, path: FilePath, *, overwrite: bool = False) -> Path:
+        """Write `to_frame()`, with text that a spreadsheet keeps as text.
+
+        It replaces an earlier export that is unchanged. Any other file needs `overwrite=True`.
+        """
+        return write_csv(path, [self.to_frame()], overwrite)
 
 
-def write(path: FilePath, description: dict[str, Any], arrays: Arrays) -> Path:
-    tensors = arrays | {_DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8)}
-    metadata = {"tomlens_format": str(FORMAT_VERSION), "sha256": _checksum(tensors)}
-    return write_atomically(path, save(tensors, metadata))
+def encode(stored: Storable) -> bytes:
+    arrays: Arrays = {}
+    return encode_described(stored._describe(arrays), arrays)
+
+
+def encode_described(description: dict[str, Any], arrays: Arrays) -> bytes:
+    text = json.dumps(description, default=plain)
+    tensors = arrays | {_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)}
+    return save(tensors, {"tomlens_format": str(FORMAT_VERSION), "sha256": _checksum(tensors)})
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], Arrays]:
@@ -93,12 +119,19 @@ def unpack(packed: dict[str, Any], arrays: Arrays) -> xr.Dataset:
     )
 
 
-def write_csv(path: FilePath, frame: pd.DataFrame) -> Path:
+def write_csv(path: FilePath, frames: Iterable[pd.DataFrame], overwrite: bool) -> Path:
+    return disk.write(path, encode_csv(frames), "table", overwrite=overwrite)
+
+
+def encode_csv(frames: Iterable[pd.DataFrame]) -> Iterator[bytes]:
+    """One table from frames that have the same columns, a frame at a time."""
+
     def as_text(value: Any) -> Any:
         return guard(value) if isinstance(value, str) else value
 
-    safe = frame.rename(columns=as_text)
-    for column in safe.select_dtypes(exclude=["number", "bool"]):
-        safe[column] = safe[column].map(as_text)
-    # Without the mark, Excel reads UTF-8 as the local code page.
-    return write_atomically(path, safe.to_csv(index=False).encode("utf-8-sig"))
+    for number, frame in enumerate(frames):
+        safe = frame.rename(columns=as_text)
+        for column in safe.select_dtypes(exclude=["number", "bool"]):
+            safe[column] = safe[column].map(as_text)
+        # Without the byte-order mark, Excel reads UTF-8 as the local code page.
+        yield safe.to_csv(index=False, header=not number).encode("utf-8" if number else "utf-8-sig")

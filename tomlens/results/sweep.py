@@ -1,5 +1,6 @@
 """The result of `patch`, and the difference of two."""
 
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from tomlens.plots.estimates import against_exact
 from tomlens.results import statistics
 from tomlens.results.cells import label
 from tomlens.results.grid import Grid
+from tomlens.results.pair_result import PairResult
 from tomlens.results.statistics import Ratio, group_sums
 
 _PLACES = {"each": "by token", "spans": "by span", "last": "at the last token"}
@@ -229,8 +231,10 @@ class Difference(Grid):
         of_control = [f"Control: {note}" for note in self.control._screening()]
         return [*self.sweep._screening(), *of_control, *super()._remarks()]
 
-    def _where(self, key: str, value: object) -> "Difference":
-        parts = super()._where(key, value)._parts
+    def _where(
+        self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
+    ) -> "Difference":
+        parts = super()._where(key, value, keep, in_parts)._parts
         if "control" not in parts:
             raise TomlensError(f"The control has no pairs whose {key} is {value!r}.")
         return parts["sweep"] - parts["control"]
@@ -247,6 +251,5 @@ class Difference(Grid):
     def _doubts(self) -> list[str]:
         return [*self.sweep._cautions(), *(f"Control: {c}" for c in self.control._cautions())]
 
-    def _pair_table(self) -> pd.DataFrame:
-        tables = [part._pair_table().assign(part=name) for name, part in self._parts.items()]
-        return pd.concat(tables, ignore_index=True)
+    def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        return [(part, {"part": name}) for name, part in self._parts.items()]

@@ -45,6 +45,8 @@ class Validation(PairResult):
 
     @property
     def verdict(self) -> str:
+        if self._no_verdict:
+            return self._no_verdict
         sets = self._changes.shape[1]
         facts = (
             f"effect {self.effect} ({self._scale_name}); less the mean of "

@@ -49,7 +49,7 @@ def evaluate_robustness(
     common |= {"edits": experiment.own_edits, "progress": progress}
     if k is not None:
         check_count("k", k)
-        heads = experiment.adapter.n_layers * experiment.adapter.n_heads
+        heads = len(experiment.adapter.layers_with("head")) * experiment.adapter.n_heads
         if not isinstance(listed[0], Pair) or k > heads:
             raise TomlensError(f"k needs pairs, and can be at most {heads}, the number of heads.")
     names = names if isinstance(names, str) or not isinstance(names, Iterable) else list(names)

@@ -19,7 +19,8 @@ from tomlens.errors import (
 )
 from tomlens.evaluation.perplexity import Reading
 from tomlens.evaluation.questions import Exam
-from tomlens.probes.applying import held_out, probing_experiment
+from tomlens.probes.applying import probing_experiment
+from tomlens.probes.overlap import group_splits, held_out
 from tomlens.results import probe_steering
 from tomlens.results.answers import Answers
 from tomlens.results.edits import Edits, GivenEdits, Scope
@@ -28,7 +29,7 @@ from tomlens.results.probes import Probes
 from tomlens.results.steering_study import GENERATION, SELECT, UNSTEERED, SteeringStudy
 from tomlens.stories.neutral import NEUTRAL_TEXTS
 from tomlens.stories.question import INSTRUCTION, Question, check_questions
-from tomlens.stories.statement import Label
+from tomlens.stories.statement import Label, Statement
 
 # The variant of probes on a label of the user's own.
 OWN = "probe"
@@ -187,15 +188,21 @@ def _split(
 ) -> dict[str, list[Question]]:
     with naming(what):
         listed = check_questions(questions)
-    splits = held_out(probes, [str(question.group) for question in listed])
+    if "select" in needed:  # these are the probed scenarios, so their groups can be trusted
+        known = group_splits(probes)
+        splits = [known.get(str(question.group), "test") for question in listed]
+    else:
+        told = [Statement(f"{q.story}\n{q.question}", {"asked": 1}, q.group) for q in listed]
+        splits = held_out(probes, told)
     found: dict[str, list[Question]] = {"fit": [], "select": [], "test": []}
+    probed = {str(s.group) for s in probes.statements if s.group is not None}
     used = [
         (s.text, split)
         for s, split in zip(probes.statements, probes._splits, strict=True)
         if split != "test"
     ]
     for question, split in zip(listed, splits, strict=True):
-        if question.group is None:
+        if split == "test" and str(question.group) not in probed:
             story = question.story.strip()
             split = next((name for text, name in used if story and story in text), "test")
         found[split].append(question)

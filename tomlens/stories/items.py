@@ -3,12 +3,14 @@
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from tomlens.errors import TomlensError, is_whole_number, warn
 
 T = TypeVar("T")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def name_item(index: int, item: Any) -> str:
@@ -45,6 +47,7 @@ def check_items(
 def check_common(item: Any, mappings: Iterable[str]) -> None:
     if not (item.group is None or isinstance(item.group, str) or is_whole_number(item.group)):
         raise TomlensError(f"the group is {item.group!r}. Use a string or a whole number.")
+    check_unicode([value for value in vars(item).values() if isinstance(value, str)])
     for field in mappings:
         mapping = getattr(item, field)
         if mapping is not None and not (
@@ -57,6 +60,19 @@ def check_common(item: Any, mappings: Iterable[str]) -> None:
             raise TomlensError(
                 f"{field} cannot be saved ({error}). Use strings, numbers, lists and dicts."
             ) from None
+
+
+def check_unicode(value: Any) -> None:
+    """Refuse half of a character, anywhere in a text or in lists and dicts of them."""
+    if isinstance(value, str) and not value.isascii() and (found := _SURROGATE.search(value)):
+        before = value[max(0, found.start() - 20) : found.start()]
+        raise TomlensError(
+            f"{found[0]!a} after {before!r} is half of a character, as when a text is cut inside "
+            "an emoji. Remove it."
+        )
+    if isinstance(value, dict | list | tuple):
+        for member in value.items() if isinstance(value, dict) else value:
+            check_unicode(member)
 
 
 def column_name(text: str) -> str:
@@ -95,19 +111,38 @@ def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
     return values
 
 
-def warn_of_lookalikes(values: Iterable[Any], what: str) -> None:
+def places_of(values: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+    """For each value, where it stands among them."""
+    places: dict[Hashable, list[int]] = {}
+    for place, value in enumerate(values):
+        places.setdefault(value, []).append(place)
+    return places
+
+
+def merge_spellings(values: Iterable[T], what: str) -> list[T]:
+    """Texts that differ only in case, spacing or a final full stop all become the commonest."""
+    listed = list(values)
     spellings: dict[str, str] = {}
-    for value in dict.fromkeys(value for value in values if isinstance(value, str)):
-        if (first := spellings.setdefault(column_name(value).rstrip("."), value)) != value:
-            warn(f"{what} has both {first!r} and {value!r}, which count as two.")
-            return
+    merged: dict[Any, Any] = {}
+    for text, _ in Counter(value for value in listed if isinstance(value, str)).most_common():
+        key = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+        if (usual := spellings.setdefault(key, text)) != text:
+            merged[text] = usual
+    for text, usual in list(merged.items())[:1]:
+        warn(f"{what} has both {usual!r} and {text!r}, which are taken as one.")
+    return [merged.get(value, value) if isinstance(value, str) else value for value in listed]
 
 
-def to_json(item: Any) -> str:
-    """All that a result keeps of an item: a pair's controls belong to results of their own."""
-    named = item._asdict() if isinstance(item, tuple) else vars(item)  # type: ignore[attr-defined]
-    fields = {name: value for name, value in named.items() if name != "controls"}
-    return json.dumps(fields, default=plain)
+def to_json(item: Any, *, with_controls: bool = False) -> str:
+    """An item as a file keeps it. Without a pair's controls, it is what was scored."""
+
+    def fields(one: Any) -> dict[str, Any]:
+        named = dict(one._asdict() if isinstance(one, tuple) else vars(one))  # type: ignore[attr-defined]
+        if (controls := named.pop("controls", None)) and with_controls:
+            named["controls"] = {name: fields(control) for name, control in controls.items()}
+        return named
+
+    return json.dumps(fields(item), default=plain)
 
 
 def plain(value: Any) -> Any:

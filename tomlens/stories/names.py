@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tomlens.errors import TomlensError
 from tomlens.stories.baselines import find_words
+from tomlens.stories.sentences import is_english
 
 # These suit any pronoun.
 NEUTRAL = ("Alex", "Sam", "Robin", "Jordan", "Taylor", "Morgan", "Casey", "Jamie")
@@ -21,7 +22,11 @@ _NOT_NAMES = (
     "Someone Somebody Nobody Everyone Both Does Did Will Would Can After Before While Meanwhile "
     "The And But So If As Story Question Answer Finally Suddenly However Today Yesterday"
 )
-_PRONOUN = re.compile(r"\b(he|him|his|she|her|hers|himself|herself)\b", re.IGNORECASE)
+_PRONOUN = re.compile(
+    r"\b(he|him|his|she|her|hers|himself|herself|er|sie|ih[mnr]\w*|sein\w*|il|elle|él|ella|lui|lei"
+    r"|hij|zij|она?)\b|[他她彼]",
+    re.IGNORECASE,
+)
 
 
 def find_names(texts: Sequence[str], given: Iterable[str] | None) -> set[str]:
@@ -41,7 +46,10 @@ def find_names(texts: Sequence[str], given: Iterable[str] | None) -> set[str]:
 
 
 def swapped_names(text: str, known: Iterable[str]) -> dict[str, str]:
-    """The characters pass their names on; or take new ones, where a pronoun could then mislead."""
+    """The characters pass their names on; or take new ones, where a pronoun could then mislead.
+
+    The new names are English, so a story in another language then keeps its own.
+    """
     present = [name for name in known if name in text]
     found = (
         [match[0] for match in find_words(present, text) if match[0] in present] if present else []
@@ -49,4 +57,5 @@ def swapped_names(text: str, known: Iterable[str]) -> dict[str, str]:
     names = list(dict.fromkeys(found))
     if len(names) > 1 and not _PRONOUN.search(text):
         return dict(zip(names, names[1:] + names[:1], strict=True))
-    return dict(zip(names, (name for name in NEUTRAL if name not in text), strict=False))
+    unused = [name for name in NEUTRAL if name not in text] if is_english(text) else []
+    return dict(zip(names, unused, strict=False))

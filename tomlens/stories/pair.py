@@ -59,6 +59,9 @@ def check_pair(pair: Pair) -> None:
         raise TomlensError(f"the answer and the foil are both {pair.foil!r}. Make them differ.")
     check_common(pair, ("spans", "meta", "controls"))
     span_ranges(pair)
+    for name, control in (pair.controls or {}).items():
+        if not isinstance(control, Pair):
+            raise TomlensError(f"the control {name!r} is {control!r}. Give it as a Pair.")
 
 
 def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:

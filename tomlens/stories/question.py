@@ -1,4 +1,4 @@
-"""A multiple-choice question, the prompt that asks it, and how a reply is read."""
+"""A multiple-choice question, and the prompts that ask it."""
 
 import json
 import re
@@ -10,13 +10,14 @@ from typing import Any
 
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.stories.items import check_common, check_items, column_name, group_labels, plain
+from tomlens.stories.replies import close_thinking
+from tomlens.stories.sentences import join
 
 INSTRUCTION = (
     "Use the story to pick an option. Reply briefly, in the form Answer:<option>)<answer>."
 )
 # The values of meta["condition"] that make two questions of a group twins.
 TRUE_BELIEF, FALSE_BELIEF = "true_belief", "false_belief"
-INVALID = -1
 # What stands before a trace of reasoning, and between it and the stem.
 THINK, CONCLUDE = "Let us go through it step by step.", "\nIn conclusion:"
 
@@ -129,26 +130,30 @@ def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
 def lead_in(question: Question) -> str:
     """The text after which an option's own words are scored."""
     if question.stem is not None:
-        space = "" if question.story.endswith("\n") else " "
-        return f"{question.story}{space}{question.stem}".strip(" ")
+        return join(question.story, question.stem).strip(" ")
     story = f"Story: {question.story}\n" if question.story else ""
     return f"{story}Question: {question.question}\nAnswer:"
 
 
-def pose(question: Question, chat: bool) -> tuple[str, str]:
+def pose(question: Question, chat: bool) -> tuple[str, str | None]:
     """The prompt, and how the reply begins. In a chat, the stem is the assistant's."""
     if chat and question.stem:
         return f"{question.story}\n{question.question}".strip(), question.stem
-    return lead_in(question), ""
+    return lead_in(question), None
 
 
-def pose_reasoning(question: Question, chat: bool, trace: str | None = None) -> tuple[str, str]:
-    """As `pose`, but asking for reasoning; or with the trace, leading on to the answer."""
+def pose_reasoning(
+    question: Question, chat: bool, trace: str | None = None, opening: str = ""
+) -> tuple[str, str]:
+    """As `pose`, but asking for reasoning; or with the trace, leading on to the answer.
+
+    `opening` is what the chat template put before the trace, which may open a thinking block.
+    """
     prompt = f"{question.story.rstrip()}\n{question.question} {THINK}"
     reply = ""
     if trace is not None:
         # A budget may cut a thinking model off inside its own tags.
-        closing = "\n</think>" * (trace.count("<think>") > trace.count("</think>"))
+        closing = close_thinking(opening + trace)
         reply = f"{trace.rstrip()}{closing}{CONCLUDE} {question.stem}"
     return (prompt, reply) if chat else (prompt + reply, "")
 
@@ -161,23 +166,3 @@ def last_sentence(text: str) -> int:
         r"(?<!\b[DM][rs])(?<!\bMrs)[.!][\"'”’)\]]*\s+(?=\S)|[。！](?=\S)|\n\s*(?=\S)", text
     )
     return max((end.end() for end in ends), default=0)
-
-
-def parse_reply(reply: str, options: Sequence[str]) -> int:
-    """The option that a reply opens with, or else the only one it mentions; else INVALID."""
-    text = reply.rpartition("Answer:")[2].strip().lower()
-    labels = [f"{letter})" for letter in letters(len(options))]
-    if text[:2] in labels:
-        return labels.index(text[:2])
-
-    def occurs(words: str) -> bool:
-        """As whole words: "no" is not in "nothing", nor "a)" in "(idea)"."""
-        end = r"(?!\w)" if words[-1:].isalnum() else ""
-        return bool(words and re.search(rf"(?<!\w){re.escape(words)}{end}", text))
-
-    mentioned = [
-        index
-        for index, option in enumerate(options)
-        if occurs(labels[index]) or occurs(option.strip().lower().removesuffix("."))
-    ]
-    return mentioned[0] if len(mentioned) == 1 else INVALID

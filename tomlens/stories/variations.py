@@ -14,6 +14,7 @@ from tomlens.stories.names import find_names, swapped_names
 from tomlens.stories.pair import Pair, span_ranges, split_shared_words
 from tomlens.stories.question import Question, last_sentence
 from tomlens.stories.rewriting import Change, moved, rewrite
+from tomlens.stories.sentences import UNSPACED, is_english
 
 VARIATIONS = ("names", "places", "order", "distractor", "wording")
 Item = Pair | Question
@@ -126,7 +127,11 @@ def _exchanged(item: Item, words: Mapping[str, str], *, any_case: bool) -> Item:
             if any_case or match[0] == old:
                 new, is_raised = words[old], match[0][0].isupper() and not old[0].isupper()
                 article = _ARTICLE.search(text, 0, match.start())
-                if article and (new[0].lower() in "aeiou") != (old[0].lower() in "aeiou"):
+                if (
+                    article
+                    and is_english(text)
+                    and (new[0].lower() in "aeiou") != (old[0].lower() in "aeiou")
+                ):
                     found.append((*article.span(1), article[1][0] + "n" * (len(article[1]) == 1)))
                 found.append((*match.span(), new[0].upper() + new[1:] if is_raised else new))
         return found
@@ -154,6 +159,8 @@ def _places(item: Item) -> list[str]:
 
 
 def _distracted(item: Item, sentence: str) -> Item | None:
+    if not is_english(" ".join(_prompts(item))):
+        return None
     if isinstance(item, Question) and item.story and item.stem != "":
         return replace(item, story=f"{item.story} {sentence}")
 
@@ -170,7 +177,12 @@ def _reordered(item: Item) -> Item | None:
     if not (places := _places(item)):
         return None
     first = mentions(places, " ".join(_prompts(item)))[0]
-    opening = f"Two words to look out for: {places[first == places[0]]} and {first}. "
+    other = places[first == places[0]]
+    opening = f"Two words to look out for: {other} and {first}. "
+    if not is_english(" ".join(_prompts(item))):
+        opening = (
+            f"{other}、{first}。" if re.match(f"[{UNSPACED}]", first) else f"{other}, {first}. "
+        )
 
     def changes(text: str) -> list[Change]:
         start = len("Story: ") * text.startswith("Story: ")

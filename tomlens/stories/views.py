@@ -9,6 +9,7 @@ from tomlens.stories.generators import NON_MENTAL
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.pair import Pair, check_pairs, span_ranges
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question, check_questions, lead_in
+from tomlens.stories.sentences import join
 from tomlens.stories.statement import Statement
 
 
@@ -59,7 +60,7 @@ def statements(items: Iterable[Pair] | Iterable[Question]) -> list[Statement]:
         asked = listed if isinstance(listed[0], Question) else questions(listed)
         return [
             Statement(
-                f"{lead_in(q)} {option}", {"correct": int(option == q.answer)}, group, meta=q.meta
+                join(lead_in(q), option), {"correct": int(option == q.answer)}, group, meta=q.meta
             )
             for q, group in zip(asked, group_labels(asked), strict=True)
             for option in q.options
@@ -116,6 +117,9 @@ def twin_pair(true: Question, false: Question) -> Pair:
     meta = {k: v for k, v in (false.meta or {}).items() if (true.meta or {}).get(k) == v}
     has_spans = all(start < end for start, end in [*story, *asked])
     answers = false.answer, true.answer
+    if max(answers, key=len).startswith(min(answers, key=len)):
+        # Unless both are ended, the shorter could never be the less likely.
+        answers = f"{answers[0]}.", f"{answers[1]}."
     return Pair(texts[0], texts[1], *answers, spans if has_spans else None, false.group, meta)
 
 

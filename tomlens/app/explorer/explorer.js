@@ -8,7 +8,7 @@ const SLIDERS = {
 function render({ model, el }) {
   const get = (name) => model.get(`_${name}`);
   const set = (changes) => {
-    model.set(Object.fromEntries(Object.entries(changes).map(([name, v]) => [`_${name}`, v])));
+    for (const [name, value] of Object.entries(changes)) model.set(`_${name}`, value);
     model.save_changes();
     poll();
   };

@@ -151,3 +151,17 @@ def attend_masked(
         q, k, v, visible.to(q.device), scale=block.scale, enable_gqa=True
     )
     return z[0].transpose(0, 1).contiguous()
+
+
+def pattern(
+    block: Block, q: Heads, k: Heads, queries: Sequence[int]
+) -> Float[Tensor, "query head key"]:
+    """Some rows of the attention pattern of one text, whose tokens are the rows of q and k."""
+    by_kv_head = q[list(queries)].unflatten(1, (k.shape[1], -1))
+    scores = torch.einsum("qghd,kgd->qghk", by_kv_head, k).flatten(1, 2) * block.scale
+    distance = q.new_tensor(queries, dtype=torch.long)[:, None] - torch.arange(
+        len(k), device=q.device
+    )
+    hidden = (distance < 0) | (distance >= (block.window or len(k)))
+    scores = soft_capped(scores, block.soft_cap).masked_fill(hidden[:, None], -torch.inf)
+    return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32))

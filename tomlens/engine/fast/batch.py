@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -12,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.edits import Copy, Hide, Item, Positions, Values, fit_keys
-from tomlens.engine.fast.attention import Group
-from tomlens.engine.fast.block import KEYS, from_heads, up_to_heads
+from tomlens.engine.fast.attention import Group, attend
+from tomlens.engine.fast.block import KEYS, attention_taps, from_heads, project
 from tomlens.engine.fast.cells import (
     AFTER_HEADS,
     BLOCK_END,
@@ -97,9 +96,6 @@ class Batch:
         rotation = parts.rotation(positions[self.nodes])
         groups = self._groups(positions)
 
-        def shared(layer: int, *_: Tensor) -> tuple[Tensor, Tensor]:
-            return values[KEYS, layer], values["v", layer]
-
         resid = z = None
         for layer in range(self.entries[0][0], last_layer + 1):
             resid = None if resid is None else parts.blocks[layer].receive(resid)
@@ -109,7 +105,9 @@ class Batch:
                 counts = [(group, bisect_left(members, running)) for group, members in groups]
                 active = [(group, count) for group, count in counts if count]
                 resid = self("resid", layer, resid)
-                z = up_to_heads(parts, layer, resid, rotation, active, partial(shared, layer), self)
+                qkv = project(parts, layer, resid, rotation, self)
+                shared = values[KEYS, layer], values["v", layer]
+                z = attend(parts.blocks[layer], qkv, shared, active, attention_taps(self, layer))
                 if layer == len(parts.blocks) - 1:
                     scored = self.scored[: self.scored_offsets[running]]
                     resid, z = resid[scored], z[scored]

@@ -1,6 +1,6 @@
 """One block over rows of tokens, in two halves, with a tap at each site."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Protocol
@@ -8,13 +8,13 @@ from typing import Protocol
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.fast.attention import Group, Heads, attend, rotate
+from tomlens.engine.fast.attention import Heads, rotate
 from tomlens.engine.fast.parts import Parts, Rotation
 from tomlens.engine.sites import NEURON, SCORES
 
 Resid = Float[Tensor, "row d_model"]
-# Keys as attention uses them: normed and rotated, unlike site "k".
-KEYS = "keys"
+# Queries and keys as attention uses them: normed and rotated, unlike the sites "q" and "k".
+QUERIES, KEYS = "queries", "keys"
 
 
 class Tap(Protocol):
@@ -25,19 +25,9 @@ class Tap(Protocol):
     def wants(self, site: str, layer: int) -> bool: ...
 
 
-def up_to_heads(
-    parts: Parts,
-    layer: int,
-    resid: Resid,
-    rotation: Rotation | None,
-    active: Sequence[tuple[Group, int]],
-    unedited: Callable[[Heads, Heads], tuple[Heads, Heads]],
-    tap: Tap,
-) -> Heads:
-    """`unedited` gives the keys and values that prefixes index, from those of these rows."""
-    q, k, v = project(parts, layer, resid, rotation, tap)
-    taps = {s: partial(tap, s, layer) for s in (SCORES, "pattern") if tap.wants(s, layer)}
-    return attend(parts.blocks[layer], (q, k, v), unedited(k, v), active, taps)
+def attention_taps(tap: Tap, layer: int) -> dict[str, Callable[[Tensor], Tensor]]:
+    """For the sites inside attention that are wanted. Any of them rules out the fused kernel."""
+    return {s: partial(tap, s, layer) for s in (SCORES, "pattern") if tap.wants(s, layer)}
 
 
 def project(
@@ -48,7 +38,7 @@ def project(
     q = tap("q", layer, block.q(normed).reshape(len(resid), adapter.n_heads, -1))
     k = tap("k", layer, block.k(normed).reshape(len(resid), adapter.n_kv_heads, -1))
     v = tap("v", layer, block.v(normed).reshape(len(resid), adapter.n_kv_heads, -1))
-    q = rotate(block.q_norm(q), rotation)
+    q = tap(QUERIES, layer, rotate(block.q_norm(q), rotation))
     k = tap(KEYS, layer, rotate(block.k_norm(k), rotation))
     return q, k, v
 

@@ -29,11 +29,12 @@ class Logits:
         """With the number of cells in each."""
         stack = self._stacks[index]
         if len(self._rows) > 1 and sum(self._rows) <= self._most_rows:
-            yield Readout(item.answers, partial(self._shared, index), clean_logits), len(stack)
+            logits = partial(self._shared, index)
+            yield Readout(item.answers, logits, clean_logits, item.compared), len(stack)
             return
         for rows in stack.split(max(1, self._most_rows // stack.shape[1])):
             logits = partial(self._parts.logits_at, rows)
-            yield Readout(item.answers, logits, clean_logits), len(rows)
+            yield Readout(item.answers, logits, clean_logits, item.compared), len(rows)
 
     def _shared(
         self, index: int, places: slice, tokens: list[int] | None

@@ -171,7 +171,8 @@ def _times(own: Tensor, other: Tensor) -> Tensor:
 
 def _bridge_block(kernels: Kernels, block: Any, adapter: Adapter) -> Block:
     attn, native = block.attn, block.attn.original_component
-    is_mistral = adapter.architecture == "MistralForCausalLM"
+    # Most attention layers hold their own window. Mistral's all take the one in the config.
+    is_mistral = type(native).__name__ == "MistralAttention"
     return Block(
         q=kernels.wrap(attn.q.original_component),
         k=kernels.wrap(attn.k.original_component),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import torch
@@ -19,11 +19,14 @@ from tomlens.engine.edits import (
     Pass,
     Positions,
     Progress,
+    ReceiveAttention,
     Scores,
     Values,
     shared_length,
 )
+from tomlens.engine.fast.attention import pattern
 from tomlens.engine.fast.batch import Batch
+from tomlens.engine.fast.block import KEYS, QUERIES
 from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
 from tomlens.engine.fast.decode import decode
@@ -34,10 +37,12 @@ from tomlens.engine.fast.stems import recall
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Trunk, Unedited
 from tomlens.engine.metrics import Metric, answer_logprobs, measure
+from tomlens.engine.reference import ReferenceRunner
 from tomlens.engine.sampling import Continuations
 
 # Packing weights costs about as much as so many rows through them gain.
 _WORTH_PACKING = 512
+_QUERIES_AT_ONCE = 64
 
 
 class FastRunner:
@@ -102,6 +107,22 @@ class FastRunner:
                     read = [unedited.values[key][rows].to(self.adapter.device) for key in wanted]
                     stacked = torch.stack(read)
                     receive(index, stacked[..., : len(nodes)] if site == "pattern" else stacked)
+
+    def attention(
+        self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
+    ) -> None:
+        if any(change.site == "pattern" for placed in item.changes for change in placed.changes):
+            return ReferenceRunner(self.adapter).attention(item, layers, queries, receive)
+        tree = TokenTree()
+        tree.add(replace(item, answers=()))  # so that node n is position n
+        with self.adapter.inference():
+            wanted = [(site, layer) for site in (QUERIES, KEYS) for layer in layers]
+            values = Unedited(self.parts, tree, wanted).values
+            for layer, start in product(layers, range(0, len(queries), _QUERIES_AT_ONCE)):
+                some, block = queries[start : start + _QUERIES_AT_ONCE], self.parts.blocks[layer]
+                receive(
+                    layer, some, pattern(block, values[QUERIES, layer], values[KEYS, layer], some)
+                )
 
     def record(
         self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions

@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tomlens.engine.edits import Changes, Item, fit_keys, shared_length
-from tomlens.engine.fast.attention import Group, attend_masked
-from tomlens.engine.fast.block import KEYS, from_heads, project, up_to_heads
+from tomlens.engine.fast.attention import Group, attend, attend_masked
+from tomlens.engine.fast.block import KEYS, attention_taps, from_heads, project
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.schedule import Schedule
@@ -72,18 +72,25 @@ class Unedited:
         resid = resid[known:]
         del embedded
 
-        def of_all_nodes(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            return self._whole((KEYS, layer), k), self._whole(("v", layer), v)
-
         for layer in layers:
-            resid = self("resid", layer, parts.blocks[layer].receive(resid))
-            block, shared = parts.blocks[layer], partial(of_all_nodes, layer)
-            is_plain = not (block.soft_cap or self.wants("pattern", layer))
-            if is_plain and len(tree) <= _FOR_ONE_CALL:
-                q, k, v = project(parts, layer, resid, rotation, self)
-                z = attend_masked(block, q, *shared(k, v), visible(block.window))
+            block = parts.blocks[layer]
+            resid = self("resid", layer, block.receive(resid))
+            q, k, v = project(parts, layer, resid, rotation, self)
+            k, v = self._whole((KEYS, layer), k), self._whole(("v", layer), v)
+            # A weight of 0 times a value of NaN is NaN, which would spread to texts that never
+            # read that token. So it is left out here, and only its real readers get NaN.
+            is_broken = ~(
+                k.sum((1, 2), dtype=torch.float32) + v.sum((1, 2), dtype=torch.float32)
+            ).isfinite()
+            if has_broken := bool(is_broken.any()):
+                k, v = (x.masked_fill(is_broken[:, None, None], 0) for x in (k, v))
+            if not (block.soft_cap or self.wants("pattern", layer)) and len(tree) <= _FOR_ONE_CALL:
+                z = attend_masked(block, q, k, v, visible(block.window))
             else:
-                z = up_to_heads(parts, layer, resid, rotation, groups(), shared, self)
+                own = q, k[known:], v[known:]
+                z = attend(block, own, (k, v), groups(), attention_taps(self, layer))
+            if has_broken:
+                z[(visible(block.window).to(z.device) & is_broken).any(1)] = torch.nan
             if layer == layers[-1] and not any((site, layer) in wanted for site in _AFTER_HEADS):
                 self("head", layer, z)
                 break

@@ -1,4 +1,4 @@
-"""FANToM and lm-pragmatics. Both readers follow a documented layout, not the files."""
+"""FANToM and lm-pragmatics. FANToM's reader follows a documented layout, not the file."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,12 @@ FANTOM = About(
 PRAGMATICS = About(
     "lm-pragmatics", "Hu, Floyd, Jouravlev, Fedorenko and Gibson", "It states no licence"
 )
-_PROMPT = re.compile(r"Task: (.*?)\n\n(?:Scenario: (.*?)\n)?Options:\n(.*)\nAnswer:\s*", re.DOTALL)
+# The task's last sentence names the options by number, and tomlens offers them by letter.
+_PROMPT = re.compile(
+    r"Task: (.*?)(?: The answer options are [^\n]*)?\n\n(?:(?:Scenario|Joke): (.*?)\n)?"
+    r"(?:Options|Punchlines):\n(.*)\nAnswer:\s*",
+    re.DOTALL,
+)
 _Asked = tuple[str, str, list[str], str, Any]  # task, question, options, answer, record
 
 

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from tomlens.disk import write_atomically
+from tomlens.disk import replace_atomically
 from tomlens.errors import TomlensError, warn
 
 
@@ -40,6 +40,7 @@ def download(name: str) -> Path:
         urls={f"{name}/{file}": f"{source.url}/{quote(file)}" for file in source.files},
     )
     try:
+        _set_changed_files_aside(source, cache.abspath / name)
         if source.url.endswith(".zip"):
             _unpack(pooch, source, cache.abspath / name)
         else:
@@ -55,18 +56,22 @@ def download(name: str) -> Path:
     return cache.abspath / name
 
 
+def _set_changed_files_aside(source: Source, folder: Path) -> None:
+    """A file that is not the pinned one may hold a user's changes, so it is not written over."""
+    for file, pinned in source.files.items():
+        path = folder / file
+        if path.is_file() and (found := hashlib.sha256(path.read_bytes()).hexdigest()) != pinned:
+            aside = path.rename(folder / f"{file}.changed-{found[:8]}")
+            warn(f"{str(path)!r} was not the published file. It is now {aside.name!r}.")
+
+
 def _unpack(pooch: Any, source: Source, folder: Path) -> None:
     """The members are pinned, not the archive, and only they are taken out."""
 
     def is_pinned(file: str, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == source.files[file]
 
-    wanted = [
-        f
-        for f in source.files
-        if not ((folder / f).is_file() and is_pinned(f, (folder / f).read_bytes()))
-    ]
-    if not wanted:
+    if not (wanted := [file for file in source.files if not (folder / file).is_file()]):
         return
     with TemporaryDirectory() as scratch:
         pooch.HTTPDownloader()(source.url, f"{scratch}/archive.zip", None)
@@ -75,4 +80,4 @@ def _unpack(pooch: Any, source: Source, folder: Path) -> None:
                 copies = (archive.read(m) for m in archive.namelist() if Path(m).name == file)
                 if (content := next((c for c in copies if is_pinned(file, c)), None)) is None:
                     raise ValueError(file)
-                write_atomically(folder / file, content)
+                replace_atomically(folder / file, [content])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
-from tomlens.errors import check_choice
+from tomlens.errors import check_choice, counted, warn
 from tomlens.stories.benchmarks.benchmark import (
     About,
     Benchmark,
@@ -13,19 +13,22 @@ from tomlens.stories.benchmarks.benchmark import (
     find_files,
     read_lines,
 )
-from tomlens.stories.files.labelled import read_questions
+from tomlens.stories.files.questions import read_questions
 from tomlens.stories.files.sources import load_rows
 from tomlens.stories.question import Question
 
 BLIMP = About(
-    "BLiMP", "Warstadt, Parrish, Liu, Mohananey, Peng, Wang and Bowman (2020)", "CC BY 4.0"
+    "BLiMP",
+    "Warstadt, Parrish, Liu, Mohananey, Peng, Wang and Bowman (2020)",
+    "CC BY 4.0",
+    ("In 7 of the 67,000 pairs the two sentences are the same. They are left out.",),
 )
 MMLU = About("MMLU", "Hendrycks, Burns, Basart, Zou, Mazeika, Song and Steinhardt (2021)", "MIT")
 
 
 def blimp(source: Any) -> Benchmark:
     """The stem is empty, so that method="text" scores each sentence whole."""
-    questions = []
+    questions, same = [], []
     for path in find_files(source, "*.jsonl"):
         for line, record in read_lines(path):
             with as_published(path, f"line {line}"):
@@ -33,7 +36,12 @@ def blimp(source: Any) -> Benchmark:
                 meta = {key: record[key] for key in ("field", "linguistics_term")}
                 meta["condition"], group = record["UID"], f"{record['UID']}-{record['pairID']}"
             asked = "Which sentence is grammatical?"
-            questions.append(Question("", asked, options, options[0], group, meta, stem=""))
+            if options[0] == options[1]:
+                same.append(group)
+            else:
+                questions.append(Question("", asked, options, options[0], group, meta, stem=""))
+    if same:
+        warn(f"BLiMP: {counted(len(same), 'pair')} of equal sentences left out, such as {same[0]}.")
     return Benchmark(BLIMP, questions)
 
 
@@ -69,7 +77,8 @@ class Glue:
         parts, (label, *texts) = [source], self.on_hub
         if isinstance(source, str | PathLike):
             parts = find_files(source, *(name.format(split) for name in self.files))
-            label, *texts = self.columns
+            if parts[0].suffix != ".parquet":
+                label, *texts = self.columns
         template = self.question.format(*(f"{{{column}}}" for column in texts))
         options: dict[str, Any] = {"choices": self.choices, "header": self.header, "quoted": False}
         read = [
@@ -87,7 +96,7 @@ COLA = Glue(
         "Warstadt, Singh and Bowman (2019)",
         "The sentences remain their publishers' copyright",
     ),
-    ("{}.tsv", "*_domain_{}.tsv"),
+    ("{}.tsv", "raw/*_domain_{}.tsv", "*_domain_{}.tsv"),
     ("label", "sentence"),
     ("label", "sentence"),
     "Sentence: {}\nIs this sentence acceptable English?",

@@ -19,7 +19,7 @@ from tomlens.stories.benchmarks.benchmark import (
     read_json,
     read_lines,
 )
-from tomlens.stories.files.labelled import read_questions
+from tomlens.stories.files.questions import read_questions
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
 
 TOMBENCH = About(

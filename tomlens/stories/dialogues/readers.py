@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from string import ascii_uppercase
@@ -22,6 +23,7 @@ from tomlens.stories.dialogues.settings import NEGOTIATION
 from tomlens.stories.files.content import read_text
 from tomlens.stories.files.rows import Row, checked
 from tomlens.stories.files.sources import columns_of, load_rows
+from tomlens.stories.items import merge_spellings
 
 _RANKINGS = [field(a, s, level) for a in AGENTS for s in ("desire", "belief") for level in LEVELS]
 # The files of PersuasiveToM: what each asks, and about whom.
@@ -30,7 +32,7 @@ _PERSUASIVE = {
     for stem, state in (("desire", "desire"), ("belief", "belief"), ("intent", "intention"))
     for side, agent in (("er", "persuader"), ("ee", "persuadee"))
 } | {"behavior_qa": ("strategy", "persuader"), "judge_qa": ("strategy", "persuadee")}
-_NAMING = ("conversation", "conversation_id", "group", "dialogue_id")
+_NAMING = ("conversation", "conversation_id", "conv_id", "group", "dialogue_id")
 Turns = tuple[tuple[str, str], ...]
 
 
@@ -50,7 +52,7 @@ def read_dialogues(source: Any, *, encoding: str | None = None) -> list[Dialogue
                 "anything else, give the file itself."
             )
         return _persuasive([(file.stem, _rows(file, encoding)) for file in files])
-    if path and path.suffix.lower() == ".txt":
+    if path and path.name.lower().endswith((".txt", ".txt.gz")):
         return _transcripts(read_text(path, encoding), repr(str(source)))
     rows = _rows(source, encoding)
     columns = set(columns_of(rows))
@@ -170,9 +172,9 @@ def _plain(turns: Turns, place: str, group: str = "", meta: Any = None) -> Dialo
 
 
 def _transcripts(text: str, where: str) -> list[Dialogue]:
-    dialogues = []
+    dialogues, first, counted = [], 1, 0
     for block in re.finditer(r"(?:^[^\S\n]*\S.*\n?)+", text, re.MULTILINE):
-        first = text.count("\n", 0, block.start()) + 1
+        first, counted = first + text.count("\n", counted, block.start()), block.start()
         lines = enumerate(block[0].rstrip().split("\n"), start=first)
         turns = tuple(_turn(line, f"{where}, line {number}") for number, line in lines)
         dialogues.append(_plain(turns, f"{where}, the conversation at line {first}"))
@@ -198,9 +200,11 @@ def _by_turn(rows: Sequence[Row]) -> list[Dialogue]:
     conversations = defaultdict(list)
     column = _naming(rows)
     if column is None:
+        _check_one_conversation(rows)
         warn(f"There is no column {' or '.join(_NAMING)}, so all rows are one conversation.")
-    for row in rows:
-        conversations[row.text(column, needed=bool(column))].append(row)
+    names = [row.text(column, needed=bool(column)) for row in rows]
+    for row, name in zip(rows, merge_spellings(names, f"The column {column!r}"), strict=True):
+        conversations[name].append(row)
     return [
         _plain(
             tuple(
@@ -213,3 +217,15 @@ def _by_turn(rows: Sequence[Row]) -> list[Dialogue]:
         )
         for name, members in conversations.items()
     ]
+
+
+def _check_one_conversation(rows: Sequence[Row]) -> None:
+    """Refuse a table in which some column runs in blocks, as a conversation's name would."""
+    for column in set(columns_of(rows)) - {"speaker", "text"}:
+        blocks = [value for value, _ in groupby(str(row.value(column)) for row in rows)]
+        filled = [value for value in blocks if value != "None"]
+        if 1 < len(set(filled)) == len(filled) <= len(rows) / 2:
+            raise TomlensError(
+                f"The column {column!r} may say which conversation a turn belongs to. If so, name "
+                "it 'conversation'; if not, add a column of that name."
+            )

@@ -6,16 +6,21 @@ from typing import Any
 
 from tomlens.errors import TomlensError
 from tomlens.stories.files.grids import MissingColumns
-from tomlens.stories.files.labelled import read_questions, read_statements
 from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, QUESTIONS, STATEMENTS, Columns
 from tomlens.stories.files.pairs import read_pairs
+from tomlens.stories.files.questions import read_questions
+from tomlens.stories.files.statements import read_statements
 
 
 def read_items(
-    source: Any, columns: Columns, conditions: Sequence[str] | None, **options: Any
+    source: Any,
+    columns: Columns,
+    conditions: Sequence[str] | None,
+    key: str | None = None,
+    **options: Any,
 ) -> list[Any]:
     readers: list[tuple[Callable[..., list[Any]], Sequence[str]]] = [
-        (read_questions, QUESTIONS.fields),
+        (partial(read_questions, key=key), QUESTIONS.fields),
         (partial(read_pairs, conditions=conditions), BY_PAIR.fields + BY_CONDITION.fields),
         (read_statements, STATEMENTS.fields),
     ]

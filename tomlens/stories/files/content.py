@@ -1,54 +1,73 @@
 """A file's bytes, text and JSON values, within the limits on size and nesting."""
 
+import gzip
 import json
 import re
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from tomlens.errors import TomlensError, warn
 
 MOST_BYTES = 500_000_000
+MOST_CELLS = 20_000_000
 MOST_DEPTH = 32
 _SPACE = re.compile(r"\s*")
-# Excel's plain CSV is Windows-1252 in the West. Any bytes would decode as that, so it is ruled out
-# by runs of high bytes (another script), UTF-8 letters, and bytes that it leaves undefined.
-_NOT_WESTERN = re.compile(
-    rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|[\0\x81\x8d\x8f\x90\x9d]"
-)
 
 
 def check_size(size: int, path: Path) -> None:
     if size > MOST_BYTES:
         raise TomlensError(
-            f"{str(path)!r} holds {size / 1e6:,.0f} MB, over the limit of {MOST_BYTES / 1e6:,.0f} "
-            "MB. Split it, or load it yourself and give the frame."
+            f"{str(path)!r} is over the limit of {MOST_BYTES / 1e6:,.0f} MB, once unpacked. "
+            "Split it, or load it yourself and give the frame."
         )
 
 
 def read_bytes(path: Path) -> bytes:
+    """A file whose name ends in .gz is unpacked."""
     if not path.is_file():
         what = f"{str(path)!r} is a folder" if path.is_dir() else f"There is no file {str(path)!r}"
         raise TomlensError(f"{what}. Give the path of a file.")
     check_size(path.stat().st_size, path)
-    return path.read_bytes()
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    try:
+        with gzip.open(path) as file:
+            # Measured first, since a small file can unpack to any size.
+            while file.read(2**24):
+                check_size(file.tell(), path)
+            file.rewind()
+            return file.read()
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise TomlensError(f"{str(path)!r} is damaged ({error}). Get the file again.") from None
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """With no byte-order mark, and with \\n for every line end."""
     content = read_bytes(path)
+    era, size = chardet.EncodingEra.MODERN_WEB, len(content) + 1
+    name = encoding or chardet.detect(content, encoding_era=era, max_bytes=size)["encoding"]
     try:
-        text = content.decode(encoding or json.detect_encoding(content))
+        text = content.decode(name or "utf-8")
     except LookupError:
         raise TomlensError(f"Unknown encoding {encoding!r}. Try 'cp1252' or 'gb18030'.") from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        fault = f"Line {line} of {str(path)!r} is not {encoding or error.encoding.upper()}."
-        if encoding or _NOT_WESTERN.search(content):
-            raise TomlensError(f"{fault} Save it as UTF-8, or give its encoding=.") from None
-        text = content.decode("cp1252")
-        word = text[max(0, error.start - 10) : error.start + 10]
-        warn(f"{fault} As Windows-1252 it has {word!r}. If that is wrong, give its encoding=.")
+        raise TomlensError(
+            f"Line {line} of {str(path)!r} is not {name or 'text'}. Save it as UTF-8, or give its "
+            "encoding=."
+        ) from None
+    is_unicode = (name or "utf").lower().startswith(("utf", "ascii"))
+    if not (encoding or is_unicode) and (found := re.search(r"[^\0-\x7f]", text)):
+        sample = text[max(0, found.start() - 10) : found.start() + 20]
+        warn(
+            f"{str(path)!r} is not Unicode, and was read as {name}, which gives {sample!r}. If "
+            "that is wrong, give its encoding=."
+        )
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
@@ -92,7 +111,6 @@ def _is_nested(value: Any) -> bool:
 def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(members)
     if len(found) < len(members):
-        keys = [key for key, _ in members]
-        twice = next(key for key in found if keys.count(key) > 1)
+        ((twice, _),) = Counter(key for key, _ in members).most_common(1)
         raise TomlensError(f"an object has the key {twice!r} twice. Remove one.")
     return found

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
+from typing import Any, NamedTuple
 
 from tomlens.errors import TomlensError
 from tomlens.stories.files.grids import HEAD, choose_header, name_rows
@@ -16,6 +17,18 @@ _FORMULA = re.compile(r"'*\s*[=+\-@]")
 Body = list[tuple[str, list[str]]]
 
 
+class Dialect(NamedTuple):
+    """`keeps_spaces` keeps those after a separator, which people otherwise type for neatness."""
+
+    quoted: bool
+    keeps_spaces: bool
+    separator: str = ","
+
+    def reader(self, lines: Sequence[str], strict: bool = False) -> Any:
+        skips = not self.keeps_spaces
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=skips, strict=strict)
+
+
 def guard(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
@@ -25,14 +38,14 @@ def _unguard(text: str) -> str:
 
 
 def read_delimited(
-    text: str, lacking: Lacking, where: str, header: Sequence[str] | None, quoted: bool
+    text: str, lacking: Lacking, where: str, header: Sequence[str] | None, dialect: Dialect
 ) -> list[Row]:
     lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
 
     def cells(start: int, separator: str) -> list[str]:
-        if not quoted:
+        if not dialect.quoted:
             return lines[start][:-1].split(separator)
-        return next(csv.reader(lines[start : start + 20], **_dialect(separator)), [])
+        return next(dialect._replace(separator=separator).reader(lines[start : start + 20]), [])
 
     with _long_fields():
         places = list(product(range(min(HEAD, len(lines))), SEPARATORS))
@@ -42,29 +55,31 @@ def read_delimited(
             choose_header([header], lacking, where)
             fitting = (s for n, s in places if len(cells(n, s)) == len(header))
             start, separator = 0, next(fitting, SEPARATORS[0])
-        body = _parse(lines[start:], start, separator, where, quoted)
+        body = _parse(lines[start:], start, dialect._replace(separator=separator), where)
     names = header or [_unguard(name) for name in body.pop(0)[1]]
     return name_rows(names, body, where)
 
 
-def _parse(lines: list[str], above: int, separator: str, where: str, quoted: bool) -> Body:
+def _parse(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
+    separator = dialect.separator
+
     def plain() -> Body:
         return [(f"row {above + n}", t[:-1].split(separator)) for n, t in enumerate(lines, 1)]
 
     def shape(body: Body) -> list[int]:
         return [len(cells) for _, cells in body if len(cells) > 1]
 
-    if not quoted:
+    if not dialect.quoted:
         return plain()
     # Tab-separated text often has no quoting, so that a cell may begin with a quotation mark.
     unquoted = plain() if separator == "\t" else []
     is_table = len({len(cells) for _, cells in unquoted if "".join(cells).strip()}) == 1
     try:
-        body = _strictly(lines, above, separator, where)
+        body = _strictly(lines, above, dialect, where)
     except TomlensError as error:
         try:
             padded = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)')
-            body = _strictly([padded.sub("", line) for line in lines], above, separator, where)
+            body = _strictly([padded.sub("", line) for line in lines], above, dialect, where)
         except TomlensError:
             if not is_table:
                 raise error from None
@@ -72,8 +87,8 @@ def _parse(lines: list[str], above: int, separator: str, where: str, quoted: boo
     return unquoted if is_table and shape(body) != shape(unquoted) else body
 
 
-def _strictly(lines: list[str], above: int, separator: str, where: str) -> Body:
-    reader = csv.reader(lines, strict=True, **_dialect(separator))
+def _strictly(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
+    reader = dialect.reader(lines, strict=True)
     body: Body = []
     line = above + 1
     try:
@@ -82,7 +97,7 @@ def _strictly(lines: list[str], above: int, separator: str, where: str) -> Body:
             body.append((place, list(map(_unguard, cells))))
             line = above + reader.line_num + 1
     except csv.Error:
-        column = _unclosed_column(lines[line - above - 1], separator)
+        column = _unclosed_column(lines[line - above - 1], dialect.separator)
         raise TomlensError(
             f"{where}, row {above + len(body) + 1} (line {line}), column {column}: a quotation "
             "mark opens a cell and does not close it. Put the whole cell in quotes and double "
@@ -97,10 +112,6 @@ def _unclosed_column(line: str, separator: str) -> int:
     while found := cell.match(line, start):
         column, start = column + 1, found.end()
     return column
-
-
-def _dialect(separator: str) -> dict:
-    return {"delimiter": separator, "skipinitialspace": True}
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from tomlens.stories.items import column_name
 
 # A header is looked for in so many rows.
 HEAD = 50
+_MOST_LISTED = 500
 
 
 class MissingColumns(TomlensError):
@@ -31,7 +32,8 @@ def choose_header(candidates: Sequence[Sequence[Any]], lacking: Lacking, where: 
     if missing := lacking(named[best]):
         if len(missing) == len(lacking([])):
             best = max(range(min(len(named), 8)), key=lambda n: len(named[n]))
-        found = ", ".join(repr(name[:30]) for name in named[best][:20])
+        found = ", ".join(repr(name[:80]) for name in named[best][:_MOST_LISTED])
+        found += ", and more" * (len(named[best]) > _MOST_LISTED)
         raise MissingColumns(
             len(lacking([])) - len(missing),
             f"{where} has no column {' or '.join(map(repr, missing))}. The nearest to a header is: "

@@ -5,16 +5,25 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tomlens.errors import TomlensError, check_choice
+from tomlens.stories.files.rows import EXACT
 from tomlens.stories.items import column_name
 
-Columns = Mapping[str, str | Sequence[str]]
+Columns = Mapping[str, str | Sequence[str] | None]
+# In place of "answer", this says that an answer is its option's text and not its letter.
+ANSWER_TEXT = "answer_text"
 _SYNONYMS = {
     "text": ("statement", "story", "passage", "prompt", "stimulus", "sentence"),
     "story": ("context", "passage", "text"),
     "options": ("choices",),
+    "answer": (ANSWER_TEXT,),
     "item": ("item_id", "group", "scenario"),
 }
-_MANY = ("item", "options", "labels")
+_MANY = ("item", "options", "labels", "text", "story")
+# Where there is no column "group", these name the scenario.
+GROUP_NAMES = (
+    *("group_id", "scenario", "scenario_id", "story_id"),
+    *("item", "item_id", "item_no", "item_number", "itemid"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,8 @@ OPTION = re.compile(r"(?:option|choice)_?([a-z]|\d\d?)|([a-h])")
 
 def is_field(name: str) -> bool:
     """Whether a reader could take a column of this name for something other than meta."""
-    fields = {"meta", *BY_PAIR.fields, *STATEMENTS.fields, *QUESTIONS.fields, "choices", "context"}
+    fields = {"meta", *BY_PAIR.fields, *STATEMENTS.fields, *QUESTIONS.fields, EXACT}
+    fields.update(*(names for field, names in _SYNONYMS.items() if field != "item"))
     return name in fields or bool(LABEL.fullmatch(name) or OPTION.fullmatch(name))
 
 
@@ -50,9 +60,12 @@ class Fields:
         if not isinstance(columns, Mapping | None):
             raise TomlensError("columns must be a dict from fields to the names of your columns.")
         known = dict.fromkeys(field for layout in layouts for field in layout.fields)
-        self._mapped = {}
+        self._mapped: dict[str, list[str]] = {}
         for field, given in (columns or {}).items():
             check_choice("field in columns", field, known)
+            if given is None and any(field in layout.optional for layout in layouts):
+                self._mapped[field] = []
+                continue
             names = [given] if isinstance(given, str) else given
             is_texts = isinstance(names, Sequence) and all(isinstance(n, str) for n in names)
             if not is_texts or not names or (len(names) > 1 and field not in _MANY):
@@ -73,9 +86,17 @@ class Fields:
         mapped = [name for given in self._mapped.values() for name in given if name not in names]
         return mapped + [field for field in layout.needed if not self.find(field, names)]
 
+    def is_mapped(self, field: str) -> bool:
+        """Whether the user has named this field's column, or said with None that it has none."""
+        return field in self._mapped
+
     def find(self, field: str, names: Collection[str]) -> list[str]:
+        return self._mapped[field] if field in self._mapped else self.candidates(field, names)[:1]
+
+    def candidates(self, field: str, names: Collection[str]) -> list[str]:
+        """The columns that could hold a field, the likeliest first. A mapped one has no rival."""
         if field in self._mapped:
-            return self._mapped[field]
+            return self._mapped[field][:1]
         taken = {name for given in self._mapped.values() for name in given}
         usual = (field, *_SYNONYMS.get(field, ()))
-        return [name for name in usual if name in names and name not in taken][:1]
+        return [name for name in usual if name in names and name not in taken]

@@ -1,13 +1,17 @@
 """What a prompt's cell may hold besides its text: marked spans, and a blank for the answer."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
+from tomlens.errors import counted, warn
 from tomlens.stories.files.rows import Row, tidy
 from tomlens.stories.pair import Range
+from tomlens.stories.sentences import join
 
-_MARK = re.compile(r"\[\[ *([^\W\d][\w -]{0,40}?) *: *|\]\]")
-_BLANK = re.compile(r"\[mask\]|<mask>|\[blank\]|_{3,}", re.IGNORECASE)
+_MARK = re.compile(r"\[\[ *([^\W\d][\w -]{0,40}?) *[:：] *|\]\]")
+BLANK = re.compile(r"[\[［【](?:mask|blank)[\]］】]|<mask>|[_＿]{3,}|＿＿", re.IGNORECASE)
 
 
 class Marked(NamedTuple):
@@ -19,18 +23,25 @@ class Marked(NamedTuple):
 
 def is_plain(text: str) -> bool:
     """Whether a cell with this text would be read as just this text."""
-    return text == tidy(text) and "[[" not in text and not _BLANK.search(text)
+    return text == tidy(text) and "[[" not in text and not BLANK.search(text)
 
 
-def read_prompt(row: Row, column: str, *more: str) -> Marked:
+def read_prompt(row: Row, column: str, *more: str, has_spans: bool = True) -> Marked:
     """The text of further columns follows that of the first."""
-    source = " ".join(filter(None, [row.text(column, needed=True), *map(row.text, more)]))
-    text, spans = _take_marks(row, column, source)
-    blanks = list(_BLANK.finditer(text))
+    row.text(column, needed=True)
+    source = read_joined(row, [column, *more])
+    if row.is_exact:
+        return Marked(source, {})
+    text, spans = _take_marks(row, column, source) if has_spans else (source, {})
+    blanks = list(BLANK.finditer(text))
     if not blanks:
         return Marked(text, spans)
     if len(blanks) > 1:
-        raise row.fault(column, f"it has {len(blanks)} blanks. Keep the one for the answer.")
+        raise row.fault(
+            column,
+            f"it has {len(blanks)} blanks. Keep the one for the answer, or give "
+            "exact=True if they are text.",
+        )
     prompt, rest = text[: blanks[0].start()].rstrip(" "), text[blanks[0].end() :]
     if not prompt.strip():
         raise row.fault(column, "it begins with the blank. Put the story before it.")
@@ -38,6 +49,22 @@ def read_prompt(row: Row, column: str, *more: str) -> Marked:
         raise row.fault(column, f"the span {late[0]!r} lies after the blank. Move or remove it.")
     spans = {name: (start, min(end, len(prompt))) for name, (start, end) in spans.items()}
     return Marked(prompt, spans, rest.strip() if re.search(r"\w", rest) else "")
+
+
+def read_joined(row: Row, columns: Sequence[str]) -> str:
+    """The text of these columns, one after the other."""
+    texts = (
+        row.exact(name) if row.is_exact else row.text(name) for name in columns if row.text(name)
+    )
+    return reduce(join, texts, "")
+
+
+def warn_of_words_after_blanks(items: Sequence[Any]) -> None:
+    if cut := [item for item in items if "after_blank" in (item.meta or {})]:
+        warn(
+            f"In {counted(len(cut), type(cut[0]).__name__.lower())}, words follow the blank, as in "
+            f"{cut[0].meta['after_blank']!r}. The model does not see them; meta keeps them."
+        )
 
 
 def _take_marks(row: Row, column: str, source: str) -> tuple[str, dict[str, Range]]:

@@ -1,14 +1,24 @@
 """`read_pairs`: a row for each pair, or a row for each condition."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Unpack
 from unicodedata import normalize
 
 from tomlens.errors import TomlensError, counted, warn
-from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, OPTION, Columns, Fields
-from tomlens.stories.files.marks import Marked, join_spans, read_prompt
-from tomlens.stories.files.rows import Row, checked
+from tomlens.stories.files.groups import read_groups
+from tomlens.stories.files.layouts import (
+    BY_CONDITION,
+    BY_PAIR,
+    GROUP_NAMES,
+    OPTION,
+    Columns,
+    Fields,
+)
+from tomlens.stories.files.marks import Marked, join_spans, read_prompt, warn_of_words_after_blanks
+from tomlens.stories.files.prose import check_one_text, is_prose, is_repeated
+from tomlens.stories.files.rows import EXACT, Row, checked
 from tomlens.stories.files.sources import Reading, columns_of, load_rows
 from tomlens.stories.items import column_name
 from tomlens.stories.pair import Pair, check_pair, from_fields
@@ -24,38 +34,63 @@ def read_pairs(
     conditions: Sequence[str] | None = None,
     **options: Unpack[Reading],
 ) -> list[Pair]:
-    """Pairs from CSV, TSV, JSON, JSON Lines or xlsx, a pandas frame, or a Hugging Face data set.
+    """Pairs from CSV, TSV, JSON, JSON Lines, Parquet or xlsx, a pandas frame, or a data set.
 
     A row has `clean`, `corrupt`, `answer`, `foil` and perhaps `group`; or it is one condition of
-    an item, with `text`, `answer`, `condition`, `item` and perhaps `question`.
-    Other columns become `meta`. A prompt
-    ends at a blank (`[MASK]` or `___`), and marks spans as `[[name: words]]`.
+    an item, with `text`, `answer`, `condition`, `item` and perhaps `question`. Other columns
+    become `meta`. A prompt ends at a blank (`[MASK]` or `___`), and marks spans as
+    `[[name: words]]`.
 
     Args:
-        columns: Your column for a field, as in `{"clean": "story A"}`. "item" may be a list.
+        columns: Your column for a field, as in `{"clean": "story A"}`, or None for a field that
+            no column holds. "item" and "text" may be lists. A mapped "text" is the whole prompt,
+            unless "question" is mapped too.
         conditions: The clean condition, then the corrupt one. Needed where there are over two.
         options: `encoding`; a workbook's `sheet`; `header`, the names of columns that have none;
-            `quoted=False`, where quotation marks are always text.
+            `quoted=False`, where quotation marks are always text; `exact=True`, to take prompts
+            as they stand, with their outer spaces, blanks and marks.
     """
     fields = Fields([BY_PAIR, BY_CONDITION] if conditions is None else [BY_CONDITION], columns)
     rows = load_rows(source, fields.lacking, options)
     layout, found = fields.resolve(columns_of(rows))
     if layout is BY_PAIR:
         at = {field: names[0] for field, names in found.items() if names}
-        pairs = [checked(_pair(row, at), check_pair, row.place) for row in rows]
+        grouped = zip(rows, read_groups(rows, fields, at.values()), strict=True)
+        pairs = [checked(_pair(row, at, group), check_pair, row.place) for row, group in grouped]
     else:
+        check_one_text(rows, fields, "text")
+        found["question"] = _question(rows, fields, found)
+        for row, group in zip(rows, read_groups(rows, fields, GROUP_NAMES), strict=True):
+            row.cells |= dict.fromkeys(found["group"], group)
         pairs = _pair_up(rows, found, conditions)
-    if cut := [pair for pair in pairs if "after_blank" in (pair.meta or {})]:
-        warn(
-            f"In {counted(len(cut), 'pair')}, words follow the blank, as in "
-            f"{(cut[0].meta or {})['after_blank']!r}. The model does not see them; meta keeps them."
-        )
+    warn_of_words_after_blanks(pairs)
     return pairs
 
 
-def _pair(row: Row, at: dict[str, str]) -> Pair:
+def _question(rows: list[Row], fields: Fields, found: Found) -> list[str]:
+    """The column that follows the text, if the text does not hold the whole prompt."""
+    usual, texts = found["question"], found["text"]
+    if fields.is_mapped("question"):
+        return usual
+    named = usual or [c for c in columns_of(rows) if "question" in c and is_prose(rows, c)]
+    if not named or is_repeated(rows, named[0], texts):
+        return []
+    if usual and not fields.is_mapped("text"):
+        return usual
+    # A text that ends in a full stop and has no blank leaves the model nothing to answer.
+    ends = (read_prompt(row, *texts).text for row in rows)
+    if all(re.search("[.!。！][\"'”’]?$", text) for text in ends):
+        raise TomlensError(
+            f"The column {texts[-1]!r} asks nothing, and {named[0]!r} would go unread. To have it "
+            f"follow the text, give columns={{'question': {named[0]!r}}}; if the text is the "
+            "whole prompt, give columns={'question': None}."
+        )
+    return []
+
+
+def _pair(row: Row, at: dict[str, str], group: str | None) -> Pair:
     answers = [row.text(at[field], needed=True) for field in ("answer", "foil")]
-    meta, spans = row.meta(at.values()), row.nested(at.get("spans"), dict)
+    meta, spans = row.meta({*at.values(), EXACT}), row.nested(at.get("spans"), dict)
     if spans is None:
         clean, corrupt = (read_prompt(row, at[side]) for side in ("clean", "corrupt"))
         texts, spans = [clean.text, corrupt.text], join_spans(clean, corrupt)
@@ -64,7 +99,7 @@ def _pair(row: Row, at: dict[str, str]) -> Pair:
         # Ranges count characters, so these prompts are taken exactly as they stand.
         texts = [row.exact(at[side]) for side in ("clean", "corrupt")]
     fields: dict[str, Any] = dict(zip(BY_PAIR.needed, [*texts, *answers], strict=True))
-    fields |= {"spans": spans or None, "group": row.text(at.get("group")) or None}
+    fields |= {"spans": spans or None, "group": group}
     fields |= {"meta": meta or None, "same_answer": row.flag(at.get("same_answer"))}
     try:
         return from_fields(fields | {"controls": row.nested(at.get("controls"), dict)})
@@ -138,7 +173,7 @@ def _repeated(first: Row, row: Row, found: Found) -> TomlensError:
 
 def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
     at = {field: names[0] for field, names in found.items() if names}
-    parts = [at[field] for field in ("text", "question") if field in at]
+    parts = [*found["text"], *found["question"]]
     clean, corrupt = (read_prompt(row, *parts) for row in (first, second))
     answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
     offered = [first.text(name) for name in first.cells if OPTION.fullmatch(name)]
@@ -157,7 +192,7 @@ def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
                 at["answer"], f"both conditions have the answer {foil!r}. Add a column 'foil'."
             )
         foil = first.text(at["foil"], needed=True)
-    used = {*parts, at["answer"], at.get("foil"), at.get("group")}
+    used = {*parts, at["answer"], at.get("foil"), at.get("group"), EXACT}
     ours, theirs = first.meta(used), second.meta(used)
     meta = {key: _both(ours.get(key), theirs.get(key)) for key in ours | theirs}
     group = first.text(at.get("group")) or normalize("NFKC", first.text(at["item"]))

@@ -15,6 +15,8 @@ Lacking = Callable[[Collection[str]], list[str]]
 # Line breaks stay, since a prompt may end in one.
 _PADDING = " \t\0\xa0\u200b\u202f\u3000\ufeff"
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
+# A column that is true where a row's texts are to be taken exactly as they stand.
+EXACT = "exact"
 
 
 class Altered(NamedTuple):
@@ -52,6 +54,10 @@ class Row:
                 hint = " pandas reads None and NA as missing: give it keep_default_na=False."
             raise self.fault(str(column), f"it is empty. Fill it in, or remove the row.{hint}")
         return self.as_text(str(column), value)
+
+    @property
+    def is_exact(self) -> bool:
+        return _TRUTH.get(str(self.value(EXACT)).lower(), False)
 
     def exact(self, column: str) -> str:
         text, cell = self.text(column, needed=True), self.cells[column]

@@ -6,19 +6,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, naming
 from tomlens.stories.files.content import MOST_DEPTH, check_depth, json_values, read_text
-from tomlens.stories.files.delimited import read_delimited
+from tomlens.stories.files.delimited import Dialect, read_delimited
 from tomlens.stories.files.grids import choose_header, is_filled
-from tomlens.stories.files.rows import Lacking, Row
+from tomlens.stories.files.parquet import read_parquet
+from tomlens.stories.files.rows import EXACT, Lacking, Row
 from tomlens.stories.files.workbook import read_workbook
-from tomlens.stories.items import column_name, warn_of_lookalikes
+from tomlens.stories.items import check_unicode, column_name
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old Excel file, or has a password",
-    b"\x1f\x8b": "compressed",
-    b"PAR1": "Parquet",
     b"%PDF": "a PDF",
 }
 Records = Iterable[tuple[str, Any]]
@@ -31,6 +30,7 @@ class Reading(TypedDict, total=False):
     sheet: str | None
     header: Sequence[str] | None
     quoted: bool
+    exact: bool
 
 
 def load_rows(source: Any, lacking: Lacking, options: Reading) -> list[Row]:
@@ -47,7 +47,11 @@ def load_rows(source: Any, lacking: Lacking, options: Reading) -> list[Row]:
         rows = _named(_in_memory(source), lacking, where)
     if not rows:
         raise TomlensError(f"{where} has a header and no rows. Add at least one.")
-    warn_of_lookalikes((row.value("group") for row in rows), f"{where}, column 'group',")
+    for row in rows:
+        with naming(row.place):
+            check_unicode(row.cells)
+        if options.get("exact"):
+            row.cells[EXACT] = True
     return rows
 
 
@@ -58,13 +62,20 @@ def _from_file(path: Path, lacking: Lacking, where: str, options: Reading) -> li
             start = file.read(4)
     if start == b"PK\x03\x04" or (start and path.suffix.lower() == ".xlsx"):
         return read_workbook(path, lacking, options.get("header"), options.get("sheet"))
+    if start == b"PAR1":
+        return _named(_with_class_names(*read_parquet(path)), lacking, where)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if start[:2] == b"\x1f\x8b" and path.suffix.lower() != ".gz":
+        raise TomlensError(f"{where} is compressed. End its name in .gz, as in .jsonl.gz.")
     for mark, kind in _OTHER_FORMATS.items():
         if start.startswith(mark):
-            raise TomlensError(f"{where} is {kind}. Give CSV, TSV, JSON, JSON Lines or xlsx.")
+            raise TomlensError(
+                f"{where} is {kind}. Give CSV, TSV, JSON, JSON Lines, Parquet or xlsx."
+            )
     text = read_text(path, options.get("encoding"))
-    if path.suffix.lower() not in JSON_SUFFIXES:
-        quoted = options.get("quoted", True)
-        return read_delimited(text, lacking, where, options.get("header"), quoted)
+    if suffix not in JSON_SUFFIXES:
+        dialect = Dialect(options.get("quoted", True), options.get("exact", False))
+        return read_delimited(text, lacking, where, options.get("header"), dialect)
     values = list(json_values(text, where))
     if len(values) == 1:
         return _named(_unwrapped(values[0][1], lacking), lacking, where)
@@ -119,16 +130,19 @@ def _in_memory(source: Any) -> Records:
             "data set or a list of dicts."
         )
     features = getattr(source, "features", None) or {}
-    if classes := {name: f.names for name, f in features.items() if hasattr(f, "int2str")}:
-        source = (
-            row
-            | {
-                name: names[row[name]] if row[name] >= 0 else None
-                for name, names in classes.items()
-            }
-            for row in source
-        )
-    return _numbered(source)
+    classes = {name: f.names for name, f in features.items() if hasattr(f, "int2str")}
+    return _with_class_names(source, classes)
+
+
+def _with_class_names(rows: Iterable[Any], classes: Mapping[str, Sequence[str]]) -> Records:
+    """Hugging Face stores a `ClassLabel` as its number, and an unlabelled row's as -1."""
+
+    def name(column: str, number: int | None) -> str | None:
+        return None if number is None or number < 0 else classes[column][number]
+
+    if classes:
+        rows = (row | {column: name(column, row[column]) for column in classes} for row in rows)
+    return _numbered(rows)
 
 
 def _named(records: Records, lacking: Lacking, where: str) -> list[Row]:

@@ -1,20 +1,19 @@
-"""Excel workbooks, whose cells are taken as they are shown."""
+"""Excel workbooks: finding the table among their sheets, and writing one."""
 
 import io
 import re
 import warnings
-import zipfile
 from collections.abc import Sequence
-from datetime import date, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tomlens.errors import TomlensError, warn
-from tomlens.stories.files.content import check_size
-from tomlens.stories.files.grids import HEAD, choose_header, is_filled, name_rows
-from tomlens.stories.files.rows import Altered, Lacking, Row
+from tomlens.stories.files.grids import HEAD, choose_header, name_rows
+from tomlens.stories.files.rows import Lacking, Row
 
-MOST_CELLS = 20_000_000
+if TYPE_CHECKING:
+    from tomlens.stories.files.sheets import Sheet
+
 # Excel's own.
 MOST_CHARACTERS = 32_767
 
@@ -22,42 +21,61 @@ MOST_CHARACTERS = 32_767
 def read_workbook(
     path: Path, lacking: Lacking, header: Sequence[str] | None, sheet: str | None
 ) -> list[Row]:
-    sheets = {found.title: found for found in _open(path).worksheets}
-    if sheet is not None and sheet not in sheets:
-        listed = ", ".join(map(repr, sheets))
-        raise TomlensError(f"{str(path)!r} has no sheet {sheet!r}. Its sheets are: {listed}.")
+    sheets = _open(path, sheet)
     tables, errors = {}, []
-    for title in sheets if sheet is None else [sheet]:
-        where = repr(str(path)) + (f", sheet {title!r}" if len(sheets) > 1 else "")
-        grid = _grid(sheets[title], where)
+    for title, (where, found) in sheets.items():
+        grid = found.grid
         try:
             start = choose_header([header] if header else grid[:HEAD], lacking, where)
         except TomlensError as error:
-            errors.append((not grid, error))
+            errors.append((not (grid or found.uncomputed), error, title))
             continue
         body = [(f"row {number}", cells) for number, cells in enumerate(grid, start=1)]
         tables[title] = (header, body, where) if header else (grid[start], body[start + 1 :], where)
     if not tables:
-        raise min(errors, key=lambda found: found[0])[1]
-    filled = [title for title, (_, body, _) in tables.items() if body] or list(tables)[:1]
-    if len(filled) > 1:
+        _, nearest, title = min(errors, key=lambda error: error[0])
+        _check_computed(*sheets[title])
+        raise nearest
+    filled = [t for t, (_, body, _) in tables.items() if body or sheets[t][1].uncomputed]
+    title, *others = filled or list(tables)[:1]
+    if others:
         listed = ", ".join(map(repr, filled))
         raise TomlensError(f"{str(path)!r} has such tables on {listed}. Choose one with sheet=.")
-    rows = name_rows(*tables[filled[0]])
-    if any(found.hidden for found in sheets[filled[0]].row_dimensions.values()):
+    _check_computed(*sheets[title])
+    rows = name_rows(*tables[title])
+    if sheets[title][1].has_hidden_rows:
         warn(f"{str(path)!r} has hidden or filtered rows. They are read too: delete any to omit.")
     return rows
 
 
-def _open(path: Path) -> Any:
-    import openpyxl
+def _check_computed(where: str, sheet: "Sheet") -> None:
+    if sheet.uncomputed:
+        raise TomlensError(
+            f"{where}, cell {sheet.uncomputed[0]}: its formula has no stored value. Open the "
+            "workbook in Excel or LibreOffice and save it, or write values in place of formulas."
+        )
+
+
+def _open(path: Path, wanted: str | None) -> dict[str, tuple[str, "Sheet"]]:
+    """The wanted sheet or all of them, by title, each with its name in an error."""
+    from tomlens.stories.files.sheets import Workbook
 
     try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), path)
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and validation that it would not save
-            return openpyxl.load_workbook(file, data_only=True)
+            book = Workbook(file, path)
+            if wanted not in (*book.titles, None):
+                listed = ", ".join(map(repr, book.titles))
+                raise TomlensError(
+                    f"{str(path)!r} has no sheet {wanted!r}. Its sheets are: {listed}."
+                )
+            places = {
+                title: repr(str(path)) + f", sheet {title!r}" * (len(book.titles) > 1)
+                for title in (book.titles if wanted is None else [wanted])
+            }
+            for title, where in places.items():
+                book.check_size(title, where)
+            return {title: (where, book.sheet(title, where)) for title, where in places.items()}
     except TomlensError:
         raise
     except Exception as error:  # a damaged archive can fail in any of the parsers behind it
@@ -65,46 +83,6 @@ def _open(path: Path) -> Any:
             f"{str(path)!r} is damaged, or is not an xlsx workbook ({error}). Save it again as "
             "xlsx or CSV."
         ) from None
-
-
-def _grid(sheet: Any, where: str) -> list[list[Any]]:
-    # iter_rows would make a cell for every place up to a stray format in the last row.
-    cells = {place: _shown(c) for place, c in sheet._cells.items() if is_filled(c.value)}
-    height, width = (max((place[axis] for place in cells), default=0) for axis in (0, 1))
-    if height * width > MOST_CELLS:
-        raise TomlensError(
-            f"{where} reaches to row {height} and column {width}, over the limit of "
-            f"{MOST_CELLS:,} cells. Delete what lies outside the table."
-        )
-    grid: list[list[Any]] = [[""] * width for _ in range(height)]
-    for (row, column), value in cells.items():
-        grid[row - 1][column - 1] = value
-    # A cell merged downwards, such as a scenario's name, holds for each of its rows.
-    for merged in sheet.merged_cells.ranges:
-        if corner := cells.get((merged.min_row, merged.min_col)):
-            for below in grid[merged.min_row : merged.max_row]:
-                below[merged.min_col - 1] = corner
-    return grid
-
-
-def _shown(cell: Any) -> str | Altered:
-    from openpyxl.utils.escape import unescape
-
-    value, pattern = cell.value, cell.number_format
-    if cell.data_type == "e":
-        return Altered(value, f"it holds the error {value}")
-    if isinstance(value, str):
-        return unescape(value).replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, date | time | timedelta):
-        text = str(value).removesuffix(" 00:00:00")
-        return Altered(text, f"it is the date or time {text}")
-    if digits := re.fullmatch(r"0+(?:\.(0+))?", pattern):
-        return f"{value:0{len(pattern)}.{len(digits[1] or '')}f}"
-    text = f"{value:.15g}"
-    is_plain = pattern in ("General", "@")
-    return text if is_plain else Altered(text, f"it is the number {text}, shown as {pattern!r}")
 
 
 def write_workbook(rows: Sequence[Sequence[str]]) -> bytes:

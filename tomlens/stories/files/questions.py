@@ -1,4 +1,4 @@
-"""`read_statements` and `read_questions`."""
+"""`read_questions`: a question with its options, and perhaps a story, in each row."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -6,74 +6,36 @@ from string import ascii_lowercase
 from typing import Any, Unpack
 
 from tomlens.errors import check_choice, counted, warn
+from tomlens.stories.files.groups import read_groups
 from tomlens.stories.files.layouts import (
-    LABEL,
+    ANSWER_TEXT,
     OPTION,
     QUESTIONS,
-    STATEMENTS,
     Columns,
     Fields,
     Layout,
 )
-from tomlens.stories.files.rows import Row, checked
+from tomlens.stories.files.marks import BLANK, read_joined
+from tomlens.stories.files.prose import find_story
+from tomlens.stories.files.rows import EXACT, Row, checked
 from tomlens.stories.files.sources import Reading, columns_of, load_rows
 from tomlens.stories.items import column_name
 from tomlens.stories.question import Question, check_question, condition_name
-from tomlens.stories.statement import Label, Statement, check_statement
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
+_FINAL_BLANK = re.compile(rf" *(?:{BLANK.pattern})\W*$", re.IGNORECASE)
 # How an answer's cell may name an option other than by its text.
 _KEYS: dict[str, Sequence[str]] = {
     "letter": ascii_lowercase,
     "from_1": [str(number) for number in range(1, 27)],
     "from_0": [str(number) for number in range(26)],
 }
-
-
-def read_statements(
-    source: Any, columns: Columns | None = None, **options: Unpack[Reading]
-) -> list[Statement]:
-    """Statements to probe: `text`, labels, and perhaps `group` and `split`. See `read_pairs`.
-
-    The labels are the columns `label`, `oracle`, `protagonist`, `joint` and `label_<name>`, or
-    those of `columns={"labels": [...]}`.
-    """
-    fields = Fields([STATEMENTS], columns)
-
-    def label_columns(names: Collection[str]) -> list[str]:
-        usual = [name for name in names if LABEL.fullmatch(name)]
-        return fields.find("labels", names) or usual
-
-    def lacking(names: Collection[str]) -> list[str]:
-        return fields.lacking(names) + ["label"] * (not label_columns(names))
-
-    rows = load_rows(source, lacking, options)
-    names = columns_of(rows)
-    at = {field: found[0] for field, found in fields.resolve(names)[1].items() if found}
-    labelled = label_columns(names)
-    used, statements = {*at.values(), *labelled}, []
-    for row in rows:
-        if labelled == ["labels"]:
-            labels = row.nested("labels", dict)
-        else:
-            labels = {name.removeprefix("label_"): _label(row, name) for name in labelled}
-        statement = Statement(
-            row.text(at["text"], needed=True),
-            labels,
-            row.text(at.get("group")) or None,
-            meta=row.meta(used) or None,
-            split=row.text(at.get("split")).lower() or None,
-        )
-        statements.append(checked(statement, check_statement, row.place))
-    return statements
-
-
-def _label(row: Row, column: str) -> Label:
-    text = row.text(column, needed=True)
-    if text.lower() in ("true", "false"):
-        return int(text.lower() == "true")
-    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?", text)
-    return int(whole[1]) if whole else text
+_WAYS = {
+    "text": "as text",
+    "letter": "as a letter",
+    "from_1": "counting from 1",
+    "from_0": "counting from 0",
+}
 
 
 def read_questions(
@@ -88,7 +50,7 @@ def read_questions(
     """Questions: `question`, `answer`, options, and perhaps `story` and `group`. See `read_pairs`.
 
     The options are a list in `options`; the columns `option_a`, `option_b`..., `option_1`... or
-    `a`, `b`...; or the `answer` and a `foil`.
+    `a`, `b`...; or the `answer` and a `foil`. The words before a blank become the `stem`.
 
     Args:
         question: A template with `{column}` slots, in place of a column.
@@ -123,26 +85,46 @@ def read_questions(
         offered = [[text for text in dict.fromkeys(choices.values()) if text]] * len(rows)
     else:
         offered = [_options(row, listed, at) for row in rows]
-        answers = _answers(rows, offered, at["answer"], key)
+        is_text = at["answer"] == ANSWER_TEXT or not listed
+        answers = _answers(rows, offered, at["answer"], key or ("text" if is_text else None))
 
-    used, questions = {*at.values(), *listed, *slots}, []
-    for row, texts, answer in zip(rows, offered, answers, strict=True):
+    used, questions = {*at.values(), *listed, *slots, EXACT}, []
+    if choices and question and not fields.is_mapped("story"):
+        # The template says which columns a classification set's prompt is made of.
+        story = [at["story"]] if "story" in at else []
+    else:
+        story = find_story(rows, fields, used, slots if question else [at["question"]])
+    groups = read_groups(rows, fields, used := used | set(story))
+    for row, texts, answer, group in zip(rows, offered, answers, groups, strict=True):
         meta = row.meta(used)
         if isinstance(meta.get("condition"), str):
             meta["condition"] = condition_name(meta["condition"], keep_others=True)
-        asked = row.text(at["question"], needed=True) if question is None else _fill(question, row)
-        stem = row.text(at.get("stem")) or None
-        made = Question(
-            row.text(at.get("story")),
-            asked,
-            texts,
-            answer,
-            row.text(at.get("group", "item" if "item" in names else None)) or None,
-            meta or None,
-            stem=stem and re.sub(r" *(_{3,}|\[MASK\])\W*$", "", stem),
-        )
+        told, stem = read_joined(row, story), row.text(at.get("stem")) or None
+        stem = stem and _FINAL_BLANK.sub("", stem)
+        if question is None:
+            row.text(at["question"], needed=True)
+            asked = read_joined(row, [at["question"]])
+            if not row.is_exact:
+                told, asked, stem = _without_blanks(told, asked, stem)
+        else:
+            asked = _fill(question, row)
+        made = Question(told, asked, texts, answer, group, meta or None, stem=stem)
         questions.append(checked(made, check_question, row.place))
     return questions
+
+
+def _without_blanks(story: str, question: str, stem: str | None) -> tuple[str, str, str | None]:
+    """A text that ends in its blank is cut there, and the options complete it.
+
+    A blank with words after it is left for a reader of the whole question, written as ___.
+    """
+    before, *after = BLANK.split(question)
+    if len(after) == 1 and before.strip():
+        stem = before.rstrip(" ") if stem is None else stem
+        question = _FINAL_BLANK.sub("", question)
+    elif not after and _FINAL_BLANK.search(story):
+        story, stem = _FINAL_BLANK.sub("", story), stem or ""
+    return BLANK.sub("___", story), BLANK.sub("___", question), stem
 
 
 def _fill(template: str, row: Row) -> str:
@@ -199,9 +181,15 @@ def _answers(rows: list[Row], offered: list[list[str]], column: str, key: str | 
             f"{cells[index]!r} names none of the options {offered[index]}. Give the right option's "
             "text, letter or number, in the same way in every row.",
         )
-    first, *others = whole.values()
-    if "text" not in whole and any(found != first for found in others):
-        raise rows[0].fault(
-            column, "the numbers could count from 0 or from 1. Give key='from_0' or 'from_1'."
-        )
+    (way, first), *others = whole.items()
+    for other, found in others:
+        if differing := [
+            n for n, both in enumerate(zip(first, found, strict=True)) if len(set(both)) > 1
+        ]:
+            n = differing[0]
+            raise rows[n].fault(
+                column,
+                f"{cells[n]!r} is ambiguous: {_WAYS[way]} it means the option {first[n]!r}, and "
+                f"{_WAYS[other]} {found[n]!r}. Give key={way!r} or key={other!r} (--key).",
+            )
     return first

@@ -1,0 +1,103 @@
+"""The check on first use of a model: that its hooks hold what their names say.
+
+TransformerLens gives every architecture the same hook names, whatever stands behind them. One
+short pass shows the shape at each site, and which of the model's layers run.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from tomlens.engine.sites import ALL_HOOKS, NEURON, SCORES, hook_name
+from tomlens.errors import TomlensError
+
+if TYPE_CHECKING:
+    from tomlens.engine.adapter import Adapter
+
+Key = tuple[str, int]
+
+
+def survey(adapter: "Adapter") -> dict[Key, str]:
+    """For each (site, layer) that cannot be used, why not. Raises if the model is not whole."""
+    seen: dict[Key, Tensor] = {}
+    idle = {module for module in adapter.modules if _is_unmerged_adapter(module)}
+
+    def keep(key: Key, _: nn.Module, __: Any, output: Any) -> None:
+        seen[key] = output
+
+    # A length that no count of heads has, so that swapped axes show.
+    counts = adapter.n_heads, adapter.n_kv_heads
+    length = min(next(n for n in (5, 7, 3) if n not in counts), adapter.cfg.n_ctx)
+    with adapter.inference(), without_hooks(adapter), ExitStack() as hooks:
+        for key in ((site, layer) for layer in range(adapter.n_layers) for site in ALL_HOOKS):
+            if point := adapter.points.get(hook_name(*key)):
+                hooks.enter_context(point.register_forward_hook(partial(keep, key)))
+        for module in idle:
+            hooks.enter_context(module.register_forward_hook(lambda m, *_: idle.discard(m)))
+        try:
+            adapter.run(adapter.indices([sample_tokens(adapter, length)]))
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise TomlensError(
+                f"TransformerLens cannot run this model ({error}). Choose another."
+            ) from error
+    if idle:
+        raise TomlensError(
+            "This model has a LoRA or another adapter that TransformerLens passes by, so the base "
+            "model would be measured. Merge it first, with peft's merge_and_unload(), and load "
+            "the merged model."
+        )
+    faults = {key: _fault(adapter, key, length, seen) for key in seen}
+    return {key: fault for key, fault in faults.items() if fault}
+
+
+def sample_tokens(adapter: "Adapter", count: int) -> list[int]:
+    """Arbitrary tokens, for a check."""
+    return [(1009 + 211 * index) % adapter.cfg.d_vocab for index in range(count)]
+
+
+def _fault(adapter: "Adapter", key: Key, length: int, seen: dict[Key, Tensor]) -> str | None:
+    (site, layer), values = key, seen[key]
+    if not isinstance(values, Tensor):
+        return f"holds a {type(values).__name__}, not a tensor"
+    heads, width = adapter.heads(site), adapter.width(site, layer)
+    expected: list[tuple[int, ...]]
+    if site in ("pattern", SCORES):
+        expected = [(1, adapter.n_heads, length, length)]
+    elif heads:
+        expected = [(1, length, heads, width), (1, length, heads * width)]
+    else:
+        expected = [(1, length, width), (length, width)]
+    output = seen.get(("mlp", layer))
+    is_output = isinstance(output, Tensor) and output.any() and torch.equal(values, output)
+    if site == NEURON and (is_output or _has_experts(adapter.model.blocks[layer])):
+        return "is not one layer of neurons, as in a mixture of experts"
+    if tuple(values.shape) not in expected:
+        return f"has the shape {tuple(values.shape)}, where the model's config gives {expected[0]}"
+    return None
+
+
+def _has_experts(block: nn.Module) -> bool:
+    return any("experts" in name for name, _ in block.named_modules())
+
+
+def _is_unmerged_adapter(module: nn.Module) -> bool:
+    """peft's layers keep the layer that they adapt as `base_layer`."""
+    is_off = getattr(module, "merged", False) or getattr(module, "disable_adapters", False)
+    return "base_layer" in module._modules and not is_off
+
+
+@contextmanager
+def without_hooks(adapter: "Adapter") -> Iterator[None]:
+    """The user's hooks are written for the user's prompts, and could fail on any others."""
+    attached = {point: point._forward_hooks for point in adapter.points.values()}
+    try:
+        for point, hooks in attached.items():
+            point._forward_hooks = type(hooks)()
+        yield
+    finally:
+        for point, hooks in attached.items():
+            point._forward_hooks = hooks

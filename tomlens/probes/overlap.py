@@ -1,0 +1,85 @@
+"""Which new texts belong to scenarios that fitted or ranked some probes.
+
+Two files may both number their scenarios from 1. So a shared number makes two scenarios one only
+where their texts agree, and a shared story does so under any number.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from tomlens.probes.splits import scenario_names, shared_stories
+from tomlens.results.probes import Probes
+from tomlens.stories.statement import Statement
+
+# The cosine of two scenarios' words, weighted by their rarity, from which they count as retellings.
+ALIKE = 0.5
+_NUMBERED = re.compile(r".*\d.*|..?", re.DOTALL)
+# A word, or one character of a script that is written with no spaces.
+_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
+
+
+def held_out(probes: Probes, statements: Sequence[Statement]) -> list[str]:
+    """The split that each statement's scenario had for these probes. A new one is "test"."""
+    splits = group_splits(probes)
+    theirs, ours = _texts_by_group(probes.statements), _texts_by_group(statements)
+    same = _same_scenarios(theirs, ours)
+    stories = shared_stories([s.text for s in (*probes.statements, *statements)])
+    count = len(probes.statements)
+    used = {
+        story: split
+        for story, split in zip(stories[:count], probes._splits, strict=True)
+        if split != "test"
+    }
+    return [
+        (splits.get(group) if group in same else None) or used.get(story, "test")
+        for group, story in zip(scenario_names(statements), stories[count:], strict=True)
+    ]
+
+
+def group_splits(probes: Probes) -> dict[str, str]:
+    """The groups that fitted the probes, and those that ranked them."""
+    return {group: name for name, used in probes.record["groups"].items() for group in used}
+
+
+def _texts_by_group(statements: Sequence[Statement]) -> dict[str, set[str]]:
+    texts = defaultdict(set)
+    for group, statement in zip(scenario_names(statements), statements, strict=True):
+        texts[group].add(statement.text)
+    return texts
+
+
+def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]) -> set[str]:
+    """The groups of `ours` that are the scenario of the same name in `theirs`."""
+    numbered = [group for group in ours if group in theirs and _NUMBERED.fullmatch(group)]
+    same = set(ours) - set(numbered)
+    if not numbered:
+        return same
+    vectors = _word_vectors([*theirs.values(), *(ours[group] for group in numbered)])
+    known, place = vectors[: len(theirs)].T, {group: n for n, group in enumerate(theirs)}
+    nearest = {}
+    for row, group in enumerate(numbered, len(theirs)):
+        cosines = (vectors[[row]] @ known).toarray()[0]
+        if 0 < cosines[place[group]] >= cosines.max() - 1e-6:
+            nearest[group] = cosines[place[group]]
+    # Where most numbers agree, the two files number their scenarios alike.
+    if len(nearest) > max(2, len(numbered) / 2):
+        return set(ours)
+    return same | {group for group, cosine in nearest.items() if cosine >= ALIKE}
+
+
+def _word_vectors(scenarios: Sequence[set[str]]) -> sparse.csr_array:
+    """A row of length 1 for each scenario, in which a word weighs more the fewer use it."""
+    columns: dict[str, int] = {}
+    cells = [
+        (row, columns.setdefault(word, len(columns)))
+        for row, texts in enumerate(scenarios)
+        for word in {"", *_WORD.findall(" ".join(texts).casefold())}
+    ]
+    rows, words = np.array(cells).T
+    weights = np.log((len(scenarios) + 1) / np.bincount(words))[words]
+    lengths = np.sqrt(np.bincount(rows, weights**2))
+    return sparse.csr_array((weights / lengths[rows], (rows, words)))

@@ -1,0 +1,78 @@
+"""Columns of running text that a reader has not used, which may be a missing part of the prompt."""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import islice
+
+from tomlens.errors import TomlensError
+from tomlens.stories.files.layouts import Fields
+from tomlens.stories.files.rows import Row, tidy
+from tomlens.stories.files.sources import columns_of
+from tomlens.stories.sentences import UNSPACED
+
+_STORY = re.compile("story|scenario|vignette|narrative|context|passage|stimul|text")
+# So many filled cells show what a column holds.
+_SAMPLE = 200
+
+
+def is_prose(rows: Sequence[Row], column: str) -> bool:
+    """Whether most of a column's cells are sentences, as opposed to names, numbers or labels."""
+
+    def is_sentence(text: str) -> bool:
+        words = len(re.sub(f"[{UNSPACED}]{{1,2}}", "x ", text).split())
+        return words >= (2 if re.search("[.!?。！？][\"'”’]?$", text) else 6)
+
+    filled = (value for row in rows if (value := row.value(column)) is not None)
+    sample = [isinstance(value, str) and is_sentence(value) for value in islice(filled, _SAMPLE)]
+    return 2 * sum(sample) > len(sample)
+
+
+def is_repeated(rows: Sequence[Row], column: str, inside: Sequence[str]) -> bool:
+    """Whether a column only repeats words that these other columns have."""
+    return all(
+        any(tidy(str(row.value(column) or "")) in row.text(name) for name in inside)
+        for row in rows[:_SAMPLE]
+    )
+
+
+def check_one_text(rows: Sequence[Row], fields: Fields, field: str) -> None:
+    """Refuse to choose between columns such as `story` and `statement`, which both hold text."""
+    first, *others = fields.candidates(field, columns_of(rows))
+    if rivals := [c for c in others if is_prose(rows, c) and not is_repeated(rows, c, [first])]:
+        raise TomlensError(
+            f"The columns {[first, *rivals]} could each be the {field}. Name one, or several in "
+            f"the order in which they are read, as in columns={{{field!r}: {[*rivals, first]}}}."
+        )
+
+
+def find_story(
+    rows: Sequence[Row], fields: Fields, used: Collection[str], asked: Sequence[str]
+) -> list[str]:
+    """The columns of a question's story: the usual one, or the only text with a name like it.
+
+    `asked` are the columns of the question itself.
+    """
+    names = columns_of(rows)
+    usual = [name for name in fields.find("story", names) if name not in asked]
+    if fields.is_mapped("story"):
+        return usual
+    if usual and not any(row.value(usual[0]) for row in rows):
+        return usual  # as write_questions has it for questions with no story
+    if usual and is_prose(rows, usual[0]):
+        check_one_text(rows, fields, "story")
+        return usual
+    unused = [
+        name
+        for name in names
+        if name not in used and is_prose(rows, name) and not is_repeated(rows, name, asked)
+    ]
+    likely = [name for name in unused if _STORY.search(name)]
+    if not unused or (len(likely) == 1 and not usual):
+        return likely or usual
+    if usual and not likely:
+        return usual
+    raise TomlensError(
+        f"No one column is clearly the story, and these hold text that would go unread: {unused}. "
+        f"Name it, as in columns={{'story': {(likely or unused)[0]!r}}}, or give "
+        "columns={'story': None} if the questions have none."
+    )
