@@ -36,6 +36,8 @@ def test_probe_then_steer_on_the_planted_model(planted, tmp_path, monkeypatch, c
     steering = tomlens.load_result(tmp_path / "steering.tomlens")
     assert repr(steering) == repr(probes.steering(1, 3, "joint"))
     assert figures(tmp_path) == 1
+    (kept,) = tmp_path.glob("probe-*.html")
+    assert "The protagonist probes" in kept.read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def file(planted, tmp_path_factory):
 @pytest.fixture
 def command(monkeypatch, tmp_path):
     return lambda name, *options: run(
-        monkeypatch, "--model", "planted", "--out", tmp_path, *options, command=name
+        monkeypatch, "--model", "planted", "--out", tmp_path, "--overwrite", *options, command=name
     )
 
 

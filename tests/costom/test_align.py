@@ -142,7 +142,7 @@ def test_a_broken_run_resumes_to_the_same_weights(
     with monkeypatch.context() as broken:
         failing_at(broken, step, fault)
         with pytest.raises(
-            error, match="not finite at step 20.*steps=10" if fault is poison else None
+            error, match=r"not finite at step 20.*steps=10" if fault is poison else None
         ):
             costom.align(llama, dialogues, 0, checkpoint=tmp_path, **options)
     assert state(llama) == before

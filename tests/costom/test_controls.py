@@ -144,8 +144,9 @@ def test_the_commands_write_results_and_a_page(llama, tmp_path):
     for arguments in (["trace", "--layers", "1"], ["align", "--layer", "0", "--steps", "2"]):
         assert CliRunner().invoke(app, [*arguments, *common], catch_exceptions=False).exit_code == 0
     assert tomlens.load_result(tmp_path / "trace.tomlens").accuracy["layer"] == [1]
-    assert len(tomlens.load_result(tmp_path / "adapter.tomlens").record["losses"]) == 2
-    assert "Held-out offers" in (tmp_path / "index.html").read_text()
+    (aligned,) = tmp_path.glob("align-*")
+    assert len(tomlens.load_result(aligned / "adapter.tomlens").record["losses"]) == 2
+    assert "Held-out offers" in (aligned / "index.html").read_text()
 
 
 @pytest.mark.parametrize(("shuffled", "words"), [(0, "model acts on"), (1, "is not shown to act")])

@@ -125,5 +125,6 @@ def test_a_carried_control_takes_its_pairs_group(model):
 def test_repeated_pairs_and_an_answer_that_begins_the_foil_are_pointed_out(model):
     assert "repeat" in " ".join(tomlens.evaluate(model, EQUAL * 2).notes)
     begun = [replace(EQUAL[0], answer="red", foil="red box")]
-    assert "shorter always wins" in " ".join(tomlens.evaluate(model, begun).notes)
+    with pytest.raises(tomlens.TomlensError, match="shorter would always win"):
+        tomlens.evaluate(model, begun)
     assert len(tomlens.evaluate(model, EQUAL).notes) == 1

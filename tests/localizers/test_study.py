@@ -185,5 +185,6 @@ def test_the_command(monkeypatch, tmp_path):
         tmp_path / "own.csv", index=False
     )
     assert run(monkeypatch, *options, "--stories", tmp_path / "own.csv", command="localize") == 0
-    own = tomlens.load_result(tmp_path / "localization.tomlens")
+    (own,) = map(tomlens.load_result, tmp_path.glob("localize-*/localization.tomlens"))
+    assert tomlens.load_result(tmp_path / "study.tomlens").verdict == "integration"
     assert [s.text for s in own.stimuli if s.condition == "target"] == texts[:3]

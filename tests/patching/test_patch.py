@@ -37,7 +37,7 @@ def test_a_cell_is_the_patch_that_one_would_write_by_hand(any_model, site, direc
 
 
 def test_unequal_spans_are_patched_end_to_end_and_the_result_gives_its_ceiling(model):
-    with pytest.warns(TomlensWarning, match="left unpatched.*ceiling"):
+    with pytest.warns(TomlensWarning, match=r"left unpatched.*ceiling"):
         sweep = tomlens.patch(model, [SEES], "resid", at="cue")
     clean = by_hand.read(model, SEES.clean, "resid", 1)
     see = by_hand.write("resid", 1, None, [2], clean[[4]])

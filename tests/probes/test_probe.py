@@ -83,8 +83,45 @@ def test_pairs_are_labelled_by_side_and_can_be_read_at_a_span(model):
     probes = tomlens.probe(model, transfers(12), site="resid", at="cue", n_shuffles=1)
     assert probes.accuracy.sel(layer=0) == 1
     assert [s.labels for s in probes.statements[:2]] == [{"side": 1}, {"side": 0}]
-    with pytest.warns(TomlensWarning, match="Pairs have no label 'oracle'"):
+    with pytest.raises(TomlensError, match=r"no label 'oracle'.*'side'"):
         tomlens.probe(model, transfers(12), "oracle", n_shuffles=1)
+
+
+def test_built_in_pairs_are_probed_for_the_label_that_is_named(planted, planted_probes):
+    probes = tomlens.probe(planted.model, planted.pairs(40), "joint")
+    assert probes.to_frame().equals(planted_probes.to_frame())
+    applied = tomlens.apply_probes(planted.model, probes, planted.pairs(40))
+    assert applied.statements == planted_probes.statements
+
+
+def numbered(pairs, first=1):
+    numbers = {}
+    statements = stories.statements(pairs)
+    return [replace(s, group=numbers.setdefault(s.group, first + len(numbers))) for s in statements]
+
+
+def test_only_real_overlap_is_left_out_where_files_number_their_scenarios(planted):
+    pairs = planted.pairs(40)
+    groups = sorted({pair.group for pair in pairs})
+    old, new = ([p for p in pairs if p.group in half] for half in (groups[::2], groups[1::2]))
+    probes = tomlens.probe(planted.model, numbered(old), "oracle", n_shuffles=1)
+
+    def tested(statements):
+        return tomlens.apply_probes(planted.model, probes, statements)._tested.tolist()
+
+    assert all(tested(numbered(new)))
+    assert tested(numbered(old, first=500)) == probes._tested.tolist()
+    assert tested(numbered(stories.control(old, "photograph"))) == probes._tested.tolist()
+
+
+def test_statements_of_one_story_stay_in_one_split_with_no_group(planted):
+    statements = [replace(s, group=None) for s in stories.statements(planted.pairs(20))]
+    probes = tomlens.probe(planted.model, statements, "oracle", n_shuffles=1)
+    found = {
+        (s.text.partition("Belief:")[0], split)
+        for s, split in zip(statements, probes._splits, strict=True)
+    }
+    assert len(found) == len(dict(found))
 
 
 def test_probes_under_edits(planted):

@@ -199,9 +199,31 @@ def test_lm_pragmatics_by_its_layout(tmp_path):
     )
 
 
+def test_a_joke_of_lm_pragmatics_does_not_speak_of_numbered_options(tmp_path):
+    prompt = "Task: End it. The answer options are 1 or 2.\n\n"
+    prompt += "Joke: A cat.\nPunchlines:\n1) X\n2) Y\nAnswer: "
+    with (tmp_path / "Humour_prompts_seed0_examples0.csv").open("w", newline="") as file:
+        header = ["phenomenon", "item_id", "randomized_true_answer", "prompt"]
+        csv.writer(file).writerows([header, ["Humour", 1, 1, prompt]])
+    (question,) = read_benchmark("lm_pragmatics", tmp_path)
+    assert (question.story, question.question, question.answer) == ("A cat.", "End it.", "X")
+
+
+def test_blimp_leaves_out_a_pair_of_equal_sentences(tmp_path):
+    row = {"sentence_good": "Al runs.", "field": "f", "linguistics_term": "t", "UID": "u"}
+    rows = [
+        row | {"sentence_bad": bad, "pairID": n} for n, bad in enumerate(["Al run.", "Al runs."])
+    ]
+    (tmp_path / "u.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.warns(TomlensWarning, match="1 pair of equal sentences left out, such as u-1"):
+        assert len(read_benchmark("blimp", tmp_path)) == 1
+
+
 def test_cola_and_snli_by_their_layouts(tmp_path):
-    (tmp_path / "in_domain_dev.tsv").write_text('ab\t1\t\t"Go," he said, twice.\n')
-    (tmp_path / "out_of_domain_dev.tsv").write_text("cd\t0\t*\tHim go.\n")
+    for folder, comma in ((tmp_path / "raw", ","), (tmp_path / "tokenized", " ,")):
+        folder.mkdir()
+        (folder / "in_domain_dev.tsv").write_text(f'ab\t1\t\t"Go," he said{comma} twice.\n')
+        (folder / "out_of_domain_dev.tsv").write_text("cd\t0\t*\tHim go.\n")
     cola = read_benchmark("cola", tmp_path)
     assert [q.answer for q in cola] == ["yes", "no"]
     assert '"Go," he said, twice.' in cola[0].question

@@ -167,7 +167,7 @@ def test_other_bad_input(small, tmp_path):
     (tmp_path / "empty.csv").touch()
     for name, message in {
         "none": "no file",
-        "latin": "Line 2.*not UTF-8",
+        "latin": "line 2.*1 fields",
         "empty": "no rows",
     }.items():
         with pytest.raises(TomlensError, match=message):

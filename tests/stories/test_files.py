@@ -98,11 +98,11 @@ def test_other_sources(saved, tmp_path):
 
 
 def test_an_encoding_is_never_guessed_in_silence(saved):
-    with pytest.warns(TomlensWarning, match="Line 2.*Windows-1252.*Zoë"):
+    with pytest.warns(TomlensWarning, match=r"Windows-1252.*Zoë"):
         read_pairs(saved(table().encode("cp1252")))
     path = saved(table(rows=[HEADER[:4], ["小明去了", "小红去了", "公园", "学校"]]).encode("gbk"))
-    with pytest.raises(TomlensError, match=r"Line 2.*not UTF-8.*encoding="):
-        read_pairs(path)
+    with pytest.raises(TomlensError, match=r"Line 2.*not utf-8.*encoding="):
+        read_pairs(path, encoding="utf-8")
     assert read_pairs(path, encoding="gbk")[0].answer == "公园"
 
 
@@ -261,7 +261,7 @@ def test_an_answer_by_text_letter_or_number(saved, answers):
 
 def test_numbers_that_could_count_either_way_are_refused(saved):
     path = saved('question,options,answer\nq,"[""box"", ""bag""]",1')
-    with pytest.raises(TomlensError, match=r"row 2, column 'answer'.*from 0 or from 1"):
+    with pytest.raises(TomlensError, match=r"row 2, column 'answer'.*from_1.*from_0"):
         tomlens.read_questions(path)
     assert tomlens.read_questions(path, key="from_0")[0].answer == "bag"
 

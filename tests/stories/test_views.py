@@ -54,6 +54,14 @@ def test_any_pair_becomes_twin_questions_and_statements():
         ("no, the jar is empty", INVALID),
         ("nothing (an idea)", INVALID),
         ("", INVALID),
+        ("<think>It could be a) No.</think>\n\nb)", 1),
+        ("It could be b).</think>a", 0),
+        ("<think>b) it is, unless", INVALID),
+        ("<|channel|>analysis<|message|>a)<|end|><|channel|>final<|message|>B", 1),
+        ("Answer: **B**", 1),
+        ("b.", 1),
+        ("The answer is (A).", 0),
+        ("A jar holds things.", INVALID),
     ],
 )
 def test_how_a_reply_is_read(reply, choice):

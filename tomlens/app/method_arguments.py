@@ -187,7 +187,9 @@ def steer(
     source = Stimuli(stories, n, 100, seed, data, task, file, wording, order)
     source.items()
     material, others = source.material(), find_others(also or (), also_n, seed)
-    output.reserve("study", "dose_response", "steering", *(() if probes else ["probes"]))
+    output.reserve(
+        "study", "dose_response", "steering", *(() if probes else ["probes"]), builds_on=probes
+    )
 
     from tomlens.app import probe_command, steer_command
     from tomlens.engine.adapter import Adapter

@@ -34,16 +34,23 @@ class Output:
     run: str
     overwrite: bool = False
     _names: tuple[str, ...] = ()
+    _continues: bool = False
 
-    def reserve(self, *names: str) -> Self:
+    def reserve(self, *names: str, builds_on: Path | None = None) -> Self:
         """Check that results of these names, and the page, may be written. It writes nothing.
 
-        A name has no suffix, and may be a glob pattern.
+        A name has no suffix, and may be a glob pattern. A run that `builds_on` a result in `out`
+        continues that result's run, and shares its folder.
         """
-        self._names, folder = names, self._choose_folder()
+        self._names = names
+        self._continues = bool(
+            builds_on and builds_on.expanduser().resolve().parent == self.out.resolve()
+        )
+        folder = self._choose_folder()
         for path in [folder / PAGE, *sorted(folder.glob("*"))]:
             if self._is_reserved(path):
-                disk.check_writable(path, **self._writing(path))
+                writer = _writers(folder).get(PAGE) if path.name == PAGE else None
+                disk.check_writable(path, **self._writing(path, writer))
         return self
 
     @cached_property
@@ -76,10 +83,20 @@ class Output:
     def write(self, name: str, content: bytes | Iterable[bytes]) -> Path:
         path = self.folder / name
         assert self._is_reserved(path), f"{name} was not reserved"
+        if name == PAGE and is_first_process() and not self.overwrite:
+            self._set_aside(path)
         return disk.write(path, content, **self._writing(path)) if is_first_process() else path
 
-    def _writing(self, path: Path) -> dict[str, Any]:
-        return {"kind": _KINDS[path.suffix.lower()], "overwrite": self.overwrite, "run": self.run}
+    def _set_aside(self, page: Path) -> None:
+        """In a shared folder, the other run's page is kept under that run's name."""
+        if (writer := _writers(page.parent).get(PAGE, self.run)) != self.run:
+            disk.check_writable(page, "page", run=writer)
+            page.replace(kept := disk.check_writable(page.with_stem(writer), "page"))
+            say(f"The page of the earlier run is now {kept}.")
+
+    def _writing(self, path: Path, run: str | None = None) -> dict[str, Any]:
+        kind = _KINDS[path.suffix.lower()]
+        return {"kind": kind, "overwrite": self.overwrite, "run": run or self.run}
 
     def _is_reserved(self, path: Path) -> bool:
         if path.suffix not in (".tomlens", ".csv"):
@@ -87,8 +104,15 @@ class Output:
         return any(fnmatchcase(path.stem, name) for name in self._names)
 
     def _choose_folder(self) -> Path:
-        latest = {one.name: one.run for one in disk.receipts(self.out)}
-        runs = {run for name, run in latest.items() if run and (self.out / name).exists()}
-        is_taken = runs or (self.out / self.run).is_dir()
-        is_apart = is_taken and self.run not in runs and not self.overwrite
-        return self.out / self.run if is_apart else self.out
+        writers = _writers(self.out)
+        if self.overwrite or self.run in writers.values():
+            return self.out
+        if self._continues:
+            writers = {n: r for n, r in writers.items() if n != PAGE and self._is_reserved(Path(n))}
+        return self.out / self.run if writers or (self.out / self.run).is_dir() else self.out
+
+
+def _writers(folder: Path) -> dict[str, str]:
+    """For each file in a folder that a command wrote, the name of that run."""
+    latest = {one.name: one.run for one in disk.receipts(folder)}
+    return {name: run for name, run in latest.items() if run and (folder / name).exists()}

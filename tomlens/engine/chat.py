@@ -5,6 +5,7 @@ conversation, cut off where the answer begins. The template's generation prompt 
 the model is to write its whole turn, since it may open a thinking block or lack the channel.
 """
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -14,9 +15,11 @@ from tomlens.engine.control_tokens import ControlTokens
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError
 from tomlens.stories.pair import Range
+from tomlens.stories.replies import open_thinking
 from tomlens.stories.sentences import join, unfinished_start
 
 _SYSTEM, _USER, _ANSWER = "TOMLENSSYSTEM", "TOMLENSPROMPT", "TOMLENSANSWER"
+_DATE_CODE = re.compile(r"%-?[aAbBcdDeFHIjmMpSTxXyYzZ]")
 
 
 class Piece(NamedTuple):
@@ -154,11 +157,34 @@ class Renderer:
     def _user_start(self) -> int:
         return max(0, self._apply(_USER).find(_USER))
 
+    @cached_property
+    def _dated_template(self) -> str:
+        """The template, after a macro that takes the place of its clock, `strftime_now`."""
+        template, day = (
+            self._tokenizer.get_chat_template(),
+            datetime.fromisoformat(self._format.date),
+        )
+        codes = sorted(set(_DATE_CODE.findall(template)))
+        filled = "".join(f" | replace({code!r}, {day.strftime(code)!r})" for code in codes)
+        macro = "{% macro strftime_now(codes) %}{{ codes" + filled + " }}{% endmacro %}\n"
+        return macro + template if "strftime_now" in template else template
+
+    @cached_property
+    def _no_thinking(self) -> str:
+        """What thinking=False adds, in a template that writes it only in its generation prompt."""
+        if self._format.thinking is not False:
+            return ""
+        header = self._apply(_USER, _ANSWER).rpartition(_ANSWER)[0].rpartition(_USER)[2]
+        prompt = self.generation_prompt
+        return (
+            prompt[len(header) :] if prompt.startswith(header) and not open_thinking(prompt) else ""
+        )
+
     def _finished(self, user: str, begun: str) -> str:
         text, found, _ = self._apply(user, begun + _ANSWER).rpartition(_ANSWER)
         if not found:
             raise TomlensError("the chat template leaves out the assistant's turn. Use chat=False.")
-        return text
+        return self._apply(user) + begun.lstrip() if self._no_thinking else text
 
     def _apply(self, user: str, assistant: str | None = None) -> str:
         return self._template(user, assistant, self._format.system)
@@ -168,15 +194,16 @@ class Renderer:
             raise TomlensError("this model's tokenizer has no chat template. Use chat=False.")
         turns = {"system": system, "user": user, "assistant": assistant}
         messages = [{"role": r, "content": text} for r, text in turns.items() if text is not None]
-        variables: dict[str, Any] = {
-            "strftime_now": datetime.fromisoformat(self._format.date).strftime,
-            "bos_token": self._bos,
-        }
+        variables: dict[str, Any] = {"bos_token": self._bos}
         if self._format.thinking is not None:
             variables["enable_thinking"] = self._format.thinking
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=assistant is None, **variables
+                messages,
+                chat_template=self._dated_template,
+                tokenize=False,
+                add_generation_prompt=assistant is None,
+                **variables,
             )
         except Exception as error:  # a template may raise anything, as for a system message
             raise TomlensError(f"the chat template refused this format: {error}") from error

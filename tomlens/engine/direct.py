@@ -21,6 +21,7 @@ NO_ATTENTION = "layers with no attention"
 class Unembedding:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
+        adapter.check_model()
         self._scale = 1.0
         # A model whose way out has other parts fails here in any number of ways.
         try:

@@ -79,10 +79,9 @@ class Unedited:
             k, v = self._whole((KEYS, layer), k), self._whole(("v", layer), v)
             # A weight of 0 times a value of NaN is NaN, which would spread to texts that never
             # read that token. So it is left out here, and only its real readers get NaN.
-            is_broken = ~(
-                k.sum((1, 2), dtype=torch.float32) + v.sum((1, 2), dtype=torch.float32)
-            ).isfinite()
-            if has_broken := bool(is_broken.any()):
+            total = k.sum((1, 2), dtype=torch.float32) + v.sum((1, 2), dtype=torch.float32)
+            is_broken = ~total.isfinite()
+            if has_broken := not total.is_meta and bool(is_broken.any()):
                 k, v = (x.masked_fill(is_broken[:, None, None], 0) for x in (k, v))
             if not (block.soft_cap or self.wants("pattern", layer)) and len(tree) <= _FOR_ONE_CALL:
                 z = attend_masked(block, q, k, v, visible(block.window))

@@ -85,9 +85,9 @@ def find_files(source: Any, *patterns: str) -> list[Path]:
         for depth in ("", "*/", "*/*/"):
             if found := sorted(p for p in path.glob(depth + pattern) if p.name[0] != "."):
                 return found
-    raise TomlensError(
-        f"There is no file {patterns[0]} at {str(path)!r}. Give the published file, or its folder."
-    )
+    packed = min((archive.name for archive in path.glob("*.zip")), default=None)
+    remedy = f"Unpack {packed} there first" if packed else "Give the published file, or its folder"
+    raise TomlensError(f"There is no file {patterns[0]} at {str(path)!r}. {remedy}.")
 
 
 def read_json(path: Path) -> Any:

@@ -63,7 +63,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         ) from None
     is_unicode = (name or "utf").lower().startswith(("utf", "ascii"))
     if not (encoding or is_unicode) and (found := re.search(r"[^\0-\x7f]", text)):
-        sample = text[max(0, found.start() - 10) : found.start() + 20]
+        start = max(text.rfind("\n", 0, found.start()) + 1, found.start() - 10)
+        sample = text[start : found.start() + 20].splitlines()[0]
         warn(
             f"{str(path)!r} is not Unicode, and was read as {name}, which gives {sample!r}. If "
             "that is wrong, give its encoding=."

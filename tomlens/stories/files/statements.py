@@ -63,11 +63,12 @@ def _labels(rows: Sequence[Row], column: str) -> list[Label]:
     """A column's classes: all numbers or all words, with none that stands for a missing value."""
     texts = [row.text(column, needed=True) for row in rows]
     labels = list(map(_label, texts))
-    is_number = [isinstance(label, int) or label.isdigit() for label in labels]
+    is_number = [isinstance(label, int) for label in labels]
     are_numbers = 2 * sum(is_number) >= len(rows)
     others = "numbers" if are_numbers else "words"
     for row, text, one in zip(rows, texts, is_number, strict=True):
-        if one != are_numbers or _MISSING.fullmatch(text):
+        # A code such as 007 is at home among both.
+        if (one != are_numbers and not text.isdigit()) or _MISSING.fullmatch(text):
             raise row.fault(
                 column,
                 f"{text!r} would be a class of its own among labels that are {others}. Give the "
