@@ -82,6 +82,7 @@ benchmark: speed
 	$(TL4)/python benchmarks/interchange.py
 	$(TL4)/python benchmarks/questions.py $(DATA:%=%/tombench)
 	$(TL4)/python benchmarks/reading.py
+	$(TL4)/python benchmarks/growth.py
 	$(TL4)/python benchmarks/localizing.py
 	$(TL4)/python benchmarks/tracing.py
 	$(TL4)/python benchmarks/slider.py

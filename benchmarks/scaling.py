@@ -5,24 +5,16 @@ memory varies by tens of megabytes with the allocator.
 """
 
 import argparse
-import ctypes
-import gc
-import re
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 import torch
-from workload import MODELS, SWEEPS, describe_machine, make_pairs, timed
+from workload import MODELS, SWEEPS, describe_machine, make_pairs, timed_with_peak
 
 import tomlens
 from tomlens.errors import quietly
-
-
-def resident(field: str) -> float:
-    return 1024e-6 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def measure(name: str, sweep: str, n: int, long: bool) -> tuple[float, float, Any]:
@@ -32,13 +24,11 @@ def measure(name: str, sweep: str, n: int, long: bool) -> tuple[float, float, An
     with torch.no_grad():
         for weight in model.parameters():
             weight.sum()  # weights mapped from disk count only once touched
-    gc.collect()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the sweep would hide in what loading freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    baseline = resident("VmRSS")
     with quietly():
-        seconds, _ = timed(tomlens.patch, model, pairs, site, at=at, engine="fast", progress=False)
-    return seconds, resident("VmHWM") - baseline, cost
+        found = timed_with_peak(
+            tomlens.patch, model, pairs, site, at=at, engine="fast", progress=False
+        )
+    return *found, cost
 
 
 def main() -> None:

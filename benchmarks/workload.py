@@ -1,5 +1,7 @@
 """The models, sweeps and pairs that the benchmarks share."""
 
+import ctypes
+import gc
 import platform
 import re
 import statistics
@@ -52,6 +54,21 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
     start = perf_counter()
     result = function(*arguments, **options)
     return perf_counter() - start, result
+
+
+def timed_with_peak(
+    function: Callable[..., Any], *arguments: Any, **options: Any
+) -> tuple[float, float]:
+    """Seconds, and megabytes at the peak above what the process held before. Linux only."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the call would hide in what was freed before
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    baseline = resident("VmRSS")
+    return timed(function, *arguments, **options)[0], resident("VmHWM") - baseline
+
+
+def resident(field: str) -> float:
+    return 1024e-6 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def compare(ours: Callable[[], Any], peers: list[Callable[[], Any]], repeats: int) -> str:

@@ -62,9 +62,9 @@ FAMILIES = {
 }
 
 
-def save(family, folder):
+def save(family, folder, context=tiny.CONTEXT):
     tokenizer, (name, options) = tiny.make_tokenizer(), FAMILIES[family]
-    sizes = SIZES | options | {"vocab_size": len(tokenizer)}
+    sizes = SIZES | options | {"vocab_size": len(tokenizer), "max_position_embeddings": context}
     if family == "opt350":
         sizes = {
             k: v

@@ -4,7 +4,7 @@ import torch
 import xarray as xr
 
 import tomlens
-from tests import tiny
+from tests import by_hand, tiny
 from tomlens import Dialogue, TomlensError, TomlensWarning, costom, stories
 from tomlens.costom.bridge import Bridge, Route, scripts, tail
 from tomlens.engine.edits import Item
@@ -62,6 +62,15 @@ def test_the_bridge_equals_hooks_by_hand(llama, dialogues):
         expected.append(logprobs.sum().item())
     found = bridge.ask(script)[0, :4]
     np.testing.assert_allclose(found - found[0], np.subtract(expected, expected[0]), atol=1e-4)
+
+
+def test_options_of_unlike_lengths_are_compared_token_for_token(llama, dialogues):
+    options = ("box", "Anna puts the key in the bag and then leaves")
+    ask = dialogues[0].asks[0]._replace(options=options, answer="box")
+    bridge, (script,) = setup(llama, [Dialogue(dialogues[0].turns, [ask])], Route())
+    lead = f"{dialogues[0].text}\nQuestion: {ask.question}\nAnswer:"
+    expected = [by_hand.logprobs(llama, lead, option).mean() for option in options]
+    np.testing.assert_allclose(bridge.ask(script)[0], expected, atol=1e-4)
 
 
 def test_after_block_0_slots_match_the_text_and_the_question_does_not(llama, dialogues):

@@ -107,11 +107,21 @@ def test_a_report_on_a_hybrid_model(family, tmp_path):
     assert tomlens.load_result(tmp_path / "heads.tomlens").effect["layer"].values.tolist() == [1, 3]
 
 
-def test_a_model_that_transformerlens_cannot_run_is_refused(saved):
-    model = tomlens.load_model(saved("opt350"))
-    for call in (tomlens.attribute, tomlens.logit_lens, tomlens.evaluate):
-        with pytest.raises(TomlensError, match="cannot run this model"):
-            call(model, PAIRS)
+def test_logits_that_are_no_unembedding_of_the_stream_are_not_read_from_it(family):
+    for call in (tomlens.attribute, tomlens.logit_lens):
+        with pytest.raises(TomlensError, match="cannot be read from the stream"):
+            call(family("opt350"), PAIRS)
+
+
+def test_a_report_says_what_heads_of_two_widths_rule_out(family):
+    made = tomlens.report(family("gemma4"), transfers(6), progress=False)
+    assert "Not tested. Site 'head' has different widths" in repr(made)
+
+
+def test_lora_on_a_mixture_of_experts(tmp_path):
+    model = tomlens.load_model(families.save("qwen3_moe", tmp_path, context=2048))
+    adapter = tomlens.costom.align(model, tomlens.stories.negotiations(7), layer=1, steps=1)
+    assert clean_scores(model, edits=adapter).tolist() != clean_scores(model).tolist()
 
 
 def test_windows_in_some_layers_are_kept_by_the_fast_engine(family):

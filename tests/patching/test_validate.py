@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -117,3 +118,11 @@ def test_a_steering_beats_random_directions_only_where_it_is_read(planted):
 def test_one_head_needs_no_list(model):
     alone, listed = (tomlens.validate(model, h, EQUAL, n_random=1) for h in ((1, 2), [(1, 2)]))
     assert alone.effect.value == listed.effect.value
+
+
+def test_numpy_integers_are_counts(planted, tmp_path):
+    heads, pairs = [tuple(head) for head in np.array(planted.heads)], planted.pairs(np.int64(4))
+    for call in (tomlens.validate, tomlens.evaluate_circuit):
+        found = call(planted.model, heads, pairs, n_random=np.int64(2), seed=np.int64(1))
+        expected = call(planted.model, planted.heads, pairs, n_random=2, seed=1)
+        assert repr(tomlens.load_result(found.save(tmp_path / "r.tomlens"))) == repr(expected)

@@ -9,7 +9,14 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from tomlens import TomlensError, TomlensWarning, read_pairs, read_questions, read_statements
+from tomlens import (
+    TomlensError,
+    TomlensWarning,
+    read_dialogues,
+    read_pairs,
+    read_questions,
+    read_statements,
+)
 from tomlens.stories.files import sheets
 
 STORY = "Anna puts the key in the box and leaves."
@@ -65,9 +72,23 @@ def test_an_item_column_groups_in_every_reader():
         assert [one.group for one in read([row | {"Item": item} for item in items])] == items
 
 
-def test_a_group_filled_only_in_its_first_row_is_refused():
-    with pytest.raises(TomlensError, match=r"index 1, column 'group': it is empty.*every row"):
-        read_statements(labelled(0, 1, 0, 1, group=["a", "", "b", ""]))
+@pytest.mark.parametrize("cell", ["", "#N/A"])
+def test_a_group_filled_only_in_its_first_row_is_refused(cell):
+    with pytest.raises(TomlensError, match=r"index 1, column 'group': it is .*every row"):
+        read_statements(labelled(0, 1, 0, 1, group=["a", cell, "b", cell]))
+
+
+def test_a_number_is_one_label_however_it_is_typed():
+    read = read_statements(labelled("1", "1.0", "１", "1E+00", "TRUE"))
+    assert {s.labels["label"] for s in read} == {1}
+
+
+def test_turns_whose_conversation_is_unclear_are_refused():
+    turns = pd.DataFrame({"speaker": ["Al", "Bo"] * 2, "text": ["Hello."] * 4})
+    with pytest.raises(TomlensError, match="'session' may say which conversation"):
+        read_dialogues(turns.assign(session=[1, 1, 2, 2]))
+    with pytest.raises(TomlensError, match="'n/a' names no conversation"):
+        read_dialogues(turns.assign(conversation=[1, 1, 2, "n/a"]))
 
 
 def test_a_mapped_prompt_is_taken_as_it_is():

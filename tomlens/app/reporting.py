@@ -241,9 +241,12 @@ class Study:
         questions = [
             f"Does {a} them beat random ones, on new stories?" for a in ("ablating", "steering")
         ]
-        self._step("steering", contrast_steering, "train", "chosen")
-        steered = self._step("steered", validate, "steering", "test", seed=self._seed)
-        sections = [Section(questions[1], steered.verdict, [steered.plot()], steered)]
+        try:
+            self._step("steering", contrast_steering, "train", "chosen")
+            steered = self._step("steered", validate, "steering", "test", seed=self._seed)
+            sections = [Section(questions[1], steered.verdict, [steered.plot()], steered)]
+        except TomlensError as error:
+            sections = [Section(questions[1], f"Not tested. {error}", [])]
         try:
             found = self._step(
                 "ablated", validate, "chosen", "test", ablation="mean", seed=self._seed

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tomlens.engine.edits import Item, Job, Pass
 from tomlens.engine.experiment import Experiment
-from tomlens.engine.metrics import check_finite, option_score
+from tomlens.engine.metrics import check_finite, option_logprob, option_score
 from tomlens.engine.slots import Script, Tail, make_script
 from tomlens.engine.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
@@ -20,6 +20,8 @@ from tomlens.stories.dialogues.views import ANSWER, asking
 from tomlens.stories.items import name_item
 
 OptionScores = Float[np.ndarray, "ask option"]
+# Single words and short labels differ by up to so many tokens.
+_ALIKE_IN_TOKENS = 2
 
 
 class Route(NamedTuple):
@@ -93,7 +95,8 @@ class Bridge:
         """The items of one reading share their beginning, which is computed once."""
         most = max(len(item.answers) for item in readings[0])
         jobs = [Job(items[0], [Pass(item) for item in items]) for items in readings]
-        metrics, runner = [partial(option_score, n) for n in range(most)], self.experiment.runner
+        score = option_logprob if any(map(_is_uneven, readings[0])) else option_score
+        metrics, runner = [partial(score, n) for n in range(most)], self.experiment.runner
         with self._adapted(is_plain or self.route.tunes_decoder):
             scores = runner.score(jobs, metrics, lambda _: None)
             if self.experiment.noise is None:
@@ -101,6 +104,8 @@ class Bridge:
         for items, of_reading in zip(readings, scores, strict=True):
             for item, of_item in zip(items, of_reading, strict=True):
                 check_finite(script.name, of_item[: len(item.answers)])
+                if _is_uneven(item):  # by their sums, the shortest option would always win
+                    of_item[: len(item.answers)] /= list(map(len, item.answers))
         return scores
 
     def generate(self, of_all: Sequence[Script], max_new_tokens: int) -> list[str]:
@@ -117,6 +122,11 @@ class Bridge:
     def _edited(self, script: Script, items: Sequence[Item]) -> list[Item]:
         placed = self.experiment.place([_lone(script, item) for item in items])
         return [pair.clean.item for pair in placed]
+
+
+def _is_uneven(item: Item) -> bool:
+    lengths = list(map(len, item.answers))
+    return max(lengths) - min(lengths) > _ALIKE_IN_TOKENS
 
 
 def _lone(script: Script, item: Item) -> TokenPair:

@@ -64,7 +64,7 @@ def set_labels(count: int) -> list[str]:
 def few_sets(sets: Sequence[object], n_random: int) -> list[str]:
     """`sets` has the chosen one too."""
     note = f"These layers allow only {counted(len(sets) - 1, 'different random set')}."
-    return [note] * (len(sets) <= n_random)
+    return [note] if len(sets) <= n_random else []
 
 
 def leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from tomlens.errors import TomlensError, check_count, warn
+from tomlens.errors import TomlensError, check_count, check_number, warn
 from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues
 from tomlens.stories.items import meta_values
 from tomlens.stories.pair import Pair, check_pairs
@@ -27,7 +27,8 @@ def split(
     are_dialogues = isinstance(given, list) and any(isinstance(one, Dialogue) for one in given[:1])
     listed: list[Any] = check_dialogues(given) if are_dialogues else check_pairs(given)
     check_count("seed", seed, least=0)
-    if not isinstance(test_size, float) or not 0 < test_size < 1:
+    check_number("test_size", test_size)
+    if not 0 < test_size < 1:
         raise TomlensError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
     groups = [_texts(item) if item.group is None else str(item.group) for item in listed]
     labels: Sequence[Hashable] = groups if by == "group" else meta_values(listed, by)

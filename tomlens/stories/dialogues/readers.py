@@ -21,6 +21,7 @@ from tomlens.stories.dialogues.dialogue import (
 from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, field
 from tomlens.stories.dialogues.settings import NEGOTIATION
 from tomlens.stories.files.content import read_text
+from tomlens.stories.files.groups import NO_VALUE
 from tomlens.stories.files.rows import Row, checked
 from tomlens.stories.files.sources import columns_of, load_rows
 from tomlens.stories.items import merge_spellings
@@ -204,6 +205,8 @@ def _by_turn(rows: Sequence[Row]) -> list[Dialogue]:
         warn(f"There is no column {' or '.join(_NAMING)}, so all rows are one conversation.")
     names = [row.text(column, needed=bool(column)) for row in rows]
     for row, name in zip(rows, merge_spellings(names, f"The column {column!r}"), strict=True):
+        if NO_VALUE.fullmatch(name):
+            raise row.fault(str(column), f"{name!r} names no conversation. Fill it in.")
         conversations[name].append(row)
     return [
         _plain(

@@ -1,5 +1,6 @@
 """Each row's scenario. A wrong guess here would let one story into both training and test."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from tomlens.errors import TomlensError
@@ -10,6 +11,8 @@ from tomlens.stories.items import merge_spellings, places_of
 
 # In a column of groups, this marks a row that is meant to have none.
 NO_GROUP = "(none)"
+# What people and spreadsheets put in a cell that has no value. It would make one group of them all.
+NO_VALUE = re.compile(r"#?[Nn]/[Aa]|NaN|#[A-Z/0]+[!?]")
 
 
 def read_groups(rows: Sequence[Row], fields: Fields, used: Collection[str]) -> list[str | None]:
@@ -33,11 +36,12 @@ def read_groups(rows: Sequence[Row], fields: Fields, used: Collection[str]) -> l
 def _groups(rows: Sequence[Row], column: str) -> list[str | None]:
     texts = [row.text(column) for row in rows]
     for row, text in zip(rows, texts if any(texts) else (), strict=False):
-        if not text and column in row.cells:
+        if (not text or NO_VALUE.fullmatch(text)) and column in row.cells:
             raise row.fault(
                 column,
-                "it is empty, though other rows name their scenario there. Fill it in for every "
-                f"row, with {NO_GROUP} where a row has none; or give columns={{'group': None}}.",
+                f"it is {text or 'empty'}, though other rows name their scenario there. Fill it in "
+                f"for every row, with {NO_GROUP} where a row has none; or give "
+                "columns={'group': None}.",
             )
     merged = merge_spellings(texts, f"The column {column!r}")
     return [None if text in ("", NO_GROUP) else text for text in merged]

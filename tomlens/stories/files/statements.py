@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, Unpack
+from unicodedata import normalize
 
 from tomlens.stories.files.groups import read_groups
 from tomlens.stories.files.layouts import LABEL, STATEMENTS, Columns, Fields
@@ -80,5 +81,7 @@ def _labels(rows: Sequence[Row], column: str) -> list[Label]:
 def _label(text: str) -> Label:
     if text.lower() in ("true", "false"):
         return int(text.lower() == "true")
-    whole = re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(?:[.,]0{1,2})?", text)
+    whole = re.fullmatch(
+        r"(0|-?[1-9][0-9]{0,17})(?:[.,]0{1,2})?(?:E\+00)?", normalize("NFKC", text)
+    )
     return int(whole[1]) if whole else text
