@@ -6,11 +6,13 @@ MODEL := HuggingFaceTB/SmolLM2-1.7B-Instruct
 FALLBACK := --fallback HuggingFaceTB/SmolLM2-360M-Instruct
 endif
 
-# .venv has TransformerLens 4; .venv-tl3 has 3.9, the last with HookedTransformer.
+# .venv has TransformerLens 4. .venv-tl3 has 3.9, the last with HookedTransformer, and the lowest
+# allowed version of every other dependency.
 TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider
+PYTEST_TL3 := OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained and not slow"
 PRODUCT := tests/app tests/costom tests/plots tests/test_docs.py tests/test_install.py
 # Whole studies, for which CI's 20 minutes have no room. The notebooks and the docs still run each.
 STUDIES := tests/localizers/test_study.py tests/lookbacks/test_lookbacks.py tests/steering/test_study.py \
@@ -47,10 +49,14 @@ test-product: .venv/installed
 test-pretrained: .venv/installed
 	$(PYTEST) -m "pretrained and not slow"
 
-# On the older TransformerLens, the engine with HookedTransformer.
+# On the oldest versions: the engine with HookedTransformer, then what leans on each other library.
 test-tl3: .venv-tl3/installed
-	OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained and not slow" \
-		-k hooked tests/engine
+	$(PYTEST_TL3) -k hooked tests/engine
+	$(PYTEST_TL3) tests/engine/test_chat.py tests/engine/test_loading.py tests/app/test_output.py \
+		tests/app/test_explorer.py tests/stories/test_files.py tests/stories/test_guesses.py \
+		tests/results/test_storage.py tests/plots/test_figures.py \
+		tests/localizers/test_masks.py::test_a_mask_from_another_model_is_refused \
+		tests/costom/test_align.py::test_early_stopping_keeps_the_best_weights
 
 test-slow: .venv/installed .venv-tl3/installed
 	$(TL4)/pytest -q -m slow
@@ -92,7 +98,7 @@ benchmark: speed
 	$(TL4)/python $(INSTALL) -e ".[dev]" transformer-lens==4.5.0
 	touch $@
 
-.venv-tl3/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv-tl3
-	$(TL3)/python $(INSTALL) -e ".[hooked,test]" transformer-lens==3.9.0
+.venv-tl3/installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv --clear .venv-tl3
+	$(TL3)/python -m pip install --quiet --no-compile -c constraints-lowest.txt -e ".[hooked,test]"
 	touch $@

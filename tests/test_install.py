@@ -1,13 +1,16 @@
 """tomlens as users get it: from a wheel and from git, in a new environment elsewhere."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,3 +54,11 @@ def test_a_report_runs_in_a_new_environment(source, wheel, tmp_path):
     )
     assert "explorer" in call("python", "-c", code)
     assert all((tmp_path / folder / "index.html").exists() for folder in "ab")
+
+
+def test_the_lowest_versions_that_are_tested_are_the_lowest_allowed():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    listed = " ".join([*project["dependencies"], *project["optional-dependencies"]["align"]])
+    pins = dict(re.findall(r"([\w-]+)==([\d.]+)", (ROOT / "constraints-lowest.txt").read_text()))
+    for name, lowest in re.findall(r"([\w-]+)>=([\d.]+)", listed):
+        assert name == "torch" or Version(pins[name]) == Version(lowest), name

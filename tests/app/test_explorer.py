@@ -2,6 +2,7 @@ import gc
 import re
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -197,3 +198,13 @@ def test_bad_input_is_refused_at_once(model, planted_probes, no_passes):
         tomlens.explore(model, UNEQUAL, probes="mine")
     with pytest.raises(TomlensError, match="context"):
         tomlens.explore(model, [tomlens.Pair("box " * 200 + "in", "a", "box", "bag")])
+
+
+def test_the_widget_sets_one_named_value_at_a_time():
+    """anywidget's model has set(key, value) alone, though Jupyter's also takes an object."""
+    source = (Path(tomlens.__file__).parent / "app/explorer/explorer.js").read_text(
+        encoding="utf-8"
+    )
+    calls = re.findall(r"model\.set\((.*)\);", source)
+    assert calls
+    assert all(re.fullmatch(r"[`\"][^,]+[`\"], .+", call) for call in calls)

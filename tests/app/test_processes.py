@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from typer.testing import CliRunner
 
 import tomlens
 from tomlens.app.cli import app
+from tomlens.app.lookup import is_first_process
+from tomlens.engine.launchers import this_process
 
 PROGRAM = str(Path(__file__).with_name("two_processes.py"))
 PATCH = ["patch", "--model", "planted", "--n", "6", "--wording", "sees"]
@@ -63,3 +66,34 @@ def test_the_cost_is_said_and_nothing_is_swept(tmp_path):
     said = CliRunner().invoke(app, [*PATCH, "--out", str(tmp_path), "--cost"]).stdout
     assert said.count("GB beside the model") == 3
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("WORLD_SIZE", "RANK"),
+        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+        ("PMI_SIZE", "PMI_RANK"),
+    ],
+)
+def test_each_launcher_names_the_process(monkeypatch, names):
+    assert (this_process().size, is_first_process()) == (1, True)
+    for name, value in zip(names, "42", strict=True):
+        monkeypatch.setenv(name, value)
+    assert (*this_process()[:2], is_first_process()) == (4, 2, False)
+
+
+@pytest.mark.slow
+def test_processes_of_mpi_share_the_work(tmp_path):
+    base = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
+    base |= {"OMPI_COMM_WORLD_SIZE": "2", "MASTER_PORT": free_port()}
+    command = [sys.executable, PROGRAM, *PATCH, "--out", str(tmp_path)]
+
+    def run(rank):
+        env = base | {"OMPI_COMM_WORLD_RANK": rank}
+        return subprocess.check_output(command, env=env, text=True, timeout=200)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, "01")
+    assert first.count("swept a pair") == second.count("swept a pair") > 0
+    assert (first.count("Figures:"), second.count("Figures:")) == (1, 0)

@@ -98,7 +98,7 @@ def test_other_sources(saved, tmp_path):
 
 
 def test_an_encoding_is_never_guessed_in_silence(saved):
-    with pytest.warns(TomlensWarning, match=r"Windows-1252.*Zoë"):
+    with pytest.warns(TomlensWarning, match=r"1252.*Zoë"):
         read_pairs(saved(table().encode("cp1252")))
     path = saved(table(rows=[HEADER[:4], ["小明去了", "小红去了", "公园", "学校"]]).encode("gbk"))
     with pytest.raises(TomlensError, match=r"Line 2.*not utf-8.*encoding="):

@@ -31,14 +31,14 @@ def test_mentions_are_found(pair):
 
 @pytest.mark.parametrize("pair", [CHINESE, replace(GERMAN, answer="Korb", foil="Kiste")])
 def test_variations_bring_no_new_words(pair):
-    own = set(re.findall("[A-Za-z]+", pair.clean + pair.corrupt + pair.answer + pair.foil))
+    own = set(re.findall("[A-Za-z]+", f"{pair.clean} {pair.corrupt}"))
     varied = [
         one
         for name in ("names", "places", "order", "distractor")
         for one in stories.vary([pair], name)
     ]
     assert varied
-    assert all(set(re.findall("[A-Za-z]+", one.clean + one.corrupt)) <= own for one in varied)
+    assert all(set(re.findall("[A-Za-z]+", f"{one.clean} {one.corrupt}")) <= own for one in varied)
 
 
 def test_an_answer_joins_its_prompt_as_in_writing():

@@ -23,6 +23,9 @@ Key = tuple[str, int]
 
 def survey(adapter: "Adapter") -> dict[Key, str]:
     """For each (site, layer) that cannot be used, why not. Raises if the model is not whole."""
+    is_loaded_on_use = any(hasattr(module, "_hf_hook") for module in adapter.modules)
+    if any(device.type == "meta" for device in adapter.devices) and not is_loaded_on_use:
+        return {}  # some weights have no values, so there is no pass to look at
     seen: dict[Key, Tensor] = {}
     idle = {module for module in adapter.modules if _is_unmerged_adapter(module)}
 
