@@ -252,3 +252,11 @@ def test_cola_and_snli_by_their_layouts(tmp_path):
 def test_bad_input(name, options, message):
     with pytest.raises(TomlensError, match=message):
         read_benchmark(name, **options)
+
+
+def test_a_parquet_file_of_the_hub_reads_as_its_data_set(tmp_path):
+    hub = datasets.Dataset.from_dict({"sentence": ["Al runs.", "Al run."], "label": [1, 0]})
+    hub = hub.cast_column("label", datasets.ClassLabel(names=["unacceptable", "acceptable"]))
+    hub.to_parquet(path := tmp_path / "validation.parquet")
+    assert [q.answer for q in read_benchmark("cola", path)] == ["yes", "no"]
+    assert list(read_benchmark("cola", path)) == list(read_benchmark("cola", hub))
