@@ -80,3 +80,11 @@ def test_a_report_keeps_a_users_page(model, no_passes, tmp_path):
         with pytest.raises(TomlensError, match="overwrite=True"):
             tomlens.report(model, transfers(4), out=out)
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+def test_other_stories_in_the_same_file_are_another_run(run, tmp_path):
+    for n in (2, 3):
+        path = tomlens.write_pairs(transfers(n), tmp_path / "s.csv")
+        assert run("--stories", path, "--out", tmp_path / "u") == 0
+    saved = sorted((tmp_path / "u").rglob("evaluation.tomlens"))
+    assert sorted(len(tomlens.load_result(path).pairs) for path in saved) == [2, 3]

@@ -161,6 +161,8 @@ def test_a_prompt_templated_by_hand_is_not_templated_twice(talker, format):
 
     templated = replace(ASKED, clean=by_hand(ASKED.clean), corrupt=by_hand(ASKED.corrupt))
     assert item_of(talker, templated, format) == item_of(talker, ASKED)
+    with pytest.raises(TomlensError, match="templated already"):
+        item_of(talker, templated, replace(CHAT, system="Be brief."))
 
 
 def test_every_field_of_format_has_a_flag():
@@ -192,6 +194,8 @@ def test_no_verdict_where_the_model_would_give_neither_answer(planted):
     unlikely = [replace(p, answer="photo", foil="sees", controls=None) for p in pairs]
     result = tomlens.evaluate(planted.model, unlikely)
     assert result.verdict.startswith("No verdict")
+    shared = [replace(p, answer=f"photo the {p.answer}", foil=f"photo the {p.foil}") for p in pairs]
+    assert tomlens.evaluate(planted.model, shared, controls=False).verdict.startswith("No verdict")
     assert tomlens.validate(planted.model, planted.heads[:1], unlikely).verdict == result.verdict
 
 

@@ -154,8 +154,19 @@ def test_a_lora_that_is_passed_by_is_refused_and_one_that_runs_is_measured(tmp_p
     model, _ = adapted("gpt2", "c_attn")
     with pytest.raises(TomlensError, match=r"base model would be measured.*merge_and_unload"):
         clean_scores(model)
-    model, expected = adapted("llama", "v_proj")
-    assert clean_scores(model).tolist() == pytest.approx(expected, abs=1e-3)
+    for target in ("v_proj", "lm_head"):
+        model, expected = adapted("llama", target)
+        assert clean_scores(model).tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_prompt_tuning_is_refused(tmp_path):
+    import peft
+
+    folder = str(tiny.save_model("llama", tmp_path))
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config)
+    with pytest.raises(TomlensError, match="adds tokens of its own"):
+        clean_scores(TransformerBridge.boot_transformers(folder, hf_model=tuned))
 
 
 @pytest.mark.parametrize("engine", ["fast", "reference"])

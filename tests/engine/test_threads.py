@@ -30,3 +30,10 @@ def test_intervene_holds_for_its_own_thread_alone(model):
         assert scores(model) != pytest.approx(plain, abs=0.01)
         assert pool.submit(scores, model).result() == plain
         assert pool.submit(model, PAIRS[0].clean).result().equal(logits)
+
+
+def test_exported_hooks_leave_another_threads_evaluation_alone(model):
+    plain = scores(model)
+    with model.hooks(tomlens.fwd_hooks(model, ABLATION)), ThreadPoolExecutor(1) as pool:
+        assert scores(model) != pytest.approx(plain, abs=0.01)
+        assert pool.submit(scores, model).result() == pytest.approx(plain, abs=1e-4)

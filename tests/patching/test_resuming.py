@@ -3,6 +3,7 @@
 import importlib
 import random
 import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import tomlens
 from tests.samples import transfers
 from tomlens import TomlensError, TomlensWarning
-from tomlens.engine.fingerprints import digest
+from tomlens.engine.fingerprints import NoFingerprintError, digest
 
 PAIRS = transfers(3)
 
@@ -66,6 +67,31 @@ def test_a_digest_follows_what_a_function_reads():
 
     ones = [digest(reading({"shift": torch.ones(3)})) for _ in range(2)]
     assert ones[0] == ones[1] != digest(reading({"shift": torch.zeros(3)}))
+
+
+def test_a_digest_follows_a_module_that_is_passed_on_and_refuses_chance():
+    settings = ModuleType("settings")
+
+    def scaled(x, given):
+        return x * given.FACTOR
+
+    def now(factor):
+        settings.FACTOR = factor
+        return digest(lambda x: scaled(x, settings))
+
+    assert now(1) == now(1) != now(0)
+    with pytest.raises(NoFingerprintError, match="rand_like"):
+        digest(lambda x: x * torch.rand_like(x))
+
+
+def test_a_processed_sibling_is_told_by_any_layer(build):
+    model = build("llama")
+    model.enable_compatibility_mode()
+    steering = tomlens.contrast_steering(model, PAIRS, [(1, 0)], alpha=1)
+    with torch.no_grad():
+        model.unembed.W_U.normal_()
+    with pytest.raises(TomlensError, match="fitted on another model"):
+        tomlens.evaluate(model, PAIRS, edits=steering)
 
 
 def test_a_steering_is_refused_by_a_sibling_with_any_one_weight_redrawn(build):

@@ -110,6 +110,7 @@ def test_only_real_overlap_is_left_out_where_files_number_their_scenarios(plante
         return tomlens.apply_probes(planted.model, probes, statements)._tested.tolist()
 
     assert all(tested(numbered(new)))
+    assert tested(numbered(old[:10] + new[:8]))[40:] == [True] * 32
     assert tested(numbered(old, first=500)) == probes._tested.tolist()
     assert tested(numbered(stories.control(old, "photograph"))) == probes._tested.tolist()
 

@@ -42,6 +42,34 @@ def test_text_that_would_go_unread_is_listed():
     assert read_questions(rows, {"story": None})[0].story == ""
 
 
+@pytest.mark.parametrize(
+    ("read", "row", "mapped"),
+    [
+        (read_questions, ASKED | {"story": "It rains.", "continuation": STORY}, {"story": "story"}),
+        (
+            read_statements,
+            {"statement": "It is so.", "label": 1, "context": STORY},
+            {"text": "statement"},
+        ),
+        (read_pairs, PAIR | {"context": STORY}, {"clean": "clean"}),
+    ],
+)
+def test_a_part_of_the_prompt_is_not_left_unread(read, row, mapped):
+    with pytest.raises(TomlensError, match="would go unread"):
+        read([row])
+    assert STORY in read([row], mapped)[0].meta.values()
+
+
+def test_an_explanation_is_no_story():
+    assert read_questions([ASKED | {"explanation_text": STORY}])[0].story == ""
+
+
+def test_a_story_only_in_its_first_row_is_refused():
+    with pytest.raises(TomlensError, match="record 2, column 'story': it is empty"):
+        read_questions([ASKED | {"story": story} for story in (STORY, "")])
+    assert read_questions([ASKED | {"story": story} for story in (STORY, "(none)")])[1].story == ""
+
+
 def test_options_that_are_letters_are_ambiguous():
     rows = [{"question": "Which?", "a": "B", "b": "A", "answer": "a"}]
     with pytest.raises(TomlensError, match=r"ambiguous: as text.*'A'.*as a letter 'B'.*key="):
@@ -55,7 +83,16 @@ def test_spellings_of_a_label_are_one_class():
     assert [s.labels["label"] for s in read] == ["Yes", "Yes", "No", "Yes", "No"]
 
 
-@pytest.mark.parametrize("labels", [("0", "1", "n/a"), ("0", "1", "maybe"), ("yes", "no", "N/A")])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ("0", "1", "n/a"),
+        ("0", "1", "maybe"),
+        ("yes", "no", "N/A"),
+        ("yes", "no", "#REF!"),
+        ("yes", "no", "None"),
+    ],
+)
 def test_a_stray_label_is_named_with_its_row(tmp_path, labels):
     labelled(*labels).to_csv(tmp_path / "s.csv", index=False)
     with pytest.raises(TomlensError, match=f"row 4, column 'label': '{labels[2]}'"):

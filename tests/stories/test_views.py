@@ -62,6 +62,15 @@ def test_any_pair_becomes_twin_questions_and_statements():
         ("b.", 1),
         ("The answer is (A).", 0),
         ("A jar holds things.", INVALID),
+        ("Surely not b) here", INVALID),
+        ("A) or B)", INVALID),
+        ("It is b), not a).", 1),
+        ("Answer: b)\n\nStory: More.\nAnswer: a)", 1),
+        ("<thought>a)?</thought>b", 1),
+        ("B is correct", 1),
+        ("I'd say B.", 1),
+        ("Antwort: Ｂ", 1),
+        (" b) x\nAnswer:", 1),
     ],
 )
 def test_how_a_reply_is_read(reply, choice):

@@ -1,5 +1,6 @@
 """The flags that commands share: its output, its prompt format, its file's layout."""
 
+import hashlib
 import inspect
 import os
 from collections.abc import Callable
@@ -80,8 +81,11 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         from tomlens.app.output import Output, name_run
 
-        described = {n: _in_full(v) for n, v in given.items() if n not in _NOT_PART_OF_A_RUN}
         out = Path(given["out"] or "").expanduser()
+        described = {n: _in_full(v, out) for n, v in given.items() if n not in _NOT_PART_OF_A_RUN}
+        if given.get("stories") and (file := Path(given["stories"]).expanduser()).is_file():
+            with file.open("rb") as content:
+                described["stories"] = hashlib.file_digest(content, "sha256").hexdigest()
         given["output"] = Output(out, name_run(command.__name__, described), given["overwrite"])
         for argument, (kind, names) in bundles.items():
             given[argument] = kind(**{name: given[name] for name in names})
@@ -92,9 +96,11 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _in_full(value: Any) -> Any:
-    """A path from the root, since "stories.csv" in two working folders is two files."""
+def _in_full(value: Any, out: Path) -> Any:
+    """A path from the root, since "model" in two working folders is two models."""
     if isinstance(value, list):
-        return list(map(_in_full, value))
-    is_path = isinstance(value, str | Path) and os.path.exists(os.path.expanduser(value))
-    return Path(value).expanduser().resolve() if is_path else value
+        return [_in_full(one, out) for one in value]
+    if not (isinstance(value, str | Path) and os.path.exists(os.path.expanduser(value))):
+        return value
+    # As in `--model planted --out planted`, whose first run makes that folder.
+    return value if (path := Path(value).expanduser().resolve()) == out.resolve() else path

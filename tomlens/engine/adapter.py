@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tomlens.engine.low_rank import attached
 from tomlens.engine.sites import NEURON, PER_HEAD, SCORES, hook_name
 from tomlens.engine.survey import survey
-from tomlens.engine.threads import in_this_thread, turn
+from tomlens.engine.threads import IS_MEASURING, in_this_thread, turn
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.results.edits import LowRank
 
@@ -179,12 +179,14 @@ class Adapter:
         """No dropout and no graph. Not inference_mode: buffers made in it break later gradients."""
         with turn(self.model):
             training = [module for module in self.modules if module.training]
+            before = IS_MEASURING.set(True)
             try:
                 for module in training:
                     object.__setattr__(module, "training", False)
                 with torch.no_grad(), attached(self.model, self.low_rank), self.adapted(()):
                     yield
             finally:
+                IS_MEASURING.reset(before)
                 for module in training:
                     object.__setattr__(module, "training", True)
 

@@ -69,14 +69,20 @@ class Renderer:
         """
         format = self._format
         if (is_templated := self._is_templated(prompt)) or not format.chat:
+            if is_templated and not all(
+                t in prompt for t in (format.system or "", format.reply_start)
+            ):
+                raise TomlensError(
+                    "the prompt is templated already, so system and reply_start cannot be added. "
+                    "Write them into it, or give the plain text."
+                )
             return self._as_written(prompt, reply or "", is_templated)
         first = len(self._bos) if prompt.startswith(self._bos) else 0
         may_think = format.thinking is True and not is_scored
         cut = None
         if reply is None and format.prefill and not (format.reply_start or may_think):
-            # With no answer to score, a lone sentence is a request that lacks its full stop.
-            cut = unfinished_start(prompt[first:])
-            cut = first + cut if cut is not None and (cut or is_scored) else None
+            cut = unfinished_start(prompt[first:], is_answered=is_scored)
+            cut = None if cut is None else first + cut
         user = prompt[first:] if cut is None else prompt[first:cut].rstrip()
         begun = format.reply_start + (reply or "") if cut is None else prompt[cut:].lstrip()
 

@@ -53,6 +53,8 @@ def _obstacle(adapter: Adapter) -> str | None:
     if adapter.has_user_hooks():
         return "it has hooks of yours attached, and those expect whole sequences"
     if adapter.is_bridge:
+        if hasattr(adapter.model.unembed.original_component, "base_layer"):
+            return "its unembedding has an adapter"
         rope = getattr(adapter.model.original_model.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             return "its rotary embedding changes with the length of the batch"

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from tomlens.engine.adapter import Adapter, Model
 from tomlens.engine.binding import Binder
 from tomlens.engine.choice import choose_runner
-from tomlens.engine.edits import Done, Job, Pass, Progress, Runner, Scores
+from tomlens.engine.edits import Done, Item, Job, Pass, Progress, Runner, Scores
 from tomlens.engine.ledger import Ledger
 from tomlens.engine.live import open_edits
 from tomlens.engine.metrics import Metric, answer_mass, margin, resolve_metric
@@ -170,7 +170,23 @@ class Experiment:
                 self.measure_noise(first, ledger.finished[0][:, METRIC])
             raise
         self.measure_noise(first, scores[0, :, METRIC])
+        if with_mass:
+            scores[:, [CLEAN, CORRUPT], MASS] *= self._chance_of_shared_words(pairs)
         return scores
+
+    def _chance_of_shared_words(self, pairs: Sequence[TokenPair]) -> Float[np.ndarray, "pair side"]:
+        """The probability of beginning the words that moved from both answers into the prompt."""
+        chances, jobs = np.ones((len(pairs), 2)), {}
+        for index, pair in enumerate(pairs):
+            for side, prompt in enumerate((pair.clean, pair.corrupt)):
+                if 0 < prompt.shared < len(prompt):
+                    *before, token = prompt.item.prompt[: len(prompt) - prompt.shared + 1]
+                    item = Item(tuple(before), ((token,), (token,)))
+                    jobs[index, side] = Job(item, [Pass(item)])
+        if jobs:
+            found = self.runner.score(list(jobs.values()), [answer_mass], lambda _: None)
+            chances[*np.transpose(list(jobs))] = [one.item() for one in found]
+        return chances
 
     def estimate(self, pairs: Sequence[TokenPair], jobs: Iterable[Job], steps: int) -> Scores:
         """Over pair, pass and head: the change of the metric that its gradient predicts."""

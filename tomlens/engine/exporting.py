@@ -13,6 +13,7 @@ from tomlens.engine.adapter import Model
 from tomlens.engine.batch_hooks import BatchEditor, PassEditor, Row
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.sites import hook_name
+from tomlens.engine.threads import apart_from_other_calls
 from tomlens.errors import TomlensError, check_choice
 from tomlens.results.edits import GivenEdits
 from tomlens.stories.pair import Pair
@@ -26,7 +27,7 @@ def fwd_hooks(
     padding_side: str | None = None,
     pairs: Iterable[Pair] | None = None,
     format: Format | None = None,
-) -> list[tuple[str, Callable[..., Tensor]]]:
+) -> list[tuple[str, Callable[..., Tensor | None]]]:
     """The edits as TransformerLens hooks, for `model.run_with_hooks` or `model.hooks`.
 
     A hook sees neither padding nor where a prompt ends, so give the `prompts` (texts or tokens)
@@ -61,7 +62,7 @@ def fwd_hooks(
         cached = max(columns, activation.shape[-1] - 1) if key[0] == "pattern" else columns
         return PassEditor(editor.adapter, rows, placed, cached * is_cached, width)(key, activation)
 
-    return [(hook_name(*key), partial(edit, key)) for key in editor.keys]
+    return [(hook_name(*key), apart_from_other_calls(partial(edit, key))) for key in editor.keys]
 
 
 def _checked(prompts: Any) -> Any:

@@ -30,7 +30,10 @@ _ARITHMETIC = {
     *("jaxtyping", "math", "numpy", "operator", "_operator", "scipy", "tomlens", "torch", "typing"),
 }
 _IMPURE = {
-    *("open", "input", "eval", "exec", "globals", "vars", "getattr", "__import__", "__dict__"),
+    *("open", "input", "exec", "globals", "vars", "getattr", "__import__", "__dict__"),
+    *("random", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
+    *("bernoulli", "multinomial", "normal", "poisson", "dropout", "Dropout", "distributions"),
+    *("bernoulli_", "exponential_", "normal_", "random_", "uniform_"),
     *("load", "loadtxt", "genfromtxt", "fromfile", "from_file", "memmap", "io", "hub"),
     "load_result",
 }
@@ -123,7 +126,8 @@ class _Walk:
     def _members(self, value: Any) -> tuple[Any, ...]:
         """What an object that may refer to itself consists of."""
         if isinstance(value, list | dict):
-            return tuple(value.items() if isinstance(value, dict) else value)
+            members = value.items() if isinstance(value, dict) else value
+            return *members, getattr(value, "default_factory", None)
         if isinstance(value, CodeType):
             # With no line numbers, so that a function may move within its file.
             return value.co_code, value.co_consts, value.co_names, value.co_varnames
@@ -161,23 +165,27 @@ class _Walk:
             return package, function.__qualname__, cells  # a decorator's cell holds the user's own
         steps = list(_instructions(function.__code__))
         names = frozenset(str(step.argval) for step in steps if step.opcode in dis.hasname)
-        if impure := names & _IMPURE or {"import" for s in steps if s.opname == "IMPORT_NAME"}:
-            raise NoFingerprintError(f"the use of {min(impure)} in {function.__name__}")
         loaded = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
+        imports = {"import" for step in steps if step.opname == "IMPORT_NAME"}
+        if impure := names & _IMPURE or {"eval"} & set(loaded) or imports:
+            raise NoFingerprintError(f"the use of {min(impure)} in {function.__name__}")
         read = tuple(function.__globals__.get(name) for name in loaded)
         defaults = function.__defaults__, function.__kwdefaults__, vars(function)
         return function.__code__, *self.pieces((cells, read, defaults), names)
 
     def _module(self, module: ModuleType, names: frozenset[str]) -> Iterator[Any]:
-        """A library by its name, and a module of the user's by those members that may be read."""
+        """A library by its name. A module of the user's may be passed on, so by all its members."""
         yield module.__name__
         if _is_installed(module.__name__):
             _check_arithmetic(module.__name__, "")
-            return
-        if not names:
-            raise NoFingerprintError(f"the module {module.__name__}")
-        for name in sorted(names & vars(module).keys()):
-            yield from self.pieces(vars(module)[name], names - {name})
+        elif id(module) not in self._seen:
+            self._seen[id(module)] = len(self._seen), module
+            for name, member in sorted(vars(module).items(), key=lambda named: named[0]):
+                # What it imports for other purposes is met again in any function that uses it.
+                home = getattr(member, "__module__", None) if callable(member) else None
+                home = member.__name__ if isinstance(member, ModuleType) else home
+                if name in names or not (name.startswith("__") or (home and _is_installed(home))):
+                    yield from self.pieces((name, member), names)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -1,7 +1,8 @@
 """Whether a model is the one that something was fitted on."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import product
 from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,7 +34,11 @@ def identify(adapter: Adapter) -> dict[str, Any]:
         samples = {name: _sample_blocks(adapter, name) for name in _WRITING}
         samples |= {folded + name: _sample_blocks(adapter, name) for name in _READING}
         samples["embedding"] = _sample_embedding(adapter)
-        if not adapter.is_processed:
+        if adapter.is_processed:
+            for layer, name in product(range(adapter.n_layers), (*_WRITING, *_READING)):
+                samples[f"folded {layer}.{name}"] = _sample_blocks(adapter, name, [layer], 2)
+            samples["folded unembedding"] = _sample(adapter.model.unembed.W_U.T[:64])
+        else:
             root = adapter.model.original_model if adapter.is_bridge else adapter.model
             for name, weight in root.named_parameters():
                 samples[re.sub(r"\.(_original_component|base_layer)", "", name)] = _sample(weight)
@@ -103,11 +108,14 @@ def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
     return [float(f"{number:.4g}") for number in picked.flatten().tolist()]
 
 
-def _sample_blocks(adapter: Adapter, name: str) -> list[float] | None:
+def _sample_blocks(
+    adapter: Adapter, name: str, layers: Sequence[int] = (), columns: int = 16
+) -> list[float] | None:
+    """By default of the first, the middle and the last layer."""
     sample = []
-    for layer in sorted({0, adapter.n_layers // 2, adapter.n_layers - 1}):
+    for layer in layers or sorted({0, adapter.n_layers // 2, adapter.n_layers - 1}):
         try:
-            of_layer = _sample(attrgetter(name)(adapter.model.blocks[layer]), columns=16)
+            of_layer = _sample(attrgetter(name)(adapter.model.blocks[layer]), columns)
         except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError):
             return None
         if of_layer is None:

@@ -42,11 +42,16 @@ def survey(adapter: "Adapter") -> dict[Key, str]:
         for module in idle:
             hooks.enter_context(module.register_forward_hook(lambda m, *_: idle.discard(m)))
         try:
-            adapter.run(adapter.indices([sample_tokens(adapter, length)]))
+            logits = adapter.run(adapter.indices([sample_tokens(adapter, length)]))
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise TomlensError(
                 f"TransformerLens cannot run this model ({error}). Choose another."
             ) from error
+    if logits.shape[1] != length:
+        raise TomlensError(
+            "This model adds tokens of its own to a prompt, as prompt tuning does, so positions "
+            "would be misread. Use the model without that adapter."
+        )
     if idle:
         raise TomlensError(
             "This model has a LoRA or another adapter that TransformerLens passes by, so the base "

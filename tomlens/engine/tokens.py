@@ -33,6 +33,8 @@ class Prompt:
     pieces: list[str]
     # The same, but a character of several tokens is in the first alone, so these join to the text.
     runs: Sequence[str] = ()
+    # How many of the last tokens are words that both answers begin with.
+    shared: int = 0
 
     def __len__(self) -> int:
         return len(self.item.prompt)
@@ -176,7 +178,9 @@ class Encoder:
             first = sentences[-2][-1] + 1 if is_reply else sentences[-1][0]
             sentences[-1] = tuple(range(first, len(item.prompt)))
         runs = [text[start:end] for start, end in pairwise(ends)]
-        return Prompt(item, positions, sentences, [text[max(a, 0) : b] for a, b in offsets], runs)
+        pieces, own = [text[max(a, 0) : b] for a, b in offsets], len(rendered.text.rstrip(" "))
+        shared = sum(end > own for _, end in offsets) if answers and own else 0
+        return Prompt(item, positions, sentences, pieces, runs, shared)
 
     def words(self, prompt: Prompt) -> list[str]:
         """A token that is only part of a character shows the whole character."""

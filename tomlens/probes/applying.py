@@ -71,7 +71,7 @@ def apply_probes(
     used = group_splits(probes)
     if reused := sum(g in used and s == "test" for g, s in zip(groups, splits, strict=True)):
         record["notes"].append(
-            f"{reused} statements have the number of a scenario that fitted or ranked the probes, "
+            f"{reused} statements have the group of a scenario that fitted or ranked the probes, "
             "but tell another story, so they are tested."
         )
     return Probes(data, listed, record)

@@ -1,11 +1,11 @@
 """Which new texts belong to scenarios that fitted or ranked some probes.
 
-Two files may both number their scenarios from 1. So a shared number makes two scenarios one only
-where their texts agree, and a shared story does so under any number.
+Two files may both call their scenarios 1, 2, 3 or A, B, C. So a shared name makes two scenarios
+one only where their texts agree, and a shared story does so under any name.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,9 +15,7 @@ from tomlens.probes.splits import scenario_names, shared_stories
 from tomlens.results.probes import Probes
 from tomlens.stories.statement import Statement
 
-# The cosine of two scenarios' words, weighted by their rarity, from which they count as retellings.
-ALIKE = 0.5
-_NUMBERED = re.compile(r".*\d.*|..?", re.DOTALL)
+_SENTENCE = re.compile(r"[^.!?。！？:\n]{12,}")
 # A word, or one character of a script that is written with no spaces.
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 
@@ -54,21 +52,33 @@ def _texts_by_group(statements: Sequence[Statement]) -> dict[str, set[str]]:
 
 def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]) -> set[str]:
     """The groups of `ours` that are the scenario of the same name in `theirs`."""
-    numbered = [group for group in ours if group in theirs and _NUMBERED.fullmatch(group)]
-    same = set(ours) - set(numbered)
-    if not numbered:
+    marks = {group: _marks(group, texts) for group, texts in theirs.items()}
+    counts = Counter(mark for own in marks.values() for mark in own)
+    named = [group for group in ours if group in theirs]
+    same = {g for g in named if any(counts[m] == 1 for m in marks[g] & _marks(g, ours[g]))}
+    if not (rest := [group for group in named if group not in same]):
         return same
-    vectors = _word_vectors([*theirs.values(), *(ours[group] for group in numbered)])
+    # A retelling shares no sentence, but is nearer to its own scenario than to any other.
+    vectors = _word_vectors([*theirs.values(), *(ours[group] for group in rest)])
     known, place = vectors[: len(theirs)].T, {group: n for n, group in enumerate(theirs)}
-    nearest = {}
-    for row, group in enumerate(numbered, len(theirs)):
+    nearest = set()
+    for row, group in enumerate(rest, len(theirs)):
         cosines = (vectors[[row]] @ known).toarray()[0]
         if 0 < cosines[place[group]] >= cosines.max() - 1e-6:
-            nearest[group] = cosines[place[group]]
-    # Where most numbers agree, the two files number their scenarios alike.
-    if len(nearest) > max(2, len(numbered) / 2):
-        return set(ours)
-    return same | {group for group, cosine in nearest.items() if cosine >= ALIKE}
+            nearest.add(group)
+    # By chance that holds for about one scenario of a file.
+    return same | nearest if len(nearest) > max(2, len(rest) / 2) else same
+
+
+def _marks(group: str, texts: set[str]) -> set[str]:
+    """A scenario's sentences, and its name where that is made of its words, as "Anna-key" is."""
+    text = "\n".join(texts).casefold()
+    words = [word for word in _WORD.findall(group.casefold()) if word.isalpha() and len(word) > 2]
+    told = set(words) & set(_WORD.findall(text)) - {"story", "item", "scenario"}
+    return {
+        *map(str.strip, _SENTENCE.findall(text)),
+        *[f"named {group}"] * (2 * len(told) > len(words)),
+    }
 
 
 def _word_vectors(scenarios: Sequence[set[str]]) -> sparse.csr_array:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tomlens.stories.pair import Pair, split_shared_words
-from tomlens.stories.sentences import UNSPACED
+from tomlens.stories.sentences import UNSPACED, is_english
 
 # No word boundary shows beside these letters. Korean has spaces, but attaches particles to nouns.
 _UNBOUNDED = f"{UNSPACED}가-힣"
@@ -39,9 +39,14 @@ def mentions(options: Sequence[str], text: str) -> list[str]:
 def mention_margins(pair: Pair, *, last: bool) -> tuple[int, int]:
     """For clean and corrupt: 1 where the rule picks the answer, -1 the foil, 0 neither."""
     story = f"{pair.clean}\n{pair.corrupt}"
+    options = _telling_words(pair)
+    nouns = [option.split()[-1] for option in options]
+    # A phrase may stand in the story with another preposition or in another case.
+    if len(set(mentions(options, story))) < 2 and nouns[0].lower() != nouns[1].lower():
+        options = nouns
     signs = {
         form: sign
-        for sign, option in zip((1, -1), _telling_words(pair), strict=True)
+        for sign, option in zip((1, -1), options, strict=True)
         for form in _forms(option, story)
     }
 
@@ -64,8 +69,8 @@ def _telling_words(pair: Pair) -> list[str]:
 
 
 def _forms(option: str, story: str) -> list[str]:
-    """The option, and for a Greek or Cyrillic word the story's words that differ in the ending."""
-    if not re.fullmatch("[\u0370-\u052f]{4,}", option):
+    """The option, and the story's words that differ from it in the ending alone."""
+    if is_english(story) or not re.fullmatch(rf"{_LETTER}{{4,}}", option):
         return [option]
-    stem = option[:-1].lower()
-    return [option, *re.findall(rf"\b{stem}\w{{0,2}}\b", story.lower())]
+    stem = option[: max(4, len(option) - 2) if len(option) > 4 else 3].lower()
+    return [option, *re.findall(rf"\b{stem}\w{{0,3}}\b", story.lower())]

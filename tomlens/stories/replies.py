@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from string import ascii_lowercase
+from unicodedata import normalize
 
 from tomlens.stories.baselines import find_words
 
@@ -11,7 +12,11 @@ INVALID = -1
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 _THINKING = (
     ("<think>", "</think>", "\n</think>"),
-    ("<thinking>", "</thinking>", "\n</thinking>"),
+    *(
+        (f"<{t}>", f"</{t}>", f"\n</{t}>")
+        for t in ("thinking", "thought", "reasoning", "seed:think")
+    ),
+    ("◁think▷", "◁/think▷", "◁/think▷"),
     ("[THINK]", "[/THINK]", "[/THINK]"),
     ("<|channel>thought", "<channel|>", "<channel|>"),
     ("<|channel|>analysis", _FINAL_CHANNEL, f"<|end|><|start|>assistant{_FINAL_CHANNEL}"),
@@ -19,9 +24,9 @@ _THINKING = (
 _MARKUP = re.compile(r"[*`$]|(?<!\w)_+|_+(?!\w)|\\(?:boxed|text\w*)|</?\w+>|<\|\w+\|>")
 # A letter that stands alone, as in "b", "(b)" or "b. bag", and unlike the one in "a box".
 _LETTER = r"[\s(\[{\"'“（]*([a-z])(?:[)\]}）]|[.:,!\"'”。：、](?!\w)| *(?:\n|$)| +[-–—(])"
-_NAMED = re.compile(
-    rf"(?:\b(?:answer|option|choice|choose|pick)(?: is| would be)?\b|答案是):?{_LETTER}"
-)
+_CHOOSING = r"\b(?:answer|option|choice|choose|pick|say)(?: is| would be)?\b|答案是|^\w+:"
+_NAMED = re.compile(rf"(?:{_CHOOSING})(?::| -)?{_LETTER}")
+_DENIED = re.compile(r"(?:\bnot|n['’]t)\b(?:(?!\bbut\b)[^,.;\n])*")
 
 
 def open_thinking(text: str) -> str:
@@ -47,15 +52,23 @@ def parse_reply(reply: str, options: Sequence[str]) -> int:
 
     That is the letter that it opens with, or else the only option that it names.
     """
-    text = _MARKUP.sub("", final_answer(reply)).lower()
-    text = re.split(r"answer ?:|答案[:：]", text)[-1].strip()
+    text = _MARKUP.sub("", normalize("NFKC", final_answer(reply))).lower()
+    text = re.split(r"(?<=\S)\s*\n(?:story|question):", text)[0]  # a base model asks itself more
+    text = ["", *filter(str.strip, re.split(r"answer ?:|答案:", text))][-1].strip()
     letters = ascii_lowercase[: len(options)]
-    words = [_MARKUP.sub("", option).strip().lower().removesuffix(".") for option in options]
+    words = [
+        _MARKUP.sub("", normalize("NFKC", option)).strip().lower().removesuffix(".")
+        for option in options
+    ]
     if (whole := text.removesuffix(".")) and words.count(whole) == 1:
         return words.index(whole)
-    if (opening := re.match(_LETTER, text)) and opening[1] in letters:
+    opening = re.match(_LETTER, text) or re.match(r"([a-z]) is (?:the )?(?:correct|right)", text)
+    if opening and opening[1] in letters and not re.match(r"\W*\w\W+or\W+\w\b", text):
         return letters.index(opening[1])
 
+    # What a reply denies is not its choice, unless the denial is an option's own wording.
+    if not any(_DENIED.search(word) for word in words):
+        text = _DENIED.sub("", text)
     labels = {*_NAMED.findall(text), *re.findall(r"(?<!\w)([a-z])\)", text)} & set(letters)
     said = [word for word in words if word]
     # Where one option holds another, as "red box" does "box", only the longer is found.

@@ -17,10 +17,20 @@ _SENTENCE_END = re.compile(
     rf"|[。！？][”’」』）]*+\s*(?=\S)|\n\s*(?=\S)"
 )
 _LIST_ITEM = re.compile(r" *(?:[-*•]|\(?\w{1,2}[.)]) +\S")
+# An initial inside a name, or a German ordinal.
+_SHORT_FORM = re.compile(r"(\b[A-Z][a-z]+ [A-Z]|\b(?:[AaIi]m|vom|zum|de[mnr]) \d\d?)\.\Z")
+_DANGLING = re.compile(
+    r"(\b(the|an?|in|into|inside|on|under|at|to|of|that|his|her|their)|[:：]) *\Z"
+)
+_REQUEST = re.compile(
+    r"(please|tell|answer|say|reply|respond|give|name|translate|choose|pick|select|explain|write"
+    r"|describe|list|complete|where|what|which|who|why|how) |\w+: [^,\n]+(,| or) ",
+    re.IGNORECASE,
+)
 # Common words of English that are not common words of its neighbours.
 _ENGLISH_WORDS = (
     "the and that this these with from does did not she his him they their them what where which "
-    "who when then there it its you are were have had would into but for at by out about "
+    "who when then there it its you are were have had would into but by out about "
     "thinks believes sees knows puts moves leaves looks says likes wants goes"
 )
 _ENGLISH = frozenset(_ENGLISH_WORDS.split())
@@ -38,17 +48,33 @@ def join(text: str, answer: str) -> str:
 
 def last_start(text: str) -> int:
     """Where the last sentence begins. A line break also ends a sentence."""
-    return max((end.end() for end in _SENTENCE_END.finditer(text)), default=0)
+    ends = list(_SENTENCE_END.finditer(text))
+    sure = [end for end in ends if not _SHORT_FORM.search(text, 0, end.start() + 1)]
+    return max((end.end() for end in sure or ends), default=0)
 
 
-def unfinished_start(text: str) -> int | None:
-    """Where the last sentence begins, if the text breaks off inside it. A list's item is whole."""
-    is_finished = _FINISHED.search(text) and not _OPENING_QUOTE.search(text)
-    is_listed = "\n" in text and _LIST_ITEM.match(text.rpartition("\n")[2])
-    return None if is_finished or is_listed or not text.strip() else last_start(text)
+def unfinished_start(text: str, *, is_answered: bool = True) -> int | None:
+    """Where the last sentence begins, if the text breaks off inside it.
+
+    A request, or a list's item, is whole with no full stop too. Unless the text `is_answered` by
+    words that are to follow it, so is a sentence that has its line to itself.
+    """
+    if not text.strip() or (_FINISHED.search(text) and not _OPENING_QUOTE.search(text)):
+        return None
+    start, line = last_start(text), text.rpartition("\n")[2]
+    is_listed = "\n" in text and _LIST_ITEM.match(line)
+    if _DANGLING.search(text):
+        return len(text) - len(line) if is_listed else start if start or is_answered else None
+    is_alone = start <= len(text) - len(line.lstrip())
+    return (
+        None
+        if is_listed or _REQUEST.match(text, start) or (is_alone and not is_answered)
+        else start
+    )
 
 
 def is_english(text: str) -> bool:
     """Whether at least one word in twelve is among the commonest of English."""
     words = [word for word in WORD.findall(text.lower()) if word[0].isalpha()]
-    return 12 * sum(word in _ENGLISH for word in words) >= max(len(words), 1)
+    common = [word for word in words if word in _ENGLISH]
+    return 12 * len(common) >= max(len(words), 1) and ("the" in common or len(set(common)) > 1)

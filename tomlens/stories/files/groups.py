@@ -36,7 +36,7 @@ def read_groups(rows: Sequence[Row], fields: Fields, used: Collection[str]) -> l
 def _groups(rows: Sequence[Row], column: str) -> list[str | None]:
     texts = [row.text(column) for row in rows]
     for row, text in zip(rows, texts if any(texts) else (), strict=False):
-        if (not text or NO_VALUE.fullmatch(text)) and column in row.cells:
+        if not text or NO_VALUE.fullmatch(text):
             raise row.fault(
                 column,
                 f"it is {text or 'empty'}, though other rows name their scenario there. Fill it in "

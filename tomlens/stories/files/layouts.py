@@ -21,8 +21,17 @@ _SYNONYMS = {
 _MANY = ("item", "options", "labels", "text", "story")
 # Where there is no column "group", these name the scenario.
 GROUP_NAMES = (
-    *("group_id", "scenario", "scenario_id", "story_id"),
-    *("item", "item_id", "item_no", "item_number", "itemid"),
+    *("group_id", "scenario", "item", "itemid"),
+    *(
+        f"{unit}_{number}"
+        for unit in ("item", "scenario", "story", "passage", "vignette", "pair")
+        for number in ("id", "no", "no.", "nr", "nr.", "num", "number", "#")
+    ),
+)
+# A column of sentences under such a name is likely to be a part of the prompt.
+STORY_NAME = re.compile(
+    r"(?!.*(answer|explanation|question|source|note|comment))"
+    r".*(story|scenario|vignette|narrative|context|passage|stimul|continu|sentences|^text).*"
 )
 
 
@@ -50,7 +59,9 @@ def is_field(name: str) -> bool:
     """Whether a reader could take a column of this name for something other than meta."""
     fields = {"meta", *BY_PAIR.fields, *STATEMENTS.fields, *QUESTIONS.fields, EXACT}
     fields.update(*(names for field, names in _SYNONYMS.items() if field != "item"))
-    return name in fields or bool(LABEL.fullmatch(name) or OPTION.fullmatch(name))
+    return name in fields or bool(
+        LABEL.fullmatch(name) or OPTION.fullmatch(name) or STORY_NAME.fullmatch(name)
+    )
 
 
 class Fields:

@@ -17,7 +17,7 @@ from tomlens.stories.files.layouts import (
     Fields,
 )
 from tomlens.stories.files.marks import Marked, join_spans, read_prompt, warn_of_words_after_blanks
-from tomlens.stories.files.prose import check_one_text, is_prose, is_repeated
+from tomlens.stories.files.prose import check_all_read, check_one_text, is_prose, is_repeated
 from tomlens.stories.files.rows import EXACT, Row, checked
 from tomlens.stories.files.sources import Reading, columns_of, load_rows
 from tomlens.stories.items import column_name
@@ -55,11 +55,14 @@ def read_pairs(
     layout, found = fields.resolve(columns_of(rows))
     if layout is BY_PAIR:
         at = {field: names[0] for field, names in found.items() if names}
+        check_all_read(rows, fields, "clean", [at["clean"], at["corrupt"]], at.values())
         grouped = zip(rows, read_groups(rows, fields, at.values()), strict=True)
         pairs = [checked(_pair(row, at, group), check_pair, row.place) for row, group in grouped]
     else:
         check_one_text(rows, fields, "text")
         found["question"] = _question(rows, fields, found)
+        used = [*(name for names in found.values() for name in names), "question"]
+        check_all_read(rows, fields, "text", [*found["text"], *found["question"]], used)
         for row, group in zip(rows, read_groups(rows, fields, GROUP_NAMES), strict=True):
             row.cells |= dict.fromkeys(found["group"], group)
         pairs = _pair_up(rows, found, conditions)
@@ -174,6 +177,9 @@ def _repeated(first: Row, row: Row, found: Found) -> TomlensError:
 def _from_conditions(first: Row, second: Row, found: Found) -> Pair:
     at = {field: names[0] for field, names in found.items() if names}
     parts = [*found["text"], *found["question"]]
+    for name in found["question"]:
+        for row, other in ((first, second), (second, first)):
+            row.text(name, needed=bool(other.text(name)))
     clean, corrupt = (read_prompt(row, *parts) for row in (first, second))
     answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
     offered = [first.text(name) for name in first.cells if OPTION.fullmatch(name)]

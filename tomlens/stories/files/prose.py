@@ -5,12 +5,11 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 
 from tomlens.errors import TomlensError
-from tomlens.stories.files.layouts import Fields
+from tomlens.stories.files.layouts import STORY_NAME, Fields
 from tomlens.stories.files.rows import Row, tidy
 from tomlens.stories.files.sources import columns_of
 from tomlens.stories.sentences import UNSPACED
 
-_STORY = re.compile("story|scenario|vignette|narrative|context|passage|stimul|text")
 # So many filled cells show what a column holds.
 _SAMPLE = 200
 
@@ -23,7 +22,8 @@ def is_prose(rows: Sequence[Row], column: str) -> bool:
         return words >= (2 if re.search("[.!?。！？][\"'”’]?$", text) else 6)
 
     filled = (value for row in rows if (value := row.value(column)) is not None)
-    sample = [isinstance(value, str) and is_sentence(value) for value in islice(filled, _SAMPLE)]
+    firsts = (v[0] if isinstance(v, list) and v else v for v in islice(filled, _SAMPLE))
+    sample = [isinstance(value, str) and is_sentence(value) for value in firsts]
     return 2 * sum(sample) > len(sample)
 
 
@@ -45,8 +45,31 @@ def check_one_text(rows: Sequence[Row], fields: Fields, field: str) -> None:
         )
 
 
+def check_all_read(
+    rows: Sequence[Row], fields: Fields, field: str, read: Sequence[str], used: Collection[str]
+) -> None:
+    """Refuse a column that looks like a part of the prompt, unless the user has mapped `field`."""
+    unread = [
+        name
+        for name in columns_of(rows)
+        if name not in used and (name == "question" or STORY_NAME.fullmatch(name))
+        if is_prose(rows, name) and not is_repeated(rows, name, read)
+    ]
+    if unread and not fields.is_mapped(field):
+        joined = f"columns={{{field!r}: {[*unread, read[0]]}}}"
+        remedy = "put its words into the prompts" if field == "clean" else f"give {joined}"
+        raise TomlensError(
+            f"The column {unread[0]!r} holds text that would go unread. If the model is to read "
+            f"it, {remedy}; if not, give columns={{{field!r}: {read[0]!r}}}."
+        )
+
+
 def find_story(
-    rows: Sequence[Row], fields: Fields, used: Collection[str], asked: Sequence[str]
+    rows: Sequence[Row],
+    fields: Fields,
+    used: Collection[str],
+    asked: Sequence[str],
+    is_templated: bool,
 ) -> list[str]:
     """The columns of a question's story: the usual one, or the only text with a name like it.
 
@@ -56,20 +79,22 @@ def find_story(
     usual = [name for name in fields.find("story", names) if name not in asked]
     if fields.is_mapped("story"):
         return usual
-    if usual and not any(row.value(usual[0]) for row in rows):
-        return usual  # as write_questions has it for questions with no story
     if usual and is_prose(rows, usual[0]):
         check_one_text(rows, fields, "story")
+        check_all_read(rows, fields, "story", [*usual, *asked], [*used, *usual])
         return usual
     unused = [
         name
         for name in names
         if name not in used and is_prose(rows, name) and not is_repeated(rows, name, asked)
     ]
-    likely = [name for name in unused if _STORY.search(name)]
-    if not unused or (len(likely) == 1 and not usual):
-        return likely or usual
-    if usual and not likely:
+    likely = [name for name in unused if STORY_NAME.fullmatch(name)]
+    is_empty = not any(row.value(name) for name in usual for row in rows)
+    if len(likely) == 1 and is_empty:
+        return likely
+    # With a template, the user has said which columns the prompt is made of.
+    is_aside = all(re.search("answer|explanation|rationale|source|note|comment", n) for n in unused)
+    if not likely and (usual or is_aside or is_templated):
         return usual
     raise TomlensError(
         f"No one column is clearly the story, and these hold text that would go unread: {unused}. "

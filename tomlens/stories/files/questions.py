@@ -6,7 +6,7 @@ from string import ascii_lowercase
 from typing import Any, Unpack
 
 from tomlens.errors import check_choice, counted, warn
-from tomlens.stories.files.groups import read_groups
+from tomlens.stories.files.groups import NO_GROUP, read_groups
 from tomlens.stories.files.layouts import (
     ANSWER_TEXT,
     OPTION,
@@ -89,28 +89,38 @@ def read_questions(
         answers = _answers(rows, offered, at["answer"], key or ("text" if is_text else None))
 
     used, questions = {*at.values(), *listed, *slots, EXACT}, []
-    if choices and question and not fields.is_mapped("story"):
-        # The template says which columns a classification set's prompt is made of.
-        story = [at["story"]] if "story" in at else []
-    else:
-        story = find_story(rows, fields, used, slots if question else [at["question"]])
+    story = find_story(rows, fields, used, slots if question else [at["question"]], bool(question))
     groups = read_groups(rows, fields, used := used | set(story))
+    _check_every_story(rows, story, groups)
     for row, texts, answer, group in zip(rows, offered, answers, groups, strict=True):
         meta = row.meta(used)
         if isinstance(meta.get("condition"), str):
             meta["condition"] = condition_name(meta["condition"], keep_others=True)
         told, stem = read_joined(row, story), row.text(at.get("stem")) or None
-        stem = stem and _FINAL_BLANK.sub("", stem)
+        told, stem = "" if told == NO_GROUP else told, stem and _FINAL_BLANK.sub("", stem)
         if question is None:
             row.text(at["question"], needed=True)
             asked = read_joined(row, [at["question"]])
-            if not row.is_exact:
-                told, asked, stem = _without_blanks(told, asked, stem)
         else:
             asked = _fill(question, row)
+        if not (row.is_exact or choices):
+            told, asked, stem = _without_blanks(told, asked, stem)
         made = Question(told, asked, texts, answer, group, meta or None, stem=stem)
         questions.append(checked(made, check_question, row.place))
     return questions
+
+
+def _check_every_story(
+    rows: Sequence[Row], story: Sequence[str], groups: Sequence[str | None]
+) -> None:
+    """Refuse a story that is written only in the first row of its questions."""
+    told = set()
+    for row, group in zip(rows, groups, strict=True):
+        if read_joined(row, story):
+            told.add(group)
+        elif group in told:
+            cause = "it is empty, though an earlier row has a story. Fill it in for every row"
+            raise row.fault(story[0], f"{cause}, with {NO_GROUP} where a question has none.")
 
 
 def _without_blanks(story: str, question: str, stem: str | None) -> tuple[str, str, str | None]:

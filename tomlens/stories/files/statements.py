@@ -8,13 +8,13 @@ from unicodedata import normalize
 from tomlens.stories.files.groups import read_groups
 from tomlens.stories.files.layouts import LABEL, STATEMENTS, Columns, Fields
 from tomlens.stories.files.marks import read_prompt, warn_of_words_after_blanks
-from tomlens.stories.files.prose import check_one_text
+from tomlens.stories.files.prose import check_all_read, check_one_text
 from tomlens.stories.files.rows import EXACT, Row, checked
 from tomlens.stories.files.sources import Reading, columns_of, load_rows
 from tomlens.stories.items import merge_spellings
 from tomlens.stories.statement import Label, Statement, check_statement
 
-_MISSING = re.compile(r"#?n[/.]a\.?|nan|null|missing|[-–—?.]+", re.IGNORECASE)
+_MISSING = re.compile(r"#?n[/.]?a\.?|#[a-z/0]+[!?]|nan|null|missing|[-–—?.]+", re.IGNORECASE)
 
 
 def read_statements(
@@ -40,6 +40,7 @@ def read_statements(
     found, labelled = fields.resolve(names)[1], label_columns(names)
     check_one_text(rows, fields, "text")
     used = {*(name for of_field in found.values() for name in of_field), *labelled, EXACT}
+    check_all_read(rows, fields, "text", found["text"], used)
     if labelled == ["labels"]:
         labels = [row.nested("labels", dict) for row in rows]
     else:
@@ -64,12 +65,22 @@ def _labels(rows: Sequence[Row], column: str) -> list[Label]:
     """A column's classes: all numbers or all words, with none that stands for a missing value."""
     texts = [row.text(column, needed=True) for row in rows]
     labels = list(map(_label, texts))
+    numbers = {label for label in labels if isinstance(label, int)}
+    labels = [
+        int(t) if t.isdecimal() and int(t) in numbers else x
+        for t, x in zip(texts, labels, strict=True)
+    ]
+    is_yes_or_no = {text.lower() for text in texts} == {"yes", "no", "none"}
     is_number = [isinstance(label, int) for label in labels]
     are_numbers = 2 * sum(is_number) >= len(rows)
     others = "numbers" if are_numbers else "words"
     for row, text, one in zip(rows, texts, is_number, strict=True):
         # A code such as 007 is at home among both.
-        if (one != are_numbers and not text.isdigit()) or _MISSING.fullmatch(text):
+        if (
+            (one != are_numbers and not text.isdigit())
+            or _MISSING.fullmatch(text)
+            or (is_yes_or_no and text.lower() == "none")
+        ):
             raise row.fault(
                 column,
                 f"{text!r} would be a class of its own among labels that are {others}. Give the "

@@ -73,9 +73,10 @@ def write_questions(
     most = ascii_lowercase[: max(len(question.options) for question in listed)]
     # An answer such as "B" or "2" could be read as the letter or the number of another option.
     answer = ANSWER_TEXT if all(len(q.answer.strip("(). ")) <= 2 for q in listed) else "answer"
+    has_stories = any(question.story for question in listed)
     records = [
         {
-            "story": q.story,
+            "story": q.story or NO_GROUP * has_stories,
             "question": q.question,
             "stem": None if q.stem is None else f"{q.stem} ___",
         }
