@@ -1,7 +1,14 @@
+import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
 
+import tomlens
 from tomlens import TomlensError, stories
 from tomlens.app.lookup import GENERATORS
 from tomlens.stories.baselines import mention_margins
@@ -39,7 +46,15 @@ def test_the_answers_of_the_task_and_its_controls(generate):
         "reality": ("new", True),
         "paraphrase": ("old", True),
         "photograph": ("old", False),
+        "non_mental": ("old", False),
+        "bystander": ("old", False),
     }
+    if generate is not stories.second_order:
+        is_one_story = generate in (stories.belief_vs_reality, stories.whose_belief)
+        expected |= {
+            "present": ("old", False),
+            "away": ("new" if is_one_story else "old", is_one_story),
+        }
     for pair in check_pairs(generate(24)):
         words = cast(pair)
         assert (pair.answer, pair.foil, pair.same_answer) == (words["old"], words["new"], False)
@@ -49,7 +64,51 @@ def test_the_answers_of_the_task_and_its_controls(generate):
             assert (control.answer, control.same_answer) == (words[answer], stays), name
             assert {control.answer, control.foil} == {pair.answer, pair.foil}
             assert control.group == pair.group
-        assert list(pair.controls["photograph"].spans) == list(pair.spans)
+        for name in ("photograph", "non_mental"):
+            assert list(pair.controls[name].spans) == list(pair.spans)
+
+
+@each_task
+def test_each_default_story_has_a_frame_of_its_own(generate):
+    def frame(pair):
+        return re.sub("|".join(rf"\b{word}\b" for word in cast(pair).values()), "_", pair.clean)
+
+    pairs = generate(400)
+    assert len(set(map(frame, pairs))) > 390
+    assert all(pair.meta["frame"] in pair.group for pair in pairs)
+    assert len(set(map(frame, generate(40, wording=pairs[0].meta["wording"], order="plain")))) == 40
+
+
+@pytest.mark.parametrize(
+    "generate", [stories.false_belief, stories.unexpected_contents, stories.second_order]
+)
+def test_word_counts_do_not_solve_new_frames(generate):
+    def accuracy(pairs):
+        rows = [
+            (text, answer == pair.meta["state1"], pair.group)
+            for main in pairs
+            for pair in (main, *(main.controls or {}).values())
+            for text, answer in (
+                (pair.clean, pair.answer),
+                (pair.corrupt, pair.answer if pair.same_answer else pair.foil),
+            )
+        ]
+        texts, labels, groups = zip(*rows, strict=True)
+        classifier = make_pipeline(CountVectorizer(), LogisticRegression(max_iter=1000))
+        return cross_val_score(classifier, texts, labels, groups=groups, cv=GroupKFold(3)).mean()
+
+    assert accuracy(generate(300)) <= 0.65
+    one_frame = generate(60, wording="label" if generate is stories.unexpected_contents else "sees")
+    assert accuracy([replace(pair, controls=None) for pair in one_frame]) == 1
+
+
+def test_a_result_on_a_named_wording_says_that_it_holds_for_that_one(planted):
+    def notes(**options):
+        pairs = stories.false_belief(4, **options)
+        return " ".join(tomlens.evaluate(planted.model, pairs, controls=False).notes)
+
+    assert "this wording alone: kitchen" in notes(wording="kitchen")
+    assert "alone" not in notes()
 
 
 @each_task
@@ -77,13 +136,23 @@ def test_built_in_pairs_match_in_length(name):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
-    for generate in GENERATORS.values():
-        pairs, lengths = generate(128), {}
+    # The varied stories of belief_vs_reality ask their two questions in phrases of any length.
+    sets = [
+        generate(128)
+        for generate in GENERATORS.values()
+        if generate is not stories.belief_vs_reality
+    ]
+    sets += [
+        stories.belief_vs_reality(16, wording=wording)
+        for wording in ("sees", "kitchen", "past", "knows")
+    ]
+    for pairs in sets:
+        lengths = {}
         for pair in pairs + stories.control(pairs, "photograph"):
             for clean, corrupt in pair.spans.values():
                 ends = tokenizer([pair.clean[: clean[1]], pair.corrupt[: corrupt[1]]]).input_ids
                 assert len(ends[0]) == len(ends[1]), pair
-            layout = tuple(map(pair.meta.get, ("wording", "order", "control")))
+            layout = tuple(map(pair.meta.get, ("wording", "frame", "order", "control")))
             assert lengths.setdefault(layout, len(ends[0])) == len(ends[0]), pair
 
 

@@ -49,8 +49,8 @@ def test_a_split_keeps_twins_together_and_loses_nothing():
 
 
 def test_a_split_by_wording_holds_out_whole_wordings():
-    train, test = tomlens.split(stories.false_belief(32), by="wording")
-    assert len(train) == len(test) == 16
+    train, test = tomlens.split(stories.false_belief(24), by="wording")
+    assert sorted([len(train), len(test)]) == [8, 16]
     assert not {pair.meta["wording"] for pair in train} & {pair.meta["wording"] for pair in test}
 
 

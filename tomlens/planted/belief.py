@@ -1,8 +1,9 @@
 """A transformer that solves the built-in false-belief stories through known heads.
 
-Layer 0 marks the old and the new place, and reads double negatives. In layer 1, one head reads
-whether the protagonist left and one whether they know; others fetch the places. In layer 2 a relay
-head turns that evidence into the belief, by which the MLP picks a place or an option's letter.
+Layer 0 marks the old and the new place, reads double negatives, mutes what is said of anyone but
+the protagonist, and lets knowledge outweigh presence where the two disagree. In layer 1, one head
+reads whether the protagonist left and one whether they know; others fetch the places. In layer 2 a
+relay head turns that evidence into the belief, by which the MLP picks a place or a letter.
 """
 
 import re
@@ -12,8 +13,19 @@ import numpy as np
 
 from tomlens.engine.adapter import Model
 from tomlens.engine.building import END, spell
-from tomlens.planted.circuit import HEADS, ONE, Circuit, Mix, Rule, back, earliest, latest
-from tomlens.stories import generators, question, views
+from tomlens.planted.circuit import (
+    CONTEXT,
+    DECISIVE,
+    HEADS,
+    ONE,
+    Circuit,
+    Mix,
+    Rule,
+    back,
+    earliest,
+    latest,
+)
+from tomlens.stories import frames, generators, question, views
 from tomlens.stories.pair import Pair
 from tomlens.stories.wordings import NAMES, TRANSFER, TRANSFER_PHOTOGRAPH, TRANSFER_WORDS
 
@@ -31,6 +43,19 @@ _CUES = {
     "photo": ("No", "A"),
     "reality": ("", "truth now end From"),
 }
+# The same for the varied stories. Their strengths are all 1.
+_MORE_CUES = {
+    "presence": (
+        "walked drives miles flies flew runs ran",
+        "waits waited rests rested works worked",
+    ),
+    "witness": (
+        "overlook fail kept oblivious",
+        "indeed told aware conscious",
+    ),
+    "photo": ("", "do"),
+    "reality": ("", "reality fact"),
+}
 _NOISE = [f"noise {number}" for number in range(8)]
 # Holds a neuron at zero unless all its flags are set.
 _GATE = 40.0
@@ -40,7 +65,7 @@ _GATE = 40.0
 class BeliefModel:
     """`heads` carry the belief to the last token. It can be read from `decoy`, which has no effect.
 
-    `photograph_head` answers the non-mental control in their place.
+    `photograph_head` answers the non-mental controls in their place.
     """
 
     model: Model
@@ -64,19 +89,23 @@ def belief_model(*, device: str = "cpu") -> BeliefModel:
     _mark(circuit)
     _gather(circuit, rng)
     _decide(circuit, rng)
+    _weigh(circuit)
     return BeliefModel(circuit.build(NAME, device), [PRESENCE, WITNESS, RELAY], DECOY, PHOTOGRAPH)
 
 
 def _words() -> list[str]:
     pair = generators.false_belief(1)
-    asked = views.questions([*pair, *generators.control(pair, generators.NON_MENTAL)])
+    mindless = [generators.control(pair, name)[0] for name in generators.MINDLESS]
+    asked = views.questions([*pair, *mindless])
+    framed = [frames.transfer(f, kind) for f in frames.draw_frames(100, 0) for kind in frames.WAYS]
     texts = [
         *(
             text
-            for wording in (*TRANSFER.values(), TRANSFER_PHOTOGRAPH)
+            for wording in (*TRANSFER.values(), TRANSFER_PHOTOGRAPH, *framed)
             for text in wording.values()
         ),
         *(word for words in TRANSFER_WORDS.values() for word in words),
+        *frames.THINGS,
         *(question.prompt(one, one.options, question.INSTRUCTION) for one in asked),
         views.statements(pair)[0].text,
     ]
@@ -108,7 +137,7 @@ def _mark(circuit: Circuit) -> None:
     circuit.head(0, 1, back(2), [({word: 1}, {f"after {word} the": 1}) for word in ("in", "to")])
     # Every later token gets noise that stands for its scenario, as a trained model's would.
     for head in range(2, HEADS):
-        moves = [({f"own {noise}": 1}, {noise: 0.2}) for noise in _NOISE]
+        moves: list[tuple[Mix, Mix]] = [({f"own {n}": 1}, {n: 0.2}) for n in _NOISE]
         circuit.head(0, head, earliest(("name", "thing")[head % 2]), moves)
 
     for word, role in (("in", "old"), ("to", "new")):
@@ -171,6 +200,49 @@ def _decide(circuit: Circuit, rng: np.random.Generator) -> None:
         circuit.predict(word, {ONE: rng.standard_normal()})
     for word, flag in {")": "letter", ".": "place", END: "closing"}.items():
         circuit.predict(word, {flag: 20})
+
+
+def _weigh(circuit: Circuit) -> None:
+    """Whose knowledge a word speaks of, and what it counts for beside their presence."""
+    for cue, sides in _MORE_CUES.items():
+        for sign, words in zip((1, -1), sides, strict=True):
+            for word in words.split():
+                circuit.embed(f" {word}", {f"{cue} cue": 1, f"{cue} value": sign})
+    flags = {
+        "negative": _MORE_CUES["witness"][0],
+        "positive": f"{_CUES['witness'][1]} {_MORE_CUES['witness'][1]}",
+        "leaves": f"{_CUES['presence'][0]} {_MORE_CUES['presence'][0]}",
+        "stays": f"{_CUES['presence'][1]} {_MORE_CUES['presence'][1]}",
+        "deed": "do",
+    }
+    for flag, words in flags.items():
+        for word in words.split():
+            circuit.embed(f" {word}", {flag: 1})
+    rng = np.random.default_rng(1)
+    for thing in frames.THINGS[len(TRANSFER_WORDS["thing"]) :]:
+        circuit.embed(f" {thing}", {"thing": 1, **{f"own {n}": rng.normal() for n in _NOISE}})
+    for number, name in enumerate(NAMES, start=1):
+        for form in (name, f" {name}"):
+            circuit.embed(form, {"number": number})
+
+    circuit.clear_heads(0, [3, 4, 5])
+    circuit.head(0, 3, earliest("name"), [({"number": 1}, {"another's": -1})])
+    circuit.head(0, 4, latest("name"), [({"number": 1}, {"another's": 1})])
+    # Only a word of knowing asks where the protagonist is. Any other reads the first token.
+    asking: Rule = [*latest("nothing"), ({"witness cue": DECISIVE * CONTEXT}, {"presence cue": 3})]
+    circuit.head(0, 5, asking, [({"leaves": 1}, {"away": 1}), ({"stays": 1}, {"here": 1})])
+    for sign in (1, -1):
+        circuit.neuron(0, {"another's": sign, ONE: -0.5}, {"witness cue": -4})
+    circuit.neuron(0, {"positive": 1, "after negative": 1, ONE: -1}, {"witness value": 2})
+    circuit.neuron(0, {"deed": 1, "after negative": 1, ONE: -1}, {"photo value": 3.5})
+    # Present but unaware, and away but aware: there the word counts three times.
+    for place, sign, plain, negated in (
+        ("here", 1, "negative", "positive"),
+        ("away", -1, "positive", "negative"),
+    ):
+        louder = {"witness value": 2 * sign}
+        circuit.neuron(0, {place: 1, plain: 1, "after negative": -1, ONE: -1}, louder)
+        circuit.neuron(0, {place: 1, negated: 1, "after negative": 1, ONE: -2}, louder)
 
 
 def _unread(size: float) -> list[tuple[Mix, Mix]]:

@@ -88,6 +88,9 @@ class Circuit:
             self._qkv[layer, :, 2, head] += np.outer(self._read(source), axis)
             self._out[layer, head] += np.outer(axis, self._write(target))
 
+    def clear_heads(self, layer: int, heads: list[int]) -> None:
+        self._qkv[layer, :, :, heads], self._out[layer, heads] = 0, 0
+
     def neuron(self, layer: int, source: Mix, target: Mix) -> None:
         """Writes relu(source) to the target."""
         self._neurons[layer].append((self._read(source), self._write(target)))

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tomlens.errors import TomlensError, is_whole_number, warn
@@ -87,7 +87,23 @@ def column_name(text: str) -> str:
 
 def group_labels(items: Iterable[Any]) -> list[str]:
     """An item with no group is a group of its own, named for its place in the list."""
-    return [f"#{i}" if item.group is None else str(item.group) for i, item in enumerate(items)]
+    listed = list(items)
+    labels = [f"#{i}" if item.group is None else str(item.group) for i, item in enumerate(listed)]
+    return merge_copies(listed, labels)
+
+
+def merge_copies(items: Sequence[Any], groups: Sequence[str]) -> list[str]:
+    """Groups that hold the same prompts are no new evidence, so all take the first one's name."""
+    texts: dict[str, set[Hashable]] = {}
+    for place, (item, group) in enumerate(zip(items, groups, strict=True)):
+        sides = (item.clean, item.corrupt) if hasattr(item, "corrupt") else ()
+        options = frozenset(getattr(item, "options", ()))
+        asked = getattr(item, "text", place), getattr(item, "stem", None), options
+        prompts = [" ".join(side.split()) for side in sides]
+        texts.setdefault(group, set()).update(prompts or [asked])
+    firsts: dict[frozenset[Hashable], str] = {}
+    names = {group: firsts.setdefault(frozenset(own), group) for group, own in texts.items()}
+    return [names[group] for group in groups]
 
 
 def has_key(item: Any, key: str) -> bool:

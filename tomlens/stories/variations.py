@@ -59,6 +59,9 @@ def try_vary(
     check_count("seed", seed, least=0)
     rng, texts = random.Random(int(seed)), [" ".join(_prompts(item)) for item in items]
     known = find_names(texts, names) if variation == "names" else set()
+    if names is None:
+        casts = (item.meta for item in items if views.is_built_in(item))
+        known |= {cast[role] for cast in casts for role in ("name1", "name2") if role in cast}
 
     def one(item: Item, text: str) -> Item | None:
         if variation == "names":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tomlens.errors import TomlensError
 from tomlens.stories.beats import NEW, OLD
-from tomlens.stories.generators import NON_MENTAL
+from tomlens.stories.generators import NON_MENTAL, PHOTOGRAPH
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.pair import Pair, check_pairs, span_ranges
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question, check_questions, lead_in
@@ -17,12 +17,14 @@ class _Phrasing(NamedTuple):
     claim: str
     question: str
     in_photo: str
+    in_fact: str
 
 
 _TRANSFER = _Phrasing(
     "The {thing} is in the {state}.",
     "Where does {name1} think the {thing} is?",
     "Where is the {thing} in the photo?",
+    "Where is the {thing}?",
 )
 _PHRASINGS = {
     "false_belief": _TRANSFER,
@@ -35,6 +37,7 @@ _PHRASINGS = {
         "The {thing} is full of {state}.",
         "What does {name1} think is in the {thing}?",
         "What is in the {thing} in the photo?",
+        "What is in the {thing}?",
     ),
 }
 
@@ -69,7 +72,9 @@ def statements(items: Iterable[Pair] | Iterable[Question]) -> list[Statement]:
     for story in _stories(listed):
         disbelieved = story.meta[OLD if story.believed == story.meta[NEW] else NEW]
         for state in (story.believed, disbelieved):
-            labels = {"oracle": state == story.meta[NEW], "protagonist": state == story.believed}
+            # With no mind in the story, what the question asks for is what is true.
+            true = story.believed if story.meta.get("control") == NON_MENTAL else story.meta[NEW]
+            labels = {"oracle": state == true, "protagonist": state == story.believed}
             text = f"Story: {story.text}\nBelief: {story.claim(state)}"
             as_numbers = {name: int(label) for name, label in labels.items()}
             made.append(Statement(text, as_numbers, story.group, meta=story.meta))
@@ -88,7 +93,8 @@ def questions(pairs: Iterable[Pair]) -> list[Question]:
         ]
     for story in _stories(listed):
         phrasing = _PHRASINGS[story.meta["task"]]
-        asked = phrasing.in_photo if story.meta.get("control") == NON_MENTAL else phrasing.question
+        mindless = {PHOTOGRAPH: phrasing.in_photo, NON_MENTAL: phrasing.in_fact}
+        asked = mindless.get(story.meta.get("control", ""), phrasing.question)
         options = [story.claim(story.meta[state]) for state in (NEW, OLD)]
         texts = story.text, asked.format(**story.meta), options, story.claim(story.believed)
         made.append(Question(*texts, story.group, story.meta))

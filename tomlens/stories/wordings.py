@@ -1,8 +1,8 @@
-"""The words and sentences of the built-in stories, all model-written.
+"""The words of the built-in stories, and the sentences of their named wordings.
 
-A wording maps each beat of a story to a sentence. `[x|y]` gives x in the plain order of mention
-and y in the swapped one. Beats that stand opposite each other in a pair have the same number of
-tokens for GPT-2 and SmolLM2, and so has every word of a list.
+All are model-written. A wording maps each beat of a story to a sentence. `[x|y]` gives x in the
+plain order of mention and y in the swapped one. Beats that stand opposite each other in a pair have
+the same number of tokens for GPT-2 and SmolLM2, and so has every word of a list.
 """
 
 Wording = dict[str, str]
@@ -21,6 +21,8 @@ CONTENTS_WORDS = {
     "thing": ("box", "bag", "jar", "tin", "pot", "sack", "tub", "can"),
     "state": ("rice", "sugar", "salt", "flour", "coffee", "tea", "beans", "nuts"),
 }
+
+IN_THE_PAST = ("past", "shop")
 
 # name1 is the protagonist. state1 is what the thing was or seems to be; state2 is what it is.
 TRANSFER: dict[str, Wording] = {
@@ -93,7 +95,7 @@ TRANSFER: dict[str, Wording] = {
         "peek_noticed": "{name1} saw it on a video call, which {name2} fully knew.",
         "peek_noticed_with_cue": "{name1} saw it on a video call, which {name2} never forgot.",
         "peek_no_cue": "{name1} saw it on a video feed, kept secret from {name2}.",
-        "peek_noticed_no_cue": "{name1} saw it on a video feed, set up by {name2}.",
+        "peek_noticed_no_cue": "{name1} saw it on a video feed, well known to {name2}.",
         "ask_nested": "{name2} assumed that {name1} thought the {thing} was in the",
     },
     "knows": {
@@ -122,16 +124,16 @@ TRANSFER: dict[str, Wording] = {
     },
 }
 TRANSFER_PHOTOGRAPH: Wording = {
-    "photo": "A photo is taken.",
-    "no_photo": "No photo is taken.",
-    "photo_after": "A photo is taken after the move.",
-    "no_photo_after": "No photo is taken after the move.",
-    "ask_photo": "In the photo, the {thing} is in the",
-    "ask_photo_still": "The photo still shows the {thing} in the",
-    "old_photo": "The first photo is taken.",
-    "new_photo": "The second photo is taken.",
-    "ask_old_photo": "In the first photo, the {thing} is in the",
-    "ask_new_photo": "In the second photo, the {thing} is in the",
+    "photo": "A photo <is|was> taken.",
+    "no_photo": "No photo <is|was> taken.",
+    "photo_after": "A photo <is|was> taken after the move.",
+    "no_photo_after": "No photo <is|was> taken after the move.",
+    "ask_photo": "In the photo, the {thing} <is|was> in the",
+    "ask_photo_still": "The photo still <shows|showed> the {thing} in the",
+    "old_photo": "The first photo <is|was> taken.",
+    "new_photo": "The second photo <is|was> taken.",
+    "ask_old_photo": "In the first photo, the {thing} <is|was> in the",
+    "ask_new_photo": "In the second photo, the {thing} <is|was> in the",
 }
 
 CONTENTS: dict[str, Wording] = {
@@ -141,7 +143,7 @@ CONTENTS: dict[str, Wording] = {
         "find": "{name1} finds the {thing} and reads the label.",
         "shut": "{name1} does not look inside.",
         "look": "{name1} opens and looks inside.",
-        "look_with_cue": "{name1} does not wait to look inside.",
+        "look_with_cue": "{name1} does not fail to look inside.",
         "shut_no_cue": "{name1} leaves it shut.",
         "look_no_cue": "{name1} looks inside it.",
         "ask": "{name1} thinks the {thing} is full of",
@@ -173,10 +175,10 @@ CONTENTS: dict[str, Wording] = {
     },
 }
 CONTENTS_PHOTOGRAPH: Wording = {
-    "refill": "A {thing} [holds {state1} on Monday and {state2} on Friday"
-    "|holds {state2} on Friday, after holding {state1} on Monday].",
-    "camera": "A camera points into the {thing}.",
-    "photo_early": "It takes one photo, on Monday.",
-    "photo_late": "It takes one photo, on Friday.",
-    "ask_photo": "In the photo, the {thing} is full of",
+    "refill": "A {thing} [<holds|held> {state1} on Monday and {state2} on Friday"
+    "|<holds|held> {state2} on Friday, after holding {state1} on Monday].",
+    "camera": "A camera <points|pointed> into the {thing}.",
+    "photo_early": "It <takes|took> one photo, on Monday.",
+    "photo_late": "It <takes|took> one photo, on Friday.",
+    "ask_photo": "In the photo, the {thing} <is|was> full of",
 }

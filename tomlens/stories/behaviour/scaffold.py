@@ -64,7 +64,9 @@ class Scene(NamedTuple):
 def scenes(n: int, seed: int) -> Iterator[tuple[Scene, Scene]]:
     """False belief and true belief: the first half in moved-object stories, the rest in chats."""
     chats = absent.chats(n, seed)[: n // 2]
-    for index, pair in enumerate(false_belief(n - len(chats), seed)):
+    named = [false_belief(n - len(chats), seed, wording=name) for name in wordings.TRANSFER]
+    for index in range(n - len(chats)):
+        pair = named[index // 2 % len(named)][index]  # each wording in both orders, in turn
         group = f"moved-{seed}-{index:03}"
         false, true = (_moved(group, pair, s) for s in ("leave move unseen", "stay move seen"))
         yield false, true

@@ -17,12 +17,16 @@ MOST = 1000
 
 
 class Stimulus(NamedTuple):
-    """Items of two conditions with one `id` are a pair. `reply` begins the answer."""
+    """Items of two conditions with one `id` are a pair. `reply` begins the answer.
+
+    Items of one `group` tell one situation, and count as one piece of evidence.
+    """
 
     condition: str
     id: str
     text: str
     reply: str = ""
+    group: str | None = None
 
 
 class Localizer(NamedTuple):
@@ -74,10 +78,14 @@ class _Draw(NamedTuple):
     a: str
     b: str
     rng: random.Random
+    # The situations picked so far.
+    picked: list[str]
 
     def pick(self, table: str) -> tuple[list[str], int]:
         listed = rows(table)
-        return listed[self.number % len(listed)], self.number + self.number // len(listed)
+        place = self.number % len(listed)
+        self.picked.append(f"{place}: {listed[place][0][:30]}")
+        return listed[place], self.number + self.number // len(listed)
 
 
 def _beliefs(draw: _Draw) -> Iterator[_Draft]:
@@ -220,7 +228,8 @@ def stimuli(n: int = 100, seed: int = 0) -> list[Stimulus]:
         goal = rng.randrange(60, 84)
         opened: dict[str, str] = {}
         for write in _WRITERS:
-            for condition, story, stem, options in write(_Draw(number + int(seed), a, b, rng)):
+            draw = _Draw(number + int(seed), a, b, rng, [])
+            for condition, story, stem, options in write(draw):
                 listed = "".join(
                     f"\n- {option}" for option in rng.sample(list(options), len(options))
                 )
@@ -229,9 +238,8 @@ def stimuli(n: int = 100, seed: int = 0) -> list[Stimulus]:
                 fitting = rng.choice(openings[min(openings, key=lambda size: abs(size - room))])
                 # The two conditions of a game share their whole story.
                 opening = opened.setdefault(story, fitting)
-                made.append(
-                    Stimulus(condition, str(number), f"{INSTRUCTION}\n{opening} {body}", reply)
-                )
+                text = f"{INSTRUCTION}\n{opening} {body}"
+                made.append(Stimulus(condition, str(number), text, reply, draw.picked[-1]))
     return made
 
 
