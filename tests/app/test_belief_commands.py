@@ -22,6 +22,7 @@ def test_probe_then_steer_on_the_planted_model(planted, tmp_path, monkeypatch, c
         "false_belief": 1,
         "no_cue": 1,
         "saw": 1,
+        "non_mental": 0.5,
         "photograph": 0.5,
     }
     assert figures(tmp_path) == 10
@@ -32,7 +33,14 @@ def test_probe_then_steer_on_the_planted_model(planted, tmp_path, monkeypatch, c
     assert run(monkeypatch, *reuse, "--n-random", 1, "--generation", command="steer") == 0
     study = tomlens.load_result(tmp_path / "study.tomlens")
     assert study.verdict in capsys.readouterr().out
-    assert list(study.tests) == ["main", "select", "main, generated", "no_cue", "photograph"]
+    assert list(study.tests) == [
+        "main",
+        "select",
+        "main, generated",
+        "no_cue",
+        "non_mental",
+        "photograph",
+    ]
     steering = tomlens.load_result(tmp_path / "steering.tomlens")
     assert repr(steering) == repr(probes.steering(1, 3, "joint"))
     assert figures(tmp_path) == 1

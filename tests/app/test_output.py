@@ -13,7 +13,7 @@ from tomlens.app import cli
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return [tiny.save_model(name, tmp_path_factory.mktemp(name)) for name in ("llama", "gpt2")]
+    return [tiny.save_model(name, tmp_path_factory.mktemp(name), 400) for name in ("llama", "gpt2")]
 
 
 @pytest.fixture

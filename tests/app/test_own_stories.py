@@ -73,7 +73,7 @@ def test_each_kind_of_file_is_told_by_its_columns(planted, command, tmp_path):
 
 
 def test_models_compare_in_one_table(command, tmp_path):
-    other = tiny.save_model("llama", tmp_path / "model")
+    other = tiny.save_model("llama", tmp_path / "model", 400)
     assert command("evaluate", "--model", other, "--n", 2, "--method", "text") == 0
     table = pd.read_csv(tmp_path / "evaluation.csv").query("rate == 'accuracy'")
     assert (table["model"].tolist(), figures(tmp_path)) == (["planted", str(other)], 1)

@@ -5,12 +5,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import tomlens
 from tests.app.test_cli import run
-from tests.samples import EQUAL, transfers
+from tests.samples import EQUAL, made_up_sweep, transfers
 from tomlens import TomlensError
 from tomlens.app import findings
 
@@ -32,19 +33,19 @@ def test_the_planted_model_gets_its_known_answers(known):
     task, where, heads, probes, same, ablated, steered = known[0].findings.values()
     assert task.startswith("Passes")
     assert "the last token in layer 2" in where
-    assert "outdated photograph: 1.2, 1.5, 2.3." in heads
+    assert re.search(r"no mind in it: 2.3, (1.2, 1.5|1.5, 1.2).$", heads)
     assert "“protagonist”. Decodable beyond word counts" in probes
-    assert "1 of the 3 strongest heads" in same
+    assert "1 of the 3 heads" in same
     assert "(2.3)" in same
     assert ablated.startswith("The heads matter more")
     assert steered.startswith("The steering vectors matter more")
 
 
 def test_random_weights_get_nulls(shared):
-    found = tomlens.report(shared("llama", "bridge"), transfers(6), k=2).findings
+    found = tomlens.report(shared("llama", "bridge"), transfers(5), k=2).findings
     assert list(found) != [] == [a for a in found.values() if re.search("Passes|s matter more", a)]
-    assert "no head can pass" in found["Which heads carry it?"]
-    assert "no photograph control" in found["Which heads carry it?"]
+    assert "Not tested: a head needs 6 scenarios" in found["Which heads carry it?"]
+    assert "no non-mental control" in found["Which heads carry it?"]
 
 
 def test_swapped_answers_are_said_in_the_findings(planted):
@@ -55,9 +56,14 @@ def test_swapped_answers_are_said_in_the_findings(planted):
 
 
 def test_overlap_is_found_where_there_is_one(planted, planted_probes):
-    probes = planted_probes.view("protagonist")
-    assert findings.same_heads([(2, 3), planted.decoy], probes).startswith("More than by chance: 2")
-    assert findings.same_heads([(0, 0), (0, 1)], probes).startswith("Not shown to be: 0")
+    def said(*heads):
+        changes = np.zeros((8, 3, 8))
+        changes[:, *np.transpose(heads)] = 1
+        sweep = made_up_sweep(changes, np.linspace(2, 3, 8))
+        return findings.same_heads(sweep, 5, planted_probes.view("protagonist"))
+
+    assert said((2, 3), planted.decoy).startswith("More than by chance: 2")
+    assert said((0, 0), (0, 1)).startswith("Not shown to be: 0")
 
 
 def test_the_page_is_whole_and_its_code_repeats_it(known, planted):
@@ -125,3 +131,16 @@ def test_show_names_what_is_wrong(monkeypatch):
     assert "sweep.tomlens" in run(monkeypatch, SAVED[0].parent, command="show")
     assert "ends in .html" in run(monkeypatch, SAVED[0], "--out", SAVED[0], command="show")
     assert "missing.tomlens" in run(monkeypatch, "missing.tomlens", command="show")
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_twelve_scenarios_find_the_planted_heads_and_not_the_decoy(planted, seed):
+    found = tomlens.report(planted.model, planted.pairs(12, seed), seed=seed, progress=False)
+    heads, said = found.results["heads"], list(found.findings.values())
+    assert list(map(tuple, np.argwhere(heads.significant.values))) == planted.heads
+    assert found.results["probes"].verdict.startswith("Decodable")
+    assert said[0].startswith("Passes")
+    assert "3 heads that patching finds" in said[4]
+    assert "2.6" not in said[2] + said[4]
+    assert "vectors matter more" in said[6]
+    assert len(found.results["steered"].pairs) == 12

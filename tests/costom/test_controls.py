@@ -65,11 +65,16 @@ def test_finished_runs_are_not_repeated(llama, dialogues, controls, folder, monk
 
 
 def test_the_verdict_follows_the_numbers(controls):
-    data = controls._data.copy(deep=True)
+    assert controls.verdict == "Not tested: it takes 6 conversations, and there are 3."
+    # Each dialogue's scores stand for three conversations.
+    places = np.repeat(range(len(controls.dialogues)), 3)
+    dialogues = stories.negotiations(len(places), seed=4)
+    data = controls._data.isel(dialogue=places).copy(deep=True)
+    data = data.assign_coords(group=("dialogue", [dialogue.group for dialogue in dialogues]))
     for better, words in ((True, "Tracing beat random"), (False, "Tracing did not beat random")):
         share = np.where((data["arm"] == "CoSToM") & better, 1, 0)[:, None, None]
-        data["hits"].values = controls._data["hits"].values * 0 + share * data["asked"].values
-        assert words in Controls(data, controls.dialogues, controls.record).verdict
+        data["hits"].values = data["hits"].values * 0 + share * data["asked"].values
+        assert words in Controls(data, dialogues, controls.record).verdict
 
 
 def test_random_layers_are_as_many_and_read_at_the_deepest():
@@ -152,10 +157,13 @@ def test_the_commands_write_results_and_a_page(llama, tmp_path):
 @pytest.mark.parametrize(("shuffled", "words"), [(0, "model acts on"), (1, "is not shown to act")])
 def test_a_gain_that_shuffled_labels_match_is_not_acting_on_minds(shuffled, words):
     saved = tomlens.load_result(Path(__file__).parents[1] / "results/format_1/controls.tomlens")
-    data = saved._data.copy(deep=True)
+    dialogues = tomlens.stories.negotiations(8)
+    data = saved._data.isel(dialogue=[0, 1] * 4).copy(deep=True)
+    data = data.assign_coords(group=("dialogue", [one.group for one in dialogues]))
+    assert saved.verdict.startswith("Not tested")
     arms = [arm.replace("random layers", "shuffled labels") for arm in data["arm"].values]
     data["asked"][:] = 1
     for run, arm in enumerate(arms):
         data["hits"][run] = [1, {"CoSToM": 1, "shuffled labels": shuffled}.get(arm, 0), 1]
-    found = type(saved)(data.assign_coords(arm=("run", arms)), saved.dialogues, saved.record)
+    found = type(saved)(data.assign_coords(arm=("run", arms)), dialogues, saved.record)
     assert words in found.verdict

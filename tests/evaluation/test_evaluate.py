@@ -58,8 +58,25 @@ def test_answering_from_reality_fails_on_the_clean_side():
 
 def test_few_pairs_or_no_controls_are_not_a_clean_pass():
     bare = [replace(pair, controls=None) for pair in stories.false_belief(32)]
-    assert answered(bare[:1], key).verdict.startswith("Unclear")
+    assert answered(bare[:1], key).verdict.startswith("Not tested")
     assert "no controls" in answered(bare, key).verdict
+
+
+def test_copies_of_a_pair_are_one_scenario():
+    (pair,) = stories.false_belief(1)
+    copies = [replace(pair, controls=None, group=n) for n in range(20)]
+    assert answered(copies, key).accuracy == answered(copies[:1], key).accuracy
+    assert answered(copies, key).verdict.startswith("Not tested")
+
+
+def test_a_control_must_beat_its_own_chance():
+    def pick(pair, text):
+        is_lost = pair.meta.get("control") == "saw" and pair.meta["order"] == "plain"
+        return pair.foil if is_lost else key(pair, text)
+
+    verdict = answered(stories.false_belief(32), pick).verdict
+    assert verdict.startswith("Unclear")
+    assert "not shown to beat chance on the controls saw (50%" in verdict
 
 
 def test_a_model_that_is_right_on_half_does_not_pass():
@@ -88,20 +105,22 @@ def test_a_task_that_order_of_mention_solves_is_suspect():
 
 def test_the_table_has_wordings_controls_and_baselines():
     def pick(pair, text):
-        return pair.foil if pair.meta["wording"] == "past" else key(pair, text)
+        return pair.foil if pair.meta["wording"] == "stated" else key(pair, text)
 
     result = answered(stories.false_belief(32), pick)
     table = result.to_frame().set_index(["kind", "name"])
     assert table.loc["wording", "both"].to_dict() == {
-        "sees": 1,
-        "kitchen": 1,
-        "past": 0,
-        "knows": 1,
+        "perceived": 1,
+        "reported": 1,
+        "stated": 0,
     }
     assert table.loc["baseline", "clean"].tolist() == [0.5, 0.5]
-    assert table.loc["control", "both"].tolist() == [0.75] * 5
-    assert "fails the wordings past (0%)" in result.verdict
-    assert result.by("wording")["past"].controls["saw"].accuracy["both"].value == 0
+    assert table.loc["control", "both"].tolist() == [22 / 32] * 9
+    some = [
+        p for n, p in enumerate(stories.false_belief(48)) if n < 9 or p.meta["wording"] != "stated"
+    ]
+    assert "fails the wordings stated (0%)" in answered(some, pick).verdict
+    assert result.by("wording")["stated"].controls["saw"].accuracy["both"].value == 0
 
 
 @pytest.mark.parametrize("engine", ["fast", "reference"])
@@ -127,4 +146,4 @@ def test_repeated_pairs_and_an_answer_that_begins_the_foil_are_pointed_out(model
     begun = [replace(EQUAL[0], answer="red", foil="red box")]
     with pytest.raises(tomlens.TomlensError, match="shorter would always win"):
         tomlens.evaluate(model, begun)
-    assert len(tomlens.evaluate(model, EQUAL).notes) == 1
+    assert not tomlens.evaluate(model, EQUAL).notes

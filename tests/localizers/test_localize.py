@@ -94,7 +94,8 @@ def test_own_texts_are_paired_by_id(model):
 def test_responses_are_kept_only_for_cross_validation(planted):
     def peak(n, **options):
         tracemalloc.start()
-        localizers.localize(planted.model, ["Anna sees it"] * n, ["Ben sees it"] * n, **options)
+        texts = ["Anna sees it"] * n, ["Ben sees it"] * n
+        localizers.localize(planted.model, *texts, groups=[range(n)] * 2, **options)
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found

@@ -167,3 +167,24 @@ def test_bad_input(rng, options, message):
     for function in (select, cross_validate):
         with pytest.raises(TomlensError, match=message):
             function(**{"target": draw(rng), "control": draw(rng)} | options)
+
+
+def test_the_test_is_of_the_situations_means():
+    rng = np.random.default_rng(0)
+    target, control = abs(rng.normal(size=(2, 24, 2, 100)))
+    groups = np.arange(24) % 6
+    found = select(target, control, groups=(groups, groups + 6))
+    means = [[side[groups == g].mean(0) for g in range(6)] for side in (target, control)]
+    assert_allclose(found.t, stats.ttest_ind(*means, equal_var=False).statistic, rtol=1e-6)
+    with pytest.raises(TomlensError, match="each of the 24 items"):
+        select(target, control, groups=(groups, groups[1:]))
+
+
+def test_folds_keep_a_situation_together():
+    rng, groups = np.random.default_rng(0), np.arange(120) % 20
+    sides = (
+        5 + rng.normal(size=(2, 20, 2, 200))[:, groups] + 0.1 * rng.normal(size=(2, 120, 2, 200))
+    )
+    assert cross_validate(*sides, 5, alpha=None, share=0.1)["auc"] > 0.9
+    grouped = cross_validate(*sides, 5, groups=(groups, groups + 20), alpha=None, share=0.1)
+    assert grouped["auc_low"] < 0.5 < grouped["auc_high"]

@@ -105,7 +105,10 @@ def test_only_correct_keeps_the_right_pairs_and_records_the_counts(model):
     assert_allclose(kept.scores, every.scores[right], atol=1e-4)
     assert kept.record["kept"] == {"pairs": len(right), "of": 36}
     assert f"right {len(right) / 36:.0%} of 36" in repr(kept)
-    assert "mostly fails" in kept.notes[0]
+    assert kept.notes[0].startswith("Not tested")
+    assert "mostly fails" in kept.notes[1]
+    assert not kept.significant.any()
+    assert not kept.gap.excludes_zero
     with pytest.raises(TomlensError, match="none of the 1 pairs"):
         tomlens.patch(model, [pairs[int(every.clean.argmin("pair"))]], "head", only="correct")
 
@@ -162,3 +165,27 @@ def test_a_long_run_shows_its_progress(model, capsys, progress, monkeypatch):
     monkeypatch.setattr("tomlens.engine.experiment.BAR_DELAY", 0)
     tomlens.patch(model, EQUAL, "head", progress=progress)
     assert ("patch head" in capsys.readouterr().err) == progress
+
+
+@pytest.mark.parametrize("engine", ["fast", "reference"])
+@pytest.mark.parametrize("direction", ["denoise", "noise"])
+def test_the_same_word_at_another_position_has_no_effect(shared, kind, engine, direction):
+    model, options = shared("gpt2", kind), {"engine": engine, "direction": direction}
+    raw = tomlens.patch(model, UNEQUAL[:1], "resid", at="spans", layers=0, **options).raw[0]
+    assert_allclose(raw.sel(position=["ask", "last"]), 0, atol=1e-4)
+    assert abs(raw.sel(position="cue")) > 0.01
+    # The control: copied as it stands, the last token's position embedding does have one.
+    pair, last = UNEQUAL[0], model.to_tokens(UNEQUAL[0].corrupt).shape[1] - 1
+    hook = by_hand.write("resid", 0, None, [last], by_hand.read(model, pair.clean, "resid", 0)[-1:])
+    scores = [by_hand.score(model, pair.corrupt, pair, hooks) for hooks in ([], [hook])]
+    assert abs(scores[0] - scores[1]) > 0.01
+
+
+@pytest.mark.parametrize("direction", ["denoise", "noise"])
+@pytest.mark.parametrize("at", ["last", "spans", "each"])
+def test_the_last_layer_restores_the_whole_gap_at_unequal_lengths(shared, kind, at, direction):
+    model = shared("gpt2", kind)
+    # The prompt alone decides the first token of an answer.
+    options = {"at": at, "direction": direction, "metric": "first_token"}
+    sweep = tomlens.patch(model, UNEQUAL[:1], "resid_post", **options)
+    assert_allclose(sweep.raw.values.ravel()[-1], sweep.gap.value, atol=1e-4)

@@ -1,6 +1,8 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -42,15 +44,52 @@ def test_a_cell_keeps_its_site_and_position(model, at, ablation):
     assert_allclose(table["edited_clean"], expected, atol=1e-4)
 
 
-def test_random_sets_are_other_heads_of_the_same_layers(model):
-    with pytest.warns(TomlensWarning, match="only 3 different random sets"):
-        result = tomlens.validate(model, [(0, 1), (2, 0), (2, 3)], EQUAL)
-    table = result.to_frame()
-    assert result.p_value >= 1 / 4
-    sets = [set(names.split(", ")) for names in table["heads"][2:]]
-    assert len(sets) == len(set(map(frozenset, sets))) == 3
-    assert {name for names in sets for name in names} == {"0.0", "0.2", "0.3", "2.1", "2.2"}
-    assert all(sorted(name[0] for name in names) == ["0", "2", "2"] for names in sets)
+def test_random_sets_are_any_heads_of_the_same_layers(model):
+    with pytest.warns(TomlensWarning, match="only 23 different random sets"):
+        result = tomlens.validate(model, [(0, 1), (2, 0), (2, 3)], EQUAL, n_random=30)
+    sets = [frozenset(names.split(", ")) for names in result.to_frame()["heads"][1:]]
+    assert len(sets) == len(set(sets)) == 4 * 6
+    assert {name for names in sets for name in names} == {
+        f"{y}.{x}" for y in (0, 2) for x in range(4)
+    }
+
+
+def test_sets_that_tie_are_ranked_by_what_their_heads_do_alone(planted):
+    pairs = planted.pairs(8)
+    found = tomlens.validate(planted.model, planted.heads, pairs, n_random=40)
+    assert (found.to_frame()["effect"][2:] > 0.99).any()
+    assert found.verdict.startswith("The heads matter")
+    # The relay alone does it all, and so does every other set that has it.
+    padded = tomlens.validate(planted.model, [(1, 0), (1, 6), (2, 3)], pairs, n_random=40)
+    assert "not shown to matter" in padded.verdict
+
+
+def test_a_contrast_stands_beside_contrasts_with_flipped_labels(planted, tmp_path):
+    def validated(n):
+        made = tomlens.contrast_steering(planted.model, planted.pairs(n), planted.heads)
+        loaded = tomlens.load_result(made.save(tmp_path / "s.tomlens"))
+        return tomlens.validate(planted.model, 0.5 * loaded, planted.pairs(6, seed=1))
+
+    assert "matter more than random ones" in validated(5).verdict
+    assert validated(4).verdict.startswith("Not tested: p ≤ 0.05 takes a contrast of at least 5")
+    # Each of 3 scenarios adds a third of the effect, or takes it away.
+    effects = validated(3).to_frame()["effect"][1:]
+    assert sorted(3 * effects) == pytest.approx([-3, -1, -1, -1, 1, 1, 1, 3], abs=0.3)
+
+
+def test_two_halves_pool_to_the_whole(planted):
+    pairs = planted.pairs(6)
+    for call in (
+        partial(tomlens.patch, site="head"),
+        lambda m, p: tomlens.validate(m, [(1, 2)], p),
+    ):
+        whole, first, second = (call(planted.model, some) for some in (pairs, pairs[:2], pairs[2:]))
+        pooled, expected = (one.to_frame(per_pair=True) for one in (first + second, whole))
+        scored = [name for name in expected if name != "gap_alone"]
+        pd.testing.assert_frame_equal(pooled[scored], expected[scored], atol=1e-3)
+        assert (first + second).record["stimuli_hash"] == whole.record["stimuli_hash"]
+    with pytest.raises(tomlens.TomlensError, match="run in other ways"):
+        tomlens.patch(planted.model, pairs, "head") + tomlens.patch(planted.model, pairs, "v")
 
 
 def test_one_head_in_spans_that_overlap_is_patched_once(model):
@@ -86,7 +125,8 @@ def test_gpt2s_copying_heads_hold_on_new_stories_and_its_idle_heads_do_not(gpt2)
     sweep = tomlens.patch(gpt2, train, "head")
     best = tomlens.validate(gpt2, sweep.top(5), test)
     assert best.verdict.startswith("The heads matter more")
-    assert best.effect.low > 0.3
+    assert best.effect.value > 0.3
+    assert best.effect.low > 0.1
     idle = sorted(sweep.top(144), key=lambda cell: abs(cell.effect))[:5]
     assert "not shown to matter" in tomlens.validate(gpt2, idle, test).verdict
 

@@ -40,7 +40,10 @@ def test_the_plane_puts_each_class_in_its_quadrant(planted_probes):
 
 
 def test_a_probe_along_a_story_rises_at_the_cue(planted):
-    probes, pair = tomlens.probe(planted.model, planted.pairs(16)), planted.pairs(1)[0]
+    probes, pair = (
+        tomlens.probe(planted.model, planted.pairs(16)),
+        stories.false_belief(1, wording="sees")[0],
+    )
     figure = tomlens.show_probe(planted.model, probes, pair.clean, [planted.heads[1]])
     tokens, (line,) = figure.layout.xaxis.ticktext, figure.data
     assert len(tokens) == len(line.y) == planted.model.to_tokens(pair.clean).shape[1]

@@ -10,6 +10,7 @@ from tests import by_hand
 from tests.samples import transfers
 from tomlens import Statement, TomlensError, TomlensWarning, stories
 from tomlens.engine.fast import runner
+from tomlens.probes.splits import rotations
 
 PLACES = ["box", "bag", "red jar"]
 STATEMENTS = [
@@ -111,8 +112,8 @@ def test_only_real_overlap_is_left_out_where_files_number_their_scenarios(plante
 
     assert all(tested(numbered(new)))
     assert tested(numbered(old[:10] + new[:8]))[40:] == [True] * 32
-    assert tested(numbered(old, first=500)) == probes._tested.tolist()
-    assert tested(numbered(stories.control(old, "photograph"))) == probes._tested.tolist()
+    assert tested(numbered(old, first=500)) == probes._in_test_split.tolist()
+    assert tested(numbered(stories.control(old, "photograph"))) == probes._in_test_split.tolist()
 
 
 def test_statements_of_one_story_stay_in_one_split_with_no_group(planted):
@@ -125,6 +126,23 @@ def test_statements_of_one_story_stay_in_one_split_with_no_group(planted):
     assert len(found) == len(dict(found))
 
 
+def test_every_scenario_is_tested_by_probes_that_never_saw_it(model):
+    probes = tomlens.probe(model, STATEMENTS, "key", method="mean_difference", n_shuffles=1)
+    values = tomlens.activations(model, STATEMENTS, "head").values[:, 1, 3]
+    labels, right = np.array([s.labels["key"] for s in STATEMENTS]), np.zeros(len(STATEMENTS))
+    for splits in rotations(STATEMENTS, labels, seed=0):
+        means = [values[(splits == "fit") & (labels == label)].mean(0) for label in (0, 1)]
+        nearer = np.argmin([np.linalg.norm(values - mean, axis=1) for mean in means], axis=0)
+        right += (nearer == labels) & (splits == "test")
+        assert len({(s.group, split) for s, split in zip(STATEMENTS, splits, strict=True)}) == 5
+    assert probes.accuracy[1, 3] == right.mean()
+
+
+@pytest.mark.parametrize(("n", "verdict"), [(3, "Not tested: it takes 4"), (10, "Decodable")])
+def test_a_perfect_probe_is_found_on_few_scenarios(planted, n, verdict):
+    assert tomlens.probe(planted.model, planted.pairs(n), "protagonist").verdict.startswith(verdict)
+
+
 def test_probes_under_edits(planted):
     edits = tomlens.ablate(planted.heads[:2])
     assert tomlens.probe(planted.model, planted.pairs(12), edits=edits).accuracy.max() < 0.7
@@ -133,11 +151,11 @@ def test_probes_under_edits(planted):
 def test_applied_probes_test_only_new_scenarios(planted, planted_probes):
     model, pairs = planted.model, planted.pairs(40)
     again = tomlens.apply_probes(model, planted_probes, planted_probes.statements)
-    assert again.to_frame().equals(planted_probes.to_frame())
+    assert again.accuracy.equals(planted_probes.accuracy_on("test"))
 
     photos = stories.statements(stories.control(pairs, "photograph"))
     applied = tomlens.apply_probes(model, planted_probes, photos)
-    assert applied._tested.sum() == planted_probes._tested.sum() < len(photos)
+    assert applied._tested.sum() == planted_probes._in_test_split.sum() < len(photos)
     assert (applied.view("oracle").best.value, applied.view("protagonist").best.value) == (1, 0.5)
     ours, theirs = (probes.steering(1, 1).to_frame() for probes in (planted_probes, applied))
     assert ours["head"].equals(theirs["head"])
@@ -171,7 +189,7 @@ def test_a_breakdown_keeps_the_ranking(planted_probes):
 def test_statements_that_may_leak_warn(model):
     with pytest.warns(TomlensWarning, match="no group"):
         tomlens.probe(model, [replace(s, group=None) for s in STATEMENTS], "key", n_shuffles=1)
-    copies = [replace(s, group=n) for n in range(4) for s in STATEMENTS[:6]]
+    copies = [replace(s, group=n) for n in range(4) for s in STATEMENTS[n : n + 8]]
     with pytest.warns(TomlensWarning, match="share a scenario or a text"):
         tomlens.probe(model, copies, "key", n_shuffles=1)
 

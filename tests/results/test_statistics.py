@@ -8,20 +8,40 @@ from scipy import stats
 from tomlens.results import statistics
 
 
-def test_the_interval_of_a_ratio_agrees_with_scipy():
-    rng = np.random.default_rng(0)
-    gaps = rng.normal(3, 1, 40)
-    changes = 0.4 * gaps + rng.normal(0, 0.5, 40)
-    ours = statistics.ratio_estimate(changes, gaps, np.arange(40), seed=0)
-    theirs = stats.bootstrap(
-        (changes, gaps),
-        lambda a, b, axis: a.mean(axis) / b.mean(axis),
-        paired=True,
-        method="percentile",
-        rng=1,
-    )
-    # 2,000 resamples place a bound to about 0.06 standard errors.
-    assert_allclose(ours[1:], theirs.confidence_interval, atol=0.2 * theirs.standard_error)
+@pytest.mark.parametrize("n", [4, 12, 40])
+def test_the_interval_of_a_mean_is_students_widened_towards_a_skew(n):
+    for values in (np.linspace(-1, 1, n), np.linspace(0, 1, n) ** 6):
+        ours = statistics.mean_estimate(values, np.arange(n), seed=0)
+        theirs = stats.ttest_1samp(values, 0).confidence_interval()
+        assert ours.low <= theirs.low + 1e-9
+        assert theirs.high - 1e-9 <= ours.high
+    assert ours.high - ours.value > 1.3 * (ours.value - ours.low)
+    even = statistics.mean_estimate(np.linspace(-1, 1, 40), np.arange(40), seed=0)
+    assert even.high == pytest.approx(0.189, rel=0.2)
+
+
+def test_a_ratio_is_computed_again_with_each_group_left_out():
+    top, bottom = np.random.default_rng(0).uniform(1, 2, (2, 6))
+    expected = [np.delete(top, n).sum() / np.delete(bottom, n).sum() for n in range(6)]
+    ratios = [statistics.Ratio(top[:, None], bottom)]
+    assert_allclose(statistics.weighted(ratios, statistics.leave_outs(6, 0))[1:, 0], expected)
+
+
+def test_shares_that_all_agree_are_no_certainty():
+    groups = np.arange(8)
+    every = statistics.mean_estimate(np.ones(8), groups, 0, statistics.SHARE)
+    assert_allclose(every[1:], stats.binomtest(8, 8).proportion_ci(method="wilson"), atol=1e-6)
+    assert statistics.mean_estimate(np.full(8, 0.5), groups, 0, statistics.SHARE).low < 0.35
+    # Agresti and Min's interval for no change in 8 pairs ends at 0.196.
+    change = statistics.mean_estimate(np.zeros(8), groups, 0, statistics.CHANGE_OF_SHARE)
+    assert change.high == pytest.approx(0.196, abs=0.005)
+
+
+def test_draws_from_the_jackknife_follow_students_distribution():
+    values, weights = np.random.default_rng(0).normal(size=6), statistics.leave_outs(6, 0)
+    draws = statistics.as_draws(weights @ values / weights.sum(1), 0)
+    theirs = stats.ttest_1samp(values, 0).confidence_interval()
+    assert_allclose(statistics.from_draws(draws)[1:], theirs, atol=0.05 * np.ptp(theirs))
 
 
 def test_copies_within_a_group_do_not_narrow_an_interval():

@@ -82,6 +82,8 @@ def test_further_files_of_format_1_open(kind):
     path = Path(__file__).parent / "format_1" / f"{kind}.tomlens"
     result = tomlens.load_result(path)
     expected = pd.read_csv(path.with_suffix(".csv")).select_dtypes("number")
+    # Intervals are computed from what is stored, and may be corrected. Their tests are elsewhere.
+    expected = expected.loc[:, ~expected.columns.str.fullmatch(r"(.*_)?(low|high)")]
     found = result.to_frame()[expected.columns].astype(float)
     np.testing.assert_allclose(found, expected.to_numpy(float), rtol=1e-5, atol=1e-9)
     assert result.plot().data

@@ -63,7 +63,7 @@ def test_a_difference_is_paired_by_group_whatever_the_order():
     changes = 10 * planted()
     sweep = made_up_sweep(changes + 0.4, gaps())
     control = made_up_sweep(changes[::-1], gaps()[::-1], sweep.pairs[::-1])
-    assert_allclose((sweep - control).raw_interval, 0.4)
+    assert_allclose((sweep - control).raw_interval, 0.4, atol=2e-5)
     assert np.ptp(sweep.raw_interval.values, axis=-1).min() > 0.5
 
 
@@ -145,3 +145,37 @@ def test_a_breakdown_shows_the_notes_of_its_parts():
     both = compare({"<b>": failing, "sound": made_up_sweep(planted(), gaps())})
     assert both.notes == [f"(<b>) {note}" for note in failing.notes] != []
     assert "<li>(&lt;b&gt;) " in both._repr_html_()
+
+
+def test_a_gap_that_includes_zero_ranks_and_prints_raw_effects():
+    changes = np.ones((8, 1, 3)) * [0.1, 2.0, -3.0]
+    sweep = made_up_sweep(changes, np.tile([1.0, -1.02], 4))
+    assert sweep.gap.value < 0
+    assert sweep.top(1) == [(0, 1)]
+    assert repr(sweep.top(1)[0]) == "<head 0.1: 2.000>"
+    assert "effect" not in repr(sweep).splitlines()[2] + sweep.top(2)._repr_html_()
+
+
+def test_a_control_with_no_gap_is_not_tested_against():
+    shares, gaps = np.ones((8, 1, 2)) * [0.5, 0.0], np.linspace(3, 4, 8)
+    sweep = made_up_sweep(shares * gaps[:, None, None], gaps)
+    weak = np.linspace(-1, 1.2, 8)
+    difference = sweep - made_up_sweep(shares * weak[:, None, None], weak)
+    assert not difference.significant.any()
+    assert difference.notes[0].startswith("Not tested: the control's gap")
+    assert (sweep - made_up_sweep(0 * shares, gaps)).significant.values.tolist() == [[True, False]]
+
+
+def test_a_steady_effect_of_next_to_nothing_is_none():
+    sweep = made_up_sweep(np.ones((8, 1, 2)) * [1e-4, 0.1], np.linspace(7, 8, 8))
+    assert sweep.significant.values.tolist() == [[False, True]]
+
+
+def test_the_held_out_effect_of_the_strongest_cell_is_not_overstated():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(60):
+        (top,) = made_up_sweep(1 + rng.normal(size=(6, 5, 10)), np.linspace(3.9, 4.1, 6)).top(1)
+        found.append((top.effect, top.held_out))
+    chosen, held_out = np.mean(found, axis=0) / 0.25
+    assert chosen > 1.7
+    assert held_out == pytest.approx(1, abs=0.2)

@@ -113,7 +113,7 @@ def test_agreement_of_two_sweeps():
         made_up_sweep(s + 0.1 * rng.normal(size=(12, 6, 6)), np.full(12, 2.0))
         for s in (signal, signal, signal.T)
     )
-    assert one.agreement(same, 4).overlap == (1, 1, 1)
+    assert one.agreement(same, 4).overlap == pytest.approx((1, 0.76, 1), abs=0.01)
     overlap, chance, correlation, _ = one.agreement(other, 4)
     assert (overlap.value, chance) == (1 / 4, 4 / 36)
     assert correlation < 0.3

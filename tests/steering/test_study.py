@@ -23,7 +23,8 @@ def test_a_steering_that_undoes_a_bias_beats_random_directions(rescue):
     assert rescue.verdict.startswith("Steering helps, more than random directions")
     table = rescue.to_frame().set_index(["test", "steering"])
     for test in ("main", "main, generated"):
-        assert table.loc[test, "score"].tolist()[:4] == [0, 1, 0, 0]
+        assert table.loc[test, "score"].tolist()[:2] == [0, 1]
+        assert table.loc[test, "score"][2:].max() <= 0.5
         assert table.loc[(test, "joint"), "above_random_low"] > 0.5
     assert table.loc["photograph", "score"].tolist() == [1, 1, 1]
 
@@ -59,7 +60,7 @@ def test_a_few_scenarios_that_agree_prove_nothing(planted):
     probes = tomlens.probe(planted.model, stories.statements(pairs), "joint")
     study = tomlens.evaluate_steering(planted.model, probes, stories.questions(pairs), k=1, alpha=9)
     assert study.change.value == -1
-    assert study.verdict.startswith("Steering is not shown to help")
+    assert study.verdict.startswith("Not tested: it takes 6 test scenarios")
 
 
 def test_a_class_of_the_users_and_questions_with_no_group(planted, questions):

@@ -1,18 +1,15 @@
 """The report's sentences. Each says only what its numbers show."""
 
-from collections.abc import Callable
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy.stats import hypergeom
 
-from tomlens.errors import counted
-from tomlens.results.cells import Cells, label
+from tomlens.results.cells import Cell, label
 from tomlens.results.grid import Grid
 from tomlens.results.probes import Probes
-from tomlens.results.statistics import ALPHA, mean_estimate
+from tomlens.results.statistics import ALPHA, FEWEST_TO_FLIP, mean_estimate
 
 
 def in_the_stream(resid: Grid) -> str:
@@ -43,33 +40,52 @@ def _places(resid: Grid, swept: list[int]) -> str:
 
 
 def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
-    if (groups := heads._counted_groups) < 6:
-        tested = f"With {counted(groups, 'scenario')}, no head can pass the family-wise test"
+    if (groups := heads._counted_groups) < FEWEST_TO_FLIP:
+        tested = f"Not tested: a head needs {FEWEST_TO_FLIP} scenarios, and there are {groups}"
     else:
-        found = f"{len(_notable(heads, abs))} of {heads.raw.size} heads"
-        tested = f"At the last token, {found} pass the family-wise test"
+        marked = heads.significant.values.ravel() & (abs(_sizes(heads)) > _least(heads))
+        tested = (
+            f"At the last token, {marked.sum()} of {heads.raw.size} heads pass the family-wise test"
+        )
         tested += " with over 1% of the gap" * heads._shares_mean_something
-    text = f"{tested}. The strongest: {_strongest(heads, min(3, k))}."
+    top = heads.top(max(1, min(3, k, len(sizeable(heads)))))
+    text = f"{tested}. The strongest: {_strongest(heads, len(top))}."
+    if groups > 1:
+        text += f" On scenarios that did not choose it, the first gives {top[0].held_out:.2f}."
     if specific is None:
-        return f"{text} With no photograph control, they may only copy the answer."
+        return f"{text} With no non-mental control, they may only copy the answer."
     if not specific._shares_mean_something:
-        return f"{text} The stories or their photograph control have no clear gap to compare by."
-    found_in_stories = _notable(heads, np.positive)
-    left = [cell for cell in _notable(specific, np.positive) if cell in found_in_stories]
-    names = ", ".join(label(layer, head, None) for layer, head in left)
-    if names:
-        return f"{text} Stronger for a belief than for an outdated photograph: {names}."
-    return f"{text} None is shown to be specific to belief, beside an outdated photograph."
+        return f"{text} The stories or their non-mental control have no clear gap to compare by."
+    stronger = found(specific)
+    left = [cell for cell in found(heads) if cell in stronger]
+    if names := ", ".join(label(cell.layer, cell.head, None) for cell in left):
+        return f"{text} Stronger for a belief than in a story with no mind in it: {names}."
+    return f"{text} None is shown to be specific to belief, beside a story with no mind in it."
 
 
-def same_heads(chosen: Cells, probes: Probes) -> str:
-    """Probes that tie on select are all in or all out: a ranking would favour early layers."""
-    select, cells = probes.accuracy_on("select").values, probes._cells(chosen)
-    kth = np.sort(select, axis=None)[-len(cells)]
-    choices = (marks for marks in (select >= kth, select > kth) if marks.any())
+def sizeable(grid: Grid) -> list[Cell]:
+    """The cells with over 1% of the gap, strongest first."""
+    count = int((_sizes(grid) > _least(grid)).sum())
+    return list(grid.top(count)) if count else []
+
+
+def found(grid: Grid) -> list[Cell]:
+    """Those of them that pass the family-wise test."""
+    return [c for c in sizeable(grid) if grid.significant.sel(layer=c.layer, head=c.head)]
+
+
+def same_heads(heads: Grid, k: int, probes: Probes) -> str:
+    """Probes that tie are all in or all out: a ranking would favour early layers."""
+    if not (chosen := found(heads)[:k]):
+        return "Not tested: no head passes the family-wise test in patching."
+    if not probes.verdict.startswith("Decodable"):
+        return "Not tested: the probes are not shown to decode anything."
+    accuracy, cells = probes.accuracy.values, probes._cells(chosen)
+    kth = np.sort(accuracy, axis=None)[-len(cells)]
+    choices = (marks for marks in (accuracy >= kth, accuracy > kth) if marks.any())
     is_top = min(choices, key=lambda marks: abs(marks.sum() - len(cells)))
     shared, n_top = [cell for cell in cells if is_top[cell]], int(is_top.sum())
-    p = hypergeom.sf(len(shared) - 1, select.size, n_top, len(cells))
+    p = hypergeom.sf(len(shared) - 1, accuracy.size, n_top, len(cells))
     names = ", ".join(map(probes._cell_name, shared))
     # Depth alone makes a head both easier to probe and stronger to patch.
     right = probes._right.astype(float)
@@ -78,17 +94,19 @@ def same_heads(chosen: Cells, probes: Probes) -> str:
     verdict = "More than by chance" if p <= ALPHA else "Not shown to be"
     verdict += ", though depth alone may explain it" * bool(p <= ALPHA and not lead.low > 0)
     return (
-        f"{verdict}: {len(shared)} of the {len(cells)} strongest heads in patching are among the "
+        f"{verdict}: {len(shared)} of the {len(cells)} heads that patching finds are among the "
         f"{n_top} best probes{', with ties' * (n_top > len(cells))}{f' ({names})' * bool(names)}; "
-        f"chance gives {len(cells) * n_top / select.size:.1f}, p = {p:.3f}. Their probes test "
+        f"chance gives {len(cells) * n_top / accuracy.size:.1f}, p = {p:.3f}. Their probes test "
         f"{lead:+.2f} from the mean of their layers."
     )
 
 
-def _notable(grid: Grid, size: Callable[[Any], Any]) -> list[list[int]]:
-    """With little noise, the test also marks effects that are next to nothing."""
-    is_large = size(grid.effect) > 0.01 if grid._shares_mean_something else True
-    return np.argwhere((grid.significant & is_large).values).tolist()
+def _sizes(grid: Grid) -> np.ndarray:
+    return (grid.effect if grid._shares_mean_something else grid.raw).values.ravel()
+
+
+def _least(grid: Grid) -> float:
+    return 0.01 if grid._shares_mean_something else grid._floor
 
 
 def _strongest(grid: Grid, k: int) -> str:

@@ -13,6 +13,7 @@ from tomlens.engine.experiment import Experiment
 from tomlens.errors import TomlensError, quietly
 from tomlens.localizers.ablation import prepare_sets
 from tomlens.results.across_models import LEAST_MODELS
+from tomlens.stories.items import group_labels
 from tomlens.stories.statement import Statement, label_of
 
 # From a name: the model, and the sets to test it on where the user gives none.
@@ -26,14 +27,14 @@ def own_texts(items: Sequence[Any]) -> dict[str, Any]:
         texts = {
             side: {n: getattr(p, name) for n, p in enumerate(items)} for side, name in sides.items()
         }
-        return texts | {"paired": True}
+        return texts | {"paired": True, "groups": [group_labels(items)] * 2}
     name = next(iter(items[0].labels))
     labels = [str(label_of(statement, name)).lower() for statement in items]
     if set(labels) not in ({"0", "1"}, {"target", "control"}):
         raise TomlensError(f"The label {name!r} must be 1 or 0, or target or control.")
     is_target = [label in ("1", "target") for label in labels]
     return {
-        side: [s.text for s, found in zip(items, is_target, strict=True) if found == wanted]
+        side: [s for s, found in zip(items, is_target, strict=True) if found == wanted]
         for side, wanted in (("target", True), ("control", False))
     }
 

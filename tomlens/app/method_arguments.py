@@ -102,7 +102,9 @@ def patch(
     check_count("screen", screen or 0, least=0)
     pairs = Stimuli(stories, n, 8, seed, data, task, file, wording, order).pairs()
     if not cost:
-        output.reserve("evaluation", "heads", "heads_minus_photograph", "resid")
+        output.reserve(
+            "evaluation", "heads", "heads_minus_non_mental", "heads_minus_photograph", "resid"
+        )
 
     from tomlens.app.patch_command import run, say_cost
 

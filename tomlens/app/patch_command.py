@@ -12,12 +12,13 @@ from tomlens.evaluation.accuracy import evaluate
 from tomlens.patching.costs import patch_cost
 from tomlens.patching.sweeps import patch
 from tomlens.results.sweep import Sweep
-from tomlens.stories.generators import NON_MENTAL, control
+from tomlens.stories.generators import MINDLESS, control
 from tomlens.stories.pair import Pair
 
 
-def has_photos(pairs: list[Pair]) -> bool:
-    return all(NON_MENTAL in (pair.controls or {}) for pair in pairs)
+def mindless_control(pairs: list[Pair]) -> str | None:
+    """The name of the control with no mind in it that all the pairs have."""
+    return next((name for name in MINDLESS if all(name in (p.controls or {}) for p in pairs)), None)
 
 
 def first_pair(pairs: list[Pair]) -> list[str]:
@@ -30,10 +31,9 @@ def first_pair(pairs: list[Pair]) -> list[str]:
 
 def _sweeps(pairs: list[Pair]) -> dict[str, tuple[list[Pair], str, str | None]]:
     """The pairs, site and `at` of each."""
-    photos = (
-        {"photograph": (control(pairs, NON_MENTAL), "head", "last")} if has_photos(pairs) else {}
-    )
-    return {"heads": (pairs, "head", "last"), **photos, "resid": (pairs, "resid", columns(pairs))}
+    name = mindless_control(pairs)
+    mindless = {name: (control(pairs, name), "head", "last")} if name else {}
+    return {"heads": (pairs, "head", "last"), **mindless, "resid": (pairs, "resid", columns(pairs))}
 
 
 def say_cost(model: Model, pairs: list[Pair], **options: Any) -> None:
@@ -58,9 +58,9 @@ def run(
     output.keep("evaluation", evaluation)
     with quietly():
         output.keep("heads", heads := sweep("heads"))
-        photos = sweep("photograph") if "photograph" in planned else None
-        if photos is not None:
-            output.keep("heads_minus_photograph", specific := heads - photos)
+        mindless = sweep(key) if (key := mindless_control(pairs)) else None
+        if mindless is not None:
+            output.keep(f"heads_minus_{key}", specific := heads - mindless)
         output.keep("resid", resid := sweep("resid"), show=False)
 
     introduction = [evaluation.verdict, *first_pair(pairs)]
@@ -81,16 +81,16 @@ def run(
         Section(
             "Heads, at the last token",
             "The same for each head's output.",
-            [heads.plot(), heads.plot("top", control=photos)],
+            [heads.plot(), heads.plot("top", control=mindless)],
             heads,
         ),
     ]
-    if photos is not None:
+    if mindless is not None:
         sections.append(
             Section(
                 "What is specific to belief",
-                "Heads that only copy the answer matter for an outdated photograph too. Here that "
-                "control is subtracted.",
+                "Heads that only copy the answer matter in a story with no mind in it too. Here "
+                "that control is subtracted.",
                 [specific.plot()],
                 specific,
             )

@@ -45,7 +45,7 @@ def run(model: Model, material: Material, output: Output, with_tests: bool, **op
     say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
 
     example = next(
-        s for s, is_test in zip(probes.statements, probes._tested, strict=True) if is_test
+        s for s, is_test in zip(probes.statements, probes._in_test_split, strict=True) if is_test
     )
     sections = [
         Section(
@@ -74,7 +74,7 @@ def _row(name: str, probes: Probes) -> dict[str, Any]:
     return {
         "target": probes.target,
         "statements": name,
-        "best": probes._cell_name(probes._ranking(1)[0]),
+        "best": probes._best_name,
         **dict(zip(("accuracy", "low", "high"), probes.best, strict=True)),
         "word_counts": probes.baselines[probes._best_baseline].value,
         "shuffled_most": probes._shuffled_top,

@@ -13,7 +13,7 @@ from tomlens.app import findings
 from tomlens.app.lookup import is_first_process
 from tomlens.app.output import PAGE, Output, name_run
 from tomlens.app.page import Section, render_page
-from tomlens.app.patch_command import columns, first_pair, has_photos
+from tomlens.app.patch_command import columns, first_pair, mindless_control
 from tomlens.app.scripts import Call, belief_label
 from tomlens.disk import FilePath
 from tomlens.engine.adapter import Model
@@ -28,9 +28,10 @@ from tomlens.patching.validation import validate
 from tomlens.probes.fitting import probe
 from tomlens.probes.splits import read_labels
 from tomlens.results.display import as_text
+from tomlens.results.validation import Validation
 from tomlens.steering.contrast import contrast_steering
 from tomlens.stories import views
-from tomlens.stories.generators import NON_MENTAL, control
+from tomlens.stories.generators import MINDLESS, control
 from tomlens.stories.items import to_json
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.splitting import split
@@ -38,8 +39,9 @@ from tomlens.stories.statement import Statement, check_statements
 
 # The residual stream changes slowly with depth, and is the dearest sweep.
 _MOST_LAYERS = 12
+_HALVES = ("first", "second")
 _RESULTS = (
-    *("evaluation", "resid", "heads", "photograph", "heads_minus_photograph"),
+    *("evaluation", "resid", "heads", *MINDLESS, *(f"heads_minus_{name}" for name in MINDLESS)),
     *("probes", "steering", "steered", "ablated"),
 )
 
@@ -96,11 +98,13 @@ def report(
     seed: int = 0,
     progress: bool = True,
 ) -> Report:
-    """Evaluate, patch, probe, ablate and steer. The last two use held-out scenarios.
+    """Evaluate, patch, probe, ablate and steer.
+
+    Heads are chosen on each half of the scenarios, and are ablated and steered on the other.
 
     Args:
         statements: What to probe, for "protagonist" or their first label. By default the pairs'.
-        k: How many of the strongest heads to ablate and steer.
+        k: The most heads to ablate and steer: the strongest, of those with over 1% of the gap.
         out: A folder for index.html and each result, or the name of an .html file. If the
             folder holds another run, this one goes into a subfolder.
         overwrite: Write into `out` itself, and replace files that this call did not write.
@@ -142,12 +146,17 @@ class Study:
         options: dict[str, Any],
     ) -> None:
         pairs = check_pairs(pairs)
-        train, test = split(pairs, seed=seed)
+        first, second = split(pairs, seed=seed)
         experiment = Experiment(model, seed=seed, **options)
         experiment.encode(pairs)
         check_k(k, experiment.adapter)
-        self._names: dict[str, Any] = {"model": model, "pairs": pairs, "train": train, "test": test}
-        self._lines = [f"train, test = tomlens.split(pairs, seed={seed})"]
+        self._names: dict[str, Any] = {
+            "model": model,
+            "pairs": pairs,
+            "first": first,
+            "second": second,
+        }
+        self._lines = [f"first, second = tomlens.split(pairs, seed={seed})"]
         depth, self._target = experiment.adapter.n_layers, belief_label(pairs)
         self._layers = range(0, depth, math.ceil(depth / _MOST_LAYERS))
         if statements is not None:
@@ -190,35 +199,29 @@ class Study:
         return Section(question, found.verdict, [found.plot()], found)
 
     def _patching(self) -> list[Section]:
-        train, at_last = self._names["train"], {"site": "head", "at": "last", "seed": self._seed}
-        resid = self._step(
-            "resid",
-            patch,
-            "train",
-            site="resid",
-            at=columns(train),
-            layers=self._layers,
-            seed=self._seed,
-        )
-        heads = self._step("heads", patch, "train", **at_last)
-        photos = specific = None
-        if has_photos(train):
-            made = f"tomlens.stories.control(train, {NON_MENTAL!r})"
-            self._define("photos", control(train, NON_MENTAL), made)
-            photos = self._step("photograph", patch, "photos", **at_last)
-            self._define("heads_minus_photograph", specific := heads - photos, "heads - photograph")
-            self._keep("heads_minus_photograph")
-        self._define("chosen", heads.top(self._k), f"heads.top({self._k})")
-        figures = [heads.plot(), heads.plot("top", control=photos)]
+        pairs, at_last = self._names["pairs"], {"site": "head", "at": "last", "seed": self._seed}
+        where = {"at": columns(pairs), "layers": self._layers}
+        resid = self._step("resid", patch, "pairs", site="resid", **where, seed=self._seed)
+        halves = [self._step(f"heads_of_{half}", patch, half, **at_last) for half in _HALVES]
+        for half, sweep in zip(_HALVES, halves, strict=True):
+            k = max(1, min(self._k, len(findings.sizeable(sweep))))
+            self._define(f"chosen_on_{half}", sweep.top(k), f"heads_of_{half}.top({k})")
+        heads = self._define("heads", halves[0] + halves[1], "heads_of_first + heads_of_second")
+        k = max(1, min(self._k, len(findings.found(heads) or findings.sizeable(heads))))
+        self._define("chosen", heads.top(k), f"heads.top({k})")
+        mindless = specific = None
+        if name := mindless_control(pairs):
+            # In the order of `heads`, since pairs with no group are matched by their places.
+            made = f"tomlens.stories.control(heads.pairs, {name!r})"
+            self._define("controls", control(heads.pairs, name), made)
+            mindless = self._step(name, patch, "controls", **at_last)
+            specific = self._define(f"heads_minus_{name}", heads - mindless, f"heads - {name}")
+        figures = [heads.plot(), heads.plot("top", control=mindless)]
         figures += [] if specific is None else [specific.plot()]
+        said = findings.in_the_heads(heads, specific, self._k)
         return [
             Section("Where is the effect?", findings.in_the_stream(resid), [resid.plot()], resid),
-            Section(
-                "Which heads carry it?",
-                findings.in_the_heads(heads, specific, self._k),
-                figures,
-                heads,
-            ),
+            Section("Which heads carry it?", said, figures, heads),
         ]
 
     def _probing(self) -> list[Section]:
@@ -234,26 +237,43 @@ class Study:
         said = " ".join(f"“{name}”. {probes.view(name).verdict}" for name in targets)
         return [
             Section(questions[0], said, [probes.plot(), probes.plot("controls")], probes),
-            Section(questions[1], findings.same_heads(self._names["chosen"], probes), []),
+            Section(questions[1], findings.same_heads(self._results["heads"], self._k, probes), []),
         ]
 
     def _editing(self) -> list[Section]:
-        questions = [
-            f"Does {a} them beat random ones, on new stories?" for a in ("ablating", "steering")
-        ]
-        try:
-            self._step("steering", contrast_steering, "train", "chosen")
-            steered = self._step("steered", validate, "steering", "test", seed=self._seed)
-            sections = [Section(questions[1], steered.verdict, [steered.plot()], steered)]
-        except TomlensError as error:
-            sections = [Section(questions[1], f"Not tested. {error}", [])]
-        try:
-            found = self._step(
-                "ablated", validate, "chosen", "test", ablation="mean", seed=self._seed
+        sections = []
+        for action, run in {"ablating": self._ablating, "steering": self._steering}.items():
+            question = f"Does {action} them beat random ones, on new stories?"
+            try:
+                found = run()
+                sections.append(Section(question, found.verdict, [found.plot()], found))
+            except TomlensError as error:
+                sections.append(Section(question, f"Not tested. {error}", []))
+        return sections
+
+    def _ablating(self) -> Validation:
+        return self._crossed("ablated", "chosen_on", ablation="mean")
+
+    def _steering(self) -> Validation:
+        self._step("steering", contrast_steering, "pairs", "chosen")
+        for half in _HALVES:
+            self._step(f"steering_of_{half}", contrast_steering, half, f"chosen_on_{half}")
+        return self._crossed("steered", "steering_of")
+
+    def _crossed(self, name: str, source: str, **options: Any) -> Validation:
+        """Validate on each half what the other half gave, and pool the two."""
+        first, second = (
+            self._step(
+                f"{name}_on_{half}",
+                validate,
+                f"{source}_{other}",
+                half,
+                **options,
+                seed=self._seed + n,
             )
-        except TomlensError as error:
-            return [Section(questions[0], f"Not tested. {error}", []), *sections]
-        return [Section(questions[0], found.verdict, [found.plot()], found), *sections]
+            for n, (half, other) in enumerate([_HALVES, _HALVES[::-1]])
+        )
+        return self._define(name, first + second, f"{name}_on_first + {name}_on_second")
 
     def _step(self, name: str, function: Any, *inputs: str, **options: Any) -> Any:
         call, shared = Call(function, options), self._options
@@ -262,15 +282,14 @@ class Study:
             "format": None if shared["format"] == Format() else shared["format"],
             "engine": None if shared["engine"] == "auto" else shared["engine"],
         }
-        self._define(name, value, call.python("model", *inputs, **shown))
-        return self._keep(name)
+        return self._define(name, value, call.python("model", *inputs, **shown))
 
-    def _define(self, name: str, value: Any, python: str) -> None:
+    def _define(self, name: str, value: Any, python: str) -> Any:
+        """Give a value its name and its line of Python. One of the report's results is saved."""
         self._names[name] = value
         self._lines.append(f"{name} = {python}")
-
-    def _keep(self, name: str) -> Any:
-        self._results[name] = result = self._names[name]
-        if self._output:
-            self._output.keep(name, result, show=False)
-        return result
+        if name in _RESULTS:
+            self._results[name] = value
+            if self._output:
+                self._output.keep(name, value, show=False)
+        return value

@@ -14,7 +14,7 @@ from tomlens.stories.benchmarks.benchmark import About, Benchmark
 from tomlens.stories.benchmarks.bigtom import TASKS, BigToM
 from tomlens.stories.benchmarks.catalogue import READERS, read_benchmark
 from tomlens.stories.files.any_items import read_items
-from tomlens.stories.generators import NON_MENTAL
+from tomlens.stories.generators import MINDLESS
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question, find_twins
@@ -117,7 +117,7 @@ class Stimuli:
         # In the other tasks the two sides of a control are one story.
         has_controls = self.name in GENERATORS.keys() - {"belief_vs_reality", "whose_belief"}
         controls = {
-            c: stories.control(items, c) for c in ("no_cue", "saw", NON_MENTAL) if has_controls
+            c: stories.control(items, c) for c in ("no_cue", "saw", *MINDLESS) if has_controls
         }
         tasks = {c: Task(stories.statements(p), stories.questions(p)) for c, p in controls.items()}
         tests = {control: found.statements for control, found in tasks.items()}

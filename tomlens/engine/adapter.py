@@ -151,6 +151,11 @@ class Adapter:
         finally:
             OWN_PASS.reset(before)
 
+    @property
+    def embeds_positions(self) -> bool:
+        """Whether a position embedding is added to the residual stream, as in GPT-2."""
+        return self.cfg.positional_embedding_type == "standard"
+
     def embed(self, texts: Sequence[Sequence[int]]) -> Float[Tensor, "text pos d_model"]:
         """The model's own way into block 0, whatever it adds or scales."""
         longest = max(map(len, texts))

@@ -1,6 +1,6 @@
 """`select` and `cross_validate`, on activations that the user holds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import product
 from typing import Any
 
@@ -29,6 +29,7 @@ def select(
     control: Any,
     *,
     ids: Ids | None = None,
+    groups: Any = None,
     conjunction: str | None = None,
     pairs: Pairs | None = None,
     direction: str = "both",
@@ -41,6 +42,8 @@ def select(
     Args:
         target: Like `control`, an `[item, layer, unit]` array, or a dict of them by condition.
         ids: The items' ids on each side, which makes the test a paired one. Else it is Welch's.
+        groups: Each item's situation, as `(of_target, of_control)`: two lists, or dicts of lists
+            by condition. The test is then of the situations' means.
         conjunction: "strict" or "reference" tests each target condition against each control, or
             only `pairs` of them, and keeps the weakest. By default the conditions are pooled.
         direction: "both", or "target" for units that respond more to the target.
@@ -50,7 +53,7 @@ def select(
     """
     check_choice("site", site, SITES)
     rules = Rules(share, alpha, direction, conjunction or "strict")
-    localizer, responses, shape = _prepare(target, control, ids, conjunction, pairs)
+    localizer, responses, shape = _prepare(target, control, ids, groups, conjunction, pairs)
     gathered = gather(responses, paired_in(localizer), each=ids is None)
     data = choose(localizer, gathered, shape, rules)
     return Selection(data, {"name": localizer.test, "site": site, "arguments": rules.described()})
@@ -62,6 +65,7 @@ def cross_validate(
     folds: int = 10,
     *,
     ids: Ids | None = None,
+    groups: Any = None,
     conjunction: str | None = None,
     pairs: Pairs | None = None,
     direction: str = "both",
@@ -72,8 +76,8 @@ def cross_validate(
     """Select on all folds but one, and test on that one. The arguments are those of `select`."""
     check_count("seed", seed, least=0)
     rules = Rules(share, alpha, direction, conjunction or "strict")
-    localizer, responses, shape = _prepare(target, control, ids, conjunction, pairs)
-    check_folds(folds, {name: len(found.values) for name, found in responses.items()})
+    localizer, responses, shape = _prepare(target, control, ids, groups, conjunction, pairs)
+    check_folds(folds, {name: found.situations.max() + 1 for name, found in responses.items()})
     return pd.Series(validate(localizer, responses, shape, rules, folds, seed))
 
 
@@ -100,8 +104,31 @@ def make_localizer(
     )
 
 
+def by_condition(groups: Any, counts: Sequence[Mapping[str, int]]) -> dict[str, list[str]]:
+    """The user's `groups`, checked against the count of each side's conditions."""
+    if groups is None:
+        return {}
+    if not isinstance(groups, list | tuple) or len(groups) != 2:
+        raise TomlensError("groups must be (the target's groups, the control's groups).")
+    found = {}
+    for given, side in zip(groups, counts, strict=True):
+        for name, count in side.items():
+            own = given.get(name) if isinstance(given, Mapping) else given
+            if isinstance(own, str) or not isinstance(own, Sized) or len(own) != count:
+                raise TomlensError(
+                    f"groups must name a group for each of the {count} items of {name!r}."
+                )
+            found[name] = list(map(str, np.asarray(own).tolist()))
+    return found
+
+
 def _prepare(
-    target: Any, control: Any, ids: Ids | None, conjunction: str | None, pairs: Pairs | None
+    target: Any,
+    control: Any,
+    ids: Ids | None,
+    groups: Any,
+    conjunction: str | None,
+    pairs: Pairs | None,
 ) -> tuple[Localizer, dict[str, Responses], tuple[int, ...]]:
     sides = [
         g if isinstance(g, Mapping) else {n: g}
@@ -112,8 +139,12 @@ def _prepare(
     shapes = {name: array.shape[1:] for name, array in arrays.items()}
     if len(set(shapes.values())) > 1:
         raise TomlensError(f"The conditions differ in their layers and units: {shapes}.")
-    check_items({name: len(array) for name, array in arrays.items()})
-    responses = {name: Responses(a.reshape(len(a), -1)) for name, a in arrays.items()}
+    grouped = by_condition(groups, [{name: len(arrays[name]) for name in side} for side in sides])
+    check_items({n: len(set(grouped.get(n, range(len(array))))) for n, array in arrays.items()})
+    responses = {
+        name: Responses(a.reshape(len(a), -1), None, np.array(grouped[name]) if grouped else None)
+        for name, a in arrays.items()
+    }
     if ids is not None:
         sizes = [np.size(side) for side in ids] if isinstance(ids, list | tuple) else None
         if sizes != list(map(len, arrays.values())):

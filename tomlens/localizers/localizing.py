@@ -13,13 +13,14 @@ from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import identify
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, as_list, check_choice
-from tomlens.localizers.arrays import Pairs, make_localizer
+from tomlens.localizers.arrays import Pairs, by_condition, make_localizer
 from tomlens.localizers.responses import check_folds, match_ids, paired_in, validate
 from tomlens.localizers.selecting import Rules, check_items, choose
 from tomlens.localizers.streaming import Stream
 from tomlens.results.edits import GivenEdits
 from tomlens.results.localization import Localization
 from tomlens.results.masks import SITES
+from tomlens.stories.items import places_of
 from tomlens.stories.localizing import suites
 from tomlens.stories.localizing.suites import CUE, Localizer, Stimulus
 
@@ -37,6 +38,7 @@ def localize(
     localizers: str | Iterable[str] | Mapping[str, Pairs] | None = None,
     n: int = 100,
     paired: bool = False,
+    groups: Any = None,
     conjunction: str | None = None,
     site: str = "resid_post",
     direction: str = "both",
@@ -57,6 +59,8 @@ def localize(
     Args:
         target: Like `control`, a list of texts, or a dict of those by condition. With `paired`, a
             dict from ids to texts. By default `n` built-in stimuli in each of 14 conditions.
+        groups: The situation of each of your texts, as in `select`. By default a statement's own
+            group, and copies of a text share one.
         localizers: Some of `LOCALIZERS`; or a dict from new names to lists of (target, control)
             conditions, each a conjunctive localizer.
         site: "resid_post" for residual dimensions, "neuron" for MLP neurons, or "head".
@@ -75,31 +79,34 @@ def localize(
         model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
     )
     if target is None and control is None:
-        if paired:
-            raise TomlensError("paired is for your own texts. GB and MI are paired already.")
+        if paired or groups is not None:
+            raise TomlensError("paired and groups are for your own texts. The built-in have both.")
         stimuli, known = suites.stimuli(n, seed), dict(suites.LOCALIZERS)
     else:
         ours, theirs = _own("target", target, paired), _own("control", control, paired)
-        sides = [list(dict.fromkeys(s.condition for s in side)) for side in (ours, theirs)]
+        counts = [Counter(s.condition for s in side) for side in (ours, theirs)]
+        named = {name: iter(own) for name, own in by_condition(groups, counts).items()}
+        sides = list(map(list, counts))
         stimuli, known = (
-            ours + theirs,
+            [s._replace(group=next(named[s.condition])) if named else s for s in ours + theirs],
             {OWN: make_localizer(sides[0], sides[1], paired, conjunction, None)},
         )
     chosen = _chosen(localizers, known)
     pairs = list(dict.fromkeys(pair for found in chosen.values() for pair in paired_in(found)))
-    by_condition = _by_condition(stimuli, chosen, pairs)
+    arranged = _arrange(stimuli, chosen, pairs)
+    situations = {name: np.array(list(map(_situation, found))) for name, found in arranged.items()}
     if folds is not None:
-        check_folds(folds, {name: len(found) for name, found in by_condition.items()})
+        check_folds(folds, {name: len(set(found)) for name, found in situations.items()})
     stream = Stream(experiment, site, keep=folds is not None)
     rules.most(int(np.prod(stream.shape)))
-    items = {name: _encode(experiment, found, cue) for name, found in by_condition.items()}
+    items = {name: _encode(experiment, found, cue) for name, found in arranged.items()}
 
-    stream.run(items, pairs)
+    stream.run(items, situations, pairs)
     barred = stream.massive if exclude_massive else None
     selected = [
         choose(found, stream.gathered, stream.shape, rules, barred) for found in chosen.values()
     ]
-    stimuli = [stimulus for found in by_condition.values() for stimulus in found]
+    stimuli = [stimulus for found in arranged.values() for stimulus in found]
     data = xr.concat(selected, "localizer").assign(
         massive=(("layer", "unit"), stream.massive),
         tokens=("text", [len(item.prompt) for found in items.values() for item in found]),
@@ -135,10 +142,15 @@ def _own(side: str, given: Any, paired: bool) -> list[Stimulus]:
         listed = list(texts.items() if isinstance(texts, Mapping) else enumerate(texts))
         check_items({condition: len(listed)})
         for key, text in listed:
+            group = getattr(text, "group", None)
             text, reply = getattr(text, "text", text), getattr(text, "reply", "")
             if not isinstance(text, str) or not text.strip():
                 raise TomlensError(f"Item {key!r} of {condition!r} is {text!r}. Give it some text.")
-            made.append(Stimulus(str(condition), str(key), text, reply))
+            made.append(
+                Stimulus(
+                    str(condition), str(key), text, reply, None if group is None else str(group)
+                )
+            )
     return made
 
 
@@ -157,15 +169,23 @@ def _chosen(given: Any, known: Mapping[str, Localizer]) -> dict[str, Localizer]:
     return {name: known[name] for name in names}
 
 
-def _by_condition(
+def _situation(stimulus: Stimulus) -> str:
+    return stimulus.text + stimulus.reply if stimulus.group is None else stimulus.group
+
+
+def _arrange(
     stimuli: Sequence[Stimulus], chosen: Mapping[str, Localizer], pairs: Sequence[tuple[str, str]]
 ) -> dict[str, list[Stimulus]]:
+    """By condition, with each situation's items together, and partners in one order."""
     used = {condition for found in chosen.values() for pair in found.pairs for condition in pair}
     found = defaultdict(list)
     for stimulus in stimuli:
         if stimulus.condition in used:
             found[stimulus.condition].append(stimulus)
-    check_items({name: len(listed) for name, listed in found.items()})
+    for name, listed in found.items():
+        places = places_of(map(_situation, listed))
+        check_items({name: len(places)})
+        found[name] = [listed[place] for own in places.values() for place in own]
     for target, control in pairs:
         rows = match_ids(*([s.id for s in found[name]] for name in (target, control)))
         found[control] = [found[control][row] for row in rows]

@@ -76,7 +76,7 @@ class Moments:
     @property
     def error(self) -> Units:
         """The squared standard error of the mean."""
-        return self.squares / (self.count - 1) / self.count
+        return self.squares / (self.count - 1 or np.nan) / self.count
 
 
 class Tested(NamedTuple):

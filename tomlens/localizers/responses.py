@@ -6,12 +6,14 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float
+from scipy import sparse
 from scipy.stats import rankdata
 
 from tomlens.errors import TomlensError, check_count
 from tomlens.localizers.moments import Moments, benjamini_hochberg
-from tomlens.localizers.selecting import Gathered, Rules, check_items, choose, pooled
+from tomlens.localizers.selecting import LEAST_ITEMS, Gathered, Rules, check_items, choose, pooled
 from tomlens.results.statistics import NOTHING, fold_estimate
 from tomlens.stories.localizing.suites import Localizer
 
@@ -21,18 +23,36 @@ class Responses(NamedTuple):
 
     values: Float[np.ndarray, "item unit"]
     lengths: Float[np.ndarray, " item"] | None = None
+    # Each item's situation. With None, each has its own.
+    groups: np.ndarray | None = None
 
     def take(self, rows: Any) -> "Responses":
-        return Responses(self.values[rows], None if self.lengths is None else self.lengths[rows])
+        return Responses(self.values[rows], *(None if x is None else x[rows] for x in self[1:]))
+
+    @property
+    def situations(self) -> np.ndarray:
+        """Each item's, numbered as they come."""
+        return np.arange(len(self.values)) if self.groups is None else pd.factorize(self.groups)[0]
+
+    def by_situation(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The mean absolute response to each situation, and its items' mean length."""
+        counts = np.bincount(codes := self.situations)
+        if len(counts) == len(codes):
+            return self.values, self.lengths
+        means = sparse.csr_array((1 / counts[codes], (codes, np.arange(len(codes)))))
+        return means @ np.abs(self.values), None if self.lengths is None else means @ self.lengths
 
 
 def gather(
     responses: Mapping[str, Responses], pairs: Sequence[tuple[str, str]], each: bool = True
 ) -> Gathered:
     """The moments of `each` condition, and of the differences within `pairs` of them."""
-    gathered: dict[Any, Moments] = {n: Moments.of(*found) for n, found in responses.items() if each}
+    gathered: dict[Any, Moments] = {
+        n: Moments.of(*found.by_situation()) for n, found in responses.items() if each
+    }
     for target, control in pairs:
-        (x, longer), (y, shorter) = responses[target], responses[control]
+        partners = responses[control]._replace(groups=responses[target].groups)
+        (x, longer), (y, shorter) = responses[target].by_situation(), partners.by_situation()
         lengths = None if longer is None or shorter is None else longer - shorter
         gathered[target, control] = Moments.of(x, lengths, y)
     for key, moments in gathered.items():
@@ -64,7 +84,7 @@ def match_ids(target: Sequence[Any], control: Sequence[Any]) -> list[int]:
 
 def check_folds(folds: int, counts: Mapping[str, int]) -> None:
     check_count("folds", folds, least=2)
-    check_items(counts, 2 * max(folds, 3), f"Cross-validation in {folds} folds")
+    check_items(counts, max(folds, 2 * LEAST_ITEMS), f"Cross-validation in {folds} folds")
 
 
 def validate(
@@ -76,13 +96,10 @@ def validate(
     seed: int,
     barred: Bool[np.ndarray, "layer unit"] | None = None,
 ) -> dict[str, float]:
-    """Folds are stratified by condition, and keep pairs together. NaN where no units are found."""
+    """Folds keep situations and pairs together. NaN where no units are found."""
     names, pairs = localizer.targets + localizer.controls, paired_in(localizer)
-    # One order for each size: conditions whose rows correspond then share their folds.
-    fold_of = {
-        name: np.random.default_rng(seed).permutation(len(responses[name].values)) % folds
-        for name in names
-    }
+    fold_of = _deal({name: responses[name] for name in names}, folds, seed)
+    fold_of |= {control: fold_of[target] for target, control in pairs}
     held = [{n: responses[n].take(fold_of[n] == fold) for n in names} for fold in range(folds)]
     moments = [gather(part, pairs) for part in held]
     masks, areas, again = [], [], []
@@ -100,12 +117,31 @@ def validate(
     overlaps = [(a & b).sum() / (a | b).sum() for a, b in combinations(masks, 2) if (a | b).any()]
     auc = NOTHING._replace(value=float(np.mean(areas)) if areas else np.nan)
     if len(areas) == folds:
-        auc = fold_estimate(areas)
+        auc = fold_estimate(areas, min(responses[name].situations.max() + 1 for name in names))
     return dict(zip(("auc", "auc_low", "auc_high"), auc, strict=True)) | {
         "significant_again": float(np.mean(again)) if again else np.nan,
         "jaccard": float(np.mean(overlaps)) if overlaps else np.nan,
         "folds_with_units": len(areas),
     }
+
+
+def _deal(responses: Mapping[str, Responses], folds: int, seed: int) -> dict[str, np.ndarray]:
+    """Each item's fold. Every condition is dealt evenly, and a situation has one fold in all."""
+    rng, dealt, found = np.random.default_rng(seed), dict[Any, int](), {}
+    for name, own in responses.items():
+        # With no groups, conditions of one size share their folds, in case their rows correspond.
+        count = len(own.values)
+        groups = [(count, n) for n in range(count)] if own.groups is None else own.groups.tolist()
+        distinct = list(dict.fromkeys(groups))
+        sizes = np.bincount([dealt[g] for g in distinct if g in dealt], minlength=folds)
+        for place in rng.permutation(len(distinct)):
+            if distinct[place] not in dealt:
+                dealt[distinct[place]] = fold = int(sizes.argmin())
+                sizes[fold] += 1
+        if not sizes.all():
+            raise TomlensError(f"A fold would have no situation of {name!r}. Use fewer folds.")
+        found[name] = np.array([dealt[group] for group in groups])
+    return found
 
 
 def _area(
@@ -123,7 +159,7 @@ def _area(
 
     def scores(conditions: list[str]) -> np.ndarray:
         found = []
-        for values, lengths in (held[condition] for condition in conditions):
+        for values, lengths, _ in (held[condition] for condition in conditions):
             trend = 0 if lengths is None else np.outer(lengths, slope[mask])
             found.append((np.abs(values[:, mask]) - trend - training.mean[mask]) / spread @ signs)
         return np.concatenate(found)

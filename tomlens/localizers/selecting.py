@@ -55,8 +55,8 @@ def check_items(counts: Mapping[str, int], least: int = LEAST_ITEMS, why: str = 
     for condition, count in counts.items():
         if count < least:
             raise TomlensError(
-                f"The condition {condition!r} has {counted(count, 'item')}. {why} needs at least "
-                f"{least}: add items."
+                f"The condition {condition!r} has {counted(count, 'item')}, where those of one "
+                f"group count once. {why} needs at least {least}: add items."
             )
 
 

@@ -1,7 +1,7 @@
 """A model's responses to stimuli, a block at a time, so that memory does not grow with them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,15 @@ BLOCK = 32
 MASSIVE = 100
 
 
+def _blocks(situations: np.ndarray) -> Iterator[slice]:
+    """Of about BLOCK items each, cut between situations."""
+    start = 0
+    for end in range(1, len(situations) + 1):
+        is_last = end == len(situations)
+        if is_last or (end - start >= BLOCK and situations[end] != situations[end - 1]):
+            yield slice(start, start := end)
+
+
 class Stream:
     """`gathered` has the moments. With `keep`, for cross-validation, `kept` has the responses."""
 
@@ -31,14 +40,20 @@ class Stream:
         self._blocks: dict[str, list[Responses]] = defaultdict(list)
         self._peaks, self._medians, self._count = np.zeros(self.shape), np.zeros(self.shape[0]), 0
 
-    def run(self, items: Mapping[str, Sequence[Item]], pairs: Sequence[tuple[str, str]]) -> None:
-        """The two conditions of each of `pairs` must list their items in one order."""
+    def run(
+        self,
+        items: Mapping[str, Sequence[Item]],
+        situations: Mapping[str, np.ndarray],
+        pairs: Sequence[tuple[str, str]],
+    ) -> None:
+        """A situation's items must stand together, and those of `pairs` in one order."""
         total = sum(map(len, items.values()))
         together = [*pairs, *((name,) for name in items if not any(name in pair for pair in pairs))]
         with self._experiment.bar("localize", total, " texts") as bar:
             for names in together:
-                for start in range(0, len(items[names[0]]), BLOCK):
-                    block = self._read({name: items[name][start : start + BLOCK] for name in names})
+                for part in _blocks(own := situations[names[0]]):
+                    read = self._read({name: items[name][part] for name in names})
+                    block = {name: found._replace(groups=own[part]) for name, found in read.items()}
                     for key, moments in gather(block, [p for p in pairs if p == names]).items():
                         self.gathered[key] = (
                             self.gathered[key] + moments if key in self.gathered else moments

@@ -99,15 +99,15 @@ def random_sets(chosen: list[Head], adapter: Adapter, n: int, seed: int) -> list
 
 
 def _random_like(chosen: list[Head], adapter: Adapter, rng: np.random.Generator) -> list[Head]:
-    """The same layers and positions, with other heads wherever a layer has enough of them."""
+    """The same layers and positions, with any of their heads.
+
+    Leaving the chosen ones out would make one strong head among them beat every set.
+    """
     taken = defaultdict(set)
     for head in chosen:
         taken[head.site, head.layer].add(head.head)
     instead = {}
     for (site, layer), numbers in taken.items():
-        every = range(adapter.heads(site) or 0)
-        others = [number for number in every if number not in numbers]
-        pool = others if len(others) >= len(numbers) else list(every)
-        drawn = rng.choice(pool, len(numbers), replace=False).tolist()
+        drawn = rng.choice(adapter.heads(site) or 0, len(numbers), replace=False).tolist()
         instead[site, layer] = dict(zip(sorted(numbers), drawn, strict=True))
     return [head._replace(head=instead[head.site, head.layer][head.head]) for head in chosen]

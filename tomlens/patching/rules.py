@@ -7,11 +7,13 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.engine.alignment import align
 from tomlens.engine.columns import Column, Columns
 from tomlens.engine.edits import Copy, Edit, Item, Positions
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice
+from tomlens.patching.positions import at_positions
 
 Side = Literal["clean", "corrupt"]
 SIDES: tuple[Side, Side] = ("clean", "corrupt")
@@ -44,6 +46,7 @@ class Rule:
         if site == "pattern" and ablation in ("mean", "resample"):
             self._check_same_positions()
         self._donors = self._draw_donors(groups) if ablation == "resample" else []
+        self._sources: dict[tuple[int, Side], Item] = {}
         self._means: dict[tuple[int, int], Float[Tensor, "place *site"]] = {}
 
     def prepare(self, layers: Sequence[int]) -> None:
@@ -60,7 +63,12 @@ class Rule:
         positions: Positions = getattr(tokens, side)
         new: Copy | Tensor | float = 0.0
         if self.ablation is None:
-            positions, new = swap(self.pairs[index], tokens, side)
+            positions, copy = swap(self.pairs[index], tokens, side)
+            # The last token is copied as it is, so that the last layer restores the whole gap.
+            is_last = max(positions or [0]) >= len(self.item(index, side).prompt) - 1
+            as_it_is = is_last and (self.site, layer) != ("resid", 0)
+            other = self.item(index, SIDES[side == "clean"])
+            new = Copy(other if as_it_is else self._source(index, side), copy.positions)
         elif self.ablation == "mean" and positions:
             new = self._means[column, layer][_places(positions)]
         elif self.ablation == "resample":
@@ -76,6 +84,20 @@ class Rule:
 
     def item(self, index: int, side: Side) -> Item:
         return getattr(self.pairs[index], side).item
+
+    def _source(self, index: int, side: Side) -> Item:
+        """The other prompt, whose values are written into this side."""
+        if (index, side) not in self._sources:
+            other = SIDES[side == "clean"]
+            item = self.item(index, other)
+            if self.site in ("resid", "resid_post") and self.experiment.adapter.embeds_positions:
+                links = [
+                    link if other == "clean" else link[::-1]
+                    for link in align(self.pairs[index]).links
+                ]
+                item = at_positions(self.experiment.adapter, item, dict(links))
+            self._sources[index, side] = item
+        return self._sources[index, side]
 
     def _draw_donors(self, groups: Sequence[str]) -> list[tuple[int, Side]]:
         """For each pair, either prompt of a pair from another group."""

@@ -92,8 +92,9 @@ def patch(
             experiment.checkpoint = kept
     more: dict[str, Any] = {"notes": rule.columns.notes}
     if only:
-        plan.kept = _correct(experiment, plan.pairs, list(rule.pairs))
+        plan.kept, more["both_wrong"] = _correct(experiment, plan.pairs, list(rule.pairs))
         more["kept"] = {"pairs": len(plan.kept), "of": len(plan.pairs)}
+        more["groups_given"] = len(set(group_labels(plan.pairs)))
     rule.prepare(plan.layers)
 
     chosen, changes = np.ones(plan.shape, bool), None
@@ -184,12 +185,16 @@ def _strongest(changes: np.ndarray, count: int) -> Chosen:
     return chosen
 
 
-def _correct(experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]) -> list[int]:
+def _correct(
+    experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]
+) -> tuple[list[int], int]:
+    """The places of the pairs that are right on both sides, and how many are wrong on both."""
     margins = experiment.score("keep correct pairs", encoded)[..., MARGIN]
-    right = right_sides(pairs, margins[:, CLEAN], margins[:, CORRUPT])["both"]
+    sides = right_sides(pairs, margins[:, CLEAN], margins[:, CORRUPT])
+    right = sides["both"]
     if not right.any():
         raise TomlensError(
             f"The model gets none of the {len(pairs)} pairs right on both sides, so only='correct' "
             "keeps nothing. Leave it out, or see tomlens.evaluate for a wording that works."
         )
-    return np.flatnonzero(right).tolist()
+    return np.flatnonzero(right).tolist(), int((~sides["clean"] & ~sides["corrupt"]).sum())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tomlens.engine.prompt_format import Format
 from tomlens.engine.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.patching.heads import (
+    Head,
     few_sets,
     leaks,
     list_heads,
@@ -52,8 +54,8 @@ def validate(
 
     Args:
         heads: `sweep.top(k)` of a per-head sweep, or a list of `(layer, head)`. Or a steering,
-            which is added on the corrupt prompt and taken from the clean one, against random
-            directions of the same lengths.
+            which is added on the corrupt prompt and taken from the clean one, against contrasts
+            with flipped labels, or if it is no contrast, random directions of the same lengths.
         at: "last", "all" or a span's name. By default a sweep's cells keep their own positions,
             and plain heads are edited at the last token.
         ablation: "zero", "mean" or "resample"; by default each prompt gets the other's values.
@@ -97,7 +99,7 @@ def validate(
     sets = [chosen, *random_sets(chosen, experiment.adapter, n_random, experiment.seed)]
     notes += few_sets(sets, n_random)
 
-    def passes(index: int) -> list[Pass]:
+    def passes(sets: Sequence[Sequence[Head]], index: int) -> list[Pass]:
         runs = []
         for members in sets:
             for side in SIDES:
@@ -114,15 +116,30 @@ def validate(
     names = [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
     arguments = {"heads": [head._asdict() for head in chosen], "ablation": ablation}
     arguments |= {"n_random": int(n_random), "align": align}  # type: ignore[dict-item]
-    runs = map(passes, range(len(pairs)))
-    return _compare(experiment, pairs, encoded, runs, names, notes, arguments)
+    runs = map(partial(passes, sets), range(len(pairs)))
+    found = _compare(experiment, pairs, encoded, runs, names, notes, arguments)
+    data = found._data.assign(gap_alone=(("pair", "set"), np.full((len(pairs), len(sets)), np.nan)))
+    if len(tied := found._tied) > 1:
+        # Where several sets have the same effect, what their heads do alone tells them apart.
+        singles = list(dict.fromkeys(head for number in tied for head in sets[number]))
+        runs = map(partial(passes, [[head] for head in singles]), range(len(pairs)))
+        scores = experiment.score("single heads", encoded, runs, 2 * len(singles))[
+            :, EDITED, METRIC
+        ]
+        gaps = scores[:, ::2] - scores[:, 1::2]
+        for number in tied:
+            data["gap_alone"][:, number] = gaps[:, list(map(singles.index, sets[number]))].mean(1)
+    return Validation(data, pairs, found.record)._warned()
 
 
 def _validate_steering(
     experiment: Experiment, steering: Steering, pairs: list[Pair], n_random: int
 ) -> Validation:
     encoded, rng = experiment.encode(pairs), np.random.default_rng(experiment.seed)
-    steerings = [steering, *(steering._at_random(rng) for _ in range(n_random))]
+    flipped = steering._with_flipped_labels(n_random, rng)
+    if flipped == []:
+        raise TomlensError("A contrast of one scenario has none to compare with. Fit it on five.")
+    steerings = [steering, *(flipped or (steering._at_random(rng) for _ in range(n_random)))]
     columns = [
         [Pass(getattr(pair, side).item) for pair in experiment.binder.place(encoded, signed)]
         for one in steerings
@@ -130,9 +147,11 @@ def _validate_steering(
     ]
     places = ", ".join(dict.fromkeys(step.place for step in steering._steps))
     notes = shared_scenarios(fitted_scenarios(steering.record), pairs)
-    arguments = {"steering": steering._described, "ablation": None, "n_random": int(n_random)}
-    runs = zip(*columns, strict=True)
-    return _compare(experiment, pairs, encoded, runs, [places] * len(steerings), notes, arguments)
+    arguments = {"steering": steering._described, "ablation": None, "n_random": int(n_random)} | {
+        "against": "flipped labels" if flipped else "random directions"
+    }
+    runs, names = zip(*columns, strict=True), [places] * len(steerings)
+    return _compare(experiment, pairs, encoded, runs, names, notes, arguments)._warned()
 
 
 def _compare(
@@ -154,7 +173,7 @@ def _compare(
     data.coords["set"] = set_labels(len(names))
     data.coords["heads"] = "set", names
     record = experiment.record(pairs, **arguments)
-    return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})._warned()
+    return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})
 
 
 def _check_column(cell: Cell, names: Sequence[int | str]) -> None:

@@ -1,38 +1,32 @@
 """`probe`: a linear classifier on every head, beside shuffled labels and word counts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from functools import partial
 
 import numpy as np
-import torch
 import xarray as xr
-from jaxtyping import Float, Int
-from torch import Tensor
+from jaxtyping import Int
 
 from tomlens.engine.adapter import Model
 from tomlens.engine.experiment import Experiment
 from tomlens.engine.identity import identify
 from tomlens.engine.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count, check_number, counted
-from tomlens.probes import solver
 from tomlens.probes.features import check_place, collect
-from tomlens.probes.solver import Linear
+from tomlens.probes.fitter import Fitter
 from tomlens.probes.splits import (
     as_statements,
     choose_splits,
     find_classes,
     labelled_items,
     read_labels,
+    rotations,
     scenario_names,
 )
 from tomlens.results.edits import GivenEdits
 from tomlens.results.probes import SLICES, VIEWS, Probes
-from tomlens.stories import word_counts
 from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Label, Statement
-
-Fit = Callable[[Tensor, Tensor], Linear]
 
 
 def probe(
@@ -53,6 +47,8 @@ def probe(
     progress: bool = True,
 ) -> Probes:
     """Fit a probe on each head or layer, rank them on other scenarios, and test them on the rest.
+
+    The roles rotate, so that every scenario is tested once.
 
     Args:
         statements: Or pairs. Their own label is "side", which is 1 for clean; for any other
@@ -86,12 +82,13 @@ def probe(
     classes = {name: found for name, found in classes.items() if name in in_fit}
 
     activations = collect(experiment, items, site, at, layers)
-    with experiment.bar("fit probes", len(classes) * (1 + n_shuffles), " fits") as bar:
-        fitter = _Fitter(activations, splits, listed, experiment.adapter.device, bar.update)
-        fitted = [
-            fitter.fit(labels[name], len(found), method, C, n_shuffles, experiment.seed)
-            for name, found in classes.items()
-        ]
+    rotated = rotations(listed, labels[target], experiment.seed)
+    total = len(classes) * (1 + n_shuffles) * (1 + len(rotated))
+    with experiment.bar("fit probes", total, " fits") as bar:
+        fitter = Fitter(activations, listed, method, C, n_shuffles, experiment, bar.update)
+        fitted = [fitter.fit(labels[name], len(found), splits) for name, found in classes.items()]
+        for one, (name, found) in zip(fitted, classes.items(), strict=True) if rotated else ():
+            one.update(fitter.cross_fit(labels[name], len(found), rotated))
     if fitter.unconverged:
         notes.append(f"{counted(fitter.unconverged, 'probe')} did not converge. Lower C.")
 
@@ -144,89 +141,3 @@ def _label(
             continue
         numbers[name] = np.array([classes[name].index(label) for label in labels])
     return classes, numbers
-
-
-class _Fitter:
-    def __init__(
-        self,
-        activations: xr.DataArray,
-        splits: np.ndarray,
-        statements: Sequence[Statement],
-        device: torch.device,
-        progress: Callable[[], object],
-    ) -> None:
-        self._grid = activations.shape[1:3]
-        self._members = {name: np.flatnonzero(splits == name) for name in ("fit", "select")}
-        by_probe = torch.from_numpy(activations.values).flatten(1, 2).transpose(0, 1)
-        self._device = device if device.type == "cuda" else torch.device("cpu")
-        self._features = {n: by_probe[:, at].to(self._device) for n, at in self._members.items()}
-        self._texts = [statements[index].text for index in self._members["fit"].tolist()]
-        self._progress, self.unconverged = progress, 0
-
-    def fit(
-        self, labels: np.ndarray, count: int, method: str, c: float | None, shuffles: int, seed: int
-    ) -> xr.Dataset:
-        usual = 10.0 if count == 2 else 1.0
-        fit: Fit = partial(solver.logistic, n_classes=count, c=c or usual)
-        fit = fit if method == "logistic" else partial(solver.mean_difference, n_classes=count)
-        real = {name: labels[members] for name, members in self._members.items()}
-        probes, accuracy = self._run(fit, real)
-        self.unconverged += probes.unconverged
-
-        rng, winners = np.random.default_rng(seed), []
-        for _ in range(shuffles):
-            shuffled, scores = self._run(fit, {n: rng.permutation(y) for n, y in real.items()})
-            best = int(scores["select"].argmax())
-            kept = shuffled.weights[best].numpy().copy(), shuffled.bias[best].numpy().copy()
-            winners.append((*kept, best, scores["select"][best]))
-        weights, bias, cell, select = map(np.array, zip(*winners, strict=True))
-
-        cells = ("layer", "head")
-        return xr.Dataset(
-            {
-                "labels": ("statement", labels),
-                "weights": (
-                    (*cells, "class", "unit"),
-                    probes.weights.unflatten(0, self._grid).numpy(),
-                ),
-                "bias": ((*cells, "class"), probes.bias.unflatten(0, self._grid).numpy()),
-                **{f"{n}_accuracy": (cells, a.reshape(self._grid)) for n, a in accuracy.items()},
-                "shuffled_weights": (("shuffle", "class", "unit"), weights),
-                "shuffled_bias": (("shuffle", "class"), bias),
-                "shuffled_cell": ("shuffle", cell),
-                "shuffled_select": ("shuffle", select),
-            },
-            {"class": range(count)},
-        ).merge(self._fit_words(real["fit"], count, usual), join="outer")
-
-    def _run(
-        self, fit: Fit, labels: dict[str, np.ndarray]
-    ) -> tuple[Linear, dict[str, Float[np.ndarray, " probe"]]]:
-        weights, bias, unconverged = fit(self._features["fit"], self._tensor(labels["fit"]))
-        accuracy = {}
-        for name, features in self._features.items():
-            guesses = torch.baddbmm(bias[:, None], features, weights.mT).argmax(-1)
-            accuracy[name] = (guesses.cpu().numpy() == labels[name]).mean(1)
-        self._progress()
-        return Linear(weights.cpu(), bias.cpu(), unconverged), accuracy
-
-    def _fit_words(self, labels: np.ndarray, count: int, c: float) -> xr.Dataset:
-        vocabularies = word_counts.vocabularies(self._texts)
-        features = [feature for vocabulary in vocabularies for feature in vocabulary]
-        weights, biases = np.zeros((len(vocabularies), count, len(features)), np.float32), []
-        for of_baseline, vocabulary in zip(weights, vocabularies, strict=True):
-            # A column of zeros, for texts with no words at all.
-            table = self._tensor(word_counts.presence(self._texts, [*vocabulary, ""]))
-            fitted = solver.logistic(table[None], self._tensor(labels), count, c)
-            of_baseline[:, np.isin(features, vocabulary)] = fitted.weights[0, :, :-1].cpu()
-            biases.append(fitted.bias[0].cpu().numpy())
-        return xr.Dataset(
-            {
-                "word_weights": (("baseline", "class", "feature"), weights),
-                "word_bias": (("baseline", "class"), np.array(biases)),
-            },
-            {"baseline": list(word_counts.BASELINES), "feature": features, "class": range(count)},
-        )
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, device=self._device)

@@ -11,13 +11,14 @@ from jaxtyping import Int
 
 from tomlens.errors import TomlensError, as_list, counted, naming
 from tomlens.stories import views
-from tomlens.stories.items import name_item
+from tomlens.stories.items import merge_copies, name_item
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
 
 SIDE = "side"
 # The shares of the groups that choose heads and that test them. The rest fit.
 SELECT, TEST = 0.2, 0.3
+FOLDS = 4
 MOST_PER_STORY = 16
 _OPENING = re.compile(r"(.{20,}(?:[.!?](?=\s)|[。！？\n]))\s*\w", re.DOTALL)
 
@@ -56,7 +57,8 @@ def scenario_names(statements: Sequence[Statement]) -> list[str]:
     """With no group, a digest of the story: unlike a place in a list, it can be met again."""
     stories = shared_stories([statement.text for statement in statements])
     both = zip(statements, stories, strict=True)
-    return [_digest(story) if s.group is None else str(s.group) for s, story in both]
+    names = [_digest(story) if s.group is None else str(s.group) for s, story in both]
+    return merge_copies(statements, names)
 
 
 def shared_stories(texts: Sequence[str]) -> list[str]:
@@ -115,6 +117,25 @@ def choose_splits(
                 "or a text with an earlier split, so their accuracy may be biased either way."
             )
     return splits, notes
+
+
+def rotations(statements: Sequence[Statement], labels: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Splits in which each scenario is tested once. None where the statements have their own.
+
+    The scenarios are dealt into folds, and each in turn tests while the next one selects. There
+    are none either if some class would be missing from a fit split.
+    """
+    if {statement.split for statement in statements} == set(SPLITS):
+        return []
+    names, index = np.unique(scenario_names(statements), return_inverse=True)
+    count, rng = min(FOLDS, len(names)), np.random.default_rng([seed, FOLDS])
+    roles = np.array(["test", "select", *["fit"] * (count - 2)])
+    for _ in range(200):
+        folds = rng.permutation(len(names))[index] % count
+        splits = [roles[(folds - fold) % count] for fold in range(count)]
+        if all(set(labels[one == "fit"]) == set(labels) for one in splits):
+            return splits
+    return []
 
 
 def _draw(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from tomlens.results.breakdown import shared_notes
 from tomlens.results.contrasts import INTACT, KINDS, Draws
 from tomlens.results.result import Result
 from tomlens.results.robustness import Robustness
-from tomlens.results.statistics import RESAMPLES, Estimate, group_sums, resamples, share
+from tomlens.results.statistics import Estimate, as_draws, group_sums, leave_outs, share
 
 _SECTION = "logits of accuracy: above 0, the selected units matter more"
 
@@ -113,7 +113,7 @@ class AblationStudy(Result):
         return [name for name, units in self.record["units"].items() if units]
 
     def _by_set(self, localizers: Sequence[str]) -> dict[str, dict[str, np.ndarray]]:
-        """For each domain's sets: logits and shares, over draw and kind. Items are resampled."""
+        """For each domain's sets: logits and shares, over draw and kind."""
         found: dict[str, dict[str, np.ndarray]] = {}
         kinds = self._data["kind"].values
         is_used = np.isin(self._data["localizer"].values, localizers) | (kinds == INTACT)
@@ -122,11 +122,11 @@ class AblationStudy(Result):
             if np.isnan(right).any():
                 continue
             sums, counts = group_sums(right, groups), group_sums(np.ones(len(right)), groups)
-            drawn = resamples(len(counts), self._seed + number)
-            weights = np.vstack(
-                [np.ones(len(counts)), drawn if len(drawn) else np.full((RESAMPLES, 1), np.nan)]
-            )
-            shares = weights @ sums / (weights @ counts)[:, None]
+            weights, seed = leave_outs(len(counts), self._seed), self._seed + number
+            shares = as_draws(weights @ sums / (weights @ counts)[:, None], seed)
+            # Half an item either way under each kind of mask, as in Agresti and Min's interval.
+            unseen = np.random.default_rng([seed, 1]).normal(0, 0.5**0.5, (len(shares), len(KINDS)))
+            shares[1:] += unseen[1:, list(map(KINDS.index, kinds))] / len(counts)
             values = np.stack([contrasts.logit(shares, len(right)), shares])
             columns = [is_used & (kinds == kind) for kind in KINDS]
             means = [
@@ -164,7 +164,8 @@ class AblationStudy(Result):
         if not self._localizers:
             reason = "every mask is empty" if self.record["units"] else "no masks were given"
             return "inconclusive", reason
-        return contrasts.conclude(self.contrasts, self.record["arguments"]["margin"])
+        shares = self._draws(self._localizers)[1]
+        return contrasts.conclude(self.contrasts, self.record["arguments"]["margin"], shares)
 
     def _cautions(self) -> list[str]:
         notes, intact = super()._cautions(), self._intact()

@@ -21,11 +21,11 @@ from tomlens.results.regression import Correlation, design_matrix, rank
 from tomlens.results.result import Result
 from tomlens.results.statistics import (
     NOTHING,
-    RESAMPLES,
     Estimate,
+    as_draws,
     from_draws,
-    normal_estimate,
-    resamples,
+    leave_outs,
+    t_quantile,
 )
 from tomlens.stories.localizing.atoms import CATEGORIES
 
@@ -50,7 +50,6 @@ class AcrossModels(Result):
 
     _kind = "across models"
     _axis = "score"
-    _resamples = False
 
     @staticmethod
     def _read_item(text: str) -> Score:
@@ -79,7 +78,8 @@ class AcrossModels(Result):
     def comparison(self) -> tuple[float, float]:
         """How much lower pragmatics' leave-one-out squared error is from ToM than from language.
 
-        The mean over models, and its standard error.
+        The mean over models, and its standard error. The fits share their models, hence the
+        correction of Nadeau and Bengio (2003).
         """
         items = self._scores.pivot_table("items", "model", "domain", "sum").loc[self.models.index]
         logits = {
@@ -90,12 +90,12 @@ class AcrossModels(Result):
             regression.leave_one_out(np.column_stack([base, logits[domain]]), logits["pragmatics"])
             for domain in ("language", "tom")
         )
-        gains = without**2 - with_tom**2
-        return float(gains.mean()), float(gains.std(ddof=1) / np.sqrt(len(gains)))
+        gains, n = without**2 - with_tom**2, len(without)
+        return float(gains.mean()), float(gains.std(ddof=1) * np.sqrt(1 / n + 1 / (n - 1)))
 
     @cached_property
     def domain_effect(self) -> Estimate:
-        """Pragmatics less ToM, given family, size × tuning and format. Whole sets are resampled."""
+        """Pragmatics less ToM, given family, size × tuning and format, over sampled sets."""
         table = self._scores[self._scores["domain"] != "language"]
         table = table.assign(cell=table["size"] + table["instruct"].astype(str))
         base = design_matrix(table, ["family", "cell", "format"])
@@ -105,19 +105,23 @@ class AcrossModels(Result):
         )
         if rank(design) == rank(base):
             return NOTHING
-        weights = np.ones((RESAMPLES + 1, len(table)))
+
+        def effect(weights: np.ndarray) -> float:
+            root = np.sqrt(weights)
+            is_known = rank(root[:, None] * design) > rank(root[:, None] * base)
+            return regression.fit(root[:, None] * design, root * y)[-1] if is_known else np.nan
+
+        value = effect(np.ones(len(table)))
+        draws = np.array([value])
         for number, domain in enumerate(DOMAINS[:2]):
             own = (table["domain"] == domain).to_numpy()
             codes, names = pd.factorize(table["set"][own])
-            drawn = resamples(len(names), self._seed + number)
-            weights[1:, own] = drawn[:, codes] if len(drawn) else 0
-        effects = []
-        for root in np.sqrt(weights):
-            is_known = rank(root[:, None] * design) > rank(root[:, None] * base)
-            effects.append(
-                regression.fit(root[:, None] * design, root * y)[-1] if is_known else np.nan
+            weights = np.ones((len(by_set := leave_outs(len(names), self._seed)), len(table)))
+            weights[:, own] = by_set[:, codes]
+            draws = (
+                draws + as_draws(np.array(list(map(effect, weights))), [self._seed, number]) - value
             )
-        return from_draws(np.array(effects))
+        return from_draws(draws)
 
     def atoms(self) -> pd.DataFrame:
         """All 128 subsets of the categories, by their error on ToM sets left out whole.
@@ -145,10 +149,10 @@ class AcrossModels(Result):
         return ranking.sort_values("error", kind="stable", ignore_index=True)
 
     def contrasts(self) -> pd.DataFrame:
-        """The contrasts of the studies that had masks. Models and sets are resampled."""
+        """The contrasts of the studies that had masks. Intervals are over models and sets."""
         if len(self._parts) < 2:
             raise TomlensError("Pooling contrasts needs studies with masks of at least 2 models.")
-        models, pooled = resamples(len(self._parts), self._seed), {}
+        pooled = {}
         found = [part._by_set(part._localizers) for part in self._parts.values()]
         for number, domain in enumerate(DOMAINS, start=1):
             cells = [
@@ -158,14 +162,14 @@ class AcrossModels(Result):
             ]
             if cells:
                 owners, names, values = map(np.array, zip(*cells, strict=True))
-                codes, sets = pd.factorize(names)
-                drawn = resamples(len(sets), self._seed + number)
-                weights = models[:, owners] * (drawn[:, codes] if len(drawn) else 1)
-                weights = np.vstack([np.ones(len(cells)), weights])
-                with np.errstate(invalid="ignore"):
-                    pooled[domain] = np.einsum(
-                        "dc,cuk->udk", weights / weights.sum(1, keepdims=True), values
-                    )
+                draws = values.mean(0)[None]  # over draw, unit and kind
+                for factor, labels in enumerate((owners, names)):
+                    codes, levels = pd.factorize(labels)
+                    if len(levels) > 1:
+                        weights = leave_outs(len(levels), self._seed)[:, codes]
+                        means = np.tensordot(weights / weights.sum(1)[:, None], values, 1)
+                        draws = draws + as_draws(means, [self._seed, factor * number]) - means[0]
+                pooled[domain] = draws.swapaxes(0, 1)
         margin = next(iter(self._parts.values())).record["arguments"]["margin"]
         logits, shares = (
             {domain: values[unit] for domain, values in pooled.items()} for unit in (0, 1)
@@ -205,12 +209,16 @@ class AcrossModels(Result):
         )
 
     def _table(self) -> pd.DataFrame:
+        gain, error = self.comparison
+        half = t_quantile(len(self.models) - 1) * error
         rows: list[tuple[Any, ...]] = [
             ("correlation", *self.correlation.r, self.correlation.p),
             ("partial correlation", *self.partial_correlation.r, self.partial_correlation.p),
             (
                 "gain of ToM over language as a predictor",
-                *normal_estimate(*self.comparison),
+                gain,
+                gain - half,
+                gain + half,
                 np.nan,
             ),
             ("pragmatics − ToM, in logits", *self.domain_effect, np.nan),

@@ -16,7 +16,7 @@ from tomlens.results import statistics
 from tomlens.results.breakdown import Breakdown, shared_notes
 from tomlens.results.dialogues import DialogueResult
 from tomlens.results.result import Result
-from tomlens.results.statistics import NOTHING, Estimate, from_draws
+from tomlens.results.statistics import FEWEST_TO_FLIP, NOTHING, Estimate, from_draws
 
 ARMS = (
     ZERO_SHOT := "zero-shot",
@@ -37,12 +37,12 @@ CROSSED = (ZERO_SHOT, STEERING, UNTUNED, COSTOM, DIRECT)
 STATES, OFFERS, SCAFFOLDED = "mental states", "offers", "scaffolded offers"
 RELIANCE, PERPLEXITY = "reliance on the scaffold", "perplexity"
 TEST, ORDINARY = "test", "ordinary text"
-# The sample itself, then its resamples.
+# As observed, and then draws from its distribution.
 Draws = Float[np.ndarray, " draw"]
 
 
 class Controls(DialogueResult):
-    """Intervals resample conversations, alike for all arms, and each arm's trainings."""
+    """Intervals are over conversations, alike for all arms, and over each arm's trainings."""
 
     _kind = "controls"
 
@@ -56,10 +56,12 @@ class Controls(DialogueResult):
         arms = self._draws[on, measure]
         for name in (arm, baseline):
             check_choice("arm", name, arms)
-        return from_draws(arms[arm] - arms[baseline])
+        return self._estimate(arms[arm] - arms[baseline], measure, on, True)
 
     @property
     def verdict(self) -> str:
+        if (groups := self._counted_groups) < FEWEST_TO_FLIP:
+            return f"Not tested: it takes {FEWEST_TO_FLIP} conversations, and there are {groups}."
         sentences = [
             self._against(ZERO_SHOT, "The tuned bridge", "zero-shot"),
             self._against(SHUFFLED, "Training on true labels", "shuffled ones"),
@@ -121,25 +123,42 @@ class Controls(DialogueResult):
         self, sums: Float[np.ndarray, "run item"], counts: np.ndarray, groups: np.ndarray
     ) -> dict[str, Draws]:
         totals = statistics.group_sums(sums.T, groups), statistics.group_sums(counts, groups)
-        weights = statistics.with_sample(len(totals[1]), self._seed)
-        by_run, found = statistics.weighted([statistics.Ratio(*totals)], weights), {}
+        weights = statistics.leave_outs(len(totals[1]), self._seed)
+        by_run = statistics.weighted([statistics.Ratio(*totals)], weights)
+        drawn, found = statistics.as_draws(by_run, self._seed), {}
         for number, arm in enumerate(ARMS):
-            runs = by_run[:, self._data["arm"].values == arm]
-            if runs.size and not np.isnan(runs[0]).any():
-                rng, k = np.random.default_rng([self._seed, number]), runs.shape[1]
-                picks = rng.multinomial(k, [1 / k] * k, len(runs))
-                picks[0] = 1
-                found[arm] = (runs * picks).sum(1) / k
+            own = self._data["arm"].values == arm
+            if own.any() and not np.isnan(scores := by_run[0, own]).any():
+                found[arm] = drawn[:, own].mean(1)
+                if len(scores) > 1:
+                    trainings = statistics.leave_outs(len(scores), self._seed)
+                    means = trainings @ scores / trainings.sum(1)
+                    found[arm] += statistics.as_draws(means, [self._seed, number]) - means[0]
         return found
+
+    def _estimate(self, draws: Draws, measure: str, on: str, is_difference: bool) -> Estimate:
+        if measure == PERPLEXITY:
+            return from_draws(draws)
+        spread = (1 + (measure == RELIANCE)) if is_difference else 1
+        limits = (-spread * (is_difference or measure == RELIANCE), spread)
+        estimate = from_draws(draws)
+        # A dialogue has dozens of questions on mental states, but only one or two offers.
+        if measure == STATES and estimate.high - estimate.low > statistics.FLOAT32_NOISE:
+            return Estimate(*np.clip(estimate, *limits).tolist())
+        groups = len(set(self._groups[self._data["set"].values == on]))
+        return statistics.within(estimate, groups, limits)
 
     def _table(self) -> pd.DataFrame:
         modes = dict(zip(self._data["arm"].values, self._data["mode"].values.tolist(), strict=True))
         rows = []
         for (name, measure), arms in self._draws.items():
             for arm, drawn in arms.items():
-                lead = from_draws(arms[COSTOM] - drawn) if arm != COSTOM else NOTHING
-                gain = from_draws(drawn - arms[ZERO_SHOT]) if arm != ZERO_SHOT else NOTHING
-                rows.append((name, measure, arm, modes[arm], *from_draws(drawn), *gain, *lead))
+                lead = self.difference(COSTOM, arm, measure, name) if arm != COSTOM else NOTHING
+                gain = (
+                    self.difference(arm, ZERO_SHOT, measure, name) if arm != ZERO_SHOT else NOTHING
+                )
+                value = self._estimate(drawn, measure, name, False)
+                rows.append((name, measure, arm, modes[arm], *value, *gain, *lead))
         differences = [
             f"{n}{end}" for n in ("gain", "costom_lead") for end in ("", "_low", "_high")
         ]

@@ -15,7 +15,7 @@ from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.result import Result
-from tomlens.results.statistics import Estimate, mean_estimate, share
+from tomlens.results.statistics import SHARE, Estimate, mean_estimate
 from tomlens.stories.items import meta_values
 from tomlens.stories.question import (
     FALSE_BELIEF,
@@ -156,9 +156,7 @@ class Answers(Result):
         """Of one setting, or the mean of several."""
         values, groups, _ = self._measures[name]
         values = values[:, np.atleast_1d(settings)].mean(1)
-        estimate = mean_estimate(values, groups, self._seed)
-        # Resampling scenarios that all agree would claim certainty.
-        return share(values, groups) if name != "margin" and estimate.value in (0, 1) else estimate
+        return mean_estimate(values, groups, self._seed, None if name == "margin" else SHARE)
 
     def _cautions(self) -> list[str]:
         notes, choice = super()._cautions(), self._data["choice"].isel(setting=0).values

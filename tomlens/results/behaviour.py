@@ -12,21 +12,17 @@ from plotly.graph_objects import Figure
 from tomlens.errors import TomlensError, counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
+from tomlens.results import statistics
 from tomlens.results.answers import Answers
 from tomlens.results.breakdown import Breakdown, shared_notes
 from tomlens.results.result import Result
-from tomlens.results.statistics import (
-    NOTHING,
-    Estimate,
-    from_draws,
-    never_certain,
-    with_sample,
-)
+from tomlens.results.statistics import NOTHING, Estimate, jackknife, leave_outs
 from tomlens.stories.behaviour.catalogue import TESTS
 from tomlens.stories.behaviour.trials import SHARE, Measure, Trial, tabulate
 from tomlens.stories.items import group_labels, meta_values
 
 REASONING = "reasoning"
+_LIMITS = {SHARE: statistics.SHARE, "difference": statistics.CHANGE_OF_SHARE}
 
 
 class Behaviour(Result):
@@ -58,11 +54,12 @@ class Behaviour(Result):
         """Each with its interval over scenarios. NaN is undefined, as for an empty denominator."""
         found: dict[str, Estimate] = {}
         for name, measure in self._sheet.items():
-            estimate = from_draws(self._draws[name][: None if measure.resampled else 1])
+            values = self._jackknifed(measure, measure.terms.index.unique())
+            estimate = jackknife(
+                values[: None if measure.resampled else 1], self._seed, _LIMITS.get(measure.unit)
+            )
             if measure.needs and not found[measure.needs].excludes_zero:
                 estimate = NOTHING
-            elif measure.unit == SHARE:
-                estimate = never_certain(estimate, measure.terms.index.to_numpy())
             found[name] = estimate
         return found
 
@@ -107,18 +104,19 @@ class Behaviour(Result):
     def _sheet(self) -> dict[str, Measure]:
         return {m.name: m for m in self._test.measure(self.trials().set_index("group"))}
 
-    @cached_property
-    def _draws(self) -> dict[str, np.ndarray]:
-        """Each measure as it is, then on resampled scenarios: the same ones with reasoning on."""
-        groups = np.unique(self._groups)
-        weights = with_sample(len(groups), self._seed)
-        draws = {}
-        for name, measure in self._sheet.items():
-            sums = measure.terms.groupby(level=0).sum().reindex(groups, fill_value=0)
-            with np.errstate(divide="ignore", invalid="ignore"):
-                values = measure.formula({str(c): weights @ sums[c].to_numpy() for c in sums})
-            draws[name] = np.where(np.isfinite(values), values, np.nan)
-        return draws
+    def _jackknifed(self, measure: Measure, groups: pd.Index) -> np.ndarray:
+        """The measure as it is, and then with each of these scenarios left out."""
+        weights = leave_outs(len(groups), self._seed)
+        sums = measure.terms.groupby(level=0).sum().reindex(groups, fill_value=0)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = measure.formula({str(c): weights @ sums[c].to_numpy() for c in sums})
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def _change(self, off: Measure, on: Measure) -> Estimate:
+        groups = off.terms.index.append(on.terms.index).unique()
+        change = self._jackknifed(on, groups) - self._jackknifed(off, groups)
+        low, high = _LIMITS.get(off.unit, (0, 0))
+        return jackknife(change, self._seed, (low - high, high - low) if high else None)
 
     def _rows(self) -> pd.DataFrame:
         rows = [
@@ -134,7 +132,7 @@ class Behaviour(Result):
             return table
         values = [on.measures.get(name, NOTHING) for name in self._sheet]
         changes = [
-            from_draws(on._draws[name] - self._draws[name])
+            self._change(measure, on._sheet[name])
             if measure.resampled and not np.isnan(self.measures[name].value + value.value)
             else NOTHING
             for (name, measure), value in zip(self._sheet.items(), values, strict=True)

@@ -11,7 +11,7 @@ from tomlens.results.statistics import Estimate, from_draws
 DOMAINS = ("tom", "pragmatics", "language")
 INTACT, SELECTED, LEAST, RANDOM = "intact", "selected", "least selective", "random"
 KINDS = (INTACT, SELECTED, LEAST, RANDOM)
-# For each domain: as observed, then on each resample. NaN for a kind that was not run.
+# For each domain: as observed, then draws from its distribution. NaN for a kind that was not run.
 Draws = Mapping[str, Float[np.ndarray, "draw kind"]]
 _NAMES = {
     "P1.1": "ToM: intact − selected",
@@ -50,20 +50,38 @@ def contrasts(draws: Draws) -> dict[str, Estimate]:
     return {name: estimate for name, estimate in found.items() if not np.isnan(estimate.value)}
 
 
-def judge(name: str, estimate: Estimate, margin: float) -> str:
+def at_ceiling(shares: Draws) -> set[str]:
+    """The contrasts of domains in which every item is still right with the selected units gone.
+
+    They count as no loss: so near to 1, a margin in logits is a fraction of one item.
+    """
+    whole = [
+        n
+        for n, d in enumerate(DOMAINS, 1)
+        if d in shares and shares[d][0, KINDS.index(SELECTED)] == 1
+    ]
+    return {name for name in _NAMES for n in whole if name.startswith(f"P{n}.") and name != "P3.2"}
+
+
+def judge(name: str, estimate: Estimate, margin: float, is_at_ceiling: bool = False) -> str:
     if name == "P3.1":
-        return (
-            "spared" if estimate.high < margin else "hurt" if estimate.low > 0 else "inconclusive"
-        )
+        is_spared = is_at_ceiling or estimate.high < margin
+        return "spared" if is_spared else "hurt" if estimate.low > 0 else "inconclusive"
     return (
         "supported" if estimate.low > 0 else "contradicted" if estimate.high < 0 else "inconclusive"
     )
 
 
 def tabulate(logits: Draws, shares: Draws, margin: float) -> pd.DataFrame:
-    points = contrasts(shares)
+    points, whole = contrasts(shares), at_ceiling(shares)
     rows = [
-        (name, _NAMES[name], *found, 100 * points[name].value, judge(name, found, margin))
+        (
+            name,
+            _NAMES[name],
+            *found,
+            100 * points[name].value,
+            judge(name, found, margin, name in whole),
+        )
         for name, found in contrasts(logits).items()
     ]
     return pd.DataFrame(
@@ -71,14 +89,17 @@ def tabulate(logits: Draws, shares: Draws, margin: float) -> pd.DataFrame:
     )
 
 
-def conclude(found: Mapping[str, Estimate], margin: float) -> tuple[str, str]:
+def conclude(
+    found: Mapping[str, Estimate], margin: float, shares: Draws | None = None
+) -> tuple[str, str]:
     """The verdict, and why."""
+    whole = at_ceiling(shares or {})
 
     def hold(*names: str) -> bool:
         return all(found[name].low > 0 for name in names if name in found)
 
     def vanish(*names: str) -> bool:
-        return all(found[name].high < margin for name in names if name in found)
+        return all(name in whole or found[name].high < margin for name in names if name in found)
 
     unsure = "inconclusive"
     if missing := [d for n, d in enumerate(DOMAINS, start=1) if f"P{n}.1" not in found]:

@@ -12,7 +12,7 @@ from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.result import Result
-from tomlens.results.statistics import NOTHING, Estimate, mean_estimate, share
+from tomlens.results.statistics import NOTHING, SHARE, Estimate, mean_estimate, share
 from tomlens.stories.dialogues.dialogue import Dialogue, from_json
 
 CRITERIA = ("ToM reasoning", "coherence", "strategy")
@@ -52,7 +52,9 @@ class Replies(DialogueResult):
         """The judge's mean for each criterion."""
         judged: Any = self._data["scores"].values.T if "scores" in self._data else []
         both = zip(CRITERIA, judged, strict=False)
-        return {name: mean_estimate(values, self._groups, self._seed) for name, values in both}
+        return {
+            name: mean_estimate(values, self._groups, self._seed, SHARE) for name, values in both
+        }
 
     def plot(self) -> Figure:
         return forest({"": self._rows()}, Title("The next turn", [*self._headline(), *self.notes]))

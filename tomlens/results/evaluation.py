@@ -12,15 +12,15 @@ from tomlens.errors import counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
-from tomlens.results.pair_result import PairResult, right_sides
-from tomlens.results.statistics import Estimate, share
+from tomlens.results.pair_result import CHANCE, PairResult, right_sides
+from tomlens.results.statistics import Estimate, groups_to_beat, share
 from tomlens.stories.baselines import mention_margins
-from tomlens.stories.generators import NON_MENTAL
+from tomlens.stories.generators import MINDLESS
 
 SIDES = ("clean", "corrupt", "both")
-# Guessing gets both sides right this often.
-CHANCE = 0.25
 PASS_MARK = 0.7
+# A guesser gets 2 of 2 pairs right one time in 16.
+FEWEST = 3
 
 
 class Evaluation(PairResult):
@@ -46,7 +46,8 @@ class Evaluation(PairResult):
     def verdict(self) -> str:
         """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it.
 
-        It is "No verdict" where the answer and the foil together have almost no probability.
+        It is "No verdict" where the answer and the foil together have almost no probability,
+        and "Not tested" where there are too few scenarios to pass.
         """
         if self._no_verdict:
             return self._no_verdict
@@ -54,7 +55,7 @@ class Evaluation(PairResult):
         facts = (
             f"both sides right on {both:.0%} of {counted(len(self.pairs), 'pair')}, gap {self.gap}"
         )
-        failed = _below_half({n: c for n, c in self.controls.items() if n != NON_MENTAL})
+        failed = _below_half({n: c for n, c in self.controls.items() if n not in MINDLESS})
         shortcuts = [f"it fails the controls {failed}"] if failed else []
         shortcuts += [
             f"the {name} alone gets {baseline['both'].value:.0%}"
@@ -65,17 +66,23 @@ class Evaluation(PairResult):
             return f"Fails: {'; '.join([facts, *shortcuts])}."
         if shortcuts:
             return f"Suspect: {facts}, but {' and '.join(shortcuts)}, so it may use a shortcut."
-        if both.low <= CHANCE or not (self.gap.excludes_zero or self._answers_stay):
+        tested = {name: one for name, one in self.controls.items() if name not in MINDLESS}
+        needed = max(groups_to_beat(one._chance) for one in (self, *tested.values()))
+        if self._counted_groups < (needed := max(needed, FEWEST)):
+            return f"Not tested: {facts}, but a pass takes at least {needed} scenarios."
+        if both.low <= self._chance or not (self.gap.excludes_zero or self._answers_stay):
             return f"Unclear: {facts}, which chance could give; use more pairs."
         if both.value < PASS_MARK:
             return f"Unclear: {facts}, above chance but short of the {PASS_MARK:.0%} of a pass."
+        if unsure := [n for n, one in tested.items() if one.accuracy["both"].low <= one._chance]:
+            listed = ", ".join(f"{name} ({tested[name].accuracy['both']:.0%})" for name in unsure)
+            return f"Unclear: {facts}, but it is not shown to beat chance on the controls {listed}."
 
-        tested = set(self.controls) - {NON_MENTAL}
         remarks = ["its controls hold" if tested else "no controls were run to rule out a shortcut"]
         if weak := _below_half(self._wordings()):
             remarks.append(f"it fails the wordings {weak}")
-        if weak := _below_half({n: c for n, c in self.controls.items() if n == NON_MENTAL}):
-            remarks.append(f"it fails the non-mental story, {weak}")
+        if weak := _below_half({n: c for n, c in self.controls.items() if n in MINDLESS}):
+            remarks.append(f"it fails the stories with no mind in them, {weak}")
         return f"Passes: {'; '.join([facts, *remarks])}."
 
     def plot(self) -> Figure:
@@ -90,6 +97,11 @@ class Evaluation(PairResult):
         names = [f"{name}\n({len(result.pairs)} pairs)" for name, result in results.items()]
         title = Title("Accuracy", shared_notes(results))
         return _accuracy_bars(names, [result.accuracy for result in results.values()], title)
+
+    @property
+    def _chance(self) -> float:
+        """Where the answer stays, one guess serves for both sides."""
+        return float(np.mean([0.5 if pair.same_answer else CHANCE for pair in self.pairs]))
 
     def _wordings(self) -> dict[str, Self]:
         if not all("wording" in (pair.meta or {}) for pair in self.pairs):

@@ -19,11 +19,10 @@ from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.cells import Cell, Cells, label
 from tomlens.results.pair_result import PairResult
-from tomlens.results.statistics import Estimate, Ratio
+from tomlens.results.statistics import FEWEST_TO_FLIP, Estimate, Ratio
 from tomlens.stories.pair import scenarios
 
-# Below this, a difference between two float32 scores is rounding.
-FLOAT32_NOISE = 1e-5
+_FOLDS = 10
 
 
 class Stability(NamedTuple):
@@ -77,7 +76,7 @@ class Grid(PairResult):
 
     @cached_property
     def interval(self) -> xr.DataArray:
-        """The 95% bootstrap interval of `effect` over groups, along `bound`: "low", "high"."""
+        """The 95% interval of `effect` over groups, along `bound`: "low", "high"."""
         return self._bounds("interval", shares=True)
 
     @cached_property
@@ -87,13 +86,15 @@ class Grid(PairResult):
     @cached_property
     def p_value(self) -> xr.DataArray:
         """Sign-flip p-values, corrected for all cells of this grid."""
+        if self._untested:
+            return self._over_cells("p_value", np.full(self._layout.size, np.nan))
         return self._over_cells("p_value", statistics.familywise_p(self._test_terms(), self._seed))
 
     @cached_property
     def significant(self) -> xr.DataArray:
-        """The cells that survive the family-wise test at 5%, and are more than rounding."""
-        noise = self.record["rounding_noise"] or FLOAT32_NOISE
-        is_found = (self.p_value <= statistics.ALPHA) & (abs(self.raw) > noise)
+        """The cells that survive the family-wise test at 5%, with over 0.1% of the gap."""
+        size = abs(self.effect * self.gap.value if self._shares_mean_something else self.raw)
+        is_found = (self.p_value <= statistics.ALPHA) & (size > self._floor)
         return (is_found & ~self.estimated).rename("significant")
 
     @property
@@ -104,26 +105,31 @@ class Grid(PairResult):
 
     @property
     def notes(self) -> list[str]:
-        # The smallest two-sided p-value of n sign flips is 2 / 2 ** n.
-        too_few = 2 / 2 ** min(len(set(self._groups)), 64) > statistics.ALPHA
-        return super().notes + ["The family-wise test needs 6 groups to mark any cell."] * too_few
+        note = f"Not tested: the family-wise test needs {FEWEST_TO_FLIP} groups to mark any cell."
+        return super().notes + [note] * (self._counted_groups < FEWEST_TO_FLIP)
 
     def top(self, k: int | None = None) -> Cells:
-        """The k cells (10 by default) of largest signed effect."""
+        """The k cells (10 by default) of largest signed effect, or raw where shares mean nothing.
+
+        A cell that is chosen for being large is overstated. `held_out` is not: it is what the cell
+        of that rank gives on scenarios that had no part in the ranking.
+        """
         table = self._table().iloc[self._ranking(k)].reset_index(drop=True)
+        table["held_out"] = self._held_out(len(table))
         arguments, dims = self.record["arguments"], list(self._layout.dims)
         shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
         shared["_chosen_on"] = frozenset().union(*map(scenarios, self.pairs))
         shared["_columns"] = self._layout.sizes.get("position", 1)
         shared["_linked"] = arguments["ablation"] is None
-        rows: list[Any] = table[[*dims, "effect", "raw"]].to_dict("records")
+        shared["_shown"] = "effect" if self._shares_mean_something else "raw"
+        rows: list[Any] = table[[*dims, "effect", "raw", "held_out"]].to_dict("records")
         cells = [Cell(tuple(row[dim] for dim in dims), **(shared | row)) for row in rows]
-        return Cells(cells, table)
+        return Cells(cells, table, self._hidden)
 
     def stability(self, k: int | None = None) -> Stability:
         """Whether random halves of the groups find the same top k cells."""
         k = len(self._ranking(k))
-        ratios = self._ratios(self._ranks_by_shares)
+        ratios = self._ratios(self._shares_mean_something)
         if (groups := len(ratios[0].denominator)) < 2:
             raise TomlensError("A split-half check needs at least 2 groups. Add pairs.")
         overlaps = statistics.split_halves(
@@ -140,13 +146,21 @@ class Grid(PairResult):
         tops = []
         for grid in (self, other):
             weights = draws[:, np.isin(groups, grid._groups)]
-            values = statistics.weighted(grid._ratios(grid._ranks_by_shares), weights)
+            values = statistics.weighted(grid._ratios(grid._shares_mean_something), weights)
             tops.append(np.argsort(-values, axis=1, kind="stable")[:, : len(ours)])
         value = len(np.intersect1d(ours, theirs)) / len(ours)
         overlaps = [len(np.intersect1d(*both)) / len(ours) for both in zip(*tops, strict=True)]
+        # Noise in the rankings lowers their overlap, and resampling lowers it again. So the
+        # interval reaches as far above the value as the draws fall below it.
         _, low, high = statistics.from_draws(np.array([value, *overlaps]))
-        # Resampling adds noise to both rankings, which can leave the value outside.
-        overlap = Estimate(value, float(np.minimum(low, value)), float(np.maximum(high, value)))
+        half = np.max([value - low, high - value])
+        overlap = statistics.within(
+            Estimate(value, value - half, value + half), len(groups), statistics.SHARE
+        )
+        overlap = overlap._replace(
+            low=float(np.minimum(low, overlap.low)),
+            high=float(np.clip(value + half, overlap.high, 1)),
+        )
         with np.errstate(divide="ignore", invalid="ignore"):
             correlation = float(
                 np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1]
@@ -250,22 +264,35 @@ class Grid(PairResult):
         return self
 
     @property
-    def _ranks_by_shares(self) -> bool:
-        return self._shares_mean_something
+    def _hidden(self) -> list[str]:
+        """The columns that a display leaves out: shares where they mean nothing."""
+        return ["raw_low", "raw_high"] if self._shares_mean_something else ["effect", "low", "high"]
+
+    def _held_out(self, k: int) -> np.ndarray:
+        """For each rank, the effect with each fold's cell chosen on the other folds."""
+        ratios = self._ratios(self._shares_mean_something)
+        if (groups := len(ratios[0].denominator)) < 2:
+            return np.full(k, np.nan)
+        folds = np.arange(groups) % _FOLDS
+        others = (folds != np.unique(folds)[:, None]).astype(float)
+        chosen = np.argsort(-statistics.weighted(ratios, others), axis=1, kind="stable")[folds, :k]
+        tested = [Ratio(np.take_along_axis(top, chosen, 1), bottom) for top, bottom in ratios]
+        return statistics.point(tested)
 
     def _ranking(self, k: int | None) -> np.ndarray:
         k = min(10, self._layout.size) if k is None else k
         check_count("k", k)
         if k > self._layout.size:
             raise TomlensError(f"k is {k}, but the sweep has {self._layout.size} cells. Lower k.")
-        values = self.effect if self._ranks_by_shares else self.raw
+        values = self.effect if self._shares_mean_something else self.raw
         return np.argsort(-values.values.ravel(), kind="stable")[:k]
 
     def _over_cells(self, name: str, values: np.ndarray) -> xr.DataArray:
         return self._layout.copy(data=values.reshape(self._layout.shape)).rename(name)
 
     def _bounds(self, name: str, shares: bool) -> xr.DataArray:
-        bounds = statistics.bootstrap(self._ratios(shares), self._seed)
+        bounds = statistics.ratio_bounds(self._ratios(shares), self._seed)
+        bounds[:] = np.nan if self._untested and "kept" in self.record else bounds
         both = xr.concat([self._over_cells(name, bound) for bound in bounds.T], dim="bound")
         return both.assign_coords(bound=["low", "high"]).transpose(..., "bound")
 
@@ -293,11 +320,10 @@ class Grid(PairResult):
     def _shown(self) -> pd.DataFrame:
         """The top five, and those of the bottom three that are stronger than the fifth."""
         ranked = self._table().iloc[self._ranking(self._layout.size)]
-        values = ranked["effect" if self._ranks_by_shares else "raw"]
+        values = ranked["effect" if self._shares_mean_something else "raw"]
         opposed = ranked[5:][-values[5:] > abs(values[:5]).min()]
-        top = pd.concat([ranked[:5], opposed.tail(3)])
-        hidden = ["raw_low", "raw_high"] if self._shares_mean_something else ["low", "high"]
-        return top.drop(columns=hidden)
+        top = pd.concat([self.top(min(5, len(ranked))).to_frame(), opposed.tail(3)])
+        return top.drop(columns=self._hidden)
 
     def _unit(self, shares: bool) -> str:
         return "share of the gap" if shares else f"raw change in {self.record['metric']}"

@@ -29,7 +29,6 @@ class Interchange(Result):
 
     _kind = "interchange"
     _axis = "case"
-    _resamples = False
 
     @staticmethod
     def _read_item(text: str) -> Case:

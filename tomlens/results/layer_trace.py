@@ -16,16 +16,13 @@ from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.dialogues import DialogueResult
-from tomlens.results.statistics import ALPHA, Estimate
+from tomlens.results.statistics import ALPHA, CHANGE_OF_SHARE, FEWEST_TO_FLIP, SHARE, Estimate
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, STATES, YES_NO, Ask, Dialogue
 from tomlens.stories.dialogues.minds import LEVELS
 
 CONDITIONS = ("bridge", "donor", "plain text", "unpatched")
 _MAJORITY = "majority"
-# The interval of the best layer is corrected for all layers, so its tails need many draws.
-_DRAWS_FOR_GAIN = 10_000
-# With fewer conversations, a bootstrap finds a readable layer in noise.
-_FEWEST = 6
+# As observed, and then with each conversation left out.
 Draws = Float[np.ndarray, "draw layer condition"]
 
 
@@ -37,6 +34,12 @@ def select_layer(gain: Sequence[float], low: Sequence[float]) -> int | None:
     """The place of the largest gain, the first of equals, if its interval lies above zero."""
     best = int(np.argmax(np.round(gain, 12)))
     return best if low[best] > 0 else None
+
+
+def _gain(values: Float[np.ndarray, " draw"], seed: int, alpha: float) -> Estimate:
+    """A conversation's gain is a mean over dozens of questions, so it is far from its limits."""
+    is_constant = np.ptp(values) < statistics.FLOAT32_NOISE
+    return statistics.jackknife(values, seed, CHANGE_OF_SHARE if is_constant else None, alpha)
 
 
 class Trace(DialogueResult):
@@ -67,12 +70,19 @@ class Trace(DialogueResult):
     def layer(self) -> int | None:
         """The layer of largest gain, or None where no layer is readable."""
         place = select_layer(self.gain.values.tolist(), self._gain["low"].values.tolist())
-        return None if place is None or self._counted_groups < _FEWEST else self._layers[place]
+        return (
+            None if place is None or self._counted_groups < FEWEST_TO_FLIP else self._layers[place]
+        )
 
     @property
     def verdict(self) -> str:
         best = self._gain.isel(layer=int(np.argmax(self.gain.values.round(12))))
         gain = Estimate(*(best[name].item() for name in ("value", "low", "high")))
+        if (groups := self._counted_groups) < FEWEST_TO_FLIP:
+            return (
+                f"Not tested: it takes {FEWEST_TO_FLIP} conversations, and there are {groups}. The "
+                f"best layer, {best['layer'].item()}, gains {gain} over the donor."
+            )
         if self.layer is None:
             return (
                 f"There is no readable layer: the best, {best['layer'].item()}, gains {gain} over "
@@ -137,8 +147,9 @@ class Trace(DialogueResult):
     def _right(self) -> np.ndarray:
         return self._chosen == self._asks["answer"].to_numpy()[:, None, None]
 
-    def _weights(self, draws: int) -> Float[np.ndarray, "draw group"]:
-        return statistics.with_sample(self._counted_groups, self._seed, draws)
+    @property
+    def _weights(self) -> Float[np.ndarray, "draw group"]:
+        return statistics.leave_outs(self._counted_groups, self._seed)
 
     def _total(self, weights: np.ndarray, dialogues: pd.Series, values: np.ndarray) -> Draws:
         sums = np.zeros((weights.shape[1], *values.shape[1:]))
@@ -151,12 +162,12 @@ class Trace(DialogueResult):
             return total(values) / total(np.ones((len(values), 1, 1)))
 
     def _gain_in(self, states: Sequence[str]) -> xr.Dataset:
-        weights, gains = self._weights(_DRAWS_FOR_GAIN), []
+        weights, gains = self._weights, []
         for _, rows in self._asks[self._asks["state"].isin(states)].groupby("state"):
             right = self._right[rows.index].astype(int)
             gains.append(self._mean(weights, rows["dialogue"], right[..., :1] - right[..., 1:2]))
         drawn = np.mean(gains, axis=0)[..., 0].T
-        found = [statistics.from_draws(of_layer, ALPHA / len(drawn)) for of_layer in drawn]
+        found = [_gain(of_layer, self._seed, ALPHA / len(drawn)) for of_layer in drawn]
         columns = zip(Estimate._fields, np.transpose(found), strict=True)
         return xr.Dataset({n: ("layer", v) for n, v in columns}, {"layer": self._data["layer"]})
 
@@ -192,7 +203,7 @@ class Trace(DialogueResult):
 
     @cached_property
     def _found(self) -> pd.DataFrame:
-        weights, found = self._weights(statistics.RESAMPLES), []
+        weights, found = self._weights, []
         for (state, agent), rows in self._asks.groupby(["state", "agent"], sort=False):
             for measure, drawn in self._measures(rows, weights):
                 found += [
@@ -202,7 +213,7 @@ class Trace(DialogueResult):
                         state,
                         agent,
                         measure,
-                        *statistics.from_draws(drawn[:, y, x]),
+                        *statistics.jackknife(drawn[:, y, x], self._seed, SHARE),
                     )
                     for y, layer in enumerate(self._layers)
                     for x, condition in enumerate([*CONDITIONS, _MAJORITY])
@@ -232,10 +243,14 @@ class Trace(DialogueResult):
         return notes
 
     def _remarks(self) -> list[str]:
-        few = [f"No layer counts as readable on under {_FEWEST} conversations."]
+        few = [f"No layer counts as readable on under {FEWEST_TO_FLIP} conversations."]
         apart = abs(self._data["tokens"] - self._data["donor_tokens"]).mean().item()
         note = f"A donor is the dialogue nearest in length: {apart:.1f} tokens off on average."
-        return super()._remarks() + few * (self._counted_groups < _FEWEST) + [note] * bool(apart)
+        return (
+            super()._remarks()
+            + few * (self._counted_groups < FEWEST_TO_FLIP)
+            + [note] * bool(apart)
+        )
 
     def _headline(self) -> list[str]:
         count = counted(len(self._items), "dialogue")

@@ -25,7 +25,6 @@ class Localization(Result):
 
     _kind = "localization"
     _axis = "text"
-    _resamples = False
 
     @staticmethod
     def _read_item(text: str) -> Stimulus:

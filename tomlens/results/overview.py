@@ -19,7 +19,6 @@ class Overview(Result):
 
     _kind = "overview"
     _axis = "case"
-    _resamples = False
     _read_item = staticmethod(Interchange._read_item)
 
     @property

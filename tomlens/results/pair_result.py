@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,17 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from tomlens.disk import FilePath
-from tomlens.errors import counted
+from tomlens.errors import TomlensError, counted
 from tomlens.results import storage
-from tomlens.results.result import Result
-from tomlens.results.statistics import Estimate, ratio_estimate, share
+from tomlens.results.result import Result, provenance
+from tomlens.results.statistics import FLOAT32_NOISE, NOTHING, Estimate, ratio_estimate, share
+from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, from_json
 
+# Guessing gets both sides right this often.
+CHANCE = 0.25
+# An effect below this share of the gap counts as none, however steady it is.
+LEAST_EFFECT = 1e-3
 _ROWS_AT_ONCE = 20_000
 
 
@@ -57,13 +63,81 @@ class PairResult(Result):
     @cached_property
     def gap(self) -> Estimate:
         """The mean of clean − corrupt."""
-        return ratio_estimate(self._gaps, np.ones(len(self.pairs)), self._groups, self._seed)
+        return self._ratio(self._gaps, np.ones(len(self.pairs)))
+
+    def __add__(self, other: Self) -> Self:
+        """One result on the pairs of both, which must have been run in the same way.
+
+        A function of your own, as a metric or an edit, is compared by its name alone.
+        """
+        if type(other) is not type(self) or self._parts or other._parts:
+            return NotImplemented
+        if "kept" in self.record or "kept" in other.record:
+            raise TomlensError("With only='correct', run all the pairs in one call.")
+        if "<lambda>" in self.record["metric"]:
+            raise TomlensError("Two lambdas cannot be shown to be one metric. Define it with def.")
+        for name in ("model", "format", "metric", "edits"):
+            if self.record.get(name) != other.record.get(name):
+                raise TomlensError(f"The results differ in {name}. Run all the pairs in one call.")
+        ours, theirs = self._poolable(other), other._poolable(self)
+        pairs = [*self.pairs, *other.pairs]
+        try:
+            data = xr.concat([ours, theirs], "pair", "minimal", "minimal", "override", join="exact")
+        except ValueError as error:
+            raise TomlensError(
+                "The results have other cells. Run all the pairs in one call."
+            ) from error
+        data = data.assign_coords(pair=range(len(pairs)), group=("pair", group_labels(pairs)))
+        records = self.record, other.record
+        record = self.record | {
+            "stimuli_hash": provenance(pairs, self._seed)["stimuli_hash"],
+            "notes": list(dict.fromkeys(note for one in records for note in one.get("notes", []))),
+            "rounding_noise": max(one["rounding_noise"] or 0 for one in records) or None,
+        }
+        return type(self)(data, pairs, record)
+
+    def _poolable(self, other: Self) -> xr.Dataset:
+        """This result's scores, if they can stand beside the other's."""
+        arguments = self.record["arguments"]
+        if (
+            arguments != other.record["arguments"]
+            or "screen" in arguments
+            or set(self._data) != set(other._data)
+        ):
+            raise TomlensError("The results were run in other ways. Run all the pairs in one call.")
+        return self._data
+
+    @property
+    def _untested(self) -> str:
+        """Why no interval or test can be given, if only right answers were kept of a guesser."""
+        if not (kept := self.record.get("kept")):
+            return ""
+        groups = self.record.get("groups_given", kept["of"])
+        accuracy = share(np.array([self._both_right]), np.arange(groups))
+        # A model that follows the wrong cue is wrong on both sides as often as it is right on both.
+        decided = kept["pairs"] + self.record.get("both_wrong", kept["of"] - kept["pairs"])
+        count = math.ceil(groups * decided / kept["of"])
+        if accuracy.low > CHANCE and (
+            share(np.array([kept["pairs"] / decided]), np.arange(count)).low > 1 / 2
+        ):
+            return ""
+        return (
+            f"Not tested: the model's accuracy, {accuracy:.0%}, is not shown to beat guessing, so "
+            "only='correct' may have kept its lucky guesses. Use more pairs, or all of them."
+        )
+
+    def _ratio(
+        self, top: Float[np.ndarray, " pair"], bottom: Float[np.ndarray, " pair"]
+    ) -> Estimate:
+        estimate = ratio_estimate(top, bottom, self._groups, self._seed)
+        return NOTHING._replace(value=estimate.value) if self._untested else estimate
 
     def _remarks(self) -> list[str]:
-        notes, groups = super()._remarks(), len(set(self._groups))
-        texts = {(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}
-        if len(texts) < groups:
-            notes.append("Some pairs repeat, and count as new evidence. Give copies one group.")
+        notes = super()._remarks()
+        if len({(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}) < len(
+            self.pairs
+        ):
+            notes.append("Some pairs repeat. Copies count as one scenario.")
         options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
         if any(longer[: len(shorter)] == shorter for shorter, longer in options):
             # Such pairs are refused when they are scored, but a saved result may hold them.
@@ -81,7 +155,7 @@ class PairResult(Result):
 
     def _doubts(self) -> list[str]:
         """What the model's behaviour says against reading edits at face value."""
-        doubts = []
+        doubts = [self._untested] if self._untested else []
         if (both := self._both_right) < 0.5:
             doubts.append(
                 f"The model mostly fails this task ({both:.0%} right on both sides), so these "
@@ -140,6 +214,12 @@ class PairResult(Result):
         return "kept" in self.record and self.record["kept"]["pairs"] != len(self.pairs)
 
     @property
+    def _floor(self) -> float:
+        """The largest raw effect that counts as none: rounding, or next to nothing of the gap."""
+        rounding = FLOAT32_NOISE * max(1, float(abs(self.clean).mean()))
+        return max(self.record["rounding_noise"] or rounding, LEAST_EFFECT * abs(self._gaps).mean())
+
+    @property
     def _scale(self) -> Float[np.ndarray, " pair"]:
         return self._gaps if self._shares_mean_something else np.ones(len(self.pairs))
 
@@ -148,7 +228,7 @@ class PairResult(Result):
         return "share of the gap" if self._shares_mean_something else f"raw {self.record['metric']}"
 
     def _estimate(self, changes: Float[np.ndarray, " pair"]) -> Estimate:
-        return ratio_estimate(changes, self._scale, self._groups, self._seed)
+        return self._ratio(changes, self._scale)
 
     def _behaviour(self) -> str:
         count, right = counted(len(self.pairs), "pair"), f"both sides right {self._both_right:.0%}"

@@ -48,7 +48,7 @@ def controls(results: Mapping[str, "Probes"]) -> Figure:
         "shuffled labels (range)": [shuffled(probes) for probes in results.values()],
     }
     series = {n: pd.DataFrame(found, columns=["value", "low", "high"]) for n, found in rows.items()}
-    names = [f"{name}\n({p._cell_name(p._ranking(1)[0])})" for name, p in results.items()]
+    names = [f"{name}\n({p._best_name})" for name, p in results.items()]
     targets = " and ".join(dict.fromkeys(probes.target for probes in results.values()))
     which = f"{targets} probe" if " and " not in targets else "probes"
     title = Title(f"The best {which} beside the controls", shared_notes(results))
@@ -92,17 +92,21 @@ def _views_figure(probes: "Probes") -> Figure:
 
 
 def _plane(probes: "Probes", cell: "Index") -> Figure:
-    values = probes._data["activations"].values[probes._tested, cell[0], cell[1]].astype(float)
+    shown = probes._in_test_split
+    values = probes._data["activations"].values[shown, cell[0], cell[1]].astype(float)
     views = [view for view in _views(probes, _TWO_VIEWS) if len(view.classes) == 2]
-    names = [f"{probes.target} = {probes.classes[number]}" for number in probes._test_labels]
+    names = [
+        f"{probes.target} = {probes.classes[number]}"
+        for number in probes._own["labels"].values[shown]
+    ]
     if len(views) == 2:
         joint = 2 * views[0]._own["labels"].values + views[1]._own["labels"].values
-        names = [_JOINT_CLASSES[number] for number in joint[probes._tested]]
+        names = [_JOINT_CLASSES[number] for number in joint[shown]]
     if len(views) == 2 and probes.target in _TWO_VIEWS:
         axes = {f"{v.target} probe's score": np.diff(v._scores(values, cell))[:, 0] for v in views}
     else:
         views, axes = [probes], _own_axes(probes, values, cell)
-    texts = [s.text for s, tested in zip(probes.statements, probes._tested, strict=True) if tested]
+    texts = [s.text for s, tested in zip(probes.statements, shown, strict=True) if tested]
     found = [f"{v.target} {v._share(v._right[:, cell[0], cell[1]])}" for v in views]
     lines = [f"{probes.record['model']}; test accuracy: {', '.join(found)}", *probes.notes]
     title = Title(f"Test statements in the probe plane of {probes._cell_name(cell)}", lines)

@@ -15,7 +15,13 @@ from tomlens.errors import TomlensError, check_choice, check_count, counted, is_
 from tomlens.results import probe_figures, probe_steering
 from tomlens.results.cells import Cell, Cells, label
 from tomlens.results.result import Result
-from tomlens.results.statistics import Estimate, mean_estimate, share
+from tomlens.results.statistics import (
+    CHANGE_OF_SHARE,
+    Estimate,
+    groups_to_beat,
+    mean_estimate,
+    share,
+)
 from tomlens.results.steering import Steering
 from tomlens.stories import word_counts
 from tomlens.stories.statement import SPLITS, Label, Statement
@@ -55,14 +61,18 @@ class Probes(Result):
 
     @cached_property
     def accuracy(self) -> xr.DataArray:
-        """On the test statements, over `layer` and `head`."""
+        """Over `layer` and `head`, on every statement in the rotation that tests it.
+
+        Statements with splits of their own, and applied probes, have one test split.
+        """
         return self._labelled(self._right.sum(0) / (len(self._right) or np.nan)).rename("accuracy")
 
     def accuracy_on(self, split: str) -> xr.DataArray:
-        """On "fit", "select" or "test". The first two are of the statements first fitted on."""
+        """Of the kept probes on "fit", "select" or "test". The first two are as first fitted."""
         check_choice("split", split, SPLITS)
         if split == "test":
-            return self.accuracy
+            right = self._split_right
+            return self._labelled(right.sum(0) / (len(right) or np.nan)).rename("accuracy")
         return self._labelled(self._own[f"{split}_accuracy"].values).rename("accuracy")
 
     @cached_property
@@ -93,7 +103,7 @@ class Probes(Result):
 
     @cached_property
     def best(self) -> Estimate:
-        """The test accuracy of the head that is best on select."""
+        """The test accuracy of the head that is best on select, chosen anew in each rotation."""
         return self._share(self._best_right)
 
     @cached_property
@@ -102,10 +112,13 @@ class Probes(Result):
         own, rows = self._own, []
         for number, flat in enumerate(own["shuffled_cell"].values.tolist()):
             cell = divmod(flat, self._shape[1])
-            features = self._data["activations"].values[self._tested, cell[0], cell[1]]
-            probe = (own[f"shuffled_{part}"].values[number] for part in ("weights", "bias"))
-            labels = np.random.default_rng([self._seed, number]).permutation(self._test_labels)
-            right = self._linear(features, *probe).argmax(-1) == labels
+            if self._is_crossed:
+                right = own["crossed_shuffled"].values[:, number]
+            else:
+                features = self._data["activations"].values[self._tested, cell[0], cell[1]]
+                probe = (own[f"shuffled_{part}"].values[number] for part in ("weights", "bias"))
+                labels = np.random.default_rng([self._seed, number]).permutation(self._test_labels)
+                right = self._linear(features, *probe).argmax(-1) == labels
             select = own["shuffled_select"].values[number]
             rows.append((self._cell_name(cell), select, self._share(right).value))
         return pd.DataFrame(rows, columns=["best", "select", "accuracy"])
@@ -119,17 +132,22 @@ class Probes(Result):
     def advantage(self) -> Estimate:
         """How far the best head is above the best of those baselines, statement by statement."""
         words = self._baseline_right[self._best_baseline].astype(float)
-        return mean_estimate(self._best_right - words, self._groups[self._tested], self._seed)
+        return mean_estimate(
+            self._best_right - words, self._groups[self._tested], self._seed, CHANGE_OF_SHARE
+        )
 
     @property
     def verdict(self) -> str:
         if not self._tested.any():
             return f"Not tested: no statement of a new scenario has the label {self.target!r}."
         facts = (
-            f"the best on select, {self._cell_name(self._ranking(1)[0])}, tests at {self.best}; "
+            f"the best on select, {self._best_name}, tests at {self.best}; "
             f"chance {self._chance:.2f}, shuffled labels up to {self._shuffled_top:.2f}, word "
             f"counts {self.baselines[self._best_baseline].value:.2f}"
         )
+        if self._chance < 1 and (needed := groups_to_beat(self._chance)) > self._counted_groups:
+            had = self._counted_groups
+            return f"Not tested: it takes {needed} test scenarios, and there are {had}; {facts}."
         if not self.best.low > max(self._chance, self.shuffled["accuracy"].mean()) or (
             self.best.value <= self._shuffled_top
         ):
@@ -190,9 +208,27 @@ class Probes(Result):
     def _splits(self) -> np.ndarray:
         return self._data["split"].values
 
+    @property
+    def _is_crossed(self) -> bool:
+        """Whether the splits were rotated, so that every statement was tested once."""
+        return "crossed_right" in self._data
+
     @cached_property
-    def _tested(self) -> Bool[np.ndarray, " statement"]:
+    def _in_test_split(self) -> Bool[np.ndarray, " statement"]:
         return (self._splits == "test") & (self._own["labels"].values >= 0)
+
+    @property
+    def _tested(self) -> Bool[np.ndarray, " statement"]:
+        return self._in_test_split | self._is_crossed
+
+    @property
+    def _best_name(self) -> str:
+        """Of the head that is best on select, or of the one that most rotations chose."""
+        if not self._is_crossed:
+            return self._cell_name(self._ranking(1)[0])
+        counts = np.bincount(self._own["crossed_cell"].values)
+        name = self._cell_name(divmod(int(counts.argmax()), self._shape[1]))
+        return name if np.count_nonzero(counts) == 1 else f"such as {name}"
 
     @property
     def _test_labels(self) -> np.ndarray:
@@ -203,21 +239,32 @@ class Probes(Result):
         return len(set(self._groups[self._tested]))
 
     @cached_property
-    def _right(self) -> Bool[np.ndarray, "tested layer head"]:
-        right = np.empty((self._tested.sum(), *self._shape), bool)
-        activations = self._data["activations"].values
+    def _split_right(self) -> Bool[np.ndarray, "tested layer head"]:
+        """Of the kept probes, on their own test split."""
+        rows, activations = self._in_test_split, self._data["activations"].values
+        right = np.empty((rows.sum(), *self._shape), bool)
         for layer, head in np.ndindex(self._shape):
-            scores = self._scores(activations[self._tested, layer, head], (layer, head))
-            right[:, layer, head] = scores.argmax(-1) == self._test_labels
+            scores = self._scores(activations[rows, layer, head], (layer, head))
+            right[:, layer, head] = scores.argmax(-1) == self._own["labels"].values[rows]
         return right
 
     @property
+    def _right(self) -> Bool[np.ndarray, "tested layer head"]:
+        return self._own["crossed_right"].values if self._is_crossed else self._split_right
+
+    @property
     def _best_right(self) -> Bool[np.ndarray, " tested"]:
+        if self._is_crossed:
+            by_probe = self._right.reshape(len(self._right), -1)
+            return by_probe[np.arange(len(by_probe)), self._own["crossed_cell"].values]
         layer, head = self._ranking(1)[0]
         return self._right[:, layer, head]
 
     @cached_property
     def _baseline_right(self) -> dict[str, Bool[np.ndarray, " tested"]]:
+        if self._is_crossed:
+            words = self._own["crossed_words"].values.T
+            return dict(zip(self._data["baseline"].values.tolist(), words, strict=True))
         texts = [s.text for s, tested in zip(self._items, self._tested, strict=True) if tested]
         table = word_counts.presence(texts, self._data["feature"].values.tolist())
         probes = zip(self._own["word_weights"].values, self._own["word_bias"].values, strict=True)
@@ -312,6 +359,8 @@ class Probes(Result):
 
     def _headline(self) -> list[str]:
         counts = ", ".join(f"{(self._splits == name).sum()} {name}" for name in SPLITS)
+        if self._is_crossed:
+            counts = f"{self._counted_groups} scenarios, each tested once; {len(self._items)}"
         if "source" in self.record:
             counts = f"fitted elsewhere; {self._tested.sum()} test"
         return [f"{self.record['model']}, {self._name()}; {counts} statements", self.verdict]

@@ -52,7 +52,7 @@ class Readings(Grid):
         check_choice("side", side, SIDES)
         check_choice("kind of plot with a side", kind, ("heatmap", "layers", None))
         ratios = self._mean(self.values.sel(side=side).values, np.ones(len(self.pairs)))
-        bounds = statistics.bootstrap(ratios, self._seed).T
+        bounds = statistics.ratio_bounds(ratios, self._seed).T
         found = dict(
             zip(("value", "low", "high"), (statistics.point(ratios), *bounds), strict=True)
         )

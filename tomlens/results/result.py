@@ -5,6 +5,7 @@ import html
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
@@ -17,9 +18,16 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
-from tomlens.stories.items import has_key, merge_spellings, meta_values, places_of, to_json
+from tomlens.stories.generators import named_wordings
+from tomlens.stories.items import (
+    has_key,
+    merge_copies,
+    merge_spellings,
+    meta_values,
+    places_of,
+    to_json,
+)
 
-FEW_GROUPS = 10
 # The probability that the answers must have together, for the choice among them to mean anything.
 LEAST_ANSWER_MASS = 1e-3
 
@@ -30,8 +38,6 @@ class Result(storage.Storable):
     _kind: ClassVar[str]
     # The axis of the data along which the stimuli lie.
     _axis: ClassVar[str]
-    # Whether intervals are bootstraps, which run narrow with few groups.
-    _resamples: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -134,12 +140,15 @@ class Result(storage.Storable):
         if edits := self.record.get("edits"):
             more = f"; and {len(edits) - 3} more" if len(edits) > 3 else ""
             notes.append(f"Run under edits: {'; '.join(edits[:3])}{more}.")
+        if wordings := named_wordings(self._items):
+            these = "this wording" if len(wordings) == 1 else "these wordings"
+            notes.append(
+                f"This holds for {these} alone: {', '.join(wordings)}. The default stories vary it."
+            )
         if left_out := self.record.get("left_out"):
             notes.append(left_out)
         if groups == 1:
-            notes.append("With only one group there are no intervals from resampling.")
-        elif 1 < groups < FEW_GROUPS and self._resamples:
-            notes.append(f"With only {groups} groups, bootstrap intervals run narrow.")
+            notes.append("With only one group there are no intervals over groups.")
         if (noise := self.record["rounding_noise"]) is not None:
             notes.append(
                 f"In {self.record['dtype']}, scores move by up to {noise:.2g} when only the "
@@ -156,9 +165,9 @@ class Result(storage.Storable):
             warn(caution)
         return self
 
-    @property
+    @cached_property
     def _groups(self) -> np.ndarray:
-        return self._data["group"].values
+        return np.array(merge_copies(self._items, self._data["group"].values.tolist()))
 
     @property
     def _seed(self) -> int:

@@ -15,10 +15,11 @@ from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.result import Result
 from tomlens.results.statistics import (
+    CHANGE_OF_SHARE,
     NOTHING,
+    SHARE,
     Estimate,
     mean_estimate,
-    never_certain,
     ratio_estimate,
     share,
 )
@@ -61,7 +62,7 @@ class Robustness(Result):
             after, before, groups = column[kept], right[kept, 0], self._groups[kept]
             row: dict[str, Any] = {"items": int(kept.sum()), "accuracy": share(after, groups)}
             if name != ORIGINAL and kept.any():
-                row["change"] = mean_estimate(after - before, groups, self._seed)
+                row["change"] = mean_estimate(after - before, groups, self._seed, CHANGE_OF_SHARE)
                 row["held"] = self._held(after, before, groups)
                 if k is not None:
                     first = self._parts[ORIGINAL]._take(kept, None)
@@ -75,8 +76,8 @@ class Robustness(Result):
         """Of what was right, the share that stays right."""
         if not (had := before > 0).any():
             return NOTHING
-        held = ratio_estimate(np.minimum(after, before)[had], before[had], groups[had], self._seed)
-        return never_certain(held, groups[had])
+        held = np.minimum(after, before)[had]
+        return ratio_estimate(held, before[had], groups[had], self._seed, SHARE)
 
     @cached_property
     def _rows(self) -> pd.DataFrame:

@@ -1,8 +1,12 @@
-"""Intervals and tests in which the unit is the group, since pairs of one scenario move together."""
+"""Intervals and tests in which the unit is the group, since pairs of one scenario move together.
+
+An interval comes from the jackknife: the estimate is computed again with each group left out.
+`benchmarks/calibration.py` measures how often each covers the truth.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -11,13 +15,24 @@ from tomlens.stories.replies import INVALID
 
 RESAMPLES = 2000
 ALPHA = 0.05
+# The smallest two-sided p-value of n sign flips is 2 / 2 ** n.
+FEWEST_TO_FLIP = 6
 _Z = 1.959964
 # Cells resampled at a time, which bounds memory whatever the size of the sweep.
 _BLOCK = 1024
+# With more groups than this, several are left out at a time.
+_MOST_LEFT_OUT = 400
+# Below this, a difference between two float32 scores is rounding, so no interval is narrower.
+FLOAT32_NOISE = 1e-5
+# Few resamples of few groups can be all but constant, which would stretch an interval without end.
+_MOST_STRETCH = 3
+Limits = tuple[float, float]
+SHARE: Limits = 0, 1
+CHANGE_OF_SHARE: Limits = -1, 1
 
 
 class Estimate(NamedTuple):
-    """A value with its 95% interval, which is NaN where one group cannot be resampled."""
+    """A value with its 95% interval, which is NaN where there is only one group."""
 
     value: float
     low: float
@@ -72,32 +87,90 @@ def resamples(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarra
     return weights if groups > 1 else weights[:0]
 
 
-def with_sample(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarray, "draw group"]:
-    """The sample itself, then its resamples."""
-    return np.vstack([np.ones(groups), resamples(groups, seed, draws)])
+def leave_outs(groups: int, seed: int) -> Float[np.ndarray, "row group"]:
+    """Weights: for the whole sample, and then with each group left out. One group allows none."""
+    rows = min(groups, _MOST_LEFT_OUT) if groups > 1 else 0
+    places = (
+        np.arange(groups) if rows == groups else np.random.default_rng(seed).permutation(groups)
+    )
+    return np.vstack([np.ones(groups), places % max(rows, 1) != np.arange(rows)[:, None]])
 
 
-def from_draws(values: Float[np.ndarray, " draw"], alpha: float = ALPHA) -> Estimate:
-    """The first is the value. Draws in which it is undefined say nothing of its interval."""
-    drawn = values[1:][~np.isnan(values[1:])]
-    if np.isnan(values[0]) or not len(drawn):
-        return NOTHING._replace(value=float(values[0]))
-    return Estimate(float(values[0]), *np.quantile(drawn, [alpha / 2, 1 - alpha / 2]).tolist())
+def t_quantile(freedom: float, alpha: float = ALPHA) -> float:
+    from scipy.special import stdtrit  # here, since opening a result needs no SciPy
+
+    return float(stdtrit(freedom, 1 - alpha / 2))
 
 
-def bootstrap(ratios: Sequence[Ratio], seed: int) -> Float[np.ndarray, "cell bound"]:
-    """Percentile intervals. All numerators and denominators see the same resampled groups."""
-    groups, cells = ratios[0].numerator.shape
-    if groups < 2:
-        return np.full((cells, 2), np.nan)
-    weights = resamples(groups, seed)
-    blocks = [slice(start, start + _BLOCK) for start in range(0, cells, _BLOCK)]
-    with np.errstate(invalid="ignore"):
-        bounds = [
-            np.quantile(weighted(ratios, weights, block), [ALPHA / 2, 1 - ALPHA / 2], axis=0)
-            for block in blocks
-        ]
-    return np.concatenate(bounds, axis=1).T
+def jackknife_bounds(
+    values: Float[np.ndarray, "row cell"],
+    seed: int,
+    limits: Limits | None = None,
+    alpha: float = ALPHA,
+    sizes: Float[np.ndarray, " group"] | None = None,
+) -> Float[np.ndarray, "cell bound"]:
+    """From an estimate under `leave_outs`: Student's interval, which is then widened.
+
+    An estimate with `limits`, such as a share, is widened for outcomes that few groups have not
+    shown. Any other is widened to the studentised bootstrap's bounds, which follow a skew.
+    Groups of unequal `sizes` leave fewer degrees of freedom, by Satterthwaite's rule.
+    """
+    value, n = values[0], len(values) - 1
+    if n < 2:
+        return _within(value, 0 * value, 1, limits) if limits else np.full((len(value), 2), np.nan)
+    squares = np.ones(n) if sizes is None or not sizes.any() else sizes.astype(float) ** 2
+    freedom = max(1, (n - 1) * squares.mean() ** 2 / (squares**2).mean())
+    with np.errstate(divide="ignore", invalid="ignore"):
+        parts = (n - 1) * (values[1:].mean(0) - values[1:])
+        error, t = parts.std(0, ddof=1) / n**0.5, t_quantile(freedom, alpha)
+        if limits:
+            return _within(value, t * error, n, limits, alpha)
+        weights, reach = resamples(n, seed) / n, np.empty((len(value), 2))
+        for start in range(0, len(value), _BLOCK):
+            block = parts[:, start : start + _BLOCK]
+            means = weights @ block
+            ts = means / np.sqrt((weights @ block**2 - means**2).clip(0) / (n - 1))
+            ts = np.nan_to_num(ts).clip(-_MOST_STRETCH * t, _MOST_STRETCH * t)
+            # With tails of alpha / 2, strongly skewed scores are covered under 90% of the time.
+            reach[start : start + _BLOCK] = np.quantile(ts, [1 - alpha / 3, alpha / 3], axis=0).T
+        reach *= [t / t_quantile(n - 1, alpha), -t / t_quantile(n - 1, alpha)]
+        halves = np.maximum(np.maximum(reach, t) * error[:, None], FLOAT32_NOISE)
+    return value[:, None] + halves * [-1, 1]
+
+
+def _within(
+    value: np.ndarray, half: np.ndarray, n: int, limits: Limits, alpha: float = ALPHA
+) -> Float[np.ndarray, "cell bound"]:
+    """Wilson's argument, for any scores between limits.
+
+    A bound is the mean that the groups would have if a share of them lay at that limit, for the
+    largest share that these data do not rule out. So 8 right out of 8 is no certainty.
+    """
+    room, k = np.subtract(limits, value[:, None]), t_quantile(np.inf, alpha) ** 2 / n
+    # A difference has limits on both sides of zero, and each gets half, as in Agresti and Min's.
+    k /= 2 if limits[0] < 0 else 1
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r = (half[:, None] / np.where(room, room, np.inf)) ** 2
+        moved = (k - r + np.sqrt((k - r) ** 2 + 4 * r * (1 + k))) / (2 * (1 + k))
+    return value[:, None] + moved * room
+
+
+def jackknife(
+    values: Float[np.ndarray, " row"], seed: int, limits: Limits | None = None, alpha: float = ALPHA
+) -> Estimate:
+    """`jackknife_bounds` for one number."""
+    (bounds,) = jackknife_bounds(values[:, None], seed, limits, alpha)
+    return Estimate(float(values[0]), *bounds.tolist())
+
+
+def ratio_bounds(
+    ratios: Sequence[Ratio], seed: int, limits: Limits | None = None
+) -> Float[np.ndarray, "cell bound"]:
+    """A group is left out of all numerators and denominators at once."""
+    sizes = ratios[0].denominator
+    return jackknife_bounds(
+        weighted(ratios, leave_outs(len(sizes), seed)), seed, limits, sizes=sizes
+    )
 
 
 def ratio_estimate(
@@ -105,43 +178,76 @@ def ratio_estimate(
     denominator: Float[np.ndarray, " pair"],
     groups: np.ndarray,
     seed: int,
+    limits: Limits | None = None,
 ) -> Estimate:
     ratios = [Ratio(group_sums(numerator[:, None], groups), group_sums(denominator, groups))]
-    return Estimate(float(point(ratios)[0]), *bootstrap(ratios, seed)[0].tolist())
+    return Estimate(float(point(ratios)[0]), *ratio_bounds(ratios, seed, limits)[0].tolist())
 
 
-def mean_estimate(values: Float[np.ndarray, " item"], groups: np.ndarray, seed: int) -> Estimate:
-    return ratio_estimate(values, np.ones(len(values)), groups, seed) if len(values) else NOTHING
+def mean_estimate(
+    values: Float[np.ndarray, " item"], groups: np.ndarray, seed: int, limits: Limits | None = None
+) -> Estimate:
+    if not len(values):
+        return NOTHING
+    return ratio_estimate(values, np.ones(len(values)), groups, seed, limits)
+
+
+def as_draws(values: Float[np.ndarray, "row *cell"], seed: Any) -> Float[np.ndarray, "draw *cell"]:
+    """From an estimate under `leave_outs`: itself, and then draws from its Student's distribution.
+
+    Where several things are sampled, such as items and trainings, each gives draws, and their
+    deviations add. `from_draws` then gives the interval.
+    """
+    n, rng = len(values) - 1, np.random.default_rng(seed)
+    if n < 2:
+        return np.concatenate([values[:1], np.full((RESAMPLES, *values.shape[1:]), np.nan)])
+    mixes = (
+        rng.standard_normal((RESAMPLES, n))
+        * (n - 1)
+        / np.sqrt(n * rng.chisquare(n - 1, (RESAMPLES, 1)))
+    )
+    return np.concatenate(
+        [values[:1], values[0] + np.tensordot(mixes, values[1:] - values[1:].mean(0), 1)]
+    )
+
+
+def from_draws(values: Float[np.ndarray, " draw"]) -> Estimate:
+    """The first is the value. Draws in which it is undefined say nothing of its interval."""
+    drawn = values[1:][~np.isnan(values[1:])]
+    if np.isnan(values[0]) or not len(drawn):
+        return NOTHING._replace(value=float(values[0]))
+    return Estimate(float(values[0]), *np.quantile(drawn, [ALPHA / 2, 1 - ALPHA / 2]).tolist())
+
+
+def within(estimate: Estimate, groups: int, limits: Limits) -> Estimate:
+    """An interval from elsewhere, widened for outcomes that so many groups have not shown."""
+    half = np.array([(estimate.high - estimate.low) / 2])
+    return Estimate(
+        estimate.value, *_within(np.array(estimate[:1]), half, groups, limits)[0].tolist()
+    )
+
+
+def groups_to_beat(chance: float) -> int:
+    """How many groups must all be right for `share`'s interval to lie above this."""
+    return int(_Z**2 * chance / (1 - chance)) + 1
 
 
 def share(hits: Bool[np.ndarray, " pair"], groups: np.ndarray) -> Estimate:
-    """Wilson's interval, counting groups. A bootstrap would call 8 right out of 8 a certainty."""
+    """Wilson's interval, counting groups. Unequal ones count for fewer, by Kish's formula."""
     if not len(hits):
         return NOTHING
-    value, n = float(hits.mean()), len(set(groups))
+    sizes = np.unique(groups, return_counts=True)[1]
+    value, n = float(hits.mean()), float(sizes.sum() ** 2 / (sizes**2).sum())
     centre = (value + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z * (value * (1 - value) / n + _Z**2 / (4 * n**2)) ** 0.5 / (1 + _Z**2 / n)
     return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)))
 
 
-def never_certain(estimate: Estimate, groups: np.ndarray) -> Estimate:
-    """For a share: resampling groups that all agree gives an interval of no width."""
-    is_certain = np.isclose(estimate.low, estimate.high)
-    return share(np.array([estimate.value]), groups) if is_certain else estimate
-
-
-def normal_estimate(value: float, error: float) -> Estimate:
-    return Estimate(value, value - 1.96 * error, value + 1.96 * error)
-
-
-def fold_estimate(shares: Sequence[float]) -> Estimate:
+def fold_estimate(shares: Sequence[float], groups: int) -> Estimate:
     """Folds share their training items, hence the correction of Nadeau and Bengio (2003)."""
-    from scipy.special import stdtrit  # here, since opening a result needs no SciPy
-
     folds, value = len(shares), float(np.mean(shares))
-    error = np.std(shares, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
-    half = stdtrit(folds - 1, 1 - ALPHA / 2) * error
-    return Estimate(value, max(value - half, 0), min(value + half, 1))
+    half = t_quantile(folds - 1) * np.std(shares, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
+    return within(Estimate(value, value - half, value + half), groups, SHARE)
 
 
 def best_options(scores: Float[np.ndarray, "item option"]) -> Int[np.ndarray, " item"]:

@@ -29,6 +29,8 @@ class Push(NamedTuple):
     theta: Float[np.ndarray, " unit"]
     sigma: float
     alpha: float
+    # Of a contrast: what each scenario adds to the vector, before alpha.
+    parts: Float[np.ndarray, "group unit"] | None = None
 
     @property
     def vector(self) -> Float[np.ndarray, " unit"]:
@@ -106,16 +108,20 @@ class Steering(storage.Storable, Edits):
     def _describe(self, arrays: storage.Arrays) -> dict[str, Any]:
         arrays |= {f"{n}.theta": np.ascontiguousarray(p.theta) for n, p in enumerate(self._pushes)}
         pushes = [push._asdict() | {"theta": f"{n}.theta"} for n, push in enumerate(self._pushes)]
+        for number, push in enumerate(pushes):
+            if (parts := push.pop("parts")) is not None:
+                arrays[f"{number}.parts"] = np.ascontiguousarray(parts)
         described = {"kind": self._kind, "record": self.record, "fitted_on": self._fitted_on}
         return described | {"pushes": pushes}
 
     @classmethod
     def _load(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Steering":
         pushes = []
-        for fields in described["pushes"]:
+        for number, fields in enumerate(described["pushes"]):
             at, *column = fields["scope"]
             scope = Scope(at if isinstance(at, str) else tuple(at), *column)
-            pushes.append(Push(**fields | {"scope": scope, "theta": arrays[fields["theta"]]}))
+            stored = {"theta": arrays[fields["theta"]], "parts": arrays.get(f"{number}.parts")}
+            pushes.append(Push(**fields | stored | {"scope": scope}))
         return cls(pushes, described["fitted_on"], described["record"])
 
     def _at_random(self, rng: np.random.Generator) -> "Steering":
@@ -123,6 +129,24 @@ class Steering(storage.Storable, Edits):
         thetas = (unit_length(rng.standard_normal(len(push.theta))) for push in self._pushes)
         pushes = [p._replace(theta=theta) for p, theta in zip(self._pushes, thetas, strict=True)]
         return Steering(pushes, (), {})
+
+    def _with_flipped_labels(self, n: int, rng: np.random.Generator) -> list["Steering"] | None:
+        """Up to n other contrasts, in which some scenarios change sides. None if this is none."""
+        parts = [push.parts for push in self._pushes if push.parts is not None]
+        if len(parts) < len(self._pushes) or len(sizes := set(map(len, parts))) > 1:
+            return None
+        groups, flips = sizes.pop(), dict[tuple[int, ...], None]()
+        while len(flips) < min(n, 2**groups - 1):
+            if -1 in (signs := tuple(rng.choice([1, -1], groups).tolist())):
+                flips[signs] = None
+
+        def flipped(push: Push, vector: np.ndarray) -> Push:
+            return push._replace(theta=unit_length(vector), sigma=float(np.linalg.norm(vector)))
+
+        return [
+            Steering(map(flipped, self._pushes, (np.array(signs) @ one for one in parts)), (), {})
+            for signs in flips
+        ]
 
     def _headline(self) -> str:
         models = ", ".join(dict.fromkeys(str(model["model"]) for model in self._fitted_on))

@@ -17,11 +17,14 @@ from tomlens.results.breakdown import shared_notes
 from tomlens.results.probe_steering import RANDOM
 from tomlens.results.statistics import (
     ALPHA,
+    CHANGE_OF_SHARE,
+    FEWEST_TO_FLIP,
     Estimate,
     familywise_p,
     group_sums,
     mean_estimate,
     ratio_estimate,
+    t_quantile,
 )
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF
 
@@ -29,6 +32,8 @@ UNSTEERED = "unsteered"
 MAIN, SELECT, GENERATION, NEUTRAL = "main", "select", "main, generated", "neutral text"
 _RATES = (TRUE_BELIEF, FALSE_BELIEF, "invalid", f"invalid_{TRUE_BELIEF}", f"invalid_{FALSE_BELIEF}")
 Settings = list[int]
+# With fewer random directions that all do nothing, one more would too often do something.
+_FEWEST_DRAWS = 5
 
 
 class SteeringStudy(Answers):
@@ -70,6 +75,9 @@ class SteeringStudy(Answers):
             f"{before:.2f} to {after:.2f}, a change of {self.change}; "
             f"{counted(len(randoms), 'random draw')}: {min(randoms):.2f} to {max(randoms):.2f}"
         )
+        if (groups := self._counted_groups) < FEWEST_TO_FLIP:
+            lack = f"it takes {FEWEST_TO_FLIP} test scenarios, and there are {groups}"
+            return f"Not tested: {lack}; {facts}."
         steered = settings[self._main]
         is_changed = self.change.excludes_zero and _survives_flips(self, steered, [0])
         if is_changed and self.change.value < 0:
@@ -77,7 +85,7 @@ class SteeringStudy(Answers):
         if not is_changed:
             return f"Steering is not shown to help: {facts}."
         is_ahead = self.advantage.low > 0 and _survives_flips(self, steered, settings[RANDOM])
-        if is_ahead and after > max(randoms):
+        if is_ahead and after > max(*randoms, _most_by_chance(randoms)):
             return f"Steering helps, more than random directions: {facts}."
         return f"Steering helps, but is not shown to beat random directions: {facts}."
 
@@ -205,6 +213,10 @@ class SteeringStudy(Answers):
             notes.append(
                 f"Of the other questions, {skipped} on fit or select scenarios are not asked."
             )
+        if len(self._settings(self)[RANDOM]) < _FEWEST_DRAWS:
+            notes.append(
+                f"To beat random directions is not tested: it takes n_random={_FEWEST_DRAWS}."
+            )
         if select := self._parts.get(SELECT):
             tuned = _find(select, self._main, **self.tuned[self._main])
             if _difference(select, tuned, [0]).value <= 0:
@@ -226,13 +238,20 @@ def _paired(test: Answers, settings: Settings, base: Settings) -> tuple[np.ndarr
 
 
 def _difference(test: Answers, settings: Settings, base: Settings) -> Estimate:
-    return mean_estimate(*_paired(test, settings, base), test._seed)
+    return mean_estimate(*_paired(test, settings, base), test._seed, CHANGE_OF_SHARE)
 
 
 def _survives_flips(test: Answers, settings: Settings, base: Settings) -> bool:
-    """A bootstrap of a few scenarios that agree claims certainty. A sign-flip test needs six."""
     differences, groups = _paired(test, settings, base)
     return familywise_p(group_sums(differences[:, None], groups), test._seed)[0] <= ALPHA
+
+
+def _most_by_chance(randoms: list[float]) -> float:
+    """The score that one more random direction would pass one time in twenty."""
+    if (n := len(randoms)) < _FEWEST_DRAWS:
+        return np.inf
+    spread = np.std(randoms, ddof=1) * np.sqrt(1 + 1 / n)
+    return float(np.mean(randoms) + t_quantile(n - 1, 2 * ALPHA) * spread)
 
 
 def _columns(name: str, estimate: Estimate) -> dict[str, float]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from plotly.graph_objects import Figure
+from scipy.cluster.hierarchy import DisjointSet
 
 from tomlens.errors import TomlensError, counted, warn
 from tomlens.plots.estimates import against_exact
@@ -92,15 +93,18 @@ class Sweep(Grid):
         if not isinstance(control, Sweep):
             return NotImplemented
         self._check_same_cells(control)
-        shared = np.intersect1d(self._groups, control._groups)
+        ours, theirs = self._given_groups, control._given_groups
+        shared = np.intersect1d(ours, theirs)
         if not len(shared):
             raise TomlensError(
                 "The sweeps share no group, so their pairs cannot be matched. Give each control "
                 "the group of its pair, as tomlens.stories.control does."
             )
-        left, right = (s._take(np.isin(s._groups, shared), None) for s in (self, control))
+        left, right = _grouped_alike(
+            [s._take(np.isin(s._given_groups, shared), None) for s in (self, control)]
+        )
         right, notes = right._scored_like(left), []
-        if unmatched := len(np.setxor1d(self._groups, control._groups)):
+        if unmatched := len(np.setxor1d(ours, theirs)):
             notes.append(f"{counted(unmatched, 'group')} in only one sweep had to be left out.")
         if any(pair.group is None for pair in left.pairs):
             notes.append("Pairs with no group are matched by their place in the two lists.")
@@ -117,6 +121,12 @@ class Sweep(Grid):
         record["rounding_noise"] = max((n for n in noises if n is not None), default=None)
         data = left._data[["clean", "corrupt", "clean_margin", "corrupt_margin"]]
         return Difference(data, left.pairs, record, {"sweep": left, "control": right})
+
+    @property
+    def _given_groups(self) -> np.ndarray:
+        """The groups as the pairs name them, before copies are merged."""
+        places = zip(self._data["pair"].values, self.pairs, strict=True)
+        return np.array([f"#{n}" if p.group is None else str(p.group) for n, p in places])
 
     def _scored_like(self, other: Grid) -> Self:
         """A control whose answer stays may have the other's foil as its answer.
@@ -140,10 +150,6 @@ class Sweep(Grid):
         sign = xr.DataArray(np.where(is_turned, -1, 1).astype(np.float32), dims="pair")
         scores = {name: v * sign for name, v in self._data.items() if "margin" not in str(name)}
         return type(self)(self._data.assign(scores), self.pairs, self.record | {"turned": True})
-
-    @property
-    def _ranks_by_shares(self) -> bool:
-        return self.gap.value != 0 and not self._answers_stay
 
     def _change(self, scores: xr.DataArray) -> xr.DataArray:
         scores = scores.astype(float)
@@ -195,6 +201,19 @@ class Sweep(Grid):
         return doubts
 
 
+def _grouped_alike(sweeps: list[Sweep]) -> list[Sweep]:
+    """Groups that are copies in either sweep become one group in both."""
+    sets = DisjointSet(name for sweep in sweeps for name in (*sweep._given_groups, *sweep._groups))
+    for sweep in sweeps:
+        for given, merged in zip(sweep._given_groups, sweep._groups, strict=True):
+            sets.merge(merged, given)
+    groups = [("pair", [str(sets[name]) for name in sweep._given_groups]) for sweep in sweeps]
+    return [
+        type(sweep)(sweep._data.assign_coords(group=own), sweep.pairs, sweep.record)
+        for sweep, own in zip(sweeps, groups, strict=True)
+    ]
+
+
 class Difference(Grid):
     """`sweep - control`. Each side's effect is a share of its own gap."""
 
@@ -218,6 +237,19 @@ class Difference(Grid):
     @property
     def _shares_mean_something(self) -> bool:
         return self.sweep._shares_mean_something and self.control._shares_mean_something
+
+    @property
+    def _untested(self) -> str:
+        """A raw difference says nothing where a control that should flip the answer has no gap."""
+        if kept := self.sweep._untested or self.control._untested:
+            return kept
+        if self._shares_mean_something or self.control._answers_stay or self.sweep._answers_stay:
+            return ""
+        side = "control's" if self.sweep._shares_mean_something else "stories'"
+        return (
+            f"Not tested: the {side} gap is not shown to differ from zero, so the two sweeps have "
+            "no shares to compare. Use more pairs, or a control that the model can do."
+        )
 
     @property
     def _layout(self) -> xr.DataArray:
@@ -249,7 +281,10 @@ class Difference(Grid):
         return f"{self.sweep._behaviour()}; control: {self.control._behaviour()}"
 
     def _doubts(self) -> list[str]:
-        return [*self.sweep._cautions(), *(f"Control: {c}" for c in self.control._cautions())]
+        of_control = (f"Control: {caution}" for caution in self.control._cautions())
+        return list(
+            dict.fromkeys(filter(None, [self._untested, *self.sweep._cautions(), *of_control]))
+        )
 
     def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
         return [(part, {"part": name}) for name, part in self._parts.items()]

@@ -6,10 +6,11 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from tomlens.errors import counted
+from tomlens.errors import TomlensError, counted
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
@@ -20,7 +21,8 @@ from tomlens.results.statistics import ALPHA, Estimate
 class Validation(PairResult):
     """Chosen heads edited together on both prompts, beside random sets of heads.
 
-    A steering stands beside random directions. When patching or steering, an effect is the mean
+    A contrast steering stands beside contrasts with flipped labels, and any other beside random
+    directions. When patching or steering, an effect is the mean
     over both prompts, as a share of the gap. When ablating, it is the share of the gap that is
     lost. It is raw where shares mean nothing.
     """
@@ -41,7 +43,14 @@ class Validation(PairResult):
     def p_value(self) -> float:
         """The share of all sets, the chosen one included, whose effect is as large as its."""
         effects = self._changes.sum(0) / self._scale.sum()
-        return float((effects >= effects[0]).mean())
+        is_as_large = effects >= effects[0]
+        if len(tied := self._tied) > 1 and "gap_alone" in self._data:
+            # Sets that all do the same together are ranked by what their heads do one at a time.
+            left = self._data["gap_alone"].values[:, tied]
+            # A pooled result may know that for only some of its pairs.
+            leads = np.ma.masked_invalid(left - left[:, :1]).mean(0) / self._scale.mean()
+            is_as_large[tied] = leads.filled(0) <= self._margin
+        return float(is_as_large.mean())
 
     @property
     def verdict(self) -> str:
@@ -50,14 +59,15 @@ class Validation(PairResult):
         sets = self._changes.shape[1]
         facts = (
             f"effect {self.effect} ({self._scale_name}); less the mean of "
-            f"{counted(sets - 1, 'random set')}, {self.advantage}; p = {self.p_value:.3f}"
+            f"{counted(sets - 1, self._rival)}, {self.advantage}; p = {self.p_value:.3f}"
         )
-        is_ahead = self.effect.low > 0 and self.advantage.low > 0
+        is_large = abs(self._changes[:, 0].mean()) > self._floor
+        is_ahead = is_large and self.effect.low > 0 and self.advantage.low > 0
         subject = "The steering vectors" if self._is_steering else "The heads"
         if is_ahead and self.p_value <= ALPHA:
             return f"{subject} matter more than random ones: {facts}."
-        if is_ahead and self.p_value == 1 / sets:
-            return f"{subject} beat every random set, but p < 0.05 takes 20 of them: {facts}."
+        if 1 / sets > ALPHA or self._counted_groups < 2:
+            return f"Not tested: {self._lack}; {facts}."
         return f"{subject} are not shown to matter more than random ones: {facts}."
 
     def plot(self) -> Figure:
@@ -87,6 +97,43 @@ class Validation(PairResult):
         )
         lost = self._gaps[:, None] - edited
         return lost if self.record["arguments"]["ablation"] else lost / 2
+
+    @property
+    def _margin(self) -> float:
+        """Effects that differ by less than 1% of the gap are a tie."""
+        return 0.01 * abs(self._gaps).mean() / abs(self._scale.mean())
+
+    @property
+    def _tied(self) -> list[int]:
+        """The sets whose effect is the chosen one's, if it has any."""
+        effects = self._changes.sum(0) / self._scale.sum()
+        is_tied = abs(effects - effects[0]) <= self._margin
+        return np.flatnonzero(is_tied).tolist() if effects[0] > 2 * self._margin else [0]
+
+    @property
+    def _rival(self) -> str:
+        is_flipped = self.record["arguments"].get("against") == "flipped labels"
+        return "mislabelled contrast" if is_flipped else "random set"
+
+    @property
+    def _lack(self) -> str:
+        if self._counted_groups < 2:
+            return "a test takes at least 2 scenarios"
+        if self.record["arguments"]["n_random"] < 19:
+            return "p ≤ 0.05 takes n_random=19"
+        if self._is_steering:
+            return "p ≤ 0.05 takes a contrast of at least 5 scenarios, or 10 in a report"
+        return "p ≤ 0.05 takes 19 other sets, and these layers allow fewer"
+
+    def _poolable(self, other: Self) -> xr.Dataset:
+        """The heads may differ, as where each half of the pairs tests those of the other."""
+        ours, theirs = (one.record["arguments"] for one in (self, other))
+        if any(ours.get(name) != theirs.get(name) for name in ("ablation", "against")):
+            raise TomlensError("The validations make other edits, so they cannot be pooled.")
+        count = min(one._data.sizes["set"] for one in (self, other))
+        data, names = self._data.isel(set=slice(count)), other._data["heads"].values
+        both = zip(data["heads"].values, names, strict=False)
+        return data.assign_coords(heads=("set", [" / ".join(dict.fromkeys(two)) for two in both]))
 
     @property
     def _is_steering(self) -> bool:

@@ -10,8 +10,10 @@ from tomlens.engine.identity import identify
 from tomlens.engine.prompt_format import Format
 from tomlens.engine.reading import read_values
 from tomlens.errors import TomlensError, check_number, warn
+from tomlens.results.statistics import group_sums
 from tomlens.results.steering import Push, Steering, unit_length
 from tomlens.steering.places import At, Where, resolve_places
+from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs, scenarios
 
 
@@ -48,17 +50,18 @@ def contrast_steering(
     for name in dict.fromkeys(place.site for place in places):
         here = [place for place in places if place.site == name]
         values = read_values(experiment, encoded, name, read_at, sorted({p.layer for p in here}))
-        means = values.mean("pair", skipna=False)
-        difference = means.sel(side="clean") - means.sel(side="corrupt")
+        difference = (values.sel(side="clean") - values.sel(side="corrupt")).transpose("pair", ...)
         for place in here:
             index = {"layer": place.layer} | ({} if place.head is None else {"head": place.head})
-            vector = difference.sel(index).values
+            parts = group_sums(difference.sel(index).values / len(pairs), group_labels(pairs))
+            vector = parts.sum(0)
             if not np.isfinite(vector).all():
                 raise TomlensError(
                     f"Some pair has no finite values at {read_at!r}. Choose another."
                 )
+            length = float(np.linalg.norm(vector))
             pushes.append(
-                Push(*place, unit_length(vector), float(np.linalg.norm(vector)), float(alpha))
+                Push(*place, unit_length(vector), length, float(alpha), parts.astype(np.float32))
             )
     if not any(push.sigma for push in pushes):
         warn(f"The two sides do not differ at {read_at!r} there, so this steering does nothing.")

@@ -13,7 +13,7 @@ from tomlens.plots.theme import DIVERGING, shown_token
 from tomlens.results.evaluation import Evaluation
 from tomlens.results.probes import Probes
 from tomlens.results.readings import SIDES
-from tomlens.results.statistics import Estimate, mean_estimate
+from tomlens.results.statistics import SHARE, Estimate, mean_estimate
 from tomlens.results.sweep import Sweep
 
 View = dict[str, Any]
@@ -105,6 +105,9 @@ def probabilities(runs: Mapping[str, Evaluation]) -> list[View]:
         for name, run in runs.items():
             answer = run._data[side].values.astype(float)
             both = {"answer": answer, "foil": answer * np.exp(-run._data[f"{side}_margin"].values)}
-            means = {k: _numbers(mean_estimate(p, run._groups, run._seed)) for k, p in both.items()}
+            means = {
+                k: _numbers(mean_estimate(p, run._groups, run._seed, SHARE))
+                for k, p in both.items()
+            }
             rows.append({"side": side, "name": name, **means})
     return rows
