@@ -20,7 +20,7 @@ STUDIES := tests/localizers/test_study.py tests/lookbacks/test_lookbacks.py test
 	tests/app/test_belief_commands.py tests/app/test_own_stories.py
 QUICK := -m "not pretrained and not slow" $(STUDIES:%=--ignore=%)
 
-.PHONY: demo test checks static test-core test-product test-tl3 test-pretrained test-slow lint hooks docs notebooks speed benchmark
+.PHONY: demo test checks static test-core test-product test-tl3 test-pretrained test-slow lint hooks docs notebooks speed calibration benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
@@ -78,6 +78,10 @@ notebooks: .venv/installed
 speed: .venv/installed
 	$(TL4)/python $(INSTALL) -e ".[peers]"
 	$(TL4)/python benchmarks/speed.py --write
+
+# Rewrites the table in docs/calibration.md.
+calibration: .venv/installed
+	$(TL4)/python -m benchmarks.calibration --write
 
 benchmark: speed
 	$(TL4)/python benchmarks/scaling.py --models gpt2

@@ -1,0 +1,1 @@
+"""Seeded simulations of every interval, test and verdict, under a null and under an effect."""
