@@ -207,7 +207,7 @@ INTERVALS = [
         sizes=SIZES[1:],
     ),
     Interval("Across models: pragmatics − ToM", domain_effect, sizes=SIZES[1:]),
-    Interval("Across models: ToM's gain as a predictor", predictors, sizes=SIZES[1:]),
+    Interval("Across models: ToM's gain as a predictor", predictors, sizes=(*SIZES[1:], 64)),
     Interval("Across models: a pooled contrast", pooled_contrast, sizes=SIZES[:3]),
     Interval("Dialogue: a layer's gain", gain),
     Interval("Dialogue: training, on mental states", partial(training, measure="mental states")),

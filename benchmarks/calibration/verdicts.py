@@ -235,7 +235,7 @@ VERDICTS = [
         8,
         0.5,
     ),
-    Verdict("`validate`, a contrast steering", "Labels by coin", contrast_matters, 8, 0.5),
+    Verdict("`validate`, a contrast steering", "Labels by coin", contrast_matters, 8, 2),
     Verdict("Probes: decodable", "Labels by coin", decodable, 12, 0.25),
     Verdict("Probes: beyond word counts", "Words decode it too", beyond_words, 12, 0.25),
     Verdict("Report: the same heads", "Probes of labels by coin", same_heads, 12, 0.25),

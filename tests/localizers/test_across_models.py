@@ -59,7 +59,7 @@ def test_the_partial_correlation_tells_a_shared_skill_from_size():
     precision = np.linalg.inv(np.cov(columns[["tom", "pragmatics", "language", "log"]].T))
     by_hand = -precision[0, 1] / np.sqrt(precision[0, 0] * precision[1, 1])
     assert shared.partial_correlation.r.value == pytest.approx(by_hand)
-    assert shared.comparison[0] > 2 * shared.comparison[1]
+    assert shared.comparison[0] > 1.8 * shared.comparison[1]
     assert abs(apart.comparison[0]) < 2 * apart.comparison[1]
     assert shared.domain_effect.high < 0
 

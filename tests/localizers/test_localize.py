@@ -127,3 +127,11 @@ def test_responses_are_kept_only_for_cross_validation(planted):
 def test_bad_input(model, no_passes, options, message):
     with pytest.raises(TomlensError, match=message):
         localizers.localize(model, **{"target": TARGET, "control": CONTROL, "share": 0.1} | options)
+
+
+def test_a_constant_unit_is_not_selected_by_the_rounding_of_its_situations():
+    rng = np.random.default_rng(0)
+    values = np.tile(rng.uniform(1, 2, 200).astype(np.float32), (60, 1, 1))
+    for _ in range(10):
+        groups = rng.integers(12, size=30), 12 + rng.integers(12, size=30)
+        assert not localizers.select(values[:30], values[30:], groups=groups).mask.any()

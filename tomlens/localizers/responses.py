@@ -40,7 +40,10 @@ class Responses(NamedTuple):
         if len(counts) == len(codes):
             return self.values, self.lengths
         means = sparse.csr_array((1 / counts[codes], (codes, np.arange(len(codes)))))
-        return means @ np.abs(self.values), None if self.lengths is None else means @ self.lengths
+        # From the first item, so that rounding cannot make a constant unit vary.
+        sizes = np.abs(self.values)
+        found = sizes[0] + means @ (sizes - sizes[0])
+        return found, None if self.lengths is None else means @ self.lengths
 
 
 def gather(
