@@ -55,6 +55,7 @@ nav:
       - files.md
       - scale.md
       - performance.md
+      - calibration.md
       - limits.md
       - api.md
       - api-results.md

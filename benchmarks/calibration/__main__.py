@@ -46,7 +46,8 @@ def main() -> None:
             lines.append(f"{line}\n")
         if args.write and not args.only:
             marked = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-            page = re.sub(marked, "".join(lines), PAGE.read_text(encoding="utf-8"), flags=re.DOTALL)
+            page = PAGE.read_text(encoding="utf-8")
+            page = re.sub(marked, "".join(lines), page, count=1, flags=re.DOTALL)
             PAGE.write_text(page, encoding="utf-8")
 
 
