@@ -67,7 +67,9 @@ def test_both_commands_on_a_bigtom_file(tmp_path, monkeypatch):
     tested = {"forward_action", "backward_belief", "false_control", "crossed_endings"}
     assert set(pd.read_csv(tmp_path / "summary.csv")["statements"]) > tested
     assert run(monkeypatch, *options, "--k", 2, "--alpha", 1, "--n-random", 1, command="steer") == 0
-    study = tomlens.load_result(tmp_path / "study.tomlens")
+    # Its own probes are of heads, so they may not replace those of the residual stream.
+    (saved,) = tmp_path.glob("steer-*/study.tomlens")
+    study = tomlens.load_result(saved)
     assert {q.meta["row"] for q in study.tests["backward_belief"].questions} == {0, 1, 2}
 
 
