@@ -10,11 +10,11 @@ import numpy as np
 from workload import MODELS, describe_machine
 
 import tomlens
-from tomlens.engine.adapter import Adapter
-from tomlens.engine.edits import Job, Pass
-from tomlens.engine.metrics import logit_diff
-from tomlens.engine.reference import ReferenceRunner
-from tomlens.engine.tokens import Encoder
+from tomlens.engine.model.view import ModelView
+from tomlens.engine.runners.jobs import Job, Pass
+from tomlens.engine.runners.metrics import logit_diff
+from tomlens.engine.runners.reference import ReferenceRunner
+from tomlens.engine.text.tokens import Encoder
 
 PAIRS = [
     tomlens.Pair(
@@ -29,10 +29,10 @@ PAIRS = [
 ]
 
 
-def rounding(adapter: Adapter) -> float:
-    encoded = Encoder(adapter, tomlens.Format()).pairs(PAIRS)
+def rounding(view: ModelView) -> float:
+    encoded = Encoder(view, tomlens.Format()).pairs(PAIRS)
     jobs = [Job(p.clean.item, [Pass(p.clean.item), Pass(p.corrupt.item)]) for p in encoded]
-    one, three = (ReferenceRunner(adapter, n).score(jobs, [logit_diff], int) for n in (1, 3))
+    one, three = (ReferenceRunner(view, n).score(jobs, [logit_diff], int) for n in (1, 3))
     return float(np.abs(np.subtract(one, three)).max())
 
 
@@ -50,7 +50,7 @@ def main() -> None:
                 for engine in ("fast", "reference")
             )
             differences.append(abs(fast - slow).max().item())
-        print(f"| {name} | {max(differences):.0e} | {rounding(Adapter(model)):.0e} |", flush=True)
+        print(f"| {name} | {max(differences):.0e} | {rounding(ModelView(model)):.0e} |", flush=True)
 
 
 if __name__ == "__main__":

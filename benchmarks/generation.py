@@ -10,14 +10,14 @@ import numpy as np
 from workload import MODELS, describe_machine, make_pairs, timed
 
 import tomlens
-from tomlens.engine.adapter import Adapter
+from tomlens.engine.model.view import ModelView
 
 NEW_TOKENS, STEERED_HEADS = 32, 16
 
 
 def ours(model: Any, prompts: list[str], edits: Any) -> Any:
     # With no end-of-text token, every run makes as many tokens, whatever it says.
-    with patch.object(Adapter, "stop_tokens", lambda _: set()):
+    with patch.object(ModelView, "stop_tokens", lambda _: set()):
         options = {"max_new_tokens": NEW_TOKENS, "engine": "fast", "progress": False}
         return tomlens.generate(model, prompts, edits=edits, **options)
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from workload import MODELS, compare, describe_machine, timed
 
 import tomlens
-from tomlens.probes.solver import logistic
+from tomlens.methods.probes.solver import logistic
 from tomlens.stories.statement import label_of
 
 HEADS, ITEMS, UNITS = 480, 320, 64

@@ -7,8 +7,8 @@ from time import perf_counter
 from workload import describe_machine, make_pairs
 
 import tomlens
-from tomlens.app.explorer.worker import the_worker
-from tomlens.engine.fast import stems
+from tomlens.engine.fast import prefix_cache as stems
+from tomlens.explorer.worker import the_worker
 
 
 def main() -> None:

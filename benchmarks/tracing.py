@@ -13,7 +13,7 @@ import torch
 from workload import MODELS, describe_machine, timed
 
 import tomlens
-from tomlens.results.layer_trace import traced
+from tomlens.studies.costom.results.trace import traced
 
 
 @torch.no_grad()
@@ -58,7 +58,7 @@ def main() -> None:
     for index, y, place, ask in random.Random(0).sample(cells, args.sample):
         took, choice = timed(choose, model, dialogues[index].text, read[index][1][1][names[y]], ask)
         seconds, options = seconds + took, options + len(ask.options)
-        agreed += choice == trace._data["choice"].values[index, y, 0, place]
+        agreed += choice == trace.data["choice"].values[index, y, 0, place]
     row = seconds / options * sum(len(cell[3].options) for cell in cells)
     encoding = sum(took for took, _ in read)
     print(describe_machine())

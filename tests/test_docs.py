@@ -13,7 +13,7 @@ import tomlens
 from tests import samples
 from tests.browser import CHROMIUM
 from tomlens import behaviour, localizers, lookbacks, stories
-from tomlens.app.cli import app
+from tomlens.cli.main import app
 from tomlens.stories.benchmarks import catalogue
 
 ROOT = Path(__file__).parents[1]

@@ -1,5 +1,5 @@
 """For `torchrun -m tomlens` and `accelerate launch -m tomlens`."""
 
-from tomlens.app.cli import main
+from tomlens.cli.main import main
 
 main()

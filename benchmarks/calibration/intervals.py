@@ -11,10 +11,10 @@ from scipy.special import expit, logit
 import tomlens
 from benchmarks.calibration import made_up
 from benchmarks.calibration.made_up import Rng
-from tomlens.results.across_models import AcrossModels
-from tomlens.results.behaviour import Behaviour
 from tomlens.results.statistics import t_quantile
-from tomlens.stories.behaviour.catalogue import TESTS
+from tomlens.studies.behaviour.result import Behaviour
+from tomlens.studies.behaviour.tasks.catalogue import TESTS
+from tomlens.studies.localizers.results.across_models import AcrossModels
 
 SIZES = (4, 8, 16, 32)
 # The cells of a sweep are so many trials at once.

@@ -11,13 +11,13 @@ from scipy.special import expit
 
 import tomlens
 from tomlens import Pair, Question, Sweep
-from tomlens.results.ablation_study import AblationStudy
-from tomlens.results.alignment_controls import Controls
-from tomlens.results.answers import Answers
-from tomlens.results.contrasts import DOMAINS, KINDS
-from tomlens.results.layer_trace import CONDITIONS, Trace, traced
+from tomlens.methods.evaluation.results.answers import Answers
+from tomlens.methods.robustness.result import Robustness
 from tomlens.results.result import provenance
-from tomlens.results.robustness import Robustness
+from tomlens.studies.costom.results.controls import Controls
+from tomlens.studies.costom.results.trace import CONDITIONS, Trace, traced
+from tomlens.studies.localizers.results.ablation_study import AblationStudy
+from tomlens.studies.localizers.results.contrasts import DOMAINS, KINDS
 
 Rng = np.random.Generator
 
@@ -53,7 +53,7 @@ def robustness(before: np.ndarray, after: np.ndarray) -> Robustness:
     asked = answers(np.ones((len(before), 2), bool))
     data = xr.Dataset(
         {"right": (("item", "variation"), np.column_stack([before, after]).astype(float))},
-        {"variation": ["original", "names"], "group": ("item", asked._groups)},
+        {"variation": ["original", "names"], "group": ("item", asked.groups)},
     )
     return Robustness(data, asked.questions, record(k=None), {"original": asked})
 

@@ -14,8 +14,8 @@ import tomlens
 from benchmarks.calibration import made_up
 from benchmarks.calibration.made_up import Rng
 from tomlens import Pair, TomlensError, stories
-from tomlens.app import findings
 from tomlens.errors import quietly
+from tomlens.reporting import findings
 
 QUIET = {"progress": False}
 
@@ -162,8 +162,8 @@ def steering_helps(rng: Rng, n: int, is_planted: bool) -> bool:
     model, pairs = _planted().model, _pairs(rng, n)
     probes = _probes(rng, pairs, True, target="joint", n_shuffles=1, layers=2)
     if not is_planted:
-        weights = probes._data["weights"]
-        probes._data["weights"] = weights.copy(data=rng.normal(size=weights.shape).astype("f"))
+        weights = probes.data["weights"]
+        probes.data["weights"] = weights.copy(data=rng.normal(size=weights.shape).astype("f"))
     bias = tomlens.contrast_steering(model, pairs, _planted().heads[-1:], alpha=-0.75, **QUIET)
     options = {"k": 1, "alpha": 2, "variants": "joint", "edits": bias}
     found = tomlens.evaluate_steering(model, probes, stories.questions(pairs), **options, **QUIET)

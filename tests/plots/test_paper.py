@@ -20,7 +20,7 @@ def large(layers, columns, strong, tokens=False):
     sweep = made_up_sweep(changes, np.linspace(3, 5, 12))
     if not tokens:
         return sweep
-    data = sweep._data.rename(head="position")
+    data = sweep.data.rename(head="position")
     data = data.assign_coords(token=("position", [f" word{n}" for n in range(columns)]))
     arguments = sweep.record["arguments"] | {"site": "resid", "at": "each"}
     return Sweep(data, sweep.pairs, sweep.record | {"arguments": arguments})

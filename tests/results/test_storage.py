@@ -20,7 +20,7 @@ def test_every_result_comes_back_whole(results, tmp_path):
         loaded = tomlens.load_result(result.save(tmp_path / "new folder" / f"{name}.tomlens"))
         assert type(loaded) is type(result)
         assert loaded.record == result.record
-        xr.testing.assert_identical(loaded._data, result._data)
+        xr.testing.assert_identical(loaded.data, result.data)
         for per_pair in (False, True):
             pd.testing.assert_frame_equal(
                 *(r.to_frame(per_pair=per_pair) for r in (loaded, result))
@@ -39,12 +39,12 @@ def test_probes_answers_and_studies_come_back_whole(planted, planted_probes, res
     ]
     for result in (planted_probes.view("oracle"), rescue, *answers):
         loaded = tomlens.load_result(result.save(tmp_path / "result.tomlens"))
-        assert (type(loaded), loaded.record, loaded._items) == (
+        assert (type(loaded), loaded.record, loaded.items) == (
             type(result),
             result.record,
-            result._items,
+            result.items,
         )
-        xr.testing.assert_identical(loaded._data, result._data)
+        xr.testing.assert_identical(loaded.data, result.data)
         assert (repr(loaded), loaded._repr_html_()) == (repr(result), result._repr_html_())
         assert loaded.plot().to_json() == result.plot().to_json()
         assert loaded.by("wording").plot().to_json() == result.by("wording").plot().to_json()

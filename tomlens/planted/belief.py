@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tomlens.engine.adapter import Model
-from tomlens.engine.building import END, spell
+from tomlens.engine.model.building import END, spell
+from tomlens.engine.model.view import Model
 from tomlens.planted.circuit import (
     CONTEXT,
     DECISIVE,
@@ -25,9 +25,10 @@ from tomlens.planted.circuit import (
     earliest,
     latest,
 )
-from tomlens.stories import frames, generators, question, views
+from tomlens.stories import question, views
+from tomlens.stories.generate import frames, generators
+from tomlens.stories.generate.wordings import NAMES, TRANSFER, TRANSFER_PHOTOGRAPH, TRANSFER_WORDS
 from tomlens.stories.pair import Pair
-from tomlens.stories.wordings import NAMES, TRANSFER, TRANSFER_PHOTOGRAPH, TRANSFER_WORDS
 
 NAME = "planted"
 PRESENCE, WITNESS, RELAY = (1, 2), (1, 5), (2, 3)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from tomlens.engine.adapter import Model
-from tomlens.engine.building import build_gpt2, make_vocabulary, spell
+from tomlens.engine.model.building import build_gpt2, make_vocabulary, spell
+from tomlens.engine.model.view import Model
 
 # A linear combination of features. ONE is a feature that is always 1.
 Mix = Mapping[str, float]

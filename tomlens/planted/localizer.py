@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tomlens.engine.adapter import Model
-from tomlens.engine.building import START
+from tomlens.engine.model.building import START
+from tomlens.engine.model.view import Model
 from tomlens.errors import check_choice
 from tomlens.planted.circuit import DECISIVE, ONE, Circuit, Mix, steady
-from tomlens.stories.localizing.suites import stimuli
+from tomlens.stories.generate.wordings import NAMES
 from tomlens.stories.question import Question
-from tomlens.stories.wordings import NAMES
+from tomlens.studies.localizers.stimuli.suites import stimuli
 
 # Words of the built-in target stimuli. Here each marks a false belief.
 MENTAL = (

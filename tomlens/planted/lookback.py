@@ -13,11 +13,11 @@ from itertools import product
 
 import numpy as np
 
-from tomlens.engine.adapter import Model
+from tomlens.engine.model.view import Model
 from tomlens.errors import check_choice
 from tomlens.planted.circuit import ONE, Mix, earliest, latest
 from tomlens.planted.rotary import RotaryCircuit, same
-from tomlens.stories.causaltom import INSTRUCTION, UNKNOWN, WORDS, Tale
+from tomlens.studies.lookbacks.stimuli import INSTRUCTION, UNKNOWN, WORDS, Tale
 
 OIS = ("1", "2")
 CHARACTERS, CONTAINERS, STATES = WORDS.values()

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tomlens.engine.adapter import Model
-from tomlens.engine.building import START, build_llama, make_vocabulary, spell
+from tomlens.engine.model.building import START, build_llama, make_vocabulary, spell
+from tomlens.engine.model.view import Model
 from tomlens.planted.circuit import BALLAST, CONTEXT, DECISIVE, HEADS, ONE, Mix, Rule
 
 HEAD_SIZE, NEURONS = 32, 64

@@ -57,7 +57,7 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
         return self._stack([result.to_frame() for result in self.values()])
 
     def plot(self) -> Figure:
-        return type(next(iter(self.values())))._plot_together(self._named)
+        return type(next(iter(self.values()))).plot_together(self._named)
 
     def __repr__(self) -> str:
         return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())

@@ -26,9 +26,9 @@ class Cell(tuple[int | str, ...]):
     # A probe's cell has its test accuracy instead.
     accuracy: float
     # For validate: the scenarios that the cell was chosen on, and how its sweep counted columns.
-    _chosen_on: frozenset[str]
+    chosen_on: frozenset[str]
     _columns: int
-    _linked: bool
+    linked: bool
     _shown: str = "accuracy"
 
     def __new__(cls, index: tuple[int | str, ...], **found: Any) -> Self:

@@ -46,19 +46,19 @@ class Grid(PairResult):
     """What a sweep and a difference of sweeps have in common."""
 
     @abstractmethod
-    def _ratios(self, shares: bool) -> list[Ratio]:
+    def ratios(self, shares: bool) -> list[Ratio]:
         """The terms that sum to `effect`, or without `shares` to `raw`."""
 
     @property
     @abstractmethod
-    def _layout(self) -> xr.DataArray:
+    def layout(self) -> xr.DataArray:
         """Any array over the cells, for its labels."""
 
     @abstractmethod
     def _name(self) -> str: ...
 
     @abstractmethod
-    def _short_name(self) -> str: ...
+    def short_name(self) -> str: ...
 
     @abstractmethod
     def _test_terms(self) -> np.ndarray:
@@ -67,12 +67,12 @@ class Grid(PairResult):
     @cached_property
     def raw(self) -> xr.DataArray:
         """The mean change of the metric: patched − corrupt when denoising, else clean − patched."""
-        return self._over_cells("raw", statistics.point(self._ratios(shares=False)))
+        return self._over_cells("raw", statistics.point(self.ratios(shares=False)))
 
     @cached_property
     def effect(self) -> xr.DataArray:
         """`raw` as a share of the mean gap: 1 is the whole difference between the prompts."""
-        return self._over_cells("effect", statistics.point(self._ratios(shares=True)))
+        return self._over_cells("effect", statistics.point(self.ratios(shares=True)))
 
     @cached_property
     def interval(self) -> xr.DataArray:
@@ -86,27 +86,27 @@ class Grid(PairResult):
     @cached_property
     def p_value(self) -> xr.DataArray:
         """Sign-flip p-values, corrected for all cells of this grid."""
-        if self._untested:
-            return self._over_cells("p_value", np.full(self._layout.size, np.nan))
-        return self._over_cells("p_value", statistics.familywise_p(self._test_terms(), self._seed))
+        if self.why_untested:
+            return self._over_cells("p_value", np.full(self.layout.size, np.nan))
+        return self._over_cells("p_value", statistics.familywise_p(self._test_terms(), self.seed))
 
     @cached_property
     def significant(self) -> xr.DataArray:
         """The cells that survive the family-wise test at 5%, with over 0.1% of the gap."""
-        size = abs(self.effect * self.gap.value if self._shares_mean_something else self.raw)
-        is_found = (self.p_value <= statistics.ALPHA) & (size > self._floor)
+        size = abs(self.effect * self.gap.value if self.can_normalize else self.raw)
+        is_found = (self.p_value <= statistics.ALPHA) & (size > self.noise_floor)
         return (is_found & ~self.estimated).rename("significant")
 
     @property
     def estimated(self) -> xr.DataArray:
         """The cells that screening did not verify. They never count as significant."""
-        marks = self._layout.coords.get("estimated", np.zeros(self._layout.shape, bool))
+        marks = self.layout.coords.get("estimated", np.zeros(self.layout.shape, bool))
         return self._over_cells("estimated", np.asarray(marks))
 
     @property
     def notes(self) -> list[str]:
         note = f"Not tested: the family-wise test needs {FEWEST_TO_FLIP} groups to mark any cell."
-        return super().notes + [note] * (self._counted_groups < FEWEST_TO_FLIP)
+        return super().notes + [note] * (self.counted_groups < FEWEST_TO_FLIP)
 
     def top(self, k: int | None = None) -> Cells:
         """The k cells (10 by default) of largest signed effect, or raw where shares mean nothing.
@@ -114,39 +114,39 @@ class Grid(PairResult):
         A cell that is chosen for being large is overstated. `held_out` is not: it is what the cell
         of that rank gives on scenarios that had no part in the ranking.
         """
-        table = self._table().iloc[self._ranking(k)].reset_index(drop=True)
+        table = self._table().iloc[self.ranking(k)].reset_index(drop=True)
         table["held_out"] = self._held_out(len(table))
-        arguments, dims = self.record["arguments"], list(self._layout.dims)
+        arguments, dims = self.record["arguments"], list(self.layout.dims)
         shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
         shared["_chosen_on"] = frozenset().union(*map(scenarios, self.pairs))
-        shared["_columns"] = self._layout.sizes.get("position", 1)
+        shared["_columns"] = self.layout.sizes.get("position", 1)
         shared["_linked"] = arguments["ablation"] is None
-        shared["_shown"] = "effect" if self._shares_mean_something else "raw"
+        shared["_shown"] = "effect" if self.can_normalize else "raw"
         rows: list[Any] = table[[*dims, "effect", "raw", "held_out"]].to_dict("records")
         cells = [Cell(tuple(row[dim] for dim in dims), **(shared | row)) for row in rows]
         return Cells(cells, table, self._hidden)
 
     def stability(self, k: int | None = None) -> Stability:
         """Whether random halves of the groups find the same top k cells."""
-        k = len(self._ranking(k))
-        ratios = self._ratios(self._shares_mean_something)
+        k = len(self.ranking(k))
+        ratios = self.ratios(self.can_normalize)
         if (groups := len(ratios[0].denominator)) < 2:
             raise TomlensError("A split-half check needs at least 2 groups. Add pairs.")
         overlaps = statistics.split_halves(
-            partial(statistics.weighted, ratios), groups, k, self._seed
+            partial(statistics.weighted, ratios), groups, k, self.seed
         )
-        return Stability(float(overlaps.mean()), k / self._layout.size, k)
+        return Stability(float(overlaps.mean()), k / self.layout.size, k)
 
     def agreement(self, other: "Grid", k: int | None = None) -> Agreement:
         """Whether another sweep, as on another wording, finds the same top k cells."""
         self._check_same_cells(other)
-        ours, theirs = self._ranking(k), other._ranking(k)
-        groups = np.union1d(self._groups, other._groups)
-        draws = statistics.resamples(len(groups), self._seed, 500)
+        ours, theirs = self.ranking(k), other.ranking(k)
+        groups = np.union1d(self.groups, other.groups)
+        draws = statistics.resamples(len(groups), self.seed, 500)
         tops = []
         for grid in (self, other):
-            weights = draws[:, np.isin(groups, grid._groups)]
-            values = statistics.weighted(grid._ratios(grid._shares_mean_something), weights)
+            weights = draws[:, np.isin(groups, grid.groups)]
+            values = statistics.weighted(grid.ratios(grid.can_normalize), weights)
             tops.append(np.argsort(-values, axis=1, kind="stable")[:, : len(ours)])
         value = len(np.intersect1d(ours, theirs)) / len(ours)
         overlaps = [len(np.intersect1d(*both)) / len(ours) for both in zip(*tops, strict=True)]
@@ -165,7 +165,7 @@ class Grid(PairResult):
             correlation = float(
                 np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1]
             )
-        return Agreement(overlap, len(ours) / self._layout.size, correlation, len(ours))
+        return Agreement(overlap, len(ours) / self.layout.size, correlation, len(ours))
 
     def plot(
         self, kind: str | None = None, *, k: int | None = None, control: "Grid | None" = None
@@ -178,50 +178,50 @@ class Grid(PairResult):
                 screened sweep also has "estimates", set against the exact cells.
         """
         has_bars = k is not None or control is not None
-        kind = kind or ("top" if has_bars else "heatmap" if self._layout.ndim > 1 else "layers")
+        kind = kind or ("top" if has_bars else "heatmap" if self.layout.ndim > 1 else "layers")
         check_choice("kind of plot", kind, ("heatmap", "layers", "top"))
         if kind == "top":
             return self._plot_top(k, control)
         if has_bars:
             raise TomlensError("k and control belong to plot('top').")
-        shares = self._shares_mean_something
+        shares = self.can_normalize
         if kind == "layers":
-            return layer_lines(self._panel(shares), self._title(), self._unit(shares))
-        return heatmaps({"": self._panel(shares)}, self._title(), self._unit(shares))
+            return layer_lines(self.panel(shares), self.title(), self.unit(shares))
+        return heatmaps({"": self.panel(shares)}, self.title(), self.unit(shares))
 
     def _plot_top(self, k: int | None, control: "Grid | None") -> Figure:
-        grids, title = {"stories": self}, self._title()
+        grids, title = {"stories": self}, self.title()
         if control is not None:
             self._check_same_cells(control)
-            control = control._scored_like(self)
-            name = control._control_name
+            control = control.scored_like(self)
+            name = control.control_name
             grids[f"control: {name}" if name else "control"] = control
-            title.lines.append(f"Control: {control._behaviour()}")
-        shares = all(grid._shares_mean_something for grid in grids.values())
+            title.lines.append(f"Control: {control.task_summary()}")
+        shares = all(grid.can_normalize for grid in grids.values())
         rows: list[Any] = self.top(k).to_frame().to_dict("records")
         names = [label(row["layer"], row.get("head"), row.get("position")) for row in rows]
         series = {
-            name: grid._panel(shares).to_dataframe(grid._layout.dims).iloc[self._ranking(k)]
+            name: grid.panel(shares).to_dataframe(grid.layout.dims).iloc[self.ranking(k)]
             for name, grid in grids.items()
         }
-        is_estimated = self.estimated.values.ravel()[self._ranking(k)]
+        is_estimated = self.estimated.values.ravel()[self.ranking(k)]
         names = [
             name + "\n(estimate)" * bool(e) for name, e in zip(names, is_estimated, strict=True)
         ]
-        axis = "layer.head" if "head" in self._layout.dims else "cell"
-        return interval_bars(names, series, title, axis, self._unit(shares))
+        axis = "layer.head" if "head" in self.layout.dims else "cell"
+        return interval_bars(names, series, title, axis, self.unit(shares))
 
     @classmethod
-    def _plot_together(cls, results: Mapping[str, Self]) -> Figure:
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
         first = next(iter(results.values()))
-        shares = all(grid._shares_mean_something for grid in results.values())
-        title, names = first._title(), list(results)
-        if len({(grid.record["model"], grid._behaviour()) for grid in results.values()}) > 1:
+        shares = all(grid.can_normalize for grid in results.values())
+        title, names = first.title(), list(results)
+        if len({(grid.record["model"], grid.task_summary()) for grid in results.values()}) > 1:
             models = dict.fromkeys(str(grid.record["model"]) for grid in results.values())
             title.lines[0] = ", ".join(models)
             names = [
                 f"{name}\n{len(grid.pairs)} pairs"
-                + f", both right {grid._both_right:.0%}" * (not grid._is_part_of_kept)
+                + f", both right {grid.both_right:.0%}" * (not grid.is_part_of_kept)
                 for name, grid in results.items()
             ]
         title.heading = " | ".join(dict.fromkeys(grid._name() for grid in results.values()))
@@ -230,8 +230,8 @@ class Grid(PairResult):
         title.lines += [f"One scale, but different metrics: {', '.join(metrics)}."] * (
             len(metrics) > 1
         )
-        panels = [grid._panel(shares) for grid in results.values()]
-        return heatmaps(dict(zip(names, panels, strict=True)), title, first._unit(shares))
+        panels = [grid.panel(shares) for grid in results.values()]
+        return heatmaps(dict(zip(names, panels, strict=True)), title, first.unit(shares))
 
     def _check_same_cells(self, other: "Grid") -> None:
         if not isinstance(other, Grid):
@@ -252,25 +252,25 @@ class Grid(PairResult):
         settings |= {
             name: arguments.get(name) for name in ("receivers", "into", "hold_mlps", "noise")
         }
-        axes = {str(dim): self._layout[dim].values.tolist() for dim in self._layout.dims}
+        axes = {str(dim): self.layout[dim].values.tolist() for dim in self.layout.dims}
         return settings | {"metric": self.record["metric"]} | axes
 
     @property
-    def _control_name(self) -> str | None:
+    def control_name(self) -> str | None:
         return (self.pairs[0].meta or {}).get("control")
 
-    def _scored_like(self, other: "Grid") -> Self:
+    def scored_like(self, other: "Grid") -> Self:
         """This grid as a control of the other."""
         return self
 
     @property
     def _hidden(self) -> list[str]:
         """The columns that a display leaves out: shares where they mean nothing."""
-        return ["raw_low", "raw_high"] if self._shares_mean_something else ["effect", "low", "high"]
+        return ["raw_low", "raw_high"] if self.can_normalize else ["effect", "low", "high"]
 
     def _held_out(self, k: int) -> np.ndarray:
         """For each rank, the effect with each fold's cell chosen on the other folds."""
-        ratios = self._ratios(self._shares_mean_something)
+        ratios = self.ratios(self.can_normalize)
         if (groups := len(ratios[0].denominator)) < 2:
             return np.full(k, np.nan)
         folds = np.arange(groups) % _FOLDS
@@ -279,63 +279,63 @@ class Grid(PairResult):
         tested = [Ratio(np.take_along_axis(top, chosen, 1), bottom) for top, bottom in ratios]
         return statistics.point(tested)
 
-    def _ranking(self, k: int | None) -> np.ndarray:
-        k = min(10, self._layout.size) if k is None else k
+    def ranking(self, k: int | None) -> np.ndarray:
+        k = min(10, self.layout.size) if k is None else k
         check_count("k", k)
-        if k > self._layout.size:
-            raise TomlensError(f"k is {k}, but the sweep has {self._layout.size} cells. Lower k.")
-        values = self.effect if self._shares_mean_something else self.raw
+        if k > self.layout.size:
+            raise TomlensError(f"k is {k}, but the sweep has {self.layout.size} cells. Lower k.")
+        values = self.effect if self.can_normalize else self.raw
         return np.argsort(-values.values.ravel(), kind="stable")[:k]
 
     def _over_cells(self, name: str, values: np.ndarray) -> xr.DataArray:
-        return self._layout.copy(data=values.reshape(self._layout.shape)).rename(name)
+        return self.layout.copy(data=values.reshape(self.layout.shape)).rename(name)
 
     def _bounds(self, name: str, shares: bool) -> xr.DataArray:
-        bounds = statistics.ratio_bounds(self._ratios(shares), self._seed)
-        bounds[:] = np.nan if self._untested and "kept" in self.record else bounds
+        bounds = statistics.ratio_bounds(self.ratios(shares), self.seed)
+        bounds[:] = np.nan if self.why_untested and "kept" in self.record else bounds
         both = xr.concat([self._over_cells(name, bound) for bound in bounds.T], dim="bound")
         return both.assign_coords(bound=["low", "high"]).transpose(..., "bound")
 
-    def _panel(self, shares: bool) -> xr.Dataset:
+    def panel(self, shares: bool) -> xr.Dataset:
         value, bounds = (self.effect, self.interval) if shares else (self.raw, self.raw_interval)
         low, high = (bounds.sel(bound=bound, drop=True) for bound in ("low", "high"))
         panel = {"value": value, "low": low, "high": high, "significant": self.significant}
         return xr.Dataset(panel, attrs={"at": self.record["arguments"]["at"]})
 
-    def _described(self, labels: Iterable[Any]) -> str:
+    def descriptions(self, labels: Iterable[Any]) -> str:
         """A cell, given by its label on each axis, with its value and interval."""
-        cell = dict(zip(self._layout.dims, labels, strict=True))
-        here = self._panel(self._shares_mean_something).sel(cell)
+        cell = dict(zip(self.layout.dims, labels, strict=True))
+        here = self.panel(self.can_normalize).sel(cell)
         value = Estimate(*(here[name].item() for name in ("value", "low", "high")))
         return f"{label(cell['layer'], cell.get('head'), cell.get('position'))}, {value}"
 
     def _table(self) -> pd.DataFrame:
-        shares = self._panel(True).rename(value="effect")
-        raw = self._panel(False).rename(value="raw", low="raw_low", high="raw_high")
+        shares = self.panel(True).rename(value="effect")
+        raw = self.panel(False).rename(value="raw", low="raw_low", high="raw_high")
         columns = {**shares.drop_vars("significant"), **raw, "p_value": self.p_value}
-        labels = [name for name in self._layout.coords if name not in self._layout.dims]
-        frame = xr.Dataset(columns).to_dataframe(self._layout.dims)
+        labels = [name for name in self.layout.coords if name not in self.layout.dims]
+        frame = xr.Dataset(columns).to_dataframe(self.layout.dims)
         return frame[[*labels, *columns]].reset_index()
 
     def _shown(self) -> pd.DataFrame:
         """The top five, and those of the bottom three that are stronger than the fifth."""
-        ranked = self._table().iloc[self._ranking(self._layout.size)]
-        values = ranked["effect" if self._shares_mean_something else "raw"]
+        ranked = self._table().iloc[self.ranking(self.layout.size)]
+        values = ranked["effect" if self.can_normalize else "raw"]
         opposed = ranked[5:][-values[5:] > abs(values[:5]).min()]
         top = pd.concat([self.top(min(5, len(ranked))).to_frame(), opposed.tail(3)])
         return top.drop(columns=self._hidden)
 
-    def _unit(self, shares: bool) -> str:
+    def unit(self, shares: bool) -> str:
         return "share of the gap" if shares else f"raw change in {self.record['metric']}"
 
-    def _headline(self) -> list[str]:
+    def headline(self) -> list[str]:
         return [
             f"{self._name()} ({self.engine} engine): the strongest cells",
-            self._title().lines[0],
+            self.title().lines[0],
         ]
 
-    def _title(self) -> Title:
-        return Title(self._name(), [f"{self.record['model']}: {self._behaviour()}", *self.notes])
+    def title(self) -> Title:
+        return Title(self._name(), [f"{self.record['model']}: {self.task_summary()}", *self.notes])
 
 
 def plot_sweeps(sweeps: Iterable[Grid] | Mapping[str, Grid]) -> Figure:
@@ -345,9 +345,9 @@ def plot_sweeps(sweeps: Iterable[Grid] | Mapping[str, Grid]) -> Figure:
         raise TomlensError("plot_sweeps takes a list or a dict of results of tomlens.patch.")
     if len({sweep.record["metric"] for sweep in listed}) > 1:
         raise TomlensError("The sweeps have different metrics, so no one scale fits them.")
-    names = [sweep._short_name() for sweep in listed]
+    names = [sweep.short_name() for sweep in listed]
     if isinstance(sweeps, Mapping):
         names = list(map(str, sweeps))
     if len(set(names)) < len(names):
         names = [f"{number}: {name}" for number, name in enumerate(names, start=1)]
-    return Grid._plot_together(dict(zip(names, listed, strict=True)))
+    return Grid.plot_together(dict(zip(names, listed, strict=True)))

@@ -38,27 +38,27 @@ def right_sides(
 
 
 class PairResult(Result):
-    _axis = "pair"
-    _read_item = staticmethod(from_json)
+    item_axis = "pair"
+    read_item = staticmethod(from_json)
 
     @property
     def pairs(self) -> list[Pair]:
-        return self._items
+        return self.items
 
     @property
     def clean(self) -> xr.DataArray:
         """The unpatched metric of each clean prompt."""
-        return self._data["clean"]
+        return self.data["clean"]
 
     @property
     def corrupt(self) -> xr.DataArray:
         """The unpatched metric of each corrupt prompt."""
-        return self._data["corrupt"]
+        return self.data["corrupt"]
 
     @cached_property
     def accuracy(self) -> dict[str, Estimate]:
         """The unedited model's share right on "clean", on "corrupt", and on "both"."""
-        return {side: share(right, self._groups) for side, right in self._right.items()}
+        return {side: share(right, self.groups) for side, right in self.correct.items()}
 
     @cached_property
     def gap(self) -> Estimate:
@@ -70,7 +70,7 @@ class PairResult(Result):
 
         A function of your own, as a metric or an edit, is compared by its name alone.
         """
-        if type(other) is not type(self) or self._parts or other._parts:
+        if type(other) is not type(self) or self.parts or other.parts:
             return NotImplemented
         if "kept" in self.record or "kept" in other.record:
             raise TomlensError("With only='correct', run all the pairs in one call.")
@@ -90,7 +90,7 @@ class PairResult(Result):
         data = data.assign_coords(pair=range(len(pairs)), group=("pair", group_labels(pairs)))
         records = self.record, other.record
         record = self.record | {
-            "stimuli_hash": provenance(pairs, self._seed)["stimuli_hash"],
+            "stimuli_hash": provenance(pairs, self.seed)["stimuli_hash"],
             "notes": list(dict.fromkeys(note for one in records for note in one.get("notes", []))),
             "rounding_noise": max(one["rounding_noise"] or 0 for one in records) or None,
         }
@@ -102,18 +102,18 @@ class PairResult(Result):
         if (
             arguments != other.record["arguments"]
             or "screen" in arguments
-            or set(self._data) != set(other._data)
+            or set(self.data) != set(other.data)
         ):
             raise TomlensError("The results were run in other ways. Run all the pairs in one call.")
-        return self._data
+        return self.data
 
     @property
-    def _untested(self) -> str:
+    def why_untested(self) -> str:
         """Why no interval or test can be given, if only right answers were kept of a guesser."""
         if not (kept := self.record.get("kept")):
             return ""
         groups = self.record.get("groups_given", kept["of"])
-        accuracy = share(np.array([self._both_right]), np.arange(groups))
+        accuracy = share(np.array([self.both_right]), np.arange(groups))
         # A model that follows the wrong cue is wrong on both sides as often as it is right on both.
         decided = kept["pairs"] + self.record.get("both_wrong", kept["of"] - kept["pairs"])
         count = math.ceil(groups * decided / kept["of"])
@@ -129,8 +129,8 @@ class PairResult(Result):
     def _ratio(
         self, top: Float[np.ndarray, " pair"], bottom: Float[np.ndarray, " pair"]
     ) -> Estimate:
-        estimate = ratio_estimate(top, bottom, self._groups, self._seed)
-        return NOTHING._replace(value=estimate.value) if self._untested else estimate
+        estimate = ratio_estimate(top, bottom, self.groups, self.seed)
+        return NOTHING._replace(value=estimate.value) if self.why_untested else estimate
 
     def _remarks(self) -> list[str]:
         notes = super()._remarks()
@@ -155,37 +155,37 @@ class PairResult(Result):
 
     def _doubts(self) -> list[str]:
         """What the model's behaviour says against reading edits at face value."""
-        doubts = [self._untested] if self._untested else []
-        if (both := self._both_right) < 0.5:
+        doubts = [self.why_untested] if self.why_untested else []
+        if (both := self.both_right) < 0.5:
             doubts.append(
                 f"The model mostly fails this task ({both:.0%} right on both sides), so these "
                 "effects may not show how it is solved."
             )
-        if self._answers_stay:
+        if self.answers_stay:
             doubts.append("The answer stays in these pairs: read raw, not shares of the gap.")
         elif not self.gap.excludes_zero:
             doubts.append("The gap is not shown to differ from zero: read raw, not shares of it.")
-        if self.gap.value < 0 and self.record["metric"] != "kl" and not self._answers_stay:
+        if self.gap.value < 0 and self.record["metric"] != "kl" and not self.answers_stay:
             doubts.append(
                 "The gap is negative, so a positive share moves away from the answer. Check that "
                 "answer and foil are the right way round."
             )
         return doubts
 
-    def _cautions(self) -> list[str]:
-        return [*super()._cautions(), *self._doubts()]
+    def warnings(self) -> list[str]:
+        return [*super().warnings(), *self._doubts()]
 
     @property
-    def _shares_mean_something(self) -> bool:
-        return self.gap.excludes_zero and not self._answers_stay
+    def can_normalize(self) -> bool:
+        return self.gap.excludes_zero and not self.answers_stay
 
     @property
     def _gaps(self) -> Float[np.ndarray, " pair"]:
         return self.clean.values.astype(float) - self.corrupt.values
 
     @property
-    def _right(self) -> dict[str, Bool[np.ndarray, " pair"]]:
-        margins = self._data["clean_margin"].values, self._data["corrupt_margin"].values
+    def correct(self) -> dict[str, Bool[np.ndarray, " pair"]]:
+        margins = self.data["clean_margin"].values, self.data["corrupt_margin"].values
         right = right_sides(self.pairs, *margins)
         # Noise has no right answer of its own.
         return right | {"both": right["clean"]} if self._noise else right
@@ -195,48 +195,48 @@ class PairResult(Result):
         return self.record["arguments"].get("noise")
 
     @property
-    def _hits(self) -> Bool[np.ndarray, " pair"]:
-        return self._right["both"]
+    def hits(self) -> Bool[np.ndarray, " pair"]:
+        return self.correct["both"]
 
     @property
-    def _answers_stay(self) -> bool:
+    def answers_stay(self) -> bool:
         return all(pair.same_answer for pair in self.pairs)
 
     @property
-    def _both_right(self) -> float:
+    def both_right(self) -> float:
         """The model's accuracy, before any choice of the pairs that it gets right."""
         kept = self.record.get("kept")
         return kept["pairs"] / kept["of"] if kept else self.accuracy["both"].value
 
     @property
-    def _is_part_of_kept(self) -> bool:
+    def is_part_of_kept(self) -> bool:
         """Then its own accuracy is unknown: the pairs that were left out are not stored."""
         return "kept" in self.record and self.record["kept"]["pairs"] != len(self.pairs)
 
     @property
-    def _floor(self) -> float:
+    def noise_floor(self) -> float:
         """The largest raw effect that counts as none: rounding, or next to nothing of the gap."""
         rounding = FLOAT32_NOISE * max(1, float(abs(self.clean).mean()))
         return max(self.record["rounding_noise"] or rounding, LEAST_EFFECT * abs(self._gaps).mean())
 
     @property
     def _scale(self) -> Float[np.ndarray, " pair"]:
-        return self._gaps if self._shares_mean_something else np.ones(len(self.pairs))
+        return self._gaps if self.can_normalize else np.ones(len(self.pairs))
 
     @property
-    def _scale_name(self) -> str:
-        return "share of the gap" if self._shares_mean_something else f"raw {self.record['metric']}"
+    def scale_name(self) -> str:
+        return "share of the gap" if self.can_normalize else f"raw {self.record['metric']}"
 
     def _estimate(self, changes: Float[np.ndarray, " pair"]) -> Estimate:
         return self._ratio(changes, self._scale)
 
-    def _behaviour(self) -> str:
-        count, right = counted(len(self.pairs), "pair"), f"both sides right {self._both_right:.0%}"
+    def task_summary(self) -> str:
+        count, right = counted(len(self.pairs), "pair"), f"both sides right {self.both_right:.0%}"
         if self._noise:
-            right = f"{self._both_right:.0%} right before noise of {self._noise:g} deviations"
+            right = f"{self.both_right:.0%} right before noise of {self._noise:g} deviations"
         if kept := self.record.get("kept"):
             count, right = f"{count} (only those right)", f"{right} of {kept['of']}"
-            right += " in the whole run" * self._is_part_of_kept
+            right += " in the whole run" * self.is_part_of_kept
         return f"{count}, {right}, gap {self.gap}"
 
     def _pair_parts(self) -> list[tuple["PairResult", dict[str, str]]]:
@@ -253,17 +253,17 @@ class PairResult(Result):
                 yield table.assign(**more).reindex(columns=columns)
 
     def _own_pair_tables(self, rows: int) -> Iterator[pd.DataFrame]:
-        columns = [*sorted(set(self._data.coords) - set(self._data.dims), key=str), *self._data]
+        columns = [*sorted(set(self.data.coords) - set(self.data.dims), key=str), *self.data]
         texts = [
             {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
             | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
             for p in self.pairs
         ]
-        of_pairs, dims = pd.DataFrame(texts, index=self._data["pair"].values), self._dims()
-        step = max(1, rows * len(texts) // math.prod(self._data.sizes[dim] for dim in dims))
+        of_pairs, dims = pd.DataFrame(texts, index=self.data["pair"].values), self._dims()
+        step = max(1, rows * len(texts) // math.prod(self.data.sizes[dim] for dim in dims))
         for start in range(0, len(texts), step):
-            some = self._data.isel(pair=slice(start, start + step))
+            some = self.data.isel(pair=slice(start, start + step))
             yield some.to_dataframe(dims)[columns].reset_index().join(of_pairs, on="pair")
 
     def _dims(self) -> list[Hashable]:
-        return list(max(self._data.values(), key=lambda variable: variable.ndim).dims)
+        return list(max(self.data.values(), key=lambda variable: variable.ndim).dims)

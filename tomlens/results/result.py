@@ -18,7 +18,7 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
-from tomlens.stories.generators import named_wordings
+from tomlens.stories.generate.generators import named_wordings
 from tomlens.stories.items import (
     has_key,
     merge_copies,
@@ -35,9 +35,8 @@ LEAST_ANSWER_MASS = 1e-3
 class Result(storage.Storable):
     """`record` says how the result was made."""
 
-    _kind: ClassVar[str]
     # The axis of the data along which the stimuli lie.
-    _axis: ClassVar[str]
+    item_axis: ClassVar[str]
 
     def __init__(
         self,
@@ -46,12 +45,14 @@ class Result(storage.Storable):
         record: dict[str, Any],
         parts: Mapping[str, "Result"] | None = None,
     ) -> None:
-        if (scored := data.sizes[self._axis]) != len(items):
-            raise TomlensError(f"There are {len(items)} {self._axis}s, but scores for {scored}.")
-        self._data = data
-        self._items = list(items)
+        if (scored := data.sizes[self.item_axis]) != len(items):
+            raise TomlensError(
+                f"There are {len(items)} {self.item_axis}s, but scores for {scored}."
+            )
+        self.data = data
+        self.items = list(items)
         self.record = deepcopy(record)
-        self._parts: dict[str, Any] = dict(parts or {})
+        self.parts: dict[str, Any] = dict(parts or {})
 
     @abstractmethod
     def plot(self) -> Figure: ...
@@ -60,15 +61,15 @@ class Result(storage.Storable):
     def _table(self) -> pd.DataFrame: ...
 
     @abstractmethod
-    def _headline(self) -> list[str]: ...
+    def headline(self) -> list[str]: ...
 
     @classmethod
     @abstractmethod
-    def _plot_together(cls, results: Mapping[str, Self]) -> Figure: ...
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure: ...
 
     @staticmethod
     @abstractmethod
-    def _read_item(text: str) -> Any: ...
+    def read_item(text: str) -> Any: ...
 
     @property
     def engine(self) -> str:
@@ -77,7 +78,7 @@ class Result(storage.Storable):
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers."""
-        return [*self._cautions(), *self._remarks()]
+        return [*self.warnings(), *self._remarks()]
 
     def to_frame(self) -> pd.DataFrame:
         """The whole result as a tidy table."""
@@ -88,46 +89,46 @@ class Result(storage.Storable):
         places = self._places(key)
         # A part that lacks the key, as a control may, goes with the groups of this result.
         indexed = {
-            name: part._places(key) if all(has_key(item, key) for item in part._items) else None
-            for name, part in self._parts.items()
+            name: part._places(key) if all(has_key(item, key) for item in part.items) else None
+            for name, part in self.parts.items()
         }
-        by_group = {name: places_of(part._groups) for name, part in self._parts.items()}
+        by_group = {name: places_of(part.groups) for name, part in self.parts.items()}
 
         def in_part(name: str, value: Hashable) -> list[int]:
             if (own := indexed[name]) is not None:
                 return own.get(value, [])
-            groups = set(self._groups[places[value]])
+            groups = set(self.groups[places[value]])
             return sorted(n for group in groups for n in by_group[name].get(group, ()))
 
         return Breakdown(
             key,
             {
-                value: self._where(key, value, keep, {n: in_part(n, value) for n in self._parts})
+                value: self._where(key, value, keep, {n: in_part(n, value) for n in self.parts})
                 for value, keep in places.items()
             },
         )
 
     def __repr__(self) -> str:
         table = self._shown().to_string(index=False, float_format="{:.2f}".format, na_rep="")
-        return "\n".join([*self._headline(), table, *(f"Note: {note}" for note in self.notes)])
+        return "\n".join([*self.headline(), table, *(f"Note: {note}" for note in self.notes)])
 
     def _repr_html_(self) -> str:
-        lines = "<br>".join(map(html.escape, self._headline()))
+        lines = "<br>".join(map(html.escape, self.headline()))
         return as_text(f"<p>{lines}</p>{html_table(self._shown())}{html_notes(self.notes)}")
 
     def _shown(self) -> pd.DataFrame:
         return self._table()
 
-    def _cautions(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """The notes that are also warnings."""
         return list(self.record.get("notes", []))
 
     @property
     def _no_verdict(self) -> str:
         """Why no verdict can be given, if the model would go on with none of the answers."""
-        if "answer_mass" not in self._data:
+        if "answer_mass" not in self.data:
             return ""
-        if (mass := float(self._data["answer_mass"].median())) >= LEAST_ANSWER_MASS:
+        if (mass := float(self.data["answer_mass"].median())) >= LEAST_ANSWER_MASS:
             return ""
         return (
             f"No verdict: the model gives the answers almost no probability (typically {mass:.0e} "
@@ -136,11 +137,11 @@ class Result(storage.Storable):
         )
 
     def _remarks(self) -> list[str]:
-        notes, groups = [], self._counted_groups
+        notes, groups = [], self.counted_groups
         if edits := self.record.get("edits"):
             more = f"; and {len(edits) - 3} more" if len(edits) > 3 else ""
             notes.append(f"Run under edits: {'; '.join(edits[:3])}{more}.")
-        if wordings := named_wordings(self._items):
+        if wordings := named_wordings(self.items):
             these = "this wording" if len(wordings) == 1 else "these wordings"
             notes.append(
                 f"This holds for {these} alone: {', '.join(wordings)}. The default stories vary it."
@@ -157,48 +158,57 @@ class Result(storage.Storable):
         return notes
 
     @property
-    def _counted_groups(self) -> int:
-        return len(set(self._groups))
+    def counted_groups(self) -> int:
+        return len(set(self.groups))
 
-    def _warned(self) -> Self:
-        for caution in self._cautions():
+    def issue_warnings(self) -> Self:
+        for caution in self.warnings():
             warn(caution)
         return self
 
     @cached_property
-    def _groups(self) -> np.ndarray:
-        return np.array(merge_copies(self._items, self._data["group"].values.tolist()))
+    def groups(self) -> np.ndarray:
+        return np.array(merge_copies(self.items, self.data["group"].values.tolist()))
 
     @property
-    def _seed(self) -> int:
+    def seed(self) -> int:
         return self.record["seed"]
 
-    def _take(self, keep: np.ndarray | list[int], parts: Mapping[str, Self] | None) -> Self:
+    def take(self, keep: np.ndarray | list[int], parts: Mapping[str, Self] | None) -> Self:
         """The result on some of its items, given as booleans or as their places."""
         is_mask = isinstance(keep, np.ndarray) and keep.dtype == bool
         places = np.flatnonzero(keep) if is_mask else keep
-        items = [self._items[place] for place in places]
-        return type(self)(self._data.isel({self._axis: places}), items, self.record, parts)
+        items = [self.items[place] for place in places]
+        return type(self)(self.data.isel({self.item_axis: places}), items, self.record, parts)
 
     def _places(self, key: str) -> dict[Hashable, list[int]]:
         """For each value of a key of `meta`, the places of the items that have it."""
-        return places_of(merge_spellings(meta_values(self._items, key), repr(key)))
+        return places_of(merge_spellings(meta_values(self.items, key), repr(key)))
 
     def _where(
         self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
     ) -> Self:
         """One result of `by`: the items at these places, and those of each part."""
-        parts = {name: self._parts[name]._take(at, None) for name, at in in_parts.items() if at}
-        return self._take(keep, parts)
+        parts = {name: self.parts[name].take(at, None) for name, at in in_parts.items() if at}
+        return self.take(keep, parts)
 
-    def _describe(self, arrays: storage.Arrays) -> dict[str, Any]:
+    def serialize(self, arrays: storage.Arrays) -> dict[str, Any]:
         return {
-            "kind": self._kind,
+            "kind": self.kind,
             "record": self.record,
-            f"{self._axis}s": [to_json(item, with_controls=True) for item in self._items],
-            "data": storage.pack(self._data, arrays),
-            "parts": {name: part._describe(arrays) for name, part in self._parts.items()},
+            f"{self.item_axis}s": [to_json(item, with_controls=True) for item in self.items],
+            "data": storage.pack(self.data, arrays),
+            "parts": {name: part.serialize(arrays) for name, part in self.parts.items()},
         }
+
+    @classmethod
+    def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> Self:
+        parts: dict[str, Any] = {
+            name: storage.KINDS[part["kind"]].deserialize(part, arrays)
+            for name, part in described["parts"].items()
+        }
+        items = [cls.read_item(item) for item in described[f"{cls.item_axis}s"]]
+        return cls(storage.unpack(described["data"], arrays), items, described["record"], parts)
 
 
 def provenance(items: Sequence[Any], seed: int, **arguments: Any) -> dict[str, Any]:

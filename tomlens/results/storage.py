@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -22,16 +22,29 @@ from tomlens.stories.items import plain
 FORMAT_VERSION = 1
 _DESCRIPTION = "description"
 Arrays = dict[str, np.ndarray]
+# Every class that can be saved, by the name that its files give it.
+KINDS: dict[str, type["Storable"]] = {}
 
 
 class Storable(ABC):
     """What can be saved and exported: a result, a steering, a mask or an adapter."""
 
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            KINDS[cls.kind] = cls
+
+    @classmethod
+    @abstractmethod
+    def deserialize(cls, described: dict[str, Any], arrays: Arrays) -> Self:
+        """The inverse of `serialize`."""
+
     @abstractmethod
     def to_frame(self) -> pd.DataFrame: ...
 
     @abstractmethod
-    def _describe(self, arrays: Arrays) -> dict[str, Any]:
+    def serialize(self, arrays: Arrays) -> dict[str, Any]:
         """All that a file holds but the numbers, which become new entries of `arrays`."""
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> Path:
@@ -51,7 +64,7 @@ class Storable(ABC):
 
 def encode(stored: Storable) -> bytes:
     arrays: Arrays = {}
-    return encode_described(stored._describe(arrays), arrays)
+    return encode_described(stored.serialize(arrays), arrays)
 
 
 def encode_described(description: dict[str, Any], arrays: Arrays) -> bytes:

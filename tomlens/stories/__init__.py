@@ -2,7 +2,7 @@
 
 from tomlens.stories.dialogues.generators import negotiations, persuasions
 from tomlens.stories.dialogues.views import twins
-from tomlens.stories.generators import (
+from tomlens.stories.generate.generators import (
     belief_vs_reality,
     control,
     false_belief,
@@ -10,9 +10,9 @@ from tomlens.stories.generators import (
     unexpected_contents,
     whose_belief,
 )
+from tomlens.stories.generate.templates import from_template
+from tomlens.stories.generate.variations import vary
 from tomlens.stories.pair import Pair
-from tomlens.stories.templates import from_template
-from tomlens.stories.variations import vary
 from tomlens.stories.views import questions, statements
 
 __all__ = [

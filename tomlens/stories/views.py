@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tomlens.errors import TomlensError
-from tomlens.stories.beats import NEW, OLD
-from tomlens.stories.generators import NON_MENTAL, PHOTOGRAPH
+from tomlens.stories.generate.beats import NEW, OLD
+from tomlens.stories.generate.generators import NON_MENTAL, PHOTOGRAPH
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.pair import Pair, check_pairs, span_ranges
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question, check_questions, lead_in

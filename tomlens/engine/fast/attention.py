@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tomlens.engine.edits import fit_keys
+from tomlens.edits.sites import SCORES
 from tomlens.engine.fast.parts import Block, Rotation, soft_capped
-from tomlens.engine.sites import SCORES
+from tomlens.engine.runners.jobs import fit_keys
 
 Heads = Float[Tensor, "row head d_head"]
 Weights = Float[Tensor, "kv_head cell query key"]

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.edits import Copy, Hide, Item, Positions, Values, fit_keys
+from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Group, attend
 from tomlens.engine.fast.block import KEYS, attention_taps, from_heads, project
 from tomlens.engine.fast.cells import (
@@ -23,7 +23,7 @@ from tomlens.engine.fast.cells import (
 )
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.unedited import Unedited
-from tomlens.engine.schedule import Schedule
+from tomlens.engine.runners.jobs import Copy, Hide, Item, Positions, Values, fit_keys
 
 Key = tuple[str, int]  # site, layer
 
@@ -42,7 +42,7 @@ class Batch:
 
     def __init__(self, parts: Parts, unedited: Unedited, cells: Sequence[Cell]) -> None:
         self.parts, self.unedited = parts, unedited
-        self.indices = parts.adapter.indices
+        self.indices = parts.view.indices
         self.cells = sorted(cells, key=lambda cell: cell.entry)
         self.entries = [cell.entry for cell in self.cells]
 

@@ -8,9 +8,9 @@ from typing import Protocol
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.edits.sites import NEURON, SCORES
 from tomlens.engine.fast.attention import Heads, rotate
 from tomlens.engine.fast.parts import Parts, Rotation
-from tomlens.engine.sites import NEURON, SCORES
 
 Resid = Float[Tensor, "row d_model"]
 # Queries and keys as attention uses them: normed and rotated, unlike the sites "q" and "k".
@@ -33,11 +33,11 @@ def attention_taps(tap: Tap, layer: int) -> dict[str, Callable[[Tensor], Tensor]
 def project(
     parts: Parts, layer: int, resid: Resid, rotation: Rotation | None, tap: Tap
 ) -> tuple[Heads, Heads, Heads]:
-    block, adapter = parts.blocks[layer], parts.adapter
+    block, view = parts.blocks[layer], parts.view
     normed = block.attn_norm(resid)
-    q = tap("q", layer, block.q(normed).reshape(len(resid), adapter.n_heads, -1))
-    k = tap("k", layer, block.k(normed).reshape(len(resid), adapter.n_kv_heads, -1))
-    v = tap("v", layer, block.v(normed).reshape(len(resid), adapter.n_kv_heads, -1))
+    q = tap("q", layer, block.q(normed).reshape(len(resid), view.n_heads, -1))
+    k = tap("k", layer, block.k(normed).reshape(len(resid), view.n_kv_heads, -1))
+    v = tap("v", layer, block.v(normed).reshape(len(resid), view.n_kv_heads, -1))
     q = tap(QUERIES, layer, rotate(block.q_norm(q), rotation))
     k = tap(KEYS, layer, rotate(block.k_norm(k), rotation))
     return q, k, v
@@ -53,7 +53,7 @@ def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, tap: Tap) -> Re
 
     # Neurons are reached by the MLP's own hook, whatever its form.
     is_tapped = tap.wants(NEURON, layer)
-    with parts.adapter.hooked({(NEURON, layer): neurons}) if is_tapped else nullcontext():
+    with parts.view.hooked({(NEURON, layer): neurons}) if is_tapped else nullcontext():
         run = block.mlp if is_tapped else block.bare_mlp
         mlp = block.mlp_out_norm(run(block.mlp_norm(resid if parts.parallel else mid)))
     mlp = tap("mlp", layer, mlp)

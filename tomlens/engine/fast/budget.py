@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import torch
 
-from tomlens.engine.adapter import Adapter
-from tomlens.engine.edits import Item, Progress
 from tomlens.engine.fast.cells import Cell
-from tomlens.engine.fast.stems import STEMS
+from tomlens.engine.fast.prefix_cache import STEMS
 from tomlens.engine.fast.tree import TokenTree
+from tomlens.engine.model.view import ModelView
+from tomlens.engine.runners.jobs import Item, Progress
 from tomlens.errors import TomlensError, warn
 
 T = TypeVar("T")
@@ -28,10 +28,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Budget:
-    def __init__(self, adapter: Adapter) -> None:
-        self._cfg = adapter.cfg
+    def __init__(self, view: ModelView) -> None:
+        self._cfg = view.cfg
         # A CPU's kernels are full at a few hundred rows, and larger batches leave its cache.
-        on_cpu = adapter.device.type == "cpu"
+        on_cpu = view.device.type == "cpu"
         self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 16384)
         # With their stems kept, few of a tree's nodes are computed.
         self.max_nodes *= 1 if STEMS.get() is None else 4

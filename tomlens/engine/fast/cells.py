@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tomlens.engine.edits import Copy, Edit, Item, Pass
+from tomlens.edits.sites import NEURON, SCORES
 from tomlens.engine.fast.block import KEYS
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.sites import NEURON, SCORES
+from tomlens.engine.runners.jobs import Copy, Item, Pass, Patch
 
 # The points in a block at which a cell can join the batch.
 BLOCK_START, AFTER_HEADS, BLOCK_END = range(3)
@@ -32,7 +32,7 @@ class Cell:
     """A pass cut down to its slots from `start` on, and to the model from `entry` on."""
 
     item: Item
-    edits: list[Edit]
+    edits: list[Patch]
     start: int
     entry: tuple[int, int]  # layer, stage
 
@@ -71,7 +71,7 @@ def needs(cells: list[Cell], n_layers: int) -> set[tuple[str, int]]:
     return attended.union(*(cell.needs() for cell in cells))
 
 
-def past_last_attention(edit: Edit, n_layers: int) -> bool:
+def past_last_attention(edit: Patch, n_layers: int) -> bool:
     """From here on no token reads another, so only the scored ones matter."""
     return edit.layer == n_layers - 1 and STAGES[edit.site] != BLOCK_START
 
@@ -85,7 +85,7 @@ def last_block_nodes(cells: list[Cell], tree: TokenTree, n_layers: int) -> set[i
     return nodes
 
 
-def changed_positions(edit: Edit, item: Item, tree: TokenTree) -> list[int]:
+def changed_positions(edit: Patch, item: Item, tree: TokenTree) -> list[int]:
     if not isinstance(edit.new, Copy):
         return list(edit.positions)
     target, source = tree.slots[item], tree.slots[edit.new.item]

@@ -7,15 +7,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tomlens.engine.edits import Item, Progress
+from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Heads
 from tomlens.engine.fast.block import KEYS, Resid, from_heads, project
 from tomlens.engine.fast.parts import Parts, soft_capped
-from tomlens.engine.fast.stems import recall
+from tomlens.engine.fast.prefix_cache import recall
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Unedited
-from tomlens.engine.sampling import Continuations
-from tomlens.engine.schedule import Schedule
+from tomlens.engine.runners.jobs import Item, Progress
+from tomlens.engine.runners.sampling import Continuations
 
 # A token's place in the cache is its position, so no padding lies before or inside a text.
 Cache = dict[tuple[str, int], Float[Tensor, "text kv_head key d_head"]]
@@ -37,7 +37,7 @@ def decode(
         if not any(going):
             return
         if not all(going):
-            kept = parts.adapter.indices(list(compress(range(len(going)), going)))
+            kept = parts.view.indices(list(compress(range(len(going)), going)))
             for key in cache:
                 cache[key] = cache[key][kept]
             indices, schedule = list(compress(indices, going)), None
@@ -55,7 +55,7 @@ def _prefill(parts: Parts, items: Sequence[Item], room: int) -> tuple[Cache, Res
     unedited = recall(parts, tree, {*keys, final}) or Unedited(parts, tree, {*keys, final})
     values, paths = unedited.values, [unedited.tree.slots[item] for item in items]
     width = max(map(len, paths)) + room - 1
-    nodes = parts.adapter.indices([path + path[-1:] * (width - len(path)) for path in paths])
+    nodes = parts.view.indices([path + path[-1:] * (width - len(path)) for path in paths])
     cache = {key: values.pop(key)[nodes].transpose(1, 2).contiguous() for key in keys}
     return cache, values[final][nodes[:, -1]]
 
@@ -64,10 +64,10 @@ def _step(
     parts: Parts, texts: Sequence[tuple[int, ...]], cache: Cache, schedule: Schedule
 ) -> Resid:
     """The last token of each text, through every block."""
-    positions = parts.adapter.indices([len(text) - 1 for text in texts])
-    rotation, rows = parts.rotation(positions), parts.adapter.indices(range(len(texts)))
-    distance = positions[:, None] - parts.adapter.indices(range(max(map(len, texts))))
-    resid = parts.adapter.embed(texts)[rows, positions]
+    positions = parts.view.indices([len(text) - 1 for text in texts])
+    rotation, rows = parts.rotation(positions), parts.view.indices(range(len(texts)))
+    distance = positions[:, None] - parts.view.indices(range(max(map(len, texts))))
+    resid = parts.view.embed(texts)[rows, positions]
     for layer in range(len(parts.blocks)):
         resid = parts.blocks[layer].receive(resid)
         q, k, v = project(parts, layer, schedule("resid", layer, resid), rotation, schedule)

@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.edits import Item
 from tomlens.engine.fast.parts import Parts
-from tomlens.engine.metrics import Readout
+from tomlens.engine.runners.jobs import Item
+from tomlens.engine.runners.metrics import Readout
 
 Stack = Float[Tensor, "cell place d_model"]
 

@@ -10,18 +10,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tomlens.engine.adapter import Adapter
 from tomlens.engine.fast.kernels import Kernels
+from tomlens.engine.model.view import ModelView
 
-ARCHITECTURES = (
-    "GPT2LMHeadModel",
-    "GPTNeoXForCausalLM",
-    "Gemma2ForCausalLM",
-    "LlamaForCausalLM",
-    "MistralForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-)
 Function = Callable[[Tensor], Tensor]
 Rotation = tuple[Float[Tensor, "row 1 rotary"], Float[Tensor, "row 1 rotary"]]
 
@@ -53,32 +44,32 @@ class Block:
 
 
 class Parts:
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-        model, cfg = adapter.model, adapter.cfg
-        self.kernels, self.is_adapted = Kernels(), bool(adapter.low_rank)
-        take = partial(_bridge_block, self.kernels) if adapter.is_bridge else _hooked_block
-        self.blocks = [take(block, adapter) for block in model.blocks]
+    def __init__(self, view: ModelView) -> None:
+        self.view = view
+        model, cfg = view.model, view.cfg
+        self.kernels, self.is_adapted = Kernels(), bool(view.low_rank)
+        take = partial(_bridge_block, self.kernels) if view.is_bridge else _hooked_block
+        self.blocks = [take(block, view) for block in model.blocks]
         self.parallel = bool(cfg.parallel_attn_mlp)
-        self._final_norm, self._unembedding, self._bias, self._soft_cap = way_out(adapter)
+        self._final_norm, self._unembedding, self._bias, self._soft_cap = output_head(view)
         self.vocab: int = len(self._unembedding)
         # Never packed: it is as large as many blocks, and few rows go through it.
-        self._head = Kernels().wrap(model.unembed.original_component) if adapter.is_bridge else None
+        self._head = Kernels().wrap(model.unembed.original_component) if view.is_bridge else None
 
     def final_norm(self, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row d_model"]:
         return self._final_norm(resid.to(device_of(self._final_norm, resid)))
 
     def rotation(self, positions: Int[Tensor, " row"]) -> Rotation | None:
         """Cosines and sines of the rotary embedding, where the model has one."""
-        model = self.adapter.model
-        if self.adapter.cfg.positional_embedding_type != "rotary":
+        model = self.view.model
+        if self.view.cfg.positional_embedding_type != "rotary":
             return None
-        if self.adapter.is_bridge:
+        if self.view.is_bridge:
             positions = positions[None].to(self._unembedding.device)
             cos, sin = model.rotary_emb.original_component(self._unembedding, positions)
             return cos[0, :, None], sin[0, :, None]
         # The model's own tables may be too short, and growing them would change the model.
-        attn, cfg = model.blocks[0].attn, self.adapter.cfg
+        attn, cfg = model.blocks[0].attn, self.view.cfg
         with torch.device("cpu"):
             sin, cos = attn.calculate_sin_cos_rotary(
                 cfg.rotary_dim, int(positions.max()) + 1, base=cfg.rotary_base, dtype=cfg.dtype
@@ -116,14 +107,14 @@ def optional_norm(parent: nn.Module, name: str) -> nn.Module:
     return nn.Identity() if norm is None else getattr(norm, "original_component", norm)
 
 
-def way_out(adapter: Adapter) -> tuple[nn.Module, Tensor, Tensor | None, float | None]:
+def output_head(view: ModelView) -> tuple[nn.Module, Tensor, Tensor | None, float | None]:
     """The final norm, the unembedding's rows and bias, and the logits' soft cap."""
-    model = adapter.model
-    if adapter.is_bridge:
+    model = view.model
+    if view.is_bridge:
         rows, bias = model.unembed.original_component.weight, model.unembed.original_component.bias
     else:
         rows, bias = model.unembed.W_U.T, model.unembed.b_U
-    cap = positive(adapter.cfg.output_logits_soft_cap)
+    cap = positive(view.cfg.output_logits_soft_cap)
     return optional_norm(model, "ln_final"), rows, bias, cap
 
 
@@ -169,7 +160,7 @@ def _times(own: Tensor, other: Tensor) -> Tensor:
     return own * other if own.requires_grad else own.mul_(other)
 
 
-def _bridge_block(kernels: Kernels, block: Any, adapter: Adapter) -> Block:
+def _bridge_block(kernels: Kernels, block: Any, view: ModelView) -> Block:
     attn, native = block.attn, block.attn.original_component
     # Most attention layers hold their own window. Mistral's all take the one in the config.
     is_mistral = type(native).__name__ == "MistralAttention"
@@ -179,7 +170,7 @@ def _bridge_block(kernels: Kernels, block: Any, adapter: Adapter) -> Block:
         v=kernels.wrap(attn.v.original_component),
         o=kernels.wrap(attn.o.original_component),
         mlp=block.mlp,
-        bare_mlp=block.mlp if adapter.is_processed else _bare_mlp(kernels, block.mlp),
+        bare_mlp=block.mlp if view.is_processed else _bare_mlp(kernels, block.mlp),
         scale=native.scaling,
         soft_cap=getattr(native, "attn_logit_softcapping", None),
         window=getattr(native.config if is_mistral else native, "sliding_window", None),
@@ -187,10 +178,10 @@ def _bridge_block(kernels: Kernels, block: Any, adapter: Adapter) -> Block:
     )
 
 
-def _hooked_block(block: Any, adapter: Adapter) -> Block:
-    attn, cfg = block.attn, adapter.cfg
+def _hooked_block(block: Any, view: ModelView) -> Block:
+    attn, cfg = block.attn, view.cfg
     # With grouped queries, W_K and W_V are repeated for every query head.
-    shared = "_" if adapter.n_kv_heads != adapter.n_heads else ""
+    shared = "_" if view.n_kv_heads != view.n_heads else ""
 
     def project(weight: str, bias: str, rows: Float[Tensor, "row d_model"]) -> Tensor:
         return torch.einsum("rm,hmd->rhd", rows, getattr(attn, weight)) + getattr(attn, bias)

@@ -11,8 +11,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.adapter import Adapter
-from tomlens.engine.edits import (
+from tomlens.engine.fast.attention import pattern
+from tomlens.engine.fast.attribution_patching import estimate_chunk
+from tomlens.engine.fast.batch import Batch
+from tomlens.engine.fast.block import KEYS, QUERIES
+from tomlens.engine.fast.budget import Budget
+from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
+from tomlens.engine.fast.decode import decode
+from tomlens.engine.fast.logits import Logits
+from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.prefix_cache import recall
+from tomlens.engine.fast.tree import TokenTree
+from tomlens.engine.fast.unedited import Trunk, Unedited
+from tomlens.engine.model.view import ModelView
+from tomlens.engine.runners.jobs import (
     Done,
     Item,
     Job,
@@ -24,21 +36,9 @@ from tomlens.engine.edits import (
     Values,
     shared_length,
 )
-from tomlens.engine.fast.attention import pattern
-from tomlens.engine.fast.batch import Batch
-from tomlens.engine.fast.block import KEYS, QUERIES
-from tomlens.engine.fast.budget import Budget
-from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
-from tomlens.engine.fast.decode import decode
-from tomlens.engine.fast.logits import Logits
-from tomlens.engine.fast.parts import Parts
-from tomlens.engine.fast.slopes import estimate_chunk
-from tomlens.engine.fast.stems import recall
-from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import Trunk, Unedited
-from tomlens.engine.metrics import Metric, answer_logprobs, measure
-from tomlens.engine.reference import ReferenceRunner
-from tomlens.engine.sampling import Continuations
+from tomlens.engine.runners.metrics import Metric, answer_logprobs, measure
+from tomlens.engine.runners.reference import ReferenceRunner
+from tomlens.engine.runners.sampling import Continuations
 
 # Packing weights costs about as much as so many rows through them gain.
 _WORTH_PACKING = 512
@@ -48,9 +48,9 @@ _QUERIES_AT_ONCE = 64
 class FastRunner:
     name = "fast"
 
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
-        self.parts, self.budget = Parts(adapter), Budget(adapter)
+    def __init__(self, view: ModelView) -> None:
+        self.view = view
+        self.parts, self.budget = Parts(view), Budget(view)
 
     def score(
         self,
@@ -96,15 +96,15 @@ class FastRunner:
         def compute(chunk: list[int], tree: TokenTree, _: Progress) -> tuple[list[int], Unedited]:
             return chunk, Unedited(self.parts, tree, wanted, trunk)
 
-        with self.adapter.inference():
+        with self.view.inference():
             for chunk, unedited in self.budget.run(range(len(items)), cut, compute):
                 trunk = unedited.trunk
                 for index in chunk:
                     nodes = unedited.tree.slots[prompts[index]]
-                    rows = self.adapter.indices(
+                    rows = self.view.indices(
                         [nodes[p] for p in positions[index]] if positions else nodes
                     )
-                    read = [unedited.values[key][rows].to(self.adapter.device) for key in wanted]
+                    read = [unedited.values[key][rows].to(self.view.device) for key in wanted]
                     stacked = torch.stack(read)
                     receive(index, stacked[..., : len(nodes)] if site == "pattern" else stacked)
 
@@ -112,10 +112,10 @@ class FastRunner:
         self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
     ) -> None:
         if any(change.site == "pattern" for placed in item.changes for change in placed.changes):
-            return ReferenceRunner(self.adapter).attention(item, layers, queries, receive)
+            return ReferenceRunner(self.view).attention(item, layers, queries, receive)
         tree = TokenTree()
         tree.add(replace(item, answers=()))  # so that node n is position n
-        with self.adapter.inference():
+        with self.view.inference():
             wanted = [(site, layer) for site in (QUERIES, KEYS) for layer in layers]
             values = Unedited(self.parts, tree, wanted).values
             for layer, start in product(layers, range(0, len(queries), _QUERIES_AT_ONCE)):
@@ -127,7 +127,7 @@ class FastRunner:
     def record(
         self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
     ) -> list[dict[tuple[str, int], Values]]:
-        n_layers = self.adapter.n_layers
+        n_layers = self.view.n_layers
 
         def compute(_: list[Job], tree: TokenTree, __: Progress) -> list[dict]:
             found: dict[Cell, dict[tuple[str, int], Values]] = {}
@@ -137,14 +137,14 @@ class FastRunner:
                 found |= Batch(self.parts, unedited, batch).record(keys, positions)
             return [found[cell] for cell in cells]
 
-        with self.adapter.inference():
+        with self.view.inference():
             return next(self.budget.run([Job(passes[0].item, passes)], self.chunks, compute))
 
     def generate(
         self, items: Sequence[Item], continuations: Continuations, progress: Progress
     ) -> None:
-        adapter, budget = self.adapter, self.budget
-        per_token = 2 * adapter.n_layers * adapter.n_kv_heads * adapter.cfg.d_head
+        view, budget = self.view, self.budget
+        per_token = 2 * view.n_layers * view.n_kv_heads * view.cfg.d_head
         longest = max(len(item.prompt) for item in items) + continuations.max_new_tokens
 
         def cut(indices: Iterable[int]) -> Iterator[tuple[list[int], TokenTree]]:
@@ -161,14 +161,14 @@ class FastRunner:
             decode(self.parts, items, chunk, continuations, progress)
 
         order = sorted(range(len(items)), key=lambda index: items[index].prompt)
-        with adapter.inference():
+        with view.inference():
             list(budget.run(order, cut, compute, progress))
 
     def values(self, item: Item, site: str, layer: int) -> Values:
         return self._at([item], (site, layer), 0)
 
     def logprobs(self, items: Sequence[Item]) -> Float[Tensor, " token"]:
-        resid = self._at(items, ("resid_post", self.adapter.n_layers - 1), None)
+        resid = self._at(items, ("resid_post", self.view.n_layers - 1), None)
         logits = self.parts.logits(self.parts.final_norm(resid), None)
         return answer_logprobs(logits, [item.answers[0] for item in items])
 
@@ -189,7 +189,7 @@ class FastRunner:
         done: Done | None,
     ) -> list[Scores]:
         scores: list[Scores] = []
-        with self.adapter.inference():
+        with self.view.inference():
             for of_chunk in self.budget.run(jobs, self.chunks, compute, progress):
                 (done or scores.extend)(of_chunk)
         return scores
@@ -202,7 +202,7 @@ class FastRunner:
         metrics: Sequence[Metric],
         progress: Progress,
     ) -> tuple[list[Scores], Trunk]:
-        n_layers = self.adapter.n_layers
+        n_layers = self.view.n_layers
         # Each cell, with its job and its place in the job.
         homes = {
             plan(run, tree, n_layers): (job, index)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tomlens.engine.edits import Changes, Item, Tokens
+from tomlens.engine.runners.jobs import Item, TokenEdits, Tokens
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class TokenTree:
     """A node is a token with its changes, after a given prefix. Equal nodes have equal values."""
 
     def __init__(self) -> None:
-        self._children: dict[tuple[int, int, Changes], int] = {}
+        self._children: dict[tuple[int, int, TokenEdits], int] = {}
         self.positions: list[int] = []
-        self.changes: list[Changes] = []
+        self.changes: list[TokenEdits] = []
         self.branches: list[Branch] = []
         # An item's slots: its prompt's nodes, then those of each answer less its last token.
         self.slots: dict[Item, list[int]] = {}
@@ -29,7 +29,7 @@ class TokenTree:
         return len(self.positions)
 
     @property
-    def trunk(self) -> list[tuple[int, Changes]]:
+    def trunk(self) -> list[tuple[int, TokenEdits]]:
         """What all texts begin with, short of any last token: the first nodes, in order."""
         first, *others = self.branches
         length = min([len(first.tokens) - 1, *(branch.start for branch in others)])

@@ -10,13 +10,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tomlens.engine.edits import Changes, Item, fit_keys, shared_length
+from tomlens.edits.sites import NEURON
+from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Group, attend, attend_masked
 from tomlens.engine.fast.block import KEYS, attention_taps, from_heads, project
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.schedule import Schedule
-from tomlens.engine.sites import NEURON
+from tomlens.engine.runners.jobs import Item, TokenEdits, fit_keys, shared_length
 
 # A shorter common beginning costs less to compute again than to keep.
 _WORTH_KEEPING = 8
@@ -29,7 +29,7 @@ _AFTER_HEADS = ("attn", NEURON, "mlp", "resid_post")
 class Trunk:
     """What all texts of a tree began with, such as an instruction, kept for the next tree."""
 
-    tokens: list[tuple[int, Changes]] = field(default_factory=list)
+    tokens: list[tuple[int, TokenEdits]] = field(default_factory=list)
     values: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     # If the next tree is built to begin with all of these values' nodes: how many they are.
     nodes: int = 0
@@ -61,13 +61,13 @@ class Unedited:
         self._known = known = min(known, *scored) if scored else known
         self._schedule = Schedule(tree.changes[known:])
 
-        positions = parts.adapter.indices(tree.positions)
+        positions = parts.view.indices(tree.positions)
         rotation = parts.rotation(positions[known:])
         groups = cache(partial(_groups, parts, tree, positions, known))
         visible = cache(partial(_visible, tree, positions, known))
         # Texts that differ only in their changes have the same embeddings.
         texts = list(dict.fromkeys(branch.tokens for branch in tree.branches))
-        embedded = dict(zip(texts, parts.adapter.embed(texts), strict=True))
+        embedded = dict(zip(texts, parts.view.embed(texts), strict=True))
         resid = torch.cat([embedded[b.tokens][b.start : len(b.tokens)] for b in tree.branches])
         resid = resid[known:]
         del embedded
@@ -111,7 +111,7 @@ class Unedited:
         return not (is_changed or is_read)
 
     def _finish(self, layer: int, resid: Tensor, z: Tensor, scored: Collection[int]) -> None:
-        rows = self.parts.adapter.indices(sorted(scored)) - self._known
+        rows = self.parts.view.indices(sorted(scored)) - self._known
         z, final = self("head", layer, z), torch.zeros_like(resid)
         final[rows] = from_heads(self.parts, layer, resid[rows], z[rows], Schedule(()))
         self("resid_post", layer, final)
@@ -162,7 +162,7 @@ def _groups(
             siblings[branch.path[start - 1] if start else None, start, end].append(branch)
     groups = []
     for (_, start, _), branches in siblings.items():
-        path = parts.adapter.indices(branches[0].path)
-        own = parts.adapter.indices([branch.path[start:] for branch in branches]) - known
+        path = parts.view.indices(branches[0].path)
+        own = parts.view.indices([branch.path[start:] for branch in branches]) - known
         groups.append((Group(own, path[:start], positions[path], torch.zeros_like(path)), len(own)))
     return groups

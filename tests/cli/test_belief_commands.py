@@ -1,0 +1,102 @@
+import pandas as pd
+import pytest
+
+import tomlens
+from tests.cli.test_cli import run
+from tests.samples import bigtom_row, write_bigtom
+
+
+def figures(folder):
+    page = (folder / "index.html").read_text(encoding="utf-8")
+    return page[page.rindex("<body>") :].count("Plotly.newPlot")
+
+
+def test_probe_then_steer_on_the_planted_model(planted, tmp_path, monkeypatch, capsys):
+    options = ["--model", "planted", "--n", 24, "--out", tmp_path]
+    assert run(monkeypatch, *options, command="probe") == 0
+    probes = tomlens.load_result(tmp_path / "probes.tomlens")
+    assert probes.top(2) == [planted.heads[-1], planted.decoy]
+    assert probes.verdict in capsys.readouterr().out
+    summary = pd.read_csv(tmp_path / "summary.csv").query("target == 'protagonist'")
+    assert dict(summary[["statements", "accuracy"]].to_numpy()) == {
+        "false_belief": 1,
+        "no_cue": 1,
+        "saw": 1,
+        "non_mental": 0.5,
+        "photograph": 0.5,
+    }
+    assert figures(tmp_path) == 10
+
+    reuse = [*options, "--probes", tmp_path / "probes.tomlens", "--k", 1, "--alpha", 3]
+    assert "another --chat" in run(monkeypatch, *reuse, "--chat", command="steer")
+    assert "not hold probes of these" in run(monkeypatch, *reuse, "--seed", 1, command="steer")
+    assert run(monkeypatch, *reuse, "--n-random", 1, "--generation", command="steer") == 0
+    study = tomlens.load_result(tmp_path / "study.tomlens")
+    assert study.verdict in capsys.readouterr().out
+    assert list(study.tests) == [
+        "main",
+        "select",
+        "main, generated",
+        "no_cue",
+        "non_mental",
+        "photograph",
+    ]
+    steering = tomlens.load_result(tmp_path / "steering.tomlens")
+    assert repr(steering) == repr(probes.steering(1, 3, "joint"))
+    assert figures(tmp_path) == 1
+    (kept,) = tmp_path.glob("probe-*.html")
+    assert "The protagonist probes" in kept.read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_both_commands_on_a_bigtom_file(tmp_path, monkeypatch):
+    data = write_bigtom(tmp_path / "bigtom.csv", map(bigtom_row, range(200)))
+    options = [
+        "--model",
+        "planted",
+        "--stories",
+        "bigtom",
+        "--data",
+        data,
+        "--n",
+        6,
+        "--out",
+        tmp_path,
+    ]
+    assert run(monkeypatch, *options, "--site", "resid", command="probe") == 0
+    tested = {"forward_action", "backward_belief", "false_control", "crossed_endings"}
+    assert set(pd.read_csv(tmp_path / "summary.csv")["statements"]) > tested
+    assert run(monkeypatch, *options, "--k", 2, "--alpha", 1, "--n-random", 1, command="steer") == 0
+    # Its own probes are of heads, so they may not replace those of the residual stream.
+    (saved,) = tmp_path.glob("steer-*/study.tomlens")
+    study = tomlens.load_result(saved)
+    assert {q.meta["row"] for q in study.tests["backward_belief"].questions} == {0, 1, 2}
+
+
+def test_patch_on_the_planted_model(planted, tmp_path, monkeypatch):
+    assert run(monkeypatch, "--model", "planted", "--out", tmp_path) == 0
+    assert sorted(tomlens.load_result(tmp_path / "heads.tomlens").top(3)) == planted.heads
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "message"),
+    [
+        ("probe", ["--stories", "fables"], "Unknown story set"),
+        (
+            "probe",
+            ["--stories", "bigtom", "--data", "none.csv"],
+            "no file bigtom.csv at 'none.csv'",
+        ),
+        ("probe", ["--task", "forward_action"], "belong to a benchmark"),
+        ("probe", ["--n", 2], "too few"),
+        ("probe", ["--site", "ear"], "Unknown site"),
+        ("steer", ["--k", 25], "only 24 heads"),
+        ("steer", ["--alpha", "nan"], "finite number"),
+        ("steer", ["--probes", __file__], "not a tomlens result"),
+    ],
+)
+def test_bad_input_exits_with_one_message(tmp_path, monkeypatch, command, options, message):
+    assert message in run(
+        monkeypatch, "--model", "planted", "--out", tmp_path, *options, command=command
+    )
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,56 @@
+"""With no second device at hand, "meta" stands in: it too refuses tensors from elsewhere."""
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import tomlens
+from tests import tiny
+from tests.samples import EQUAL
+from tomlens import TomlensError
+from tomlens.edits.sites import HOOKS
+from tomlens.engine.fast.runner import FastRunner
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.runners.jobs import Copy, Pass, Patch
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
+def test_values_and_edits_follow_their_layers_device(build, architecture):
+    model = build(architecture)
+    edits = [
+        tomlens.add_vector([1], torch.ones(32), site="mlp"),
+        tomlens.project_out([2], torch.ones(32), site="resid"),
+    ]
+    model.blocks[1].to("meta"), model.blocks[2].to("meta")
+    experiment = Experiment(model, format=None, engine="fast", progress=False, edits=edits)
+    (pair,) = experiment.encode(EQUAL[:1])
+    late = tuple(range(5, len(pair.clean)))
+    passes = [
+        Pass(pair.corrupt.item, (Patch(site, layer, None, late, Copy(pair.clean.item, late)),))
+        for site in HOOKS
+        for layer in (0, 1)
+    ]
+    keys = [("resid_post", 0), ("resid_post", 2)]
+    for values in FastRunner(experiment.view).record(passes, keys, late[-1:]):
+        assert [values[key].device.type for key in keys] == ["cpu", "meta"]
+
+
+def test_a_device_map_loads_and_gives_the_same_numbers(shared, tmp_path):
+    folder = tiny.save_model("llama", tmp_path)
+    expected = tomlens.patch(shared("llama", "bridge"), EQUAL, "head")
+    found = tomlens.patch(tomlens.load_model(folder, device_map="auto"), EQUAL, "head")
+    assert found.engine == "fast"
+    assert_allclose(found.scores, expected.scores, atol=1e-4)
+    with pytest.raises(TomlensError, match="Unknown device_map"):
+        tomlens.load_model(folder, device_map="everywhere")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+def test_on_gpus(shared, tmp_path):
+    model = tomlens.load_model(tiny.save_model("llama", tmp_path), device_map="balanced")
+    for options in ({}, {"screen": 3}, {"ablation": "mean"}):
+        found, expected = (
+            tomlens.patch(one, EQUAL, "head", engine="fast", **options).scores
+            for one in (model, shared("llama", "bridge"))
+        )
+        assert_allclose(found, expected, atol=1e-3)

@@ -1,6 +1,0 @@
-"""Behavioural tests of theory of mind, cut down so that a model can be scored and then patched."""
-
-from tomlens.behaviour.frozen import freeze_reasoning
-from tomlens.behaviour.studies import TESTS, embedding_baseline, pairs, run
-
-__all__ = ["TESTS", "embedding_baseline", "freeze_reasoning", "pairs", "run"]

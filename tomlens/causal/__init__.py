@@ -1,1 +1,0 @@
-"""Interchange interventions: does a network compute the variables of a causal model?"""

@@ -1,0 +1,1 @@
+"""The `tomlens` command line: its entry point, and what all commands share."""

@@ -1,0 +1,1 @@
+"""Edits that users apply to a model: ablations, vectors, masks and LoRA, as plain data."""

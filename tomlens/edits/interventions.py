@@ -1,0 +1,165 @@
+"""The edits that users make by hand. None needs a model until it is used.
+
+All take `where` (`.top(k)`, a list of `(layer, head)`, or layers), `site` ("head" by default) and
+`at`: "last", "all", a span's name, token positions, "reply" (from the last prompt token on) or
+"everywhere". Cells bring their own site and positions.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from tomlens.edits.base import ONWARD, Edit, Edits, Kind, Scope, resolve_scope
+from tomlens.edits.places import At, Place, Where, resolve_places
+from tomlens.edits.steering import Push, Steering, unit_length
+from tomlens.errors import TomlensError, as_list, check_choice, check_number, counted
+from tomlens.stories.pair import Pair
+from tomlens.stories.statement import Statement
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def ablate(
+    where: Where,
+    to: str = "zero",
+    *,
+    reference: Iterable[str] | Iterable[Statement] | Iterable[Pair] | None = None,
+    site: str | None = None,
+    at: At = None,
+) -> Edits:
+    """Set to "zero", or to the "mean" that the `reference` items have in the same scope."""
+    check_choice("value of to", to, ("zero", "mean"))
+    places = resolve_places(where, site, at, "everywhere")
+    if (to == "mean") != (reference is not None):
+        raise TomlensError("to='mean' and reference= go together: give both, or neither.")
+    if reference is None:
+        return _edits("zero", places)
+    _refuse_patterns(places, "mean")
+    items = as_list(reference)
+    return _edits("mean", places, items, f"of {counted(len(items), 'item')}, {_digest(items)}")
+
+
+def scale(where: Where, factor: float, *, site: str | None = None, at: At = None) -> Edits:
+    """Multiply by a number."""
+    check_number("factor", factor)
+    places = resolve_places(where, site, at, "everywhere")
+    return _edits("scale", places, float(factor), f"by {factor:g}")
+
+
+def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = None) -> Steering:
+    """Add one vector at every place, or a row of a matrix at each. By default from "reply" on."""
+    places, rows = resolve_places(where, site, at, "reply"), _rows("vector", vector)
+    _refuse_patterns(places, "vector")
+    if len(rows) not in (1, len(places)):
+        raise TomlensError(
+            f"There are {len(rows)} vectors for {counted(len(places), 'place')}. Give one for "
+            "all, or one for each."
+        )
+    pushes = [
+        Push(*place, unit_length(row), float(np.linalg.norm(row)), 1.0)
+        for place, row in zip(
+            places, np.broadcast_to(rows, (len(places), rows.shape[1])), strict=True
+        )
+    ]
+    return Steering(pushes, [], {"method": "add_vector"})
+
+
+def project_out(where: Where, direction: Any, *, site: str | None = None, at: At = None) -> Edits:
+    """Remove the component along a direction, or within the span of a matrix's rows."""
+    places, rows = resolve_places(where, site, at, "everywhere"), _rows("direction", direction)
+    _refuse_patterns(places, "direction")
+    if not rows.any(axis=1).all():
+        raise TomlensError("A direction is all zeros. Give one with a length.")
+    _, sizes, basis = np.linalg.svd([unit_length(row) for row in rows], full_matrices=False)
+    basis = basis[sizes > 1e-5 * sizes[0]]
+    return _edits("project out", places, basis, _digest(rows.tolist()))
+
+
+def transplant(
+    where: Where, source: str, *, source_at: At = None, site: str | None = None, at: At = None
+) -> Edits:
+    """Write in the values that the unedited `source` prompt has. By default at the last token.
+
+    `source_at` is "last", "all", token positions, or a part of `source` that occurs once; by
+    default it is `at`. One token goes to every position of `at`; more are matched end to end.
+    """
+    if not isinstance(source, str) or not source.strip():
+        raise TomlensError(f"source is {source!r}. Give the prompt to take values from, as text.")
+    steps, values = [], {}
+    for place in resolve_places(where, site, at, "last"):
+        if place.scope not in values:
+            values[place.scope] = source, _source_scope(place.scope, source_at)
+        detail = f"from {_digest(source)} {values[place.scope][1]}"
+        steps.append(Edit("transplant", *place, values[place.scope], detail))
+    return Edits(steps)
+
+
+def transform(
+    where: Where,
+    function: Callable[["Tensor"], "Tensor"],
+    *,
+    site: str | None = None,
+    at: At = None,
+) -> Edits:
+    """Apply your own function, from a `[token, unit]` tensor to another of that shape.
+
+    The rows are tokens of any texts, so it must treat each alone. It is first tried on random rows.
+    """
+    if not callable(function):
+        raise TomlensError(f"function is {function!r}. Give one, such as lambda x: x.relu().")
+    places = resolve_places(where, site, at, "everywhere")
+    return _edits("function", places, function, getattr(function, "__name__", ""))
+
+
+def _edits(kind: Kind, places: list[Place], value: Any = None, detail: str = "") -> Edits:
+    return Edits(Edit(kind, *place, value, detail) for place in places)
+
+
+def _source_scope(target: Scope, source_at: At) -> Scope:
+    if source_at is not None:
+        scope = resolve_scope(source_at)
+    elif target.column is None and (isinstance(target.at, tuple) or target.at in ("last", "all")):
+        scope = target
+    elif target.at == "reply":
+        scope = Scope("last")
+    else:
+        raise TomlensError(f"A transplant {target} needs source_at, such as a part of the source.")
+    is_one_token = scope.at == "last" or (isinstance(scope.at, tuple) and len(scope.at) == 1)
+    if scope.at in ONWARD or (target.at in ONWARD and not is_one_token):
+        raise TomlensError(
+            "A transplant into 'reply' or 'everywhere' takes one token of the source's prompt. "
+            "Set source_at to 'last', or to one position."
+        )
+    return scope
+
+
+def _refuse_patterns(places: list[Place], what: str) -> None:
+    if any(place.site == "pattern" for place in places):
+        raise TomlensError(
+            f"An attention pattern grows with its text, so no one {what} fits it. Use zero "
+            "ablation, scale, transplant or transform there."
+        )
+
+
+def _rows(name: str, given: Any) -> Float[np.ndarray, "row unit"]:
+    def plain(one: Any) -> Any:
+        return one.detach().float().cpu().numpy() if hasattr(one, "detach") else one
+
+    given = list(map(plain, given)) if isinstance(given, list | tuple) else plain(given)
+    try:
+        rows = np.array(given, dtype=np.float32, ndmin=2)
+    except (TypeError, ValueError):
+        raise TomlensError(f"The {name} must be an array of numbers.") from None
+    if rows.ndim != 2 or not rows.size or not np.isfinite(rows).all():
+        raise TomlensError(
+            f"The {name} has the shape {np.shape(given)}. Give one or two axes of finite numbers."
+        )
+    return rows
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

@@ -1,0 +1,109 @@
+"""A trained adapter: plain data that saves, and that goes wherever edits do."""
+
+import hashlib
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.edits.base import Edits, LowRank
+from tomlens.errors import counted
+from tomlens.plots.panels import line_panels
+from tomlens.plots.theme import Title
+from tomlens.results import storage
+from tomlens.results.display import as_text, html_table
+
+
+@dataclass(frozen=True, eq=False)
+class Learnt(LowRank):
+    """It knows where it was read in training: the layer, the decoder's layer and the site."""
+
+    route: tuple[Any, ...]
+
+
+class Lora(storage.Storable, Edits):
+    """Made by `costom.align`. `record` says how, and `.to_frame()` has the losses."""
+
+    kind = "adapter"
+
+    def __init__(
+        self,
+        factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]],
+        fitted_on: dict[str, Any],
+        record: dict[str, Any],
+    ) -> None:
+        self.record, self._factors = deepcopy(record), dict(factors)
+        digest = hashlib.sha256()
+        for both in factors.values():
+            digest.update(b"".join(factor.tobytes() for factor in both))
+        detail = f"{counted(len(record['arguments']['blocks']), 'block')}, {digest.hexdigest()[:8]}"
+        route = tuple(record["arguments"][name] for name in ("layer", "into", "site"))
+        super().__init__((), [fitted_on], [Learnt(factors, detail, route)])
+
+    @property
+    def layer(self) -> int:
+        """The last block that it changes, whose output the bridge reads."""
+        return self.record["arguments"]["layer"]
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(down.size + up.size for down, up in self._factors.values())
+
+    def to_frame(self) -> pd.DataFrame:
+        """The loss after so many steps: on the next dialogue, and each epoch on validation."""
+        columns = {
+            "training": enumerate(self.record["losses"]),
+            "validation": self.record["validation"],
+        }
+        series = {name: pd.Series(dict(pairs), dtype=float) for name, pairs in columns.items()}
+        return pd.DataFrame(series).sort_index().rename_axis("step").reset_index()
+
+    def plot(self) -> Figure:
+        losses = self.to_frame().set_index("step").dropna(axis="columns", how="all")
+        lines = {str(name): loss.dropna().to_frame("value") for name, loss in losses.items()}
+        title = Title("Training", [self.headline()])
+        return line_panels({("", ""): lines}, title, "step", "loss per answer token", banded=2)
+
+    def serialize(self, arrays: storage.Arrays) -> dict[str, Any]:
+        arrays |= {
+            f"{layer}.{name}.{side}": np.ascontiguousarray(factor)
+            for (layer, name), both in self._factors.items()
+            for side, factor in zip(("down", "up"), both, strict=True)
+        }
+        described = {"kind": self.kind, "record": self.record, "fitted_on": self.fitted_on[0]}
+        return described | {"projections": list(self._factors)}
+
+    @classmethod
+    def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Lora":
+        factors = {
+            (layer, name): (arrays[f"{layer}.{name}.down"], arrays[f"{layer}.{name}.up"])
+            for layer, name in described["projections"]
+        }
+        return cls(factors, described["fitted_on"], described["record"])
+
+    def headline(self) -> str:
+        checks, steps = dict(self.record["validation"]), len(self.record["losses"])
+        best = min(checks, key=checks.__getitem__, default=steps)
+        kept = f"; it holds the weights of step {best}, the best on validation" * bool(checks)
+        return (
+            f"Adapter for {self.record['model']}, read at layer {self.layer}: "
+            f"{self.n_parameters:,} numbers, {counted(steps, 'step')}{kept}"
+            f"{', so it changes nothing' * (best == 0)}"
+        )
+
+    def _summary(self) -> pd.DataFrame:
+        """The mean losses of up to eight stretches of the run."""
+        frame = self.to_frame().dropna(axis="columns", how="all")
+        stretches = frame.groupby(frame.index * 8 // len(frame))
+        return stretches.mean().assign(step=stretches["step"].max())
+
+    def __repr__(self) -> str:
+        table = self._summary().to_string(index=False, float_format="{:.2f}".format, na_rep="")
+        return f"{self.headline()}\n{table}"
+
+    def _repr_html_(self) -> str:
+        return as_text(html_table(self._summary(), self.headline()))

@@ -1,0 +1,173 @@
+"""A steering: vectors to add, as plain data that saves, scales and adds."""
+
+import hashlib
+from collections.abc import Iterable
+from copy import deepcopy
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from tomlens.edits.base import Edit, Edits, Scope
+from tomlens.errors import check_number
+from tomlens.plots.bars import plain_bars
+from tomlens.plots.theme import Title
+from tomlens.results import storage
+from tomlens.results.display import as_text, html_table
+
+
+class Push(NamedTuple):
+    """Adds alpha × sigma × theta, where theta has unit length."""
+
+    site: str
+    layer: int
+    head: int | None
+    scope: Scope
+    theta: Float[np.ndarray, " unit"]
+    sigma: float
+    alpha: float
+    # Of a contrast: what each scenario adds to the vector, before alpha.
+    parts: Float[np.ndarray, "group unit"] | None = None
+
+    @property
+    def vector(self) -> Float[np.ndarray, " unit"]:
+        return (self.alpha * self.sigma * self.theta).astype(np.float32)
+
+
+def unit_length(vector: Float[np.ndarray, " unit"]) -> Float[np.ndarray, " unit"]:
+    """A vector of zeros stays one."""
+    exact = vector.astype(np.float64)
+    return (exact / (np.linalg.norm(exact) or 1)).astype(np.float32)
+
+
+class Steering(storage.Storable, Edits):
+    """Combine with `+` and `-`, and scale with `*`. `record` says how it was made."""
+
+    kind = "steering"
+
+    def __init__(
+        self, pushes: Iterable[Push], fitted_on: Iterable[dict[str, Any]], record: dict[str, Any]
+    ) -> None:
+        self.pushes = tuple(pushes)
+        self.record = deepcopy(record)
+        steps = [
+            Edit("add", *push[:4], push.vector, _describe(push.vector)) for push in self.pushes
+        ]
+        super().__init__(steps, fitted_on)
+
+    @property
+    def vectors(self) -> dict[tuple[str, int, int | None], Float[np.ndarray, " unit"]]:
+        """What is added at each (site, layer, head), in all."""
+        totals: dict[tuple[str, int, int | None], np.ndarray] = {}
+        for push in self.pushes:
+            totals[push[:3]] = totals.get(push[:3], 0) + push.vector
+        return totals
+
+    def __mul__(self, factor: float) -> "Steering":
+        if not isinstance(factor, Real):
+            return NotImplemented
+        check_number("The factor", factor)
+        pushes = [push._replace(alpha=push.alpha * float(factor)) for push in self.pushes]
+        scaled = {"scaled_by": self.record.get("scaled_by", 1) * float(factor)}
+        return Steering(pushes, self.fitted_on, self.record | scaled)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Steering":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "Steering":
+        return self * -1
+
+    def __add__(self, other: Edits) -> Any:
+        if not isinstance(other, Steering):
+            return super().__add__(other)
+        record = {"sum_of": [self.record, other.record]}
+        return Steering(self.pushes + other.pushes, self.fitted_on + other.fitted_on, record)
+
+    def __sub__(self, other: "Steering") -> "Steering":
+        return self + -other if isinstance(other, Steering) else NotImplemented
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [
+            {"site": p.site, "layer": p.layer, "head": p.head, "at": str(p.scope)[3:]}
+            | {"alpha": p.alpha, "sigma": p.sigma, "length": np.linalg.norm(p.vector)}
+            for p in self.pushes
+        ]
+        return pd.DataFrame(rows).dropna(axis="columns", how="all")
+
+    def plot(self) -> Figure:
+        """The length of each vector."""
+        names = [step.place for step in self.steps]
+        title = Title("Steering vectors", [self.headline()])
+        return plain_bars(names, self.to_frame()["length"].tolist(), title, "length")
+
+    def serialize(self, arrays: storage.Arrays) -> dict[str, Any]:
+        arrays |= {f"{n}.theta": np.ascontiguousarray(p.theta) for n, p in enumerate(self.pushes)}
+        pushes = [push._asdict() | {"theta": f"{n}.theta"} for n, push in enumerate(self.pushes)]
+        for number, push in enumerate(pushes):
+            if (parts := push.pop("parts")) is not None:
+                arrays[f"{number}.parts"] = np.ascontiguousarray(parts)
+        described = {"kind": self.kind, "record": self.record, "fitted_on": self.fitted_on}
+        return described | {"pushes": pushes}
+
+    @classmethod
+    def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Steering":
+        pushes = []
+        for number, fields in enumerate(described["pushes"]):
+            at, *column = fields["scope"]
+            scope = Scope(at if isinstance(at, str) else tuple(at), *column)
+            stored = {"theta": arrays[fields["theta"]], "parts": arrays.get(f"{number}.parts")}
+            pushes.append(Push(**fields | stored | {"scope": scope}))
+        return cls(pushes, described["fitted_on"], described["record"])
+
+    def at_random(self, rng: np.random.Generator) -> "Steering":
+        """The same places and lengths, in random directions."""
+        thetas = (unit_length(rng.standard_normal(len(push.theta))) for push in self.pushes)
+        pushes = [p._replace(theta=theta) for p, theta in zip(self.pushes, thetas, strict=True)]
+        return Steering(pushes, (), {})
+
+    def with_flipped_labels(self, n: int, rng: np.random.Generator) -> list["Steering"] | None:
+        """Up to n other contrasts, in which some scenarios change sides. None if this is none."""
+        parts = [push.parts for push in self.pushes if push.parts is not None]
+        if len(parts) < len(self.pushes) or len(sizes := set(map(len, parts))) > 1:
+            return None
+        groups, flips = sizes.pop(), dict[tuple[int, ...], None]()
+        while len(flips) < min(n, 2**groups - 1):
+            if -1 in (signs := tuple(rng.choice([1, -1], groups).tolist())):
+                flips[signs] = None
+
+        def flipped(push: Push, vector: np.ndarray) -> Push:
+            return push._replace(theta=unit_length(vector), sigma=float(np.linalg.norm(vector)))
+
+        return [
+            Steering(map(flipped, self.pushes, (np.array(signs) @ one for one in parts)), (), {})
+            for signs in flips
+        ]
+
+    def headline(self) -> str:
+        models = ", ".join(dict.fromkeys(str(model["model"]) for model in self.fitted_on))
+        return f"Steering for {models or 'any model of this shape'}"
+
+    def __repr__(self) -> str:
+        table = self.to_frame().to_string(index=False, float_format="{:.2f}".format)
+        return f"{self.headline()}\n{table}"
+
+    def _repr_html_(self) -> str:
+        return as_text(html_table(self.to_frame(), self.headline()))
+
+
+def fitted_scenarios(record: dict[str, Any]) -> frozenset[str]:
+    """From the record of a steering: a contrast's, a probe's, or a sum's."""
+    groups = (f"group {g}" for groups in record.get("groups", {}).values() for g in groups)
+    terms = map(fitted_scenarios, record.get("sum_of", ()))
+    return frozenset(record.get("scenarios", ())).union(groups, *terms)
+
+
+def _describe(vector: np.ndarray) -> str:
+    return (
+        f"length {np.linalg.norm(vector):.3g}, {hashlib.sha256(vector.tobytes()).hexdigest()[:8]}"
+    )

@@ -1,0 +1,220 @@
+"""`intervene`: edits on the user's own calls of a model."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from threading import get_ident
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from tomlens.edits.base import Edits, GivenEdits
+from tomlens.engine.editing.batch_hooks import BatchEditor, PassEditor, Row
+from tomlens.engine.editing.binding import Binder
+from tomlens.engine.model.low_rank import attached
+from tomlens.engine.model.threads import turn
+from tomlens.engine.model.view import OWN_PASS, Hook, Model
+from tomlens.engine.runners.jobs import Item
+from tomlens.engine.text.prompt_format import Format
+from tomlens.errors import TomlensError
+from tomlens.stories.pair import Pair
+
+# For each model: its open blocks with their threads, and what takes the wrappers off it again.
+_OPEN: dict[Model, tuple[list[tuple[int, "_Calls"]], ExitStack]] = {}
+
+
+@contextmanager
+def intervene(
+    model: Model,
+    *edits: GivenEdits,
+    pairs: Iterable[Pair] | None = None,
+    format: Format | None = None,
+) -> Iterator[Model]:
+    """Inside the block, calls of the model, its `generate` and tomlens's methods are all edited.
+
+    Like `torch.no_grad`, it holds for the thread that enters it.
+
+    Args:
+        pairs: Where edits name spans: the pairs that the prompts come from.
+        format: How those pairs, a mean's reference and a transplant's source are tokenized.
+    """
+    calls, thread = _Calls(BatchEditor(model, edits, pairs, format)), get_ident()
+    with turn(model):
+        if model not in _OPEN:
+            _OPEN[model] = [], _wrap_methods(model)
+        blocks, wrappers = _OPEN[model]
+        blocks.append((thread, calls))
+    try:
+        yield model
+    finally:
+        with turn(model):
+            blocks.remove((thread, calls))
+            if not blocks:
+                wrappers.close()
+                del _OPEN[model]
+
+
+def open_edits(model: Model) -> list[tuple[Binder, Edits]]:
+    """The edits of this thread's `intervene` blocks on a model, outermost first."""
+    return [(calls.editor.binder, calls.editor.edits) for calls in _own_blocks(model)]
+
+
+def _own_blocks(model: Model) -> list["_Calls"]:
+    blocks, _ = _OPEN.get(model) or ([], None)
+    return [calls for thread, calls in list(blocks) if thread == get_ident()]
+
+
+def _wrap_methods(model: Model) -> ExitStack:
+    """One wrapper on each method serves all blocks, since those of two threads need not nest."""
+
+    def through_blocks(name: str, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        for calls in _own_blocks(model):
+            run = partial(getattr(calls, name), run, arguments)
+        with turn(model):
+            return run()
+
+    stack = ExitStack()
+    for name in ("forward", "generate", "generate_stream", "hf_generate"):
+        if hasattr(type(model), name):
+            stack.enter_context(_wrapped(model, name, partial(through_blocks, name)))
+    return stack
+
+
+@dataclass
+class _Batch:
+    rows: list[Row]
+    items: list[Item]
+
+
+@dataclass
+class _Generation:
+    """A call of `generate`. Its first pass shows how its prompts are padded."""
+
+    given: Any
+    options: dict[str, Any]
+    batch: _Batch | None = None
+
+
+class _Calls:
+    """Stands around the model's methods to learn the padding and the prompts: a hook cannot."""
+
+    def __init__(self, editor: BatchEditor) -> None:
+        self.editor = editor
+        self._generation: _Generation | None = None
+        # The caches that were begun in this block. One kind cannot be hashed.
+        self._caches: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def forward(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        if OWN_PASS.get():
+            return run()
+        view, (cache, start) = self.editor.view, _cache(arguments)
+        if self._generation:
+            self._generation.batch = batch = self._generation.batch or self._begin(arguments)
+        else:
+            batch = self._continue(arguments, cache, start) if start else self._begin(arguments)
+        if cache is not None and not start:
+            self._caches[id(cache)] = cache
+
+        def edit(key: tuple[str, int], activation: Tensor) -> Tensor:
+            if not passes:
+                width = view.by_position(key[0], activation, len(batch.rows)).shape[1]
+                passes.append(PassEditor(view, batch.rows, batch.items, start, width))
+            return passes[0](key, activation)
+
+        passes: list[PassEditor] = []
+        is_whole = not arguments.get("start_at_layer") and arguments.get("stop_at_layer") is None
+        hooks: dict[tuple[str, int], Hook] = {key: partial(edit, key) for key in self.editor.keys}
+        # Only for this pass: the model's own reset_hooks then cannot remove them.
+        with (
+            attached(view.model, self.editor.edits.low_rank),
+            view.hooked(hooks, first=True, must_fire=is_whole),
+        ):
+            return run()
+
+    def generate(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        with self._generating(_Generation(arguments.get("input", ""), _text_options(arguments))):
+            return run()
+
+    def generate_stream(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
+        steps, generation = run(), _Generation(arguments.get("input", ""), _text_options(arguments))
+        while True:
+            with self._generating(generation):
+                piece = next(steps, steps)
+            if piece is steps:
+                return
+            yield piece
+
+    def hf_generate(self, run: Callable[[], Any], arguments: dict[str, Any]) -> NoReturn:
+        raise TomlensError(
+            "hf_generate would pass by the edits. Use model.generate or tomlens.generate."
+        )
+
+    @contextmanager
+    def _generating(self, generation: _Generation) -> Iterator[None]:
+        outer, self._generation = self._generation, generation
+        try:
+            yield
+        finally:
+            self._generation = outer
+
+    def _begin(self, arguments: dict[str, Any]) -> _Batch:
+        given, options = arguments["input"], _text_options(arguments)
+        # A HookedTransformer's generate passes on embeddings, in which no prompt can be looked up.
+        if self._generation and isinstance(given, Tensor) and given.is_floating_point():
+            given, options = self._generation.given, self._generation.options
+        rows = self.editor.rows(given, arguments.get("attention_mask"), **options)
+        return _Batch(rows, self.editor.items(rows))
+
+    def _continue(self, arguments: dict[str, Any], cache: Any, start: int) -> _Batch:
+        """The user's own loop over a cache: whatever its prompts were, these tokens follow them."""
+        new = self.editor.rows(arguments["input"], **_text_options(arguments))
+        is_known = id(cache) in self._caches or len(new[0].positions) == 1
+        if self.editor.is_positional and not is_known:
+            raise TomlensError(
+                "This pass continues a cache that was not begun inside the block, so it is not "
+                "known where its prompts end. Run them whole, inside it."
+            )
+        mask = getattr(cache, "previous_attention_mask", arguments.get("attention_mask"))
+        earlier = [[1] * start] * len(new)
+        if mask is not None and mask.ndim == 2 and mask.shape[1] >= start:
+            earlier = mask[:, :start].tolist()
+        rows = [Row((-1,), [0 if is_real else None for is_real in real]) for real in earlier]
+        return _Batch(rows, self.editor.onward_only(len(rows)))
+
+
+def _text_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    names = ("prepend_bos", "padding_side")
+    return {name: arguments[name] for name in names if arguments.get(name) is not None}
+
+
+def _cache(arguments: dict[str, Any]) -> tuple[Any, int]:
+    """The pass's KV cache, if any, and how many tokens it holds."""
+    if (cache := arguments.get("past_key_values")) is not None:
+        return cache, int(cache.get_seq_length())
+    if (cache := arguments.get("past_kv_cache")) is not None:
+        return cache, int(cache[0].past_keys.shape[1])
+    return None, 0
+
+
+@contextmanager
+def _wrapped(model: Model, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` gets the call, ready to run, and its arguments by name."""
+    original, own = getattr(model, name), model.__dict__
+    signature, was_own = inspect.signature(original), name in own
+
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        named = signature.bind(*args, **kwargs).arguments | kwargs
+        return wrapper(partial(original, *args, **kwargs), named)
+
+    own[name] = call
+    try:
+        yield
+    finally:
+        if was_own:
+            own[name] = original
+        else:
+            del own[name]

@@ -1,0 +1,53 @@
+"""The prompt positions that an edit's scope covers."""
+
+from collections.abc import Sequence
+
+from tomlens.edits.base import Scope
+from tomlens.engine.runners.jobs import Positions
+from tomlens.engine.text.columns import choose_columns
+from tomlens.engine.text.tokens import Prompt, TokenPair
+from tomlens.errors import TomlensError
+
+_PLAIN = ("everywhere", "all", "reply", "last")
+
+
+def needs_spans(scope: Scope) -> bool:
+    return isinstance(scope.at, str) and scope.at not in _PLAIN
+
+
+def locate(scope: Scope, pairs: Sequence[TokenPair]) -> list[list[Positions]]:
+    """For each pair, the positions in each of its prompts."""
+    if not needs_spans(scope):
+        return [[_plain(scope, pair, prompt) for prompt in pair.prompts] for pair in pairs]
+
+    assert isinstance(scope.at, str)
+    name = scope.at if scope.column is None else scope.column
+    for pair in pairs:
+        is_sentence = str(name).startswith("sentence ") and pair.clean.sentences
+        if len(pair.prompts) == 1 and scope.at != "each" and not is_sentence:
+            raise TomlensError(
+                f"An edit acts at the span {name!r}, but {pair.name} is a plain text with no "
+                "spans. Use 'last', 'all', 'reply', 'everywhere' or token positions; or give "
+                "intervene, generate or fwd_hooks the pairs= that the text comes from."
+            )
+    columns = choose_columns(pairs, scope.at, linked=scope.linked)
+    if name not in columns.names or (scope.at == "each" and len(columns.names) != scope.columns):
+        raise TomlensError(
+            f"An edit acts {scope} of a sweep whose stories have another layout than "
+            f"{pairs[0].name}. Use stories of that layout, or name a place with at=."
+        )
+    picked = [of_pair[columns.names.index(name)] for of_pair in columns.by_pair]
+    return [[c.clean, c.corrupt][: len(p.prompts)] for c, p in zip(picked, pairs, strict=True)]
+
+
+def _plain(scope: Scope, pair: TokenPair, prompt: Prompt) -> Positions:
+    length = len(prompt)
+    if isinstance(scope.at, str):
+        return tuple(range(length)) if scope.at in ("everywhere", "all") else (length - 1,)
+    for position in scope.at:
+        if not -length <= position < length:
+            raise TomlensError(
+                f"In {pair.name}: an edit acts at position {position}, but the prompt has "
+                f"{length} tokens. Count from 0, or from -1 at the end."
+            )
+    return tuple(sorted({position % length for position in scope.at}))

@@ -1,0 +1,111 @@
+"""The check on first use of a model: that its hooks hold what their names say.
+
+TransformerLens gives every architecture the same hook names, whatever stands behind them. One
+short pass shows the shape at each site, and which of the model's layers run.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from tomlens.edits.sites import ALL_HOOKS, NEURON, SCORES, hook_name
+from tomlens.errors import TomlensError
+
+if TYPE_CHECKING:
+    from tomlens.engine.model.view import ModelView
+
+Key = tuple[str, int]
+
+
+def survey(view: "ModelView") -> dict[Key, str]:
+    """For each (site, layer) that cannot be used, why not. Raises if the model is not whole."""
+    is_loaded_on_use = any(hasattr(module, "_hf_hook") for module in view.modules)
+    if any(device.type == "meta" for device in view.devices) and not is_loaded_on_use:
+        return {}  # some weights have no values, so there is no pass to look at
+    seen: dict[Key, Tensor] = {}
+    idle = {module for module in view.modules if _is_unmerged_adapter(module)}
+
+    def keep(key: Key, _: nn.Module, __: Any, output: Any) -> None:
+        seen[key] = output
+
+    # A length that no count of heads has, so that swapped axes show.
+    counts = view.n_heads, view.n_kv_heads
+    length = min(next(n for n in (5, 7, 3) if n not in counts), view.cfg.n_ctx)
+    with view.inference(), without_hooks(view), ExitStack() as hooks:
+        for key in ((site, layer) for layer in range(view.n_layers) for site in ALL_HOOKS):
+            if point := view.points.get(hook_name(*key)):
+                hooks.enter_context(point.register_forward_hook(partial(keep, key)))
+        for module in idle:
+            hooks.enter_context(module.register_forward_hook(lambda m, *_: idle.discard(m)))
+        try:
+            logits = view.run(view.indices([sample_tokens(view, length)]))
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise TomlensError(
+                f"TransformerLens cannot run this model ({error}). Choose another."
+            ) from error
+    if logits.shape[1] != length:
+        raise TomlensError(
+            "This model adds tokens of its own to a prompt, as prompt tuning does, so positions "
+            "would be misread. Use the model without that adapter."
+        )
+    if idle:
+        raise TomlensError(
+            "This model has a LoRA or another adapter that TransformerLens passes by, so the base "
+            "model would be measured. Merge it first, with peft's merge_and_unload(), and load "
+            "the merged model."
+        )
+    faults = {key: _fault(view, key, length, seen) for key in seen}
+    return {key: fault for key, fault in faults.items() if fault}
+
+
+def sample_tokens(view: "ModelView", count: int) -> list[int]:
+    """Arbitrary tokens, for a check."""
+    return [(1009 + 211 * index) % view.cfg.d_vocab for index in range(count)]
+
+
+def _fault(view: "ModelView", key: Key, length: int, seen: dict[Key, Tensor]) -> str | None:
+    (site, layer), values = key, seen[key]
+    if not isinstance(values, Tensor):
+        return f"holds a {type(values).__name__}, not a tensor"
+    heads, width = view.heads(site), view.width(site, layer)
+    expected: list[tuple[int, ...]]
+    if site in ("pattern", SCORES):
+        expected = [(1, view.n_heads, length, length)]
+    elif heads:
+        expected = [(1, length, heads, width), (1, length, heads * width)]
+    else:
+        expected = [(1, length, width), (length, width)]
+    output = seen.get(("mlp", layer))
+    is_output = isinstance(output, Tensor) and output.any() and torch.equal(values, output)
+    if site == NEURON and (is_output or _has_experts(view.model.blocks[layer])):
+        return "is not one layer of neurons, as in a mixture of experts"
+    if tuple(values.shape) not in expected:
+        return f"has the shape {tuple(values.shape)}, where the model's config gives {expected[0]}"
+    return None
+
+
+def _has_experts(block: nn.Module) -> bool:
+    return any("experts" in name for name, _ in block.named_modules())
+
+
+def _is_unmerged_adapter(module: nn.Module) -> bool:
+    """peft's layers keep the layer that they adapt as `base_layer`."""
+    is_off = getattr(module, "merged", False) or getattr(module, "disable_adapters", False)
+    return "base_layer" in module._modules and not is_off
+
+
+@contextmanager
+def without_hooks(view: "ModelView") -> Iterator[None]:
+    """The user's hooks are written for the user's prompts, and could fail on any others."""
+    attached = {point: point._forward_hooks for point in view.points.values()}
+    try:
+        for point, hooks in attached.items():
+            point._forward_hooks = type(hooks)()
+        yield
+    finally:
+        for point, hooks in attached.items():
+            point._forward_hooks = hooks

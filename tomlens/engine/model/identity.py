@@ -1,0 +1,132 @@
+"""Whether a model is the one that something was fitted on."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import product
+from operator import attrgetter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tomlens.engine.model.view import ModelView
+from tomlens.errors import TomlensError
+
+# Rounding to bfloat16 moves a sample by about 0.2%, and float16 loses the smallest weights.
+_TOLERANCE, _SMALLEST = 0.01, 1e-6
+# Centred, the matrices that write are the same under any weight processing; the others are not.
+_WRITING = ("attn.W_O", "mlp.W_out")
+_READING = ("attn.W_Q", "attn.W_K", "attn.W_V", "mlp.W_in", "mlp.W_gate")
+# An adapter lives for one call, which may check many edits.
+_KNOWN: WeakKeyDictionary[ModelView, dict[str, Any]] = WeakKeyDictionary()
+
+
+def identify(view: ModelView) -> dict[str, Any]:
+    """Sizes and samples of weights. A name is no proof: folders move, and fine-tunes keep it.
+
+    Two models are compared on the samples that both have. Those under TransformerLens's names
+    serve both model classes; those under the model's own names cover every weight.
+    """
+    if view not in _KNOWN:
+        cfg, folded = view.cfg, "folded " * view.is_processed
+        samples = {name: _sample_blocks(view, name) for name in _WRITING}
+        samples |= {folded + name: _sample_blocks(view, name) for name in _READING}
+        samples["embedding"] = _sample_embedding(view)
+        if view.is_processed:
+            for layer, name in product(range(view.n_layers), (*_WRITING, *_READING)):
+                samples[f"folded {layer}.{name}"] = _sample_blocks(view, name, [layer], 2)
+            samples["folded unembedding"] = _sample(view.model.unembed.W_U.T[:64])
+        else:
+            root = view.model.original_model if view.is_bridge else view.model
+            for name, weight in root.named_parameters():
+                samples[re.sub(r"\.(_original_component|base_layer)", "", name)] = _sample(weight)
+        _KNOWN[view] = {
+            "model": cfg.model_name,
+            "sizes": [view.n_layers, view.n_heads, cfg.d_head, cfg.d_model],
+            "processed": view.is_processed,
+            "weights": {name: sample for name, sample in samples.items() if sample},
+        }
+    return _KNOWN[view]
+
+
+def check_fitted_on(view: ModelView, identities: Iterable[dict[str, Any]], what: str) -> None:
+    for theirs in identities:
+        if "units" in theirs:
+            _check_mask(view, theirs)
+        if "model" not in theirs:
+            continue
+        if fault := _difference(ours := identify(view), theirs):
+            what = "This mask was" if "units" in theirs else what
+            raise TomlensError(
+                f"{what} fitted on another model, {theirs['model']!r}: {ours['model']!r} differs "
+                f"in its {fault}. Load that model, or fit again on this one."
+            )
+
+
+def _check_mask(view: ModelView, theirs: dict[str, Any]) -> None:
+    site, *shape = theirs["units"]
+    if shape != (ours := [view.n_layers, view.units(site)]):
+        raise TomlensError(
+            f"This mask is from another model: it has {shape[0]} layers of {shape[1]} units, and "
+            f"{view.cfg.model_name!r} has {ours[0]} of {ours[1]}. Localize again on this one."
+        )
+    if theirs.get("processed", view.is_processed) != view.is_processed:
+        raise TomlensError(
+            "This mask was made under another weight processing, which shifts the residual "
+            "stream. Load the model as it was then, or localize again."
+        )
+
+
+def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+    if ours["sizes"] != theirs["sizes"]:
+        return "sizes"
+    shared = ours["weights"].keys() & theirs["weights"].keys()
+    for a, b in ((ours["weights"][name], theirs["weights"][name]) for name in shared):
+        allowed = _TOLERANCE * np.linalg.norm(b) + _SMALLEST
+        if len(a) != len(b) or np.linalg.norm(np.subtract(a, b)) > allowed:
+            return "weights"
+    return None if shared or ours["model"] == theirs["model"] else "name"
+
+
+def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
+    """A few numbers of the first and last rows. None for a weight that is packed or offloaded."""
+    if (
+        weight.is_meta
+        or weight.itemsize < 2
+        or not weight.is_floating_point()
+        or not weight.numel()
+    ):
+        return None
+    rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
+    if len(rows) < 4:
+        picked = rows.flatten()[:: max(1, rows.numel() // 8)].float()
+    else:
+        rows = rows[[0, 1, -2, -1]].float()
+        picked = (rows - rows.mean(-1, keepdim=True))[:, :: max(1, rows.shape[1] // columns)]
+    return [float(f"{number:.4g}") for number in picked.flatten().tolist()]
+
+
+def _sample_blocks(
+    view: ModelView, name: str, layers: Sequence[int] = (), columns: int = 16
+) -> list[float] | None:
+    """By default of the first, the middle and the last layer."""
+    sample = []
+    for layer in layers or sorted({0, view.n_layers // 2, view.n_layers - 1}):
+        try:
+            of_layer = _sample(attrgetter(name)(view.model.blocks[layer]), columns)
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError):
+            return None
+        if of_layer is None:
+            return None
+        sample += of_layer
+    return sample
+
+
+def _sample_embedding(view: ModelView) -> list[float] | None:
+    """At length 1, since one class scales Gemma's embedding and the other does not."""
+    embedding = getattr(view.model.embed, "W_E", None)
+    # Early rows only, since tokens may have been added at the end.
+    sample = None if embedding is None else _sample(embedding[:64], columns=16)
+    return np.divide(sample, np.linalg.norm(sample) or 1).round(5).tolist() if sample else None

@@ -1,0 +1,197 @@
+"""Models by name or from a folder, and what loading one will cost."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
+from safetensors import SafetensorError
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, PretrainedConfig
+
+from tomlens.engine.model.view import REVISIONS, Model
+from tomlens.errors import TomlensError, check_choice
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LOADING = RLock()
+
+
+def load_model(
+    name: str | PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    revision: str | None = None,
+    hooked: bool = False,
+    device_map: str | Mapping[str, str | int] | None = None,
+) -> Model:
+    """Load a model from huggingface.co or a folder, as a TransformerBridge on unprocessed weights.
+
+    `hooked=True` gives a HookedTransformer instead, which needs TransformerLens 3.9.
+    `device_map="auto"` spreads the layers over all GPUs, as accelerate does; a dict places them.
+    """
+    name = _official(os.path.expanduser(name))
+    check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
+    dtype = DTYPES[str(dtype).removeprefix("torch.")]
+    if hooked and not version("transformer-lens").startswith("3."):
+        raise TomlensError(
+            "TransformerLens 4 has no HookedTransformer. Leave out hooked=True, or install "
+            "tomlens with its extra 'hooked'."
+        )
+    if hooked and name not in OFFICIAL_MODEL_NAMES:
+        raise TomlensError(
+            f"A HookedTransformer loads only the models that TransformerLens lists, such as "
+            f"'gpt2', and {name!r} is not among them. Leave out hooked=True."
+        )
+    if device_map is not None and (hooked or str(device) != "cpu"):
+        raise TomlensError("device_map places a bridge by itself. Leave out device and hooked.")
+    if isinstance(device_map, str):
+        check_choice("device_map", device_map, ("auto", "balanced", "balanced_low_0", "sequential"))
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise TomlensError(f"Cannot use device {device!r} ({_gist(error)}). Try 'cpu'.") from None
+    _config(name, revision)
+
+    options: dict[str, Any] = {"dtype": dtype} | ({"revision": revision} if revision else {})
+    options |= {"device": device} if device_map is None else {"device_map": device_map}
+    try:
+        if hooked:
+            from transformer_lens import HookedTransformer
+
+            model = HookedTransformer.from_pretrained_no_processing(name, **options)
+        else:
+            with _no_installs():
+                model = TransformerBridge.boot_transformers(name, **options)
+    except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
+        remedy = _hub_fault(error, revision) or (
+            "It must be a causal language model that TransformerLens supports, with its tokenizer "
+            "and undamaged weights."
+        )
+        raise TomlensError(f"Cannot load model {name!r}. {remedy} ({_gist(error)})") from error
+    config_file = _cached(name, "config.json", revision)
+    REVISIONS[model] = config_file.parent.name if config_file else revision
+    return model.eval()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    parameters: int
+    stored_bytes: int
+    is_local: bool
+
+
+def footprint(name: str) -> Footprint:
+    """Reads only the model's configuration. It is 0 for a model in TransformerLens's own format."""
+    name = _official(os.path.expanduser(name))
+    if (config := _config(name, None)) is None:
+        return Footprint(0, 0, False)
+    try:
+        with torch.device("meta"):
+            parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    except ValueError:
+        raise TomlensError(f"{name!r} is not a causal language model. Choose another.") from None
+    weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    is_local = Path(name).is_dir() or any(_cached(name, file) for file in weights)
+    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    return Footprint(parameters, parameters * stored.itemsize, is_local)
+
+
+def _official(name: str) -> str:
+    """TransformerLens has names of its own, such as "gpt2-small"."""
+    matches = [official for official, aliases in MODEL_ALIASES.items() if name in aliases]
+    if not matches:
+        return name
+    # A folder of that name wins, but TransformerLens would still take its bare name for the alias.
+    return str(Path(name).resolve()) if Path(name).is_dir() else matches[0]
+
+
+def _cached(name: str, file: str, revision: str | None = None) -> Path | None:
+    """A downloaded file lies in a folder named for its commit."""
+    found = None if Path(name).is_dir() else try_to_load_from_cache(name, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _config(name: str, revision: str | None) -> PretrainedConfig | None:
+    """None for a model such as gelu-2l, whose config only TransformerLens reads."""
+    try:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if fault := _hub_fault(error, revision):
+            raise TomlensError(f"Cannot load model {name!r}. {fault}") from error
+        if isinstance(error, ValueError) and "trust_remote_code" in str(error):
+            raise TomlensError(
+                f"The model {name!r} comes with code of its own, which tomlens does not run. If "
+                "you trust it, give trust_remote_code=True to TransformerBridge.boot_transformers."
+            ) from None
+        if isinstance(error, ValueError) and name in OFFICIAL_MODEL_NAMES:
+            return None
+        if Path(name, "adapter_config.json").is_file():
+            raise TomlensError(
+                f"{name!r} holds an adapter, not a model. Merge it into its model with peft's "
+                "merge_and_unload(), and save that with save_pretrained."
+            ) from None
+        raise TomlensError(
+            f"Unknown model {name!r}. Give the name of a model on huggingface.co, such as 'gpt2', "
+            "or a folder written by save_pretrained. A private model needs `hf auth login`. "
+            f"({_gist(error)})"
+        ) from None
+
+
+def _hub_fault(error: BaseException | None, revision: str | None) -> str | None:
+    """The cause and the remedy, if it lies with huggingface.co. transformers wraps its errors."""
+    causes = []
+    while error is not None:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    if any(isinstance(cause, hub.GatedRepoError) for cause in causes):
+        return (
+            "It is gated: accept its terms on its page at huggingface.co, and then log in with "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    if any(isinstance(cause, hub.RevisionNotFoundError) for cause in causes):
+        return f"It has no revision {revision!r}. Give one of its branches, tags or commits."
+    if not any(isinstance(cause, hub.LocalEntryNotFoundError) for cause in causes):
+        return None
+    if is_offline_mode():
+        return "It is not downloaded yet, and offline mode is on. Unset HF_HUB_OFFLINE."
+    return (
+        "It is not downloaded yet, and huggingface.co cannot be reached, or refused the request. "
+        "Check the name, the revision and the connection, or give a folder that holds the model."
+    )
+
+
+@contextmanager
+def _no_installs() -> Iterator[None]:
+    """Keep TransformerLens from running pip, which can replace the user's torch.
+
+    It installs torchvision whenever a multimodal model's image processor fails to load. tomlens
+    reads only text, so here such a processor loads as None.
+    """
+
+    def processor_or_none(*given: Any, **options: Any) -> Any:
+        try:
+            return original.__get__(None, AutoProcessor)(*given, **options)
+        except Exception:
+            return None
+
+    with _LOADING:
+        original = vars(AutoProcessor)["from_pretrained"]
+        AutoProcessor.from_pretrained = processor_or_none
+        try:
+            yield
+        finally:
+            AutoProcessor.from_pretrained = original
+
+
+def _gist(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0][:300]

@@ -1,0 +1,1 @@
+"""One call of a method: its arguments, and the scoring loop that every method uses."""

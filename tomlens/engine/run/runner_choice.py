@@ -1,0 +1,151 @@
+"""Which runner serves a model, and the check that the fast one has to pass first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tomlens.edits.sites import HOOKS, NEURON, SCORES
+from tomlens.engine.fast.budget import is_out_of_memory
+from tomlens.engine.fast.kernels import forced_kernel
+from tomlens.engine.fast.runner import FastRunner
+from tomlens.engine.model.hook_check import sample_tokens
+from tomlens.engine.model.threads import turn
+from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView
+from tomlens.engine.runners.jobs import (
+    Copy,
+    Hide,
+    Item,
+    Job,
+    Pass,
+    Patch,
+    Placed,
+    Runner,
+    TokenEdit,
+)
+from tomlens.engine.runners.metrics import Readout
+from tomlens.engine.runners.reference import ReferenceRunner
+from tomlens.errors import TomlensError, warn
+
+# For each model: the state that it was checked in, and what the check found wrong.
+_checked: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionary()
+
+
+def choose_runner(view: ModelView, engine: str, obstacle: str | None = None) -> Runner:
+    """`obstacle` is what the caller knows to stand in the fast runner's way."""
+    view.check_model()
+    if engine == "reference":
+        return ReferenceRunner(view)
+    with turn(view.model):
+        obstacle = obstacle or _obstacle(view)
+    if obstacle is None:
+        return FastRunner(view)
+    if engine == "fast":
+        raise TomlensError(
+            f"The fast engine cannot serve this model: {obstacle}. Use engine='reference'."
+        )
+    warn(f"Using the slower reference engine: {obstacle}.")
+    return ReferenceRunner(view)
+
+
+def _obstacle(view: ModelView) -> str | None:
+    # A HookedTransformer built from a config names no architecture; the check decides.
+    if view.architecture not in ARCHITECTURES and (view.is_bridge or view.architecture):
+        return f"its architecture, {view.architecture}, is not one that the fast engine knows"
+    if any(device.type == "meta" for device in view.devices):
+        return "its layers are offloaded"
+    if view.has_user_hooks():
+        return "it has hooks of yours attached, and those expect whole sequences"
+    if view.is_bridge:
+        if hasattr(view.model.unembed.original_component, "base_layer"):
+            return "its unembedding has an adapter"
+        rope = getattr(view.model.original_model.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return "its rotary embedding changes with the length of the batch"
+
+    # No copy of a weight outlives a call, so only a change of structure needs a new check.
+    state = (tuple(map(id, view.modules)), view.describe())
+    if view.model not in _checked or _checked[view.model][0] != state:
+        _checked[view.model] = state, _disagreement(view)
+    return _checked[view.model][1]
+
+
+def _disagreement(view: ModelView) -> str | None:
+    """Compare a sample of the logits of a few passes: with patches, a knockout and a mask."""
+    vocab, length = view.cfg.d_vocab, min(6, view.cfg.n_ctx)
+    tokens = sample_tokens(view, 2 * length)
+    answers = ((0,), (1,))
+    source = Item((tokens[0], *tokens[length + 1 :]), answers)
+    target = Item(tuple(tokens[:length]), answers)
+    late = tuple(range(length // 2, length))
+
+    def copy(site: str, layer: int) -> Patch:
+        return Patch(site, layer, 0 if view.heads(site) else None, late, Copy(source, late))
+
+    inner = [site for site in HOOKS if not site.startswith("resid")]
+    middle = view.n_layers // 2
+    passes = [
+        Pass(target, tuple(copy(site, middle) for site in inner)),
+        Pass(target, (Patch("resid", middle, None, late[:1], Copy(source, late[:1])),)),
+        Pass(target, (Patch(SCORES, 0, None, late, Hide((1,))),)),
+        Pass(target),
+    ]
+    if middle in view.layers_with(NEURON):
+        mask = TokenEdit(NEURON, middle, None, _zero_every_other)
+        passes.append(Pass(replace(target, changes=(Placed((mask,), frozenset(late), False),))))
+
+    def logit(token: int, out: Readout) -> Tensor:
+        return out.logits[:, token]
+
+    def logits(runner: Runner) -> np.ndarray:
+        sample = [partial(logit, token) for token in range(0, vocab, max(1, vocab // 32))]
+        return runner.score([Job(target, passes)], sample, lambda _: None)[0]
+
+    forced_kernel()  # a wrong one is the user's fault, not the model's
+    try:
+        with _windows_of(view, length // 2):
+            fast = logits(FastRunner(view))
+            reference = logits(ReferenceRunner(view))
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        # A passing fault must not be remembered as the model's.
+        if is_out_of_memory(error):
+            raise
+        return f"its modules are not laid out as the fast engine expects ({error})"
+    if not np.isfinite(reference).all():
+        return "its logits are not finite, so the fast engine cannot be checked"
+    # Only differences between logits matter, but rounding grows with their common offset.
+    distance, spread = (
+        np.linalg.norm(x - x.mean(1, keepdims=True)) for x in (fast - reference, reference)
+    )
+    rounding = torch.finfo(view.dtype).eps * np.linalg.norm(reference)
+    # Sound runs differ by 6e-5 of the spread in float32 (Pythia), 3e-2 in bfloat16 (SmolLM2).
+    tolerance = 1e-3 if view.dtype.itemsize >= 4 else 0.1
+    if not distance <= tolerance * spread + rounding:
+        return f"in a check, its logits differed from the reference's by {distance / spread:.2%}"
+    return None
+
+
+def _zero_every_other(values: Tensor) -> Tensor:
+    return values * (torch.arange(values.shape[-1], device=values.device) % 2)
+
+
+@contextmanager
+def _windows_of(view: ModelView, tokens: int) -> Iterator[None]:
+    """Narrow every sliding window, since a real one is far longer than a check can afford to be."""
+    holders = [*view.modules, *(vars(module).get("config") for module in view.modules)]
+    settings = {id(holder): vars(holder) for holder in holders if hasattr(holder, "__dict__")}
+    windows = [
+        (own, own["sliding_window"]) for own in settings.values() if own.get("sliding_window")
+    ]
+    try:
+        for own, _ in windows:
+            own["sliding_window"] = tokens
+        yield
+    finally:
+        for own, window in windows:
+            own["sliding_window"] = window

@@ -1,0 +1,161 @@
+"""From the residual stream to logit differences: whole, and as a sum of what was written to it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.fast.parts import device_of, optional_norm, output_head, soft_capped
+from tomlens.engine.model.hook_check import sample_tokens, without_hooks
+from tomlens.engine.model.view import ModelView
+from tomlens.engine.runners.jobs import Item, Values
+from tomlens.errors import TomlensError
+
+Vector = Float[Tensor, " d_model"]
+# What a hybrid model has in place of attention, such as a convolution.
+NO_ATTENTION = "layers with no attention"
+
+
+class Unembedding:
+    def __init__(self, view: ModelView) -> None:
+        self.view = view
+        view.check_model()
+        self._scale = 1.0
+        # A model whose way out has other parts fails here in any number of ways.
+        try:
+            self._norm, self._rows, self._bias, self._cap = output_head(view)
+            is_right = self._calibrate()
+        except (AttributeError, RuntimeError):
+            is_right = False
+        if not is_right:
+            raise TomlensError(
+                "This model's logits are not its unembedding of the normed residual stream, so "
+                "they cannot be read from the stream. Use patch, which runs the model itself."
+            )
+
+    def _calibrate(self) -> bool:
+        """Find any factor on the logits, as Cohere has, and check against the model's real ones."""
+        view, states = self.view, list[Tensor]()
+        tokens = sample_tokens(view, 32)
+        last = "resid_post", view.n_layers - 1
+        with view.inference(), without_hooks(view), view.hooked({last: states.append}):
+            real = view.run(view.indices([tokens[:5]]))[0, :, tokens].float()
+            ours = self._logits(tokens, states[0].reshape(len(real), -1)).to(real)
+        factor = float((real * ours).sum() / ours.square().sum())
+        # Rounding grows with the logits' common offset, which no difference between them has.
+        spread, rounding = (
+            (real - real.mean(1, keepdim=True)).norm(),
+            torch.finfo(view.dtype).eps,
+        )
+        allowed = 1e-3 * spread + 4 * rounding * real.norm()
+        for scale in (1.0, factor):
+            if (soft_capped(scale * ours, self._cap) - real).norm() <= allowed:
+                self._scale = scale
+                return True
+        return False
+
+    @torch.no_grad()
+    def lens(self, item: Item, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, " *row"]:
+        """The difference between the answers' first tokens, if the model stopped here."""
+        logits = soft_capped(self._logits(_first_tokens(item), resid), self._cap)
+        return logits[..., 0] - logits[..., 1]
+
+    def keys(self) -> list[tuple[str, int]]:
+        """The values that `decompose` needs, at the last token."""
+        view = self.view
+        inner = [(site, layer) for site in ("head", "mlp") for layer in view.layers_with(site)]
+        around = [(site, n) for site in ("resid", "resid_post") for n in self._without_heads()]
+        return [*dict.fromkeys([("resid", 0), *inner, *around, ("resid_post", view.n_layers - 1)])]
+
+    @torch.no_grad()
+    def decompose(self, item: Item, values: Mapping[tuple[str, int], Values]) -> dict[str, Tensor]:
+        """Each norm's scale, and any soft cap's, is held at what it is in this run.
+
+        A part that has layers is over all of them, with 0 where a layer lacks it.
+        """
+        view, layers = self.view, range(self.view.n_layers)
+        final = values["resid_post", layers[-1]][0]
+        rows, bias = self._answer_rows(_first_tokens(item))
+        logits = self._logits(_first_tokens(item), final)
+        squeezed = (soft_capped(logits, self._cap) / logits).nan_to_num(1.0)
+        signs = squeezed * squeezed.new_tensor([1, -1])
+        reader, constant = self._through(self._norm, final, signs @ rows)
+
+        def read(site: str, layer: int) -> Tensor:
+            found = values.get((site, layer))
+            return reader.new_zeros(()) if found is None else found[0].to(reader) @ reader
+
+        parts = {"head": reader.new_zeros(len(layers), view.n_heads)}
+        parts["attention biases"] = reader.new_zeros(len(layers))
+        for layer in view.layers_with("head"):
+            block = view.model.blocks[layer]
+            written, added = (x.to(reader) for x in _written(block.attn, values["head", layer][0]))
+            # Gemma-2 norms the attention's output.
+            norm = optional_norm(block, "ln1_post")
+            before, _ = self._through(norm, written.sum(0) + added, reader)
+            parts["head"][layer], parts["attention biases"][layer] = (
+                written @ before,
+                added @ before,
+            )
+        for layer in self._without_heads():
+            mixed = read("resid_post", layer) - read("resid", layer) - read("mlp", layer)
+            parts.setdefault(NO_ATTENTION, reader.new_zeros(len(layers)))[layer] = mixed
+        return parts | {
+            "mlp": torch.stack([read("mlp", layer) for layer in layers]),
+            "embedding": read("resid", 0),
+            "output biases": constant + signs @ bias,
+        }
+
+    def _without_heads(self) -> list[int]:
+        return sorted(set(range(self.view.n_layers)) - set(self.view.layers_with("head")))
+
+    def _answer_rows(
+        self, tokens: list[int]
+    ) -> tuple[Float[Tensor, "token d_model"], Float[Tensor, " token"]]:
+        rows = self._rows[tokens].float()
+        bias = rows.new_zeros(len(tokens)) if self._bias is None else self._bias[tokens].float()
+        return self._scale * rows, self._scale * bias
+
+    def _logits(self, tokens: list[int], resid: Tensor) -> Float[Tensor, "*row token"]:
+        rows, bias = self._answer_rows(tokens)
+        normed = self._norm(resid.to(device_of(self._norm, rows)).reshape(-1, rows.shape[1]))
+        return (normed.to(rows) @ rows.T + bias).reshape(*resid.shape[:-1], len(tokens))
+
+    def _through(
+        self, norm: Callable[[Tensor], Tensor], at: Vector, reader: Vector
+    ) -> tuple[Vector, Tensor]:
+        """The vector and constant that read before a norm what `reader` reads after it.
+
+        The norm is measured, not looked into, so that any layer or RMS norm will do.
+        """
+        if isinstance(norm, torch.nn.Identity):
+            return reader, reader.new_zeros(())
+        at = at.to(reader)
+        signs = 1 - 2 * (torch.arange(len(at), device=at.device) % 2).to(at)
+        # Large, so that the norm's epsilon does not count.
+        probes = 256 * torch.stack([0 * signs, signs, torch.ones_like(signs)])
+        shift, gained, flat = norm(probes.to(device_of(norm, at), self.view.dtype)).to(at)
+        gain = (gained - shift) * signs
+        centres = bool((flat - shift).norm() < 0.5 * gain.norm())
+        scale = ((at - centres * at.mean()).square().mean() + self.view.cfg.eps).sqrt()
+        before = reader * gain / scale
+        return before - centres * before.mean(), reader @ shift
+
+
+def _first_tokens(item: Item) -> list[int]:
+    return [answer[0] for answer in item.answers]
+
+
+def _written(
+    attention: Any, z: Float[Tensor, "head d_head"]
+) -> tuple[Float[Tensor, "head d_model"], Vector]:
+    """What each head writes to the stream, and the bias that attention adds."""
+    projection = getattr(attention._modules.get("o"), "original_component", None)
+    if projection is None:
+        return torch.einsum("hd,hdm->hm", z.float(), attention.W_O.float()), attention.b_O
+    # Through the layer itself, whose weights may be quantized or adapted: a row for each head.
+    alone = torch.cat([torch.block_diag(*z), z.new_zeros(1, z.numel())])
+    outputs = projection(alone).float()
+    return outputs[:-1] - outputs[-1], outputs[-1]

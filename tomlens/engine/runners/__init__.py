@@ -1,0 +1,1 @@
+"""What a runner is asked to do, the metrics, and the reference runner."""

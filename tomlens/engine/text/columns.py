@@ -1,0 +1,204 @@
+"""What `at` means: the columns of a sweep, and the tokens of each in every pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tomlens.engine.runners.jobs import Positions, shared_length
+from tomlens.engine.text.alignment import Alignment, Link, align, match_ends
+from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
+from tomlens.errors import TomlensError
+
+Spans = dict[str, tuple[Positions, Positions]]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's tokens in the two prompts of one pair, and which of them are partners."""
+
+    clean: Positions
+    corrupt: Positions
+    links: list[Link]
+
+
+@dataclass
+class Columns:
+    at: str
+    names: Sequence[str | int]
+    by_pair: list[list[Column]]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def swept(self) -> bool:
+        """Whether results get a position axis."""
+        return self.at in ("each", "spans")
+
+
+def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool = True) -> Columns:
+    """Without `linked`, as in ablation, "each" also has tokens that lack a partner."""
+    if not isinstance(at, str | None):
+        raise TomlensError(f"Unknown at {at!r}. Use 'each', 'spans', 'last', 'all' or a span name.")
+    if at == "last":
+        return Columns(at, [at], [[_last(pair)] for pair in pairs])
+    if at == "all":
+        whole = [[_whole(pair, align(pair))] for pair in pairs]
+        return Columns(at, [at], whole, _shift_notes(pairs) if linked else [])
+    if at in (None, "each"):
+        each = [_each(pair, linked) for pair in pairs]
+        layouts = {_layout(pair, columns) for pair, columns in zip(pairs, each, strict=True)}
+        if at == "each" or len(layouts) == 1:
+            columns = _right_aligned(each, uniform=len(layouts) == 1)
+            columns.notes += _shift_notes(pairs) if linked else []
+            return columns
+        if len({frozenset(pair.clean.spans) for pair in pairs}) > 1:
+            columns = _span_columns(pairs, _automatic_spans(pairs))
+            columns.notes.append("The pairs do not all name the same spans, so none were used.")
+            return columns
+
+    has_names = any(pair.clean.spans for pair in pairs)
+    spans = [pair.spans for pair in pairs] if has_names else _automatic_spans(pairs)
+    if at is None or at == "spans":
+        return _span_columns(pairs, spans)
+    _require(pairs, spans, [at])
+    return Columns(at, [at], [[_span(*of_pair[at])] for of_pair in spans])
+
+
+def check_strict(pairs: Sequence[TokenPair], columns: Columns, *, same_positions: bool) -> None:
+    """Refuse tokens with no partner and, for attention patterns, partners at another position."""
+    for pair, of_pair in zip(pairs, columns.by_pair, strict=True):
+        faults = align(pair).unequal + [
+            f"span {name!r} has {len(c.clean)} tokens in clean and {len(c.corrupt)} in corrupt"
+            for name, c in zip(columns.names, of_pair, strict=True)
+            if len(c.clean) != len(c.corrupt)
+        ]
+        if same_positions and any(a != b for column in of_pair for a, b in column.links):
+            faults.append("a span stands at different positions in the two prompts")
+        if faults:
+            remedy = (
+                "Site 'pattern' needs prompts that match token for token: reword the pair."
+                if same_positions
+                else "Reword the pair to equal lengths, or use align='end'."
+            )
+            raise TomlensError(f"In {pair.name}: {faults[0]}. {remedy}")
+
+
+def count_unpatched(pairs: Sequence[TokenPair], columns: Columns) -> int:
+    """How many pairs have swept tokens that find no partner."""
+    if columns.at == "each":
+        return sum(bool(align(pair).unequal) for pair in pairs)
+    return sum(
+        any(len(c.links) < max(len(c.clean), len(c.corrupt)) for c in of_pair)
+        for of_pair in columns.by_pair
+    )
+
+
+def column_tokens(encoder: Encoder, pairs: Sequence[TokenPair], columns: Columns) -> list[str]:
+    """The tokens of the first pair that has every column: "clean / corrupt" where they differ."""
+    pair, of_pair = next(
+        (pair, of_pair)
+        for pair, of_pair in zip(pairs, columns.by_pair, strict=True)
+        if of_pair[0].clean
+    )
+    clean, corrupt = encoder.words(pair.clean), encoder.words(pair.corrupt)
+    words = ([clean[p] for p in c.clean] + [corrupt[p] for p in c.corrupt] for c in of_pair)
+    return [
+        both[0] if len(set(both)) == 1 else " / ".join(word.strip(" ") for word in both)
+        for both in words
+    ]
+
+
+def _shift_notes(pairs: Sequence[TokenPair]) -> list[str]:
+    shifted = [pair.name for pair in pairs if align(pair).shifted]
+    note = (
+        "the prompts have one length, so they are matched position for position, but shared text "
+        "stands at different positions. Name spans to match like with like; see show_alignment."
+    )
+    return [f"In {name}, {note}" for name in shifted[:1]]
+
+
+def _span(clean: Positions, corrupt: Positions) -> Column:
+    return Column(clean, corrupt, match_ends(clean, corrupt))
+
+
+def _last(pair: TokenPair) -> Column:
+    return _span((pair.clean.item.last,), (pair.corrupt.item.last,))
+
+
+def _whole(pair: TokenPair, alignment: Alignment) -> Column:
+    return Column(tuple(range(len(pair.clean))), tuple(range(len(pair.corrupt))), alignment.links)
+
+
+def _each(pair: TokenPair, linked: bool) -> list[Column]:
+    partner = dict(align(pair).links)
+    return [
+        _span((position,), (partner[position],) if position in partner else ())
+        for position in range(len(pair.clean))
+        if position in partner or not linked
+    ]
+
+
+def _layout(pair: TokenPair, columns: list[Column]) -> tuple[frozenset[str], ...]:
+    """Two pairs have the same columns if each column lies in the same spans."""
+    spans = pair.clean.spans.items()
+    return tuple(frozenset(name for name, at in spans if c.clean[0] in at) for c in columns)
+
+
+def _right_aligned(each: list[list[Column]], uniform: bool) -> Columns:
+    width = max(map(len, each))
+    padded = [[_span((), ())] * (width - len(columns)) + columns for columns in each]
+    note = (
+        "The pairs do not align to the same columns. Tokens are counted from the end, so a column "
+        "mixes different words, and a pair too short for a column is left unpatched there. "
+        "at='spans' compares like with like."
+    )
+    return Columns("each", list(range(width)), padded, [] if uniform else [note])
+
+
+def _automatic_spans(pairs: Sequence[TokenPair]) -> list[Spans]:
+    counts = {len(prompt.sentences) for pair in pairs for prompt in (pair.clean, pair.corrupt)}
+    if len(counts) > 1:
+        return [_around_change(pair.clean, pair.corrupt) for pair in pairs]
+    sentences = [zip(pair.clean.sentences, pair.corrupt.sentences, strict=True) for pair in pairs]
+    return [{f"sentence {n}": both for n, both in enumerate(s, start=1)} for s in sentences]
+
+
+def _around_change(clean: Prompt, corrupt: Prompt) -> Spans:
+    a, b = clean.item.prompt, corrupt.item.prompt
+    before = shared_length(a, b)
+    after = shared_length(a[before:][::-1], b[before:][::-1])
+
+    def cut(length: int) -> list[Positions]:
+        edges = (0, before, length - after, length)
+        return [tuple(range(edges[i], edges[i + 1])) for i in range(3)]
+
+    both = zip(cut(len(a)), cut(len(b)), strict=True)
+    return dict(zip(("before", "change", "after"), both, strict=True))
+
+
+def _require(pairs: Sequence[TokenPair], spans: list[Spans], names: Sequence[str]) -> None:
+    for pair, of_pair in zip(pairs, spans, strict=True):
+        for name in names:
+            if name not in of_pair:
+                listed = ", ".join(map(repr, [*of_pair, "each", "last", "all"]))
+                raise TomlensError(
+                    f"In {pair.name}: span {name!r} is missing. Add it to the pair, or set `at` "
+                    f"to one of: {listed}."
+                )
+
+
+def _span_columns(pairs: Sequence[TokenPair], spans: list[Spans]) -> Columns:
+    names = list(dict.fromkeys(name for of_pair in spans for name in of_pair))
+    _require(pairs, spans, names)
+
+    def without_last(pair: TokenPair, clean: Positions, corrupt: Positions) -> Column:
+        rest = (
+            tuple(p for p in clean if p != pair.clean.item.last),
+            tuple(p for p in corrupt if p != pair.corrupt.item.last),
+        )
+        # A span that is nothing but the last token stays whole, rather than become a row of zeros.
+        return _span(*rest) if any(rest) else _span(clean, corrupt)
+
+    by_pair = [
+        [*(without_last(pair, *of_pair[name]) for name in names), _last(pair)]
+        for pair, of_pair in zip(pairs, spans, strict=True)
+    ]
+    return Columns("spans", [*names, "last"], by_pair)

@@ -1,1 +1,0 @@
-"""Whether a model does a task, and for the right reason."""

@@ -1,0 +1,112 @@
+"""Results as the plain data that the front end draws. Text in it is never markup."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from plotly.colors import sample_colorscale
+
+from tomlens.engine.text.columns import choose_columns
+from tomlens.explorer.choice import Choice
+from tomlens.explorer.session import Session
+from tomlens.methods.attribution.result import SIDES
+from tomlens.methods.evaluation.results.evaluation import Evaluation
+from tomlens.methods.patching.result import Sweep
+from tomlens.methods.probes.result import Probes
+from tomlens.plots.theme import DIVERGING, shown_token
+from tomlens.results.statistics import SHARE, Estimate, mean_estimate
+
+View = dict[str, Any]
+
+
+def _numbers(values: Any) -> Any:
+    """JSON has no NaN."""
+    return np.where(np.isfinite(values), np.asarray(values, float), None).tolist()  # type: ignore[call-overload]
+
+
+def grid(sweep: Sweep) -> View:
+    shares = sweep.can_normalize
+    panel, title = sweep.panel(shares), sweep.title()
+    axis = str(panel["value"].dims[-1])
+    if "token" in panel.coords:
+        axis, labels = "token", list(map(shown_token, panel["token"].values.tolist()))
+    else:
+        labels = [panel.attrs["at"]] if axis == "layer" else list(map(str, panel[axis].values))
+    shape = panel.sizes["layer"], len(labels)
+    value, low, high = (panel[name].values.reshape(shape) for name in ("value", "low", "high"))
+    limit = float(np.abs(value[np.isfinite(value)]).max(initial=0)) or 1.0
+    return {
+        "heading": title.heading,
+        "notes": title.lines,
+        "axis": axis,
+        "labels": labels,
+        "unit": sweep.unit(shares),
+        "limit": limit,
+        "colours": sample_colorscale(DIVERGING, 101),
+        "values": _numbers(value),
+        "low": _numbers(low),
+        "high": _numbers(high),
+        "significant": panel["significant"].values.reshape(shape).tolist(),
+    }
+
+
+def cell(sweep: Sweep, choice: Choice) -> View:
+    layout, unit = sweep.layout, sweep.unit(sweep.can_normalize)
+    labels = (layout[dim][at].item() for dim, at in zip(layout.dims, choice.cell, strict=True))
+    changes = sweep._change(sweep.scores[(slice(None), *choice.cell)]).values
+    return {
+        "heading": f"{choice.site} {sweep.descriptions(labels)} ({unit})",
+        "unit": f"change in {sweep.record['metric']}",
+        "changes": _numbers(changes),
+    }
+
+
+def story(session: Session, choice: Choice) -> View:
+    """Each token with its spans, whether the cell patches it, and the attention that it gets."""
+    pair, tokens = session.pairs[choice.pair], session.encoded[choice.pair]
+    columns, attention = choose_columns(session.encoded, choice.at), session.attention(choice)
+    spans = choose_columns(session.encoded, "spans") if session.spans else None
+    named = list(zip(spans.names[:-1], spans.by_pair[choice.pair], strict=False)) if spans else []
+    column = columns.by_pair[choice.pair][choice.cell[-1] * columns.swept] if choice.cell else None
+    sides = []
+    for number, side in enumerate(SIDES):
+        prompt = getattr(tokens, side)
+        patched = {link[number] for link in column.links} if column else set()
+        words = session.encoder.words(prompt)
+        described = [
+            {
+                # A token with no text of its own, such as BOS, shows its name.
+                "text": run if prompt.pieces[at] else words[at],
+                "spans": [name for name, span in named if at in getattr(span, side)],
+                "patched": at in patched,
+                "attention": None if attention is None else float(attention[number, at]),
+            }
+            for at, run in enumerate(prompt.runs)
+        ]
+        right = pair.answer if side == "clean" or pair.same_answer else pair.foil
+        sides.append({"side": side, "tokens": described, "right": right})
+    return {"sides": sides, "spans": session.spans, "has_attention": attention is not None}
+
+
+def probe(probes: Probes, choice: Choice) -> str:
+    (index,) = probes.cell_indices([choice.head])
+    found = Estimate(probes.accuracy.values[index], *probes.interval.values[index])
+    words = probes.baselines[probes.best_baseline].value
+    return (
+        f"Probe for {probes.target!r}: {found} on {probes.tested.sum()} test statements, read at "
+        f"{probes.record['arguments']['at']!r}. Chance is {probes.chance:.2f}, and word counts "
+        f"get {words:.2f}."
+    )
+
+
+def probabilities(runs: Mapping[str, Evaluation]) -> list[View]:
+    rows = []
+    for side in SIDES:
+        for name, run in runs.items():
+            answer = run.data[side].values.astype(float)
+            both = {"answer": answer, "foil": answer * np.exp(-run.data[f"{side}_margin"].values)}
+            means = {
+                k: _numbers(mean_estimate(p, run.groups, run.seed, SHARE)) for k, p in both.items()
+            }
+            rows.append({"side": side, "name": name, **means})
+    return rows

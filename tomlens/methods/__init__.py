@@ -1,0 +1,1 @@
+"""The general methods. Each folder holds one method's code, result, figures and command."""

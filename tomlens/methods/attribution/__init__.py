@@ -1,0 +1,1 @@
+"""What unedited runs hold: the logit lens, direct logit attribution and attention."""

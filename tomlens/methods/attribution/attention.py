@@ -1,0 +1,121 @@
+"""Attention from span to span, and one head's whole pattern."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from tomlens.edits.base import GivenEdits
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.activations import mean_attention
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.runners.jobs import Item, Positions
+from tomlens.engine.runners.metrics import check_finite
+from tomlens.engine.text.columns import choose_columns
+from tomlens.engine.text.prompt_format import Format
+from tomlens.errors import TomlensError, is_whole_number
+from tomlens.methods.attribution.plots import draw_patterns
+from tomlens.methods.attribution.reader import Reader
+from tomlens.methods.attribution.result import SIDES, Readings
+from tomlens.plots.theme import Title
+from tomlens.results.cells import Cell
+from tomlens.stories.pair import Pair
+
+# A figure has at most so many rows and columns, since each needs a few pixels.
+_MOST_CELLS = 256
+
+
+def attention(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    at: str = "last",
+    to: str = "spans",
+    layers: int | Iterable[int] | None = None,
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Readings:
+    """Each head's attention from the tokens `at` (their mean) to the tokens `to` (their sum).
+
+    Both are as `at` in `patch`; only `to` may be "spans" or "each". What is missing from 1 goes to
+    tokens in no column: those in no span, such as BOS, or with "each" those with no partner.
+    """
+    if at in ("each", "spans", None):
+        raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
+    if not isinstance(to, str):
+        raise TomlensError(f"to is {to!r}. Use 'spans', 'each', 'last', 'all' or one span's name.")
+    reader = Reader(model, pairs, edits, format, engine, seed, progress)
+    layers = reader.experiment.layers(layers, "pattern")
+    queries = reader.tokens(choose_columns(reader.encoded, at), allow_empty=False)
+    columns = choose_columns(reader.encoded, to)
+    keys = reader.tokens(columns, allow_empty=True)
+
+    data, values = reader.behaviour(), []
+    with reader.experiment.bar("read pattern", len(reader.prompts), " prompts") as bar:
+        for prompt, (rows,), of_prompt in zip(reader.prompts, queries, keys, strict=True):
+            mean = mean_attention(reader.experiment, prompt.item, layers, rows).numpy()
+            sums = np.stack([mean[..., list(column)].sum(-1) for column in of_prompt], axis=-1)
+            values.append(sums if columns.swept else sums[..., 0])
+            bar.update()
+    arguments = {"reading": "attention", "site": "head", "at": at, "to": columns.at}
+    return reader.result(Readings, data, np.stack(values), "pattern", layers, columns, **arguments)
+
+
+def show_attention(
+    model: Model,
+    pair: Pair,
+    head: tuple[int, int],
+    *,
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+) -> Figure:
+    """Draw a head's attention pattern on a pair, clean beside corrupt.
+
+    In a prompt of over 256 tokens, a cell shows the strongest weight in a square of tokens.
+    """
+    if not isinstance(pair, Pair):
+        raise TomlensError("show_attention draws one pair, such as pairs[0].")
+    index = tuple(head)[:2] if isinstance(head, Iterable) else ()
+    is_other_cell = isinstance(head, Cell) and head.head is None
+    if is_other_cell or len(index) != 2 or not all(map(is_whole_number, index)):
+        raise TomlensError(f"{head!r} is not a head. Give (layer, head).")
+    layer, number = map(int, index)
+    reader = Reader(model, [pair], edits, format, engine, 0, False)
+    experiment, view = reader.experiment, reader.experiment.view
+    if isinstance(head, Cell) and view.heads(head.site) != view.n_heads:
+        raise TomlensError(f"{head!r} serves several query heads. Name one as (layer, head).")
+    view.check_place("pattern", layer, number)
+
+    step, patterns = math.ceil(max(map(len, reader.prompts)) / _MOST_CELLS), {}
+    for side, prompt in zip(SIDES, reader.prompts, strict=True):
+        weights = _pooled_pattern(experiment, prompt.item, layer, number, step)
+        check_finite(reader.encoded[0].name, weights, "an attention weight")
+        patterns[side] = experiment.encoder.words(prompt), weights.numpy()
+    lines = [str(view.cfg.model_name)]
+    if step > 1:
+        lines.append(f"Each cell shows the strongest weight among {step} × {step} tokens.")
+    return draw_patterns(patterns, step, Title(f"Attention of head {layer}.{number}", lines))
+
+
+def _pooled_pattern(
+    experiment: Experiment, item: Item, layer: int, head: int, step: int
+) -> Float[Tensor, "query key"]:
+    """The largest weight in each square of `step` queries and keys."""
+    cells = math.ceil(len(item.prompt) / step)
+    pooled = torch.zeros(cells, cells, device="cpu")
+
+    def keep(_: int, queries: Positions, pattern: Float[Tensor, "query head key"]) -> None:
+        rows = torch.max_pool1d(pattern[:, head].float().cpu(), step, ceil_mode=True)
+        places = torch.tensor(queries, device="cpu")[:, None].expand_as(rows) // step
+        pooled.scatter_reduce_(0, places, rows, "amax")
+
+    experiment.runner.attention(item, [layer], tuple(range(len(item.prompt))), keep)
+    return pooled

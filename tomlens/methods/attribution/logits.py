@@ -1,0 +1,115 @@
+"""`attribute` and `logit_lens`: the answer's lead over the foil, read from the residual stream."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.edits.base import GivenEdits
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.unembedding import NO_ATTENTION, Unembedding
+from tomlens.engine.runners.jobs import Pass
+from tomlens.engine.text.columns import choose_columns
+from tomlens.engine.text.prompt_format import Format
+from tomlens.errors import TomlensError, check_choice
+from tomlens.methods.attribution.reader import Reader
+from tomlens.methods.attribution.result import Attribution, Readings
+from tomlens.stories.pair import Pair
+
+# The parts of the decomposition that make up each site. The others are the rest.
+_SITES = {
+    "head": ["head"],
+    "attn": ["head", "attention biases"],
+    "mlp": ["mlp"],
+    "layer": ["head", "attention biases", NO_ATTENTION, "mlp"],
+}
+
+
+def attribute(
+    model: Model,
+    pairs: Iterable[Pair],
+    site: str = "head",
+    *,
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Attribution:
+    """Direct logit attribution: what each "head", "attn", "mlp" or "layer" writes to the logits.
+
+    It splits the logit difference between the first tokens of the answer and the foil.
+    """
+    check_choice("site", site, _SITES)
+    reader = Reader(model, pairs, edits, format, engine, seed, progress)
+    reader.check_first_tokens()
+    if reader.experiment.edits.low_rank:
+        raise TomlensError("attribute reads the model's own weights. Call it with no adapter.")
+    experiment, unembedding = reader.experiment, Unembedding(reader.experiment.view)
+    axis = "resid_post" if site == "layer" else site
+    layers = experiment.layers(None, axis)
+    data, parts = reader.behaviour(), []
+    with experiment.bar("attribute", len(reader.prompts), " prompts") as bar:
+        for item in (prompt.item for prompt in reader.prompts):
+            (read,) = experiment.runner.record([Pass(item)], unembedding.keys(), (item.last,))
+            parts.append({n: v.cpu().numpy() for n, v in unembedding.decompose(item, read).items()})
+            bar.update()
+    found = {name: np.stack([part[name] for part in parts]) for name in parts[0]}
+    totals = {name: part.reshape(len(parts), -1).sum(1) for name, part in found.items()}
+    _check_sum(np.sum(list(totals.values()), axis=0), data, experiment.view.tolerance)
+
+    by_layer = {name: part.sum(2) if name == "head" else part for name, part in found.items()}
+    summed = np.sum([by_layer[name] for name in _SITES[site] if name in by_layer], axis=0)
+    values = found["head"] if site == "head" else summed
+    rest = {name: total for name, total in totals.items() if name not in _SITES[site]}
+    data["rest"] = ("pair", "side", "source"), reader.by_side(np.stack(list(rest.values()), 1))
+    data = data.assign_coords(source=list(rest))
+    values = values[:, layers]
+    return reader.result(
+        Attribution, data, values, axis, layers, reading="direct", part=site, site=axis, at="last"
+    )
+
+
+def logit_lens(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    at: str = "last",
+    layers: int | Iterable[int] | None = None,
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Readings:
+    """The first tokens' logit difference after each block, through the model's own unembedding.
+
+    `at` is as in `patch`. A column of several tokens is read at its last.
+    """
+    reader = Reader(model, pairs, edits, format, engine, seed, progress)
+    reader.check_first_tokens()
+    view, columns = reader.experiment.view, choose_columns(reader.encoded, at)
+    layers, unembedding = view.resolve_layers(layers), Unembedding(view)
+    tokens = reader.tokens(columns, allow_empty=False)
+
+    def read(index: int, resid: Float[Tensor, "layer pos d_model"]) -> Tensor:
+        lens = unembedding.lens(
+            reader.prompts[index].item, resid[:, [t[-1] for t in tokens[index]]]
+        )
+        return lens if columns.swept else lens[:, 0]
+
+    data, values = reader.behaviour(), reader.read("resid_post", layers, read)
+    arguments = {"reading": "lens", "site": "resid_post", "at": columns.at}
+    return reader.result(Readings, data, values, "resid_post", layers, columns, **arguments)
+
+
+def _check_sum(total: np.ndarray, data: xr.Dataset, tolerance: float) -> None:
+    measured = np.stack([data["clean"], data["corrupt"]], axis=1).ravel()
+    error = np.abs(total - measured).max()
+    if not error <= tolerance * (1 + np.abs(measured).max()):
+        raise TomlensError(
+            f"The parts miss the logit difference by {error:.3g}: this model's stream is not a "
+            "plain sum of its heads and MLPs, or edits write to it. Use path_patch instead."
+        )

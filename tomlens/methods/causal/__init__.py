@@ -1,0 +1,1 @@
+"""Interchange interventions, attention knockout and the search for subspaces."""

@@ -1,0 +1,1 @@
+"""The results of `interchange`, `knockout` and `find_subspace`."""

@@ -1,0 +1,1 @@
+"""Path patching, and testing whether a set of heads is a circuit."""

@@ -1,0 +1,149 @@
+"""`path_patch`: each head's effect along its direct path to chosen heads, or to the logits."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import xarray as xr
+
+from tomlens.edits.base import GivenEdits
+from tomlens.edits.sites import layer_axis
+from tomlens.engine.model.view import Model, ModelView
+from tomlens.engine.run.experiment import EDITED, METRIC, Experiment, unedited_data
+from tomlens.engine.runners.jobs import Copy, Pass, Patch
+from tomlens.engine.runners.metrics import Metric
+from tomlens.engine.text.columns import check_strict, choose_columns, count_unpatched
+from tomlens.engine.text.prompt_format import Format
+from tomlens.errors import TomlensError, check_choice
+from tomlens.methods.patching.heads import list_heads, query_head
+from tomlens.methods.patching.replacement import Side, swap
+from tomlens.methods.patching.result import Sweep
+from tomlens.results.cells import Cell
+from tomlens.stories.pair import Pair, check_pairs
+
+LOGITS = "logits"
+
+
+def path_patch(
+    model: Model,
+    pairs: Iterable[Pair],
+    receivers: str | tuple[int, int] | Iterable[Cell | tuple[int, int]] = LOGITS,
+    into: str | None = None,
+    *,
+    at: str = "last",
+    layers: int | Iterable[int] | None = None,
+    hold_mlps: bool = False,
+    direction: str = "denoise",
+    align: str = "end",
+    edits: GivenEdits = None,
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Sweep:
+    """Patch each sender head with all other heads held fixed, and let only the receivers see it.
+
+    Args:
+        receivers: "logits", or heads: `.top(k)` or a list of `(layer, head)`.
+        into: The receivers' "q", "k" or "v".
+        at: The tokens at which senders write and receivers read: "last", "all" or a span's name.
+        layers: Of the senders; by default all below the highest receiver.
+        hold_mlps: Hold the MLPs on the path fixed too. The other arguments are those of `patch`.
+    """
+    pairs = check_pairs(pairs)
+    check_choice("direction", direction, ("denoise", "noise"))
+    check_choice("align", align, ("end", "strict"))
+    check_choice("hold_mlps", hold_mlps, (False, True))
+    experiment = Experiment(
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
+    )
+    view = experiment.view
+    heads = _receivers(receivers, into, view)
+    if at in ("each", "spans", None) or (not heads and at != "last"):
+        raise TomlensError(
+            f"at is {at!r}. Only 'last' has a direct path to the logits; for heads it may also be "
+            "'all' or a span's name."
+        )
+    top = max((layer for layer, _ in heads), default=view.n_layers)
+    with_heads = experiment.layers(None, "head")
+    below = [layer for layer in with_heads if layer < top] or with_heads[:1]
+    senders = experiment.layers(below if layers is None else layers, "head")
+    if senders[-1] >= top:
+        raise TomlensError(
+            f"The highest receiver is in layer {top}, which cannot read a sender in layer "
+            f"{senders[-1]}. Choose receivers above their senders."
+        )
+    if unreached := [head for head in heads if head[0] <= senders[0]]:
+        raise TomlensError(
+            f"The receiver {unreached[0]} is not above any sender. Choose receivers above "
+            "their senders."
+        )
+    encoded = experiment.encode(pairs)
+    columns = choose_columns(encoded, at)
+    if align == "strict":
+        check_strict(encoded, columns, same_positions=False)
+    if count_unpatched(encoded, columns):
+        columns.notes.append("Prompts differ in length, so some tokens are left unpatched.")
+
+    side: Side = "corrupt" if direction == "denoise" else "clean"
+    # A head is named by its queries; with grouped queries it shares its keys and values.
+    group = view.n_heads // (view.heads(str(into)) or 1)
+    targets: list[tuple[str, int, int | None]] = [
+        *{(str(into), n, h // group): 0 for n, h in heads}
+    ]
+    targets = targets or [("resid_post", top - 1, None)]
+    keys = list(dict.fromkeys(target[:2] for target in targets))
+    cells = [(layer, head) for layer in senders for head in range(view.n_heads)]
+
+    def passes(index: int) -> list[Pass]:
+        """First what the receivers would read along the path alone; then a run with that."""
+        item = getattr(encoded[index], side).item
+        positions, other = swap(encoded[index], columns.by_pair[index][0], side)
+        own, held = Copy(item, positions), {}
+        for layer in senders:
+            held[layer] = [Patch("head", n, None, positions, own) for n in below if n > layer]
+            held[layer] += [
+                Patch("mlp", n, None, positions, own) for n in range(layer, top) if hold_mlps
+            ]
+        first = [Pass(item, (Patch("head", n, h, positions, other), *held[n])) for n, h in cells]
+        runs = []
+        for (sender, _), read in zip(
+            cells, experiment.runner.record(first, keys, positions), strict=True
+        ):
+            above = [t for t in targets if t[1] > sender or not heads]
+            runs.append(Pass(item, tuple(Patch(*t, positions, read[t[:2]]) for t in above)))
+        return runs
+
+    for site in dict.fromkeys(["head", targets[0][0]]):
+        experiment.check_writable(encoded[0], site, senders if site == "head" else [keys[0][1]])
+    scores = experiment.score("path patch", encoded, map(passes, range(len(pairs))), len(cells))
+    grid = xr.DataArray(
+        scores[:, EDITED, METRIC].reshape(len(pairs), len(senders), -1).copy(),
+        {"layer": layer_axis("head", senders), "head": range(view.n_heads)},
+        ("pair", "layer", "head"),
+    )
+    arguments: dict[str, Any] = {"site": "head", "at": at, "layers": senders, "ablation": None}
+    arguments |= {"receivers": list(map(list, heads)), "into": into, "hold_mlps": hold_mlps}
+    record = experiment.record(pairs, **arguments, direction=direction, align=align)
+    data = unedited_data(pairs, scores).assign(scores=grid)
+    return Sweep(data, pairs, record | {"notes": columns.notes}).issue_warnings()
+
+
+def _receivers(given: Any, into: str | None, view: ModelView) -> list[tuple[int, int]]:
+    if isinstance(given, str):
+        check_choice("receiver", given, [LOGITS])
+        if into is not None:
+            raise TomlensError("into names an input of heads. Leave it out for the logits.")
+        return []
+    check_choice("value of into", into, ("q", "k", "v"))
+    listed = list_heads(given)
+    if not listed:
+        raise TomlensError("There are no receivers. Give .top(k), or a list of (layer, head).")
+    heads = (query_head(one, "last", view) for one in listed)
+    return list(dict.fromkeys((head.layer, head.head) for head in heads))

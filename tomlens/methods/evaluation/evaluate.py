@@ -1,0 +1,124 @@
+"""`evaluate`: pairs with their controls, or questions."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from tomlens.edits.base import Edits, GivenEdits
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.experiment import Experiment, unedited_data
+from tomlens.engine.runners.jobs import Scores
+from tomlens.engine.runners.metrics import Metric
+from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.text.tokens import TokenPair
+from tomlens.errors import TomlensError, naming
+from tomlens.methods.evaluation.questions import MAX_NEW_TOKENS, QuestionScorer
+from tomlens.methods.evaluation.results.evaluation import Evaluation
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.question import INSTRUCTION, Question
+from tomlens.stories.views import check_stimuli
+
+
+def evaluate(
+    model: Model,
+    items: Iterable[Pair] | Iterable[Question],
+    *,
+    method: str = "likelihood",
+    instruction: str = INSTRUCTION,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    controls: Mapping[str, Iterable[Pair]] | Literal[False] | None = None,
+    edits: GivenEdits = None,
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    engine: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+) -> Any:
+    """Can the model do the task, and for the right reason?
+
+    Pairs give a result with a `.verdict`, and questions one with `.rates`.
+
+    Args:
+        method: For questions. "likelihood" takes the most probable letter, and "generation" reads
+            a greedy reply, both in every rotation of the options. "text" lists no options, and
+            takes the one whose words have the highest mean log-probability.
+        instruction: For questions: the text that opens a prompt which lists options.
+        controls: Your own controls by name, run beside those that the pairs carry (a name that
+            both have is yours). False runs none.
+        metric: What the gap is measured in. Right and wrong always go by log p(answer) against
+            log p(foil), over equally many words of both. The other arguments are those of `patch`.
+    """
+    pairs = check_stimuli(items)
+    are_questions = isinstance(pairs[0], Question)
+    if are_questions and (controls or metric != "logit_diff"):
+        raise TomlensError("controls and metric are for pairs. Leave them out for questions.")
+    if not are_questions and (method, instruction, max_new_tokens) != (
+        "likelihood",
+        INSTRUCTION,
+        MAX_NEW_TOKENS,
+    ):
+        raise TomlensError(
+            "method, instruction and max_new_tokens are for questions. Give "
+            "tomlens.stories.questions(pairs)."
+        )
+    experiment = Experiment(
+        model,
+        format=format,
+        engine=engine,
+        progress=progress,
+        metric=metric,
+        seed=seed,
+        edits=edits,
+    )
+    if are_questions:
+        scorer = QuestionScorer(experiment, pairs, method, instruction, max_new_tokens)
+        return scorer.score([Edits()], "evaluate").issue_warnings()
+    encoded = experiment.encode(pairs)
+    named = {}
+    for name, given in _controls(pairs, controls).items():
+        with naming(f"Control {name!r}"):
+            checked = check_pairs(given)
+            named[name] = checked, experiment.encode(checked)
+
+    scores, *of_controls = _score_together(experiment, [(pairs, encoded), *named.values()])
+    parts = {
+        name: Evaluation(unedited_data(checked, found), checked, experiment.record(checked))
+        for (name, (checked, _)), found in zip(named.items(), of_controls, strict=True)
+    }
+    record = experiment.record(pairs, controls=list(named))
+    return Evaluation(unedited_data(pairs, scores), pairs, record, parts)
+
+
+def _score_together(
+    experiment: Experiment, sets: list[tuple[list[Pair], list[TokenPair]]]
+) -> list[Scores]:
+    """A pair and its controls mostly begin alike, so a scenario's texts run side by side."""
+    places: dict[str, int] = {}
+    groups = (group for pairs, _ in sets for group in group_labels(pairs))
+    order = np.argsort([places.setdefault(group, len(places)) for group in groups], kind="stable")
+    encoded = [pair for _, tokens in sets for pair in tokens]
+    scores = experiment.score("evaluate", [encoded[index] for index in order], with_mass=True)
+    return np.split(
+        scores[np.argsort(order)], np.cumsum([len(pairs) for pairs, _ in sets[:-1]], dtype=int)
+    )
+
+
+def _controls(
+    pairs: list[Pair], given: Mapping[str, Iterable[Pair]] | Literal[False] | None
+) -> dict[str, Iterable[Pair]]:
+    if given is False:
+        return {}
+    if given is not None and not (
+        isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+    ):
+        raise TomlensError("controls must be a dict from names to lists of pairs, or False.")
+    carried = defaultdict(list)
+    for pair, group in zip(pairs, group_labels(pairs), strict=True):
+        for name, control in (pair.controls or {}).items():
+            is_ungrouped = isinstance(control, Pair) and control.group is None
+            carried[name].append(replace(control, group=group) if is_ungrouped else control)
+    return {**carried, **(given or {})}

@@ -1,0 +1,150 @@
+"""The result of `evaluate`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.errors import counted
+from tomlens.plots.bars import interval_bars
+from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.pair_result import CHANCE, PairResult, right_sides
+from tomlens.results.statistics import Estimate, groups_to_beat, share
+from tomlens.stories.baselines import mention_margins
+from tomlens.stories.generate.generators import MINDLESS
+
+SIDES = ("clean", "corrupt", "both")
+PASS_MARK = 0.7
+# A guesser gets 2 of 2 pairs right one time in 16.
+FEWEST = 3
+
+
+class Evaluation(PairResult):
+    """Accuracy and gap, beside the controls and the baselines."""
+
+    kind = "evaluation"
+
+    @property
+    def controls(self) -> dict[str, "Evaluation"]:
+        return dict(self.parts)
+
+    @cached_property
+    def baselines(self) -> dict[str, dict[str, Estimate]]:
+        """The accuracy of picking the option that is mentioned first, or last."""
+        found = {}
+        for name, last in (("first mention", False), ("last mention", True)):
+            margins = np.array([mention_margins(pair, last=last) for pair in self.pairs])
+            right = right_sides(self.pairs, margins[:, 0], margins[:, 1])
+            found[name] = {side: share(hits, self.groups) for side, hits in right.items()}
+        return found
+
+    @property
+    def verdict(self) -> str:
+        """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it.
+
+        It is "No verdict" where the answer and the foil together have almost no probability,
+        and "Not tested" where there are too few scenarios to pass.
+        """
+        if self._no_verdict:
+            return self._no_verdict
+        both = self.accuracy["both"]
+        facts = (
+            f"both sides right on {both:.0%} of {counted(len(self.pairs), 'pair')}, gap {self.gap}"
+        )
+        failed = _below_half({n: c for n, c in self.controls.items() if n not in MINDLESS})
+        shortcuts = [f"it fails the controls {failed}"] if failed else []
+        shortcuts += [
+            f"the {name} alone gets {baseline['both'].value:.0%}"
+            for name, baseline in self.baselines.items()
+            if baseline["both"].value >= max(both.value, 0.5)
+        ]
+        if both.value < 0.5:
+            return f"Fails: {'; '.join([facts, *shortcuts])}."
+        if shortcuts:
+            return f"Suspect: {facts}, but {' and '.join(shortcuts)}, so it may use a shortcut."
+        tested = {name: one for name, one in self.controls.items() if name not in MINDLESS}
+        needed = max(groups_to_beat(one.chance) for one in (self, *tested.values()))
+        if self.counted_groups < (needed := max(needed, FEWEST)):
+            return f"Not tested: {facts}, but a pass takes at least {needed} scenarios."
+        if both.low <= self.chance or not (self.gap.excludes_zero or self.answers_stay):
+            return f"Unclear: {facts}, which chance could give; use more pairs."
+        if both.value < PASS_MARK:
+            return f"Unclear: {facts}, above chance but short of the {PASS_MARK:.0%} of a pass."
+        if unsure := [n for n, one in tested.items() if one.accuracy["both"].low <= one.chance]:
+            listed = ", ".join(f"{name} ({tested[name].accuracy['both']:.0%})" for name in unsure)
+            return f"Unclear: {facts}, but it is not shown to beat chance on the controls {listed}."
+
+        remarks = ["its controls hold" if tested else "no controls were run to rule out a shortcut"]
+        if weak := _below_half(self._wordings()):
+            remarks.append(f"it fails the wordings {weak}")
+        if weak := _below_half({n: c for n, c in self.controls.items() if n in MINDLESS}):
+            remarks.append(f"it fails the stories with no mind in them, {weak}")
+        return f"Passes: {'; '.join([facts, *remarks])}."
+
+    def plot(self) -> Figure:
+        """Accuracy of the task, its wordings, its controls and the baselines, with intervals."""
+        rows = self._rows()
+        names = [name if kind == "task" else f"{name}\n({kind})" for kind, name, _, _ in rows]
+        title = Title("Can the model do the task?", [*self.headline(), *self.notes])
+        return _accuracy_bars(names, [accuracy for _, _, accuracy, _ in rows], title)
+
+    @classmethod
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        names = [f"{name}\n({len(result.pairs)} pairs)" for name, result in results.items()]
+        title = Title("Accuracy", shared_notes(results))
+        return _accuracy_bars(names, [result.accuracy for result in results.values()], title)
+
+    @property
+    def chance(self) -> float:
+        """Where the answer stays, one guess serves for both sides."""
+        return float(np.mean([0.5 if pair.same_answer else CHANCE for pair in self.pairs]))
+
+    def _wordings(self) -> dict[str, Self]:
+        if not all("wording" in (pair.meta or {}) for pair in self.pairs):
+            return {}
+        parts = {str(wording): part for wording, part in self.by("wording").items()}
+        return parts if len(parts) > 1 else {}
+
+    def _rows(self) -> list[tuple[str, str, dict[str, Estimate], Self | None]]:
+        results = {"task": {"all": self}, "wording": self._wordings(), "control": self.parts}
+        rows: list[tuple[str, str, dict[str, Estimate], Self | None]] = [
+            (kind, name, result.accuracy, result)
+            for kind, named in results.items()
+            for name, result in named.items()
+        ]
+        return rows + [("baseline", name, found, None) for name, found in self.baselines.items()]
+
+    def _table(self) -> pd.DataFrame:
+        table = []
+        for kind, name, accuracy, result in self._rows():
+            row: dict[str, Any] = {"kind": kind, "name": name, "pairs": len((result or self).pairs)}
+            row |= {side: accuracy[side].value for side in SIDES}
+            row |= {"both_low": accuracy["both"].low, "both_high": accuracy["both"].high}
+            if result is not None:
+                row |= dict(zip(("gap", "gap_low", "gap_high"), result.gap, strict=True))
+            table.append(row)
+        return pd.DataFrame(table)
+
+    def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        return [(part, {"control": name}) for name, part in [("", self), *self.parts.items()]]
+
+    def _doubts(self) -> list[str]:
+        """None beyond the verdict."""
+        return []
+
+    def headline(self) -> list[str]:
+        return [str(self.record["model"]), self.verdict]
+
+
+def _below_half(results: Mapping[str, PairResult]) -> str:
+    both = {name: result.accuracy["both"].value for name, result in results.items()}
+    return ", ".join(f"{name} ({value:.0%})" for name, value in both.items() if value < 0.5)
+
+
+def _accuracy_bars(names: list[str], rows: list[dict[str, Estimate]], title: Title) -> Figure:
+    series = {f"{side} right": pd.DataFrame([row[side] for row in rows]) for side in SIDES}
+    return interval_bars(names, series, title, "", "share of pairs").update_yaxes(range=[0, 1.02])

@@ -1,0 +1,1 @@
+"""Activation patching: sweeps over layers, heads and tokens."""

@@ -1,0 +1,113 @@
+"""Heads that a user has chosen, and random sets to compare them with."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tomlens.edits.sites import PER_HEAD
+from tomlens.engine.model.view import ModelView
+from tomlens.errors import TomlensError, check_count, counted, is_whole_number
+from tomlens.results.cells import Cell
+from tomlens.stories.pair import Pair, scenarios
+
+
+class Head(NamedTuple):
+    site: str
+    layer: int
+    head: int
+    at: str
+    position: int | str | None
+
+
+def check_k(k: int, view: ModelView) -> None:
+    check_count("k", k)
+    if k > (count := len(view.layers_with("head")) * view.n_heads):
+        raise TomlensError(f"k is {k}, but the model has only {count} heads. Lower k.")
+
+
+def list_heads(given: Any) -> list[Any]:
+    """One head, or many."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Cell) else [given]
+    return [tuple(listed)] if listed and all(map(is_whole_number, listed)) else listed
+
+
+def resolve_head(cell: Cell | tuple[int, int], at: str | None, view: ModelView) -> Head:
+    if at in ("each", "spans"):
+        raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
+    if isinstance(cell, Cell):
+        if cell.head is None or cell.site not in PER_HEAD:
+            raise TomlensError(f"{cell!r} is not a head. Take the cells of a per-head sweep.")
+        head = Head(cell.site, cell.layer, cell.head, at or cell.at, None if at else cell.position)
+    elif isinstance(cell, Iterable) and len(tuple(cell)) == 2 and all(map(is_whole_number, cell)):
+        head = Head("head", int(cell[0]), int(cell[1]), at or "last", None)
+    else:
+        raise TomlensError(
+            f"{cell!r} is not a head. Give sweep.top(k), or a list of (layer, head)."
+        )
+    view.check_place(head.site, head.layer, head.head)
+    return head
+
+
+def query_head(cell: Cell | tuple[int, int], at: str, view: ModelView) -> Head:
+    head = resolve_head(cell, at, view)
+    if view.heads(head.site) != view.n_heads:
+        raise TomlensError(f"{cell!r} serves several query heads. Name them as (layer, head).")
+    return head._replace(site="head")
+
+
+def set_labels(count: int) -> list[str]:
+    return ["chosen", *(f"random {n}" for n in range(1, count))]
+
+
+def few_sets(sets: Sequence[object], n_random: int) -> list[str]:
+    """`sets` has the chosen one too."""
+    note = f"These layers allow only {counted(len(sets) - 1, 'different random set')}."
+    return [note] if len(sets) <= n_random else []
+
+
+def leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
+    used = frozenset().union(*{cell.chosen_on for cell in cells if isinstance(cell, Cell)})
+    return shared_scenarios(used, pairs)
+
+
+def shared_scenarios(used: frozenset[str], pairs: Sequence[Pair]) -> list[str]:
+    if leaked := sum(not used.isdisjoint(scenarios(pair)) for pair in pairs):
+        return [
+            f"{leaked} of these {len(pairs)} pairs share a scenario with those that the heads "
+            "were chosen on, so this is no held-out test. Use tomlens.split."
+        ]
+    return []
+
+
+def random_sets(chosen: list[Head], view: ModelView, n: int, seed: int) -> list[list[Head]]:
+    """Up to n, all different: a set counted twice would make the p-value too small."""
+    rng, sets = np.random.default_rng(seed), {}
+    for _ in range(100 * n):
+        members = _random_like(chosen, view, rng)
+        if set(members) != set(chosen):
+            sets[frozenset(members)] = members
+        if len(sets) == n:
+            break
+    if not sets:
+        raise TomlensError(
+            "These are all the heads of their layers, so there are no random sets to compare "
+            "with. Choose fewer."
+        )
+    return list(sets.values())
+
+
+def _random_like(chosen: list[Head], view: ModelView, rng: np.random.Generator) -> list[Head]:
+    """The same layers and positions, with any of their heads.
+
+    Leaving the chosen ones out would make one strong head among them beat every set.
+    """
+    taken = defaultdict(set)
+    for head in chosen:
+        taken[head.site, head.layer].add(head.head)
+    instead = {}
+    for (site, layer), numbers in taken.items():
+        drawn = rng.choice(view.heads(site) or 0, len(numbers), replace=False).tolist()
+        instead[site, layer] = dict(zip(sorted(numbers), drawn, strict=True))
+    return [head._replace(head=instead[head.site, head.layer][head.head]) for head in chosen]

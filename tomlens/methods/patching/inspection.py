@@ -1,0 +1,62 @@
+"""A look at what a sweep works with: the raw activations, and the match between two prompts."""
+
+from collections.abc import Iterable
+
+import xarray as xr
+from plotly.graph_objects import Figure
+
+from tomlens.edits.base import GivenEdits
+from tomlens.edits.sites import HOOKS
+from tomlens.engine.model.view import Model, ModelView
+from tomlens.engine.run.activations import read_values
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.text.alignment import align
+from tomlens.engine.text.columns import choose_columns
+from tomlens.engine.text.prompt_format import Format, resolve_format
+from tomlens.engine.text.tokens import Encoder
+from tomlens.errors import TomlensError, check_choice
+from tomlens.methods.patching.plots import draw_alignment
+from tomlens.plots.theme import Title
+from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.statement import Statement
+
+
+def activations(
+    model: Model,
+    items: Iterable[str] | Iterable[Statement] | Iterable[Pair],
+    site: str,
+    *,
+    at: str = "last",
+    layers: int | Iterable[int] | None = None,
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    progress: bool = True,
+) -> xr.DataArray:
+    """The values of a site in float32, for texts, statements, or both prompts of pairs.
+
+    The axes are `item` (or `pair` and `side`), `layer`, `head` and `position` where they apply,
+    and `unit` (`key` for a pattern). With at="each", position i is token i, and NaN after a
+    prompt's end. A span, or "all", gives the mean over its tokens.
+    """
+    check_choice("site", site, HOOKS)
+    experiment = Experiment(model, format=format, engine=engine, progress=progress, edits=edits)
+    layers = experiment.layers(layers, site)
+    return read_values(experiment, experiment.encode(items), site, at, layers)
+
+
+def show_alignment(model: Model, pair: Pair, *, format: Format | None = None) -> Figure:
+    """Draw which token of one prompt is patched into which of the other, and which have none."""
+    if not isinstance(pair, Pair):
+        raise TomlensError("show_alignment draws one pair, such as pairs[0].")
+    encoder = Encoder(ModelView(model), resolve_format(format))
+    (tokens,) = encoder.pairs(check_pairs([pair]))
+    alignment = align(tokens)
+    lines = [f"{fault[0].upper()}{fault[1:]}." for fault in alignment.unequal]
+    lines += choose_columns([tokens], "all").notes
+    return draw_alignment(
+        (encoder.words(tokens.clean), encoder.words(tokens.corrupt)),
+        (tokens.clean.spans, tokens.corrupt.spans),
+        alignment.links,
+        Title("Which tokens are patched into which", lines or ["Every token has a partner."]),
+    )

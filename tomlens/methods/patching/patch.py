@@ -1,0 +1,202 @@
+"""`patch`: one edit for each cell of a grid."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tomlens.disk import FilePath
+from tomlens.edits.base import GivenEdits
+from tomlens.edits.sites import HOOKS, PER_HEAD
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.experiment import (
+    CLEAN,
+    CORRUPT,
+    MARGIN,
+    Experiment,
+)
+from tomlens.engine.run.resuming import check_first_pair, open_checkpoint
+from tomlens.engine.runners.jobs import Scores
+from tomlens.engine.runners.metrics import Metric
+from tomlens.engine.text.columns import (
+    check_strict,
+    choose_columns,
+)
+from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.text.tokens import TokenPair, check_answers_differ
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.methods.patching.noising import noised
+from tomlens.methods.patching.plan import Chosen, Plan
+from tomlens.methods.patching.replacement import Replacement, Side
+from tomlens.methods.patching.result import Sweep
+from tomlens.results.pair_result import right_sides
+from tomlens.stories.items import group_labels
+from tomlens.stories.pair import Pair, check_pairs
+
+_INTERRUPTED: list[Sweep] = []
+
+
+def patch(
+    model: Model,
+    pairs: Iterable[Pair],
+    site: str,
+    *,
+    at: str | None = None,
+    layers: int | Iterable[int] | None = None,
+    direction: str = "denoise",
+    align: str = "end",
+    only: str | None = None,
+    engine: str = "auto",
+    ablation: str | None = None,
+    noise: float | None = None,
+    edits: GivenEdits = None,
+    metric: str | Metric = "logit_diff",
+    format: Format | None = None,
+    screen: int | None = None,
+    gradient_steps: int = 1,
+    checkpoint: FilePath | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Sweep:
+    """Patch one cell at a time, and score every pair in every cell.
+
+    Args:
+        site: "resid", "resid_post", "attn", "mlp", or per head: "head", "q", "k", "v", "pattern".
+        at: "each" token, each of the "spans", the "last" token, "all" at once, or a span's name.
+            By default "last" for per-head sites; else "each" where all pairs align to the same
+            columns; else "spans".
+        layers: By default all.
+        direction: "denoise" runs corrupt and writes in clean values; "noise" is the reverse.
+        align: "end" matches stretches of unequal length end to end; "strict" refuses them.
+        only: "correct" keeps the pairs that the model gets right on both sides.
+        engine: "auto", "fast" (an error if it cannot serve) or "reference".
+        ablation: "zero", "mean" or "resample": run clean and write that in, whatever `direction`.
+        noise: In place of the corrupt prompt, run the clean one with Gaussian noise on the
+            embeddings of the tokens that differ, of so many of their standard deviations.
+        edits: Edits that hold in every run, the clean and the corrupt one too.
+        metric: "logit_diff", "mean_logit_diff", "first_token", "probability", "kl", or a
+            function from a readout to one score for each of its rows.
+        screen: Estimate every cell from gradients, and patch exactly only so many of the strongest.
+        gradient_steps: Above 1, screen with integrated gradients between the prompts' embeddings.
+        checkpoint: A folder that keeps each finished pair. The same call resumes from it.
+        seed: For resampling, intervals and the family-wise test.
+    """
+    plan, arguments = prepare(**locals())
+    replacement, experiment = plan.replacement, plan.replacement.experiment
+    _INTERRUPTED.clear()
+    if checkpoint is not None:
+        items = (prompt.item for pair in replacement.pairs for prompt in pair.prompts)
+        record = experiment.record(plan.pairs, **arguments)
+        if kept := open_checkpoint(experiment, checkpoint, record, items):
+            check_first_pair(experiment, kept, replacement.pairs[0])
+            experiment.checkpoint = kept
+    more: dict[str, Any] = {"notes": replacement.columns.notes}
+    if only:
+        plan.kept, more["both_wrong"] = _correct(experiment, plan.pairs, list(replacement.pairs))
+        more["kept"] = {"pairs": len(plan.kept), "of": len(plan.pairs)}
+        more["groups_given"] = len(set(group_labels(plan.pairs)))
+    replacement.prepare(plan.layers)
+
+    chosen, changes = np.ones(plan.shape, bool), None
+    if screen is not None:
+        found = experiment.estimate(plan.tokens, plan.guesses(), gradient_steps)
+        changes = found.reshape(-1, *plan.shape)
+        chosen = _strongest(changes.mean(0), screen)
+
+    def sweep(done: Sequence[int], scores: Scores, **extra: Any) -> Sweep:
+        swept = [plan.pairs[plan.kept[n]] for n in done]
+        record = experiment.record(swept, **arguments) | more | extra
+        return Sweep(plan.data(done, scores, chosen, changes), swept, record)
+
+    ledger = experiment.ledger(f"patch {site}")
+    try:
+        scores = experiment.score(ledger, plan.tokens, plan.passes(chosen), plan.count(chosen))
+    except (KeyboardInterrupt, TomlensError) as interrupt:
+        if done := sorted(ledger.finished):
+            note = f"Interrupted: these are {len(done)} of {len(plan.kept)} pairs."
+            finished = np.stack([ledger.finished[n] for n in done])
+            _INTERRUPTED.append(sweep(done, finished, notes=[note, *more["notes"]]))
+            interrupt.add_note(f"tomlens.interrupted_sweep() has the {len(done)} pairs done.")
+        raise
+    return sweep(range(len(scores)), scores).issue_warnings()
+
+
+def interrupted_sweep() -> Sweep:
+    """The pairs that the latest `patch` had done when an interrupt or a full disk stopped it."""
+    if not _INTERRUPTED:
+        raise TomlensError("The latest sweep was not interrupted, or had no pair done yet.")
+    return _INTERRUPTED[0]
+
+
+def prepare(
+    model: Model, pairs: Iterable[Pair], site: str, **options: Any
+) -> tuple[Plan, dict[str, Any]]:
+    """Check the arguments of `patch`, and give its plan and what to record of them."""
+    pairs = check_pairs(pairs)
+    at, align, ablation, noise = (options[name] for name in ("at", "align", "ablation", "noise"))
+    check_choice("site", site, HOOKS)
+    check_choice("direction", options["direction"], ("denoise", "noise"))
+    check_choice("align", align, ("end", "strict"))
+    check_choice("value of only", options["only"], ("correct", None))
+    common = ("format", "engine", "progress", "metric", "seed", "edits")
+    experiment = Experiment(model, **{name: options[name] for name in common})
+    layers = experiment.layers(options["layers"], site)
+    encoded, groups = experiment.encode(pairs), group_labels(pairs)
+    for pair in encoded:
+        check_answers_differ(pair)
+    if noise is not None:
+        encoded = noised(experiment, encoded, noise, ablation or options["only"])
+    if at is None and site in PER_HEAD:
+        at = "last"
+    columns = choose_columns(encoded, at, linked=ablation is None)
+    if ablation is None and (align == "strict" or site == "pattern"):
+        check_strict(encoded, columns, same_positions=site == "pattern")
+    replacement = Replacement(experiment, encoded, groups, columns, site, ablation)
+
+    direction = "noise" if ablation else options["direction"]
+    side: Side = "corrupt" if direction == "denoise" else "clean"
+    arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
+    arguments |= {"align": align, "only": options["only"], "ablation": ablation}
+    more = _screening(options["screen"], options["gradient_steps"], replacement, side)
+    more |= {} if noise is None else {"noise": float(noise)}
+    return Plan(replacement, pairs, groups, list(range(len(pairs))), layers, side), arguments | more
+
+
+def _screening(
+    screen: int | None, steps: int, replacement: Replacement, side: Side
+) -> dict[str, Any]:
+    check_count("gradient_steps", steps)
+    if screen is None:
+        if steps > 1:
+            raise TomlensError("gradient_steps belongs to screening. Add screen=, such as 30.")
+        return {}
+    check_count("screen", screen, least=0)
+    if steps > 1 and replacement.ablation:
+        raise TomlensError("An ablation has no other prompt to integrate to. Use gradient_steps=1.")
+    if steps == 1 and side == "clean" and replacement.experiment.metric_name == "kl":
+        raise TomlensError(
+            "The KL divergence has no gradient at the clean prompt. Denoise, raise gradient_steps, "
+            "or use another metric."
+        )
+    return {"screen": int(screen), "gradient_steps": int(steps)}
+
+
+def _strongest(changes: np.ndarray, count: int) -> Chosen:
+    chosen = np.zeros(changes.shape, bool)
+    chosen.flat[np.argsort(-abs(changes).ravel(), kind="stable")[:count]] = True
+    return chosen
+
+
+def _correct(
+    experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]
+) -> tuple[list[int], int]:
+    """The places of the pairs that are right on both sides, and how many are wrong on both."""
+    margins = experiment.score("keep correct pairs", encoded)[..., MARGIN]
+    sides = right_sides(pairs, margins[:, CLEAN], margins[:, CORRUPT])
+    right = sides["both"]
+    if not right.any():
+        raise TomlensError(
+            f"The model gets none of the {len(pairs)} pairs right on both sides, so only='correct' "
+            "keeps nothing. Leave it out, or see tomlens.evaluate for a wording that works."
+        )
+    return np.flatnonzero(right).tolist(), int((~sides["clean"] & ~sides["corrupt"]).sum())

@@ -1,0 +1,129 @@
+"""A sweep, checked and laid out as passes, before anything runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Bool, Float
+
+from tomlens.edits.sites import layer_axis
+from tomlens.engine.run.experiment import CLEAN, CORRUPT, EDITED, METRIC, unedited_data
+from tomlens.engine.runners.jobs import Job, Pass, Patch, Scores
+from tomlens.engine.text.columns import choose_columns, column_tokens, count_unpatched
+from tomlens.engine.text.tokens import TokenPair
+from tomlens.methods.patching.replacement import Replacement, Side, swap
+from tomlens.stories.pair import Pair
+
+Chosen = Bool[np.ndarray, "layer column head"]
+Estimates = Float[np.ndarray, "pair layer column head"]
+
+
+@dataclass
+class Plan:
+    """`kept` indexes the pairs that are swept."""
+
+    replacement: Replacement
+    pairs: list[Pair]
+    groups: list[str]
+    kept: list[int]
+    layers: list[int]
+    side: Side
+
+    @property
+    def tokens(self) -> list[TokenPair]:
+        return [self.replacement.pairs[index] for index in self.kept]
+
+    @cached_property
+    def heads(self) -> Sequence[int | None]:
+        count = self.replacement.experiment.view.heads(self.replacement.site)
+        return [None] if count is None else range(count)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.layers), len(self.replacement.columns.names), len(self.heads)
+
+    @cached_property
+    def has_ceiling(self) -> bool:
+        columns = self.replacement.columns
+        of_kept = replace(columns, by_pair=[columns.by_pair[index] for index in self.kept])
+        return self.replacement.ablation is None and count_unpatched(self.tokens, of_kept) > 0
+
+    def count(self, chosen: Chosen) -> int:
+        return int(chosen.sum()) + self.has_ceiling * len(self.layers)
+
+    def passes(self, chosen: Chosen) -> Iterator[list[Pass]]:
+        """For each pair: the chosen cells, then any ceilings."""
+        places = [
+            (
+                column,
+                self.layers[y],
+                [self.heads[h] for h in np.flatnonzero(chosen[y, column]).tolist()],
+            )
+            for y, column in np.argwhere(chosen.any(2)).tolist()
+        ]
+        # A block's parts can bring in what unpatched tokens hold, so their bound lies after it.
+        stream = "resid" if self.replacement.site == "resid" else "resid_post"
+        for index in self.kept:
+            edits = [
+                e for place in places for e in self.replacement.edits(index, self.side, *place)
+            ]
+            if self.has_ceiling:
+                edits += self._everything(index, stream, self.layers)
+            item = self.replacement.item(index, self.side)
+            yield [Pass(item, (edit,)) for edit in edits]
+
+    def guesses(self) -> Iterator[Job]:
+        """For each pair, what to estimate: all heads of each layer and column at once."""
+        replacement = self.replacement
+        for index in self.kept:
+            item, places = (
+                replacement.item(index, self.side),
+                product(self.layers, range(self.shape[1])),
+            )
+            edits = (replacement.edits(index, self.side, column, y, [None]) for y, column in places)
+            path = None if replacement.ablation else self._everything(index, "resid", [0])[0]
+            yield Job(replacement.item(index, "clean"), [Pass(item, tuple(e)) for e in edits], path)
+
+    def data(
+        self, done: Sequence[int], scores: Scores, chosen: Chosen, changes: Estimates | None
+    ) -> xr.Dataset:
+        """Of the pairs at these places in `kept`. Cells that were not chosen get their estimate."""
+        replacement, columns, kept = (
+            self.replacement,
+            self.replacement.columns,
+            [self.kept[n] for n in done],
+        )
+        coords: dict[str, Any] = {"layer": layer_axis(replacement.site, self.layers)}
+        coords |= {} if self.heads[0] is None else {"head": list(self.heads)}
+        coords |= {"position": columns.names} if columns.swept else {}
+
+        def labelled(values: np.ndarray) -> xr.DataArray:
+            dims = ("pair", "layer", "head", "position")[-values.ndim :]
+            array = xr.DataArray(values.swapaxes(-1, -2).copy(), dims=dims)
+            return array.squeeze([dim for dim in ("head", "position") if dim not in coords])
+
+        data = unedited_data([self.pairs[index] for index in kept], scores)
+        edited, n_cells = scores[:, EDITED, METRIC], int(chosen.sum())
+        grid = np.empty((len(kept), *self.shape), np.float32)
+        if changes is not None:
+            base = scores[:, CORRUPT if self.side == "corrupt" else CLEAN, METRIC]
+            grid[:] = base[:, None, None, None] + changes[list(done)]
+            data["estimate"], data.coords["estimated"] = labelled(grid), labelled(~chosen)
+        grid[:, chosen] = edited[:, :n_cells]
+        data = data.assign(scores=labelled(grid)).assign_coords(coords)
+        if self.has_ceiling:
+            data["ceiling"] = ("pair", "layer"), edited[:, n_cells:].copy()
+        data = data.assign_coords(pair=kept, group=("pair", [self.groups[index] for index in kept]))
+        if columns.at == "each":
+            words = column_tokens(replacement.experiment.encoder, replacement.pairs, columns)
+            data.coords["token"] = "position", words
+        return data
+
+    def _everything(self, index: int, site: str, layers: Sequence[int]) -> list[Patch]:
+        pair = self.replacement.pairs[index]
+        aligned = swap(pair, choose_columns([pair], "all").by_pair[0][0], self.side)
+        return [Patch(site, layer, None, *aligned) for layer in layers]

@@ -1,0 +1,160 @@
+"""What is written into a cell: the other prompt's values, zero, a mean, or a stranger's values."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.runners.jobs import Copy, Item, Patch, Positions
+from tomlens.engine.text.alignment import align
+from tomlens.engine.text.columns import Column, Columns
+from tomlens.engine.text.tokens import TokenPair
+from tomlens.errors import TomlensError, check_choice
+from tomlens.methods.patching.positions import at_positions
+
+Side = Literal["clean", "corrupt"]
+SIDES: tuple[Side, Side] = ("clean", "corrupt")
+ABLATIONS = ("zero", "mean", "resample", None)
+
+
+def swap(pair: TokenPair, column: Column, side: Side) -> tuple[Positions, Copy]:
+    """The positions of a column on one side, and their partners on the other."""
+    clean, corrupt = (tuple(link[index] for link in column.links) for index in (0, 1))
+    if side == "clean":
+        return clean, Copy(pair.corrupt.item, corrupt)
+    return corrupt, Copy(pair.clean.item, clean)
+
+
+class Replacement:
+    """Makes the edit of a cell, for any pair, side and column."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        pairs: Sequence[TokenPair],
+        groups: Sequence[str],
+        columns: Columns,
+        site: str,
+        ablation: str | None,
+    ) -> None:
+        check_choice("ablation", ablation, ABLATIONS)
+        self.experiment, self.pairs, self.columns = experiment, pairs, columns
+        self.site, self.ablation = site, ablation
+        if site == "pattern" and ablation in ("mean", "resample"):
+            self._check_same_positions()
+        self._donors = self._draw_donors(groups) if ablation == "resample" else []
+        self._sources: dict[tuple[int, Side], Item] = {}
+        self._means: dict[tuple[int, int], Float[Tensor, "place *site"]] = {}
+
+    def prepare(self, layers: Sequence[int]) -> None:
+        """The passes that must come before any edit."""
+        self.experiment.check_writable(self.pairs[0], self.site, layers)
+        if self.ablation == "mean":
+            self._average(layers)
+
+    def edits(
+        self, index: int, side: Side, column: int, layer: int, heads: Sequence[int | None]
+    ) -> list[Patch]:
+        """One edit for each head."""
+        tokens = self.columns.by_pair[index][column]
+        positions: Positions = getattr(tokens, side)
+        new: Copy | Tensor | float = 0.0
+        if self.ablation is None:
+            positions, copy = swap(self.pairs[index], tokens, side)
+            # The last token is copied as it is, so that the last layer restores the whole gap.
+            is_last = max(positions or [0]) >= len(self.item(index, side).prompt) - 1
+            as_it_is = is_last and (self.site, layer) != ("resid", 0)
+            other = self.item(index, SIDES[side == "clean"])
+            new = Copy(other if as_it_is else self._source(index, side), copy.positions)
+        elif self.ablation == "mean" and positions:
+            new = self._means[column, layer][_places(positions)]
+        elif self.ablation == "resample":
+            donor, donor_side = self._donors[index]
+            theirs = getattr(self.columns.by_pair[donor][column], donor_side)
+            if not theirs:
+                positions = ()
+            elif theirs == (0,):  # a first token is written over no other
+                positions = (0,) if 0 in positions else ()
+            sources = _at_places(theirs, _places(positions))
+            new = Copy(self.item(donor, donor_side), tuple(sources))
+        return [Patch(self.site, layer, head, positions, new) for head in heads]
+
+    def item(self, index: int, side: Side) -> Item:
+        return getattr(self.pairs[index], side).item
+
+    def _source(self, index: int, side: Side) -> Item:
+        """The other prompt, whose values are written into this side."""
+        if (index, side) not in self._sources:
+            other = SIDES[side == "clean"]
+            item = self.item(index, other)
+            if self.site in ("resid", "resid_post") and self.experiment.view.embeds_positions:
+                links = [
+                    link if other == "clean" else link[::-1]
+                    for link in align(self.pairs[index]).links
+                ]
+                item = at_positions(self.experiment.view, item, dict(links))
+            self._sources[index, side] = item
+        return self._sources[index, side]
+
+    def _draw_donors(self, groups: Sequence[str]) -> list[tuple[int, Side]]:
+        """For each pair, either prompt of a pair from another group."""
+        if len(set(groups)) < 2:
+            raise TomlensError("Resampling needs pairs of at least 2 groups. Add a scenario.")
+        rng, names = np.random.default_rng(self.experiment.seed), np.array(groups)
+        return [
+            (int(rng.choice(np.flatnonzero(names != group))), SIDES[rng.integers(2)])
+            for group in groups
+        ]
+
+    def _average(self, layers: Sequence[int]) -> None:
+        """Over both prompts of all pairs, for each place of each column."""
+        prompts = [(index, side) for index in range(len(self.pairs)) for side in SIDES]
+        tokens = [[getattr(c, side) for c in self.columns.by_pair[i]] for i, side in prompts]
+        widths = [max(map(len, of_column)) for of_column in zip(*tokens, strict=True)]
+        sums: dict[int, Tensor] = {}
+        counts: dict[int, Tensor] = {}
+
+        def add(number: int, values: Float[Tensor, "layer pos *site"]) -> None:
+            for column, positions in enumerate(tokens[number]):
+                if positions:
+                    picked = values[:, _at_places(positions, range(widths[column] + 1))].float()
+                    # A column that is the first token alone has nothing for the other places.
+                    counted = picked.new_full(
+                        (picked.shape[1], *[1] * (picked.ndim - 2)), any(positions)
+                    )
+                    counted[0] = 1
+                    sums[column] = picked * counted + sums.get(column, 0)
+                    counts[column] = counted + counts.get(column, 0)
+            bar.update()
+
+        with self.experiment.bar("means", len(prompts), " prompts") as bar:
+            items = [self.item(*prompt) for prompt in prompts]
+            self.experiment.runner.read(items, self.site, layers, add)
+        for column, total in sums.items():
+            for layer, mean in zip(layers, total / counts[column].clamp(min=1), strict=True):
+                self._means[column, layer] = mean
+
+    def _check_same_positions(self) -> None:
+        first = [column.clean for column in self.columns.by_pair[0]], len(self.pairs[0].clean)
+        for pair, columns in zip(self.pairs, self.columns.by_pair, strict=True):
+            for side in SIDES:
+                if ([getattr(c, side) for c in columns], len(getattr(pair, side))) != first:
+                    raise TomlensError(
+                        f"In {pair.name}: a pattern from other stories fits only if all prompts "
+                        "have one length and layout. Use one wording, or ablation='zero'."
+                    )
+
+
+# Tokens of different stories correspond by their place in a column, counted from its end: 1, 2...
+# A prompt's first token has a place of its own, 0: as an attention sink it is like no other.
+def _places(positions: Positions) -> list[int]:
+    return [len(positions) - index if position else 0 for index, position in enumerate(positions)]
+
+
+def _at_places(positions: Positions, places: Sequence[int]) -> list[int]:
+    """A column too short for a place gives its earliest token."""
+    later = [position for position in positions if position] or [0]
+    return [later[-min(place, len(later))] if place else 0 for place in places]

@@ -1,0 +1,290 @@
+"""The result of `patch`, and the difference of two."""
+
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from plotly.graph_objects import Figure
+from scipy.cluster.hierarchy import DisjointSet
+
+from tomlens.errors import TomlensError, counted, warn
+from tomlens.plots.estimates import against_exact
+from tomlens.results import statistics
+from tomlens.results.cells import label
+from tomlens.results.grid import Grid
+from tomlens.results.pair_result import PairResult
+from tomlens.results.statistics import Ratio, group_sums
+
+_PLACES = {"each": "by token", "spans": "by span", "last": "at the last token"}
+_PLACES["all"] = "at all tokens"
+_VERIFIED = {"estimate": "estimate", "exact": "scores"}
+
+
+class Sweep(Grid):
+    """The patched metric of every pair in every cell. Made by `tomlens.patch`."""
+
+    kind = "sweep"
+
+    @property
+    def scores(self) -> xr.DataArray:
+        """The patched metric over `pair`, `layer`, then `head` and `position` where swept."""
+        return self.data["scores"]
+
+    @cached_property
+    def ceiling(self) -> xr.DataArray | None:
+        """By layer, the effect of patching the residual stream at every token that has a partner.
+
+        None where no swept token lacks one.
+        """
+        if "ceiling" not in self.data:
+            return None
+        return (self._change(self.data["ceiling"]).mean("pair") / self.gap.value).rename("ceiling")
+
+    @property
+    def verified(self) -> pd.DataFrame:
+        """For each cell that screening verified: its `estimate`, the `exact` value and the `error`.
+
+        They are shares of the gap, or raw where shares mean nothing.
+        """
+        if "estimate" not in self.data:
+            raise TomlensError("This sweep is exact throughout. Estimates come from screen=.")
+        scale = self.gap.value if self.can_normalize else 1
+        means = {n: self._change(self.data[v]).mean("pair") / scale for n, v in _VERIFIED.items()}
+        frame = xr.Dataset(means).to_dataframe(self.layout.dims)
+        frame = frame.loc[~frame["estimated"], list(means)].sort_values("exact", ascending=False)
+        return frame.assign(error=frame["estimate"] - frame["exact"]).reset_index()
+
+    def plot(
+        self, kind: str | None = None, *, k: int | None = None, control: Grid | None = None
+    ) -> Figure:
+        if kind != "estimates":
+            return super().plot(kind, k=k, control=control)
+        if not len(cells := self.verified):
+            raise TomlensError("No cell was verified. Raise screen.")
+        rows: list[Any] = cells.to_dict("records")
+        names = [label(row["layer"], row.get("head"), row.get("position")) for row in rows]
+        values = cells["estimate"].tolist(), cells["exact"].tolist()
+        return against_exact(names, *values, self.title(), self.unit(self.can_normalize))
+
+    plot.__doc__ = Grid.plot.__doc__
+
+    def _screening(self) -> list[str]:
+        if "estimate" not in self.data:
+            return []
+        left, errors = self.estimated.values, self.verified["error"].abs()
+        note = f"{left.sum()} of {left.size} cells are estimates from gradients"
+        if not len(errors):
+            return [f"{note}, and none was verified."]
+        values = self.effect if self.can_normalize else self.raw
+        return [
+            f"{note}, none beyond ±{abs(values.values[left]).max(initial=0):.2g}. In the "
+            f"{len(errors)} verified, the estimates were off by {errors.mean():.2g} on average "
+            f"and {errors.max():.2g} at most."
+        ]
+
+    def _remarks(self) -> list[str]:
+        return [*self._screening(), *super()._remarks()]
+
+    def __sub__(self, control: "Sweep") -> "Difference":
+        """The paired difference, with pairs matched by group."""
+        if not isinstance(control, Sweep):
+            return NotImplemented
+        self._check_same_cells(control)
+        ours, theirs = self._given_groups, control._given_groups
+        shared = np.intersect1d(ours, theirs)
+        if not len(shared):
+            raise TomlensError(
+                "The sweeps share no group, so their pairs cannot be matched. Give each control "
+                "the group of its pair, as tomlens.stories.control does."
+            )
+        left, right = _grouped_alike(
+            [s.take(np.isin(s._given_groups, shared), None) for s in (self, control)]
+        )
+        right, notes = right.scored_like(left), []
+        if unmatched := len(np.setxor1d(ours, theirs)):
+            notes.append(f"{counted(unmatched, 'group')} in only one sweep had to be left out.")
+        if any(pair.group is None for pair in left.pairs):
+            notes.append("Pairs with no group are matched by their place in the two lists.")
+        if differing := [
+            name
+            for key, name in {"model": "model", "format": "format", "edits": "set of edits"}.items()
+            if (left.record.get(key) or None) != (right.record.get(key) or None)
+        ]:
+            notes.append(f"The control has another {' and '.join(differing)}.")
+        for note in notes:
+            warn(note)
+        record: dict[str, Any] = left.record | {"notes": notes}
+        noises = [sweep.record["rounding_noise"] for sweep in (self, control)]
+        record["rounding_noise"] = max((n for n in noises if n is not None), default=None)
+        data = left.data[["clean", "corrupt", "clean_margin", "corrupt_margin"]]
+        return Difference(data, left.pairs, record, {"sweep": left, "control": right})
+
+    @property
+    def _given_groups(self) -> np.ndarray:
+        """The groups as the pairs name them, before copies are merged."""
+        places = zip(self.data["pair"].values, self.pairs, strict=True)
+        return np.array([f"#{n}" if p.group is None else str(p.group) for n, p in places])
+
+    def scored_like(self, other: Grid) -> Self:
+        """A control whose answer stays may have the other's foil as its answer.
+
+        Its metric then runs the opposite way, and subtracting it would add it.
+        """
+        options = {(g, p.answer, p.foil) for g, p in zip(other.groups, other.pairs, strict=True)}
+        is_turned = [
+            p.same_answer
+            and (g, p.foil, p.answer) in options
+            and (g, p.answer, p.foil) not in options
+            for g, p in zip(self.groups, self.pairs, strict=True)
+        ]
+        if not any(is_turned) or self.record["metric"] == "kl" or self.record.get("turned"):
+            return self
+        if self.record["metric"] not in ("logit_diff", "mean_logit_diff", "first_token"):
+            raise TomlensError(
+                f"The control's answer is the stories' foil, so its {self.record['metric']} "
+                "measures something else. Use metric='logit_diff'."
+            )
+        sign = xr.DataArray(np.where(is_turned, -1, 1).astype(np.float32), dims="pair")
+        scores = {name: v * sign for name, v in self.data.items() if "margin" not in str(name)}
+        return type(self)(self.data.assign(scores), self.pairs, self.record | {"turned": True})
+
+    def _change(self, scores: xr.DataArray) -> xr.DataArray:
+        scores = scores.astype(float)
+        is_denoising = self.record["arguments"]["direction"] == "denoise"
+        return scores - self.corrupt if is_denoising else -scores + self.clean
+
+    def ratios(self, shares: bool) -> list[Ratio]:
+        changes = self._change(self.scores).values.reshape(len(self.pairs), -1)
+        denominator = self._gaps if shares else np.ones(len(self.pairs))
+        return [Ratio(group_sums(changes, self.groups), group_sums(denominator, self.groups))]
+
+    def _test_terms(self) -> np.ndarray:
+        return self.ratios(shares=False)[0].numerator
+
+    @cached_property
+    def layout(self) -> xr.DataArray:
+        return self.scores.isel(pair=0, drop=True)
+
+    def _name(self) -> str:
+        arguments = self.record["arguments"]
+        place = _PLACES.get(arguments["at"], f"at span {arguments['at']!r}")
+        ablation = arguments["ablation"]
+        action = f"{ablation} ablation" if ablation else f"{arguments['direction'][:-1]}ing"
+        if "receivers" in arguments:
+            action += ", MLPs held" if arguments["hold_mlps"] else ""
+        return f"{self.short_name()} {place}, {action}"
+
+    def short_name(self) -> str:
+        arguments = self.record["arguments"]
+        site = arguments["site"]
+        if "receivers" in arguments:
+            heads = ", ".join(f"{layer}.{head}" for layer, head in arguments["receivers"])
+            site += f" → {arguments['into']} of {heads}" if heads else " → logits"
+        return f"{site} ({self.control_name})" if self.control_name else site
+
+    def _doubts(self) -> list[str]:
+        doubts = super()._doubts()
+        if self.ceiling is not None:
+            shares = self.can_normalize
+            ceiling = self.ceiling if shares else self._change(self.data["ceiling"]).mean("pair")
+            ends = [
+                f"{ceiling[i].item():.2f} in layer {ceiling['layer'][i].item()}" for i in (0, -1)
+            ]
+            doubts.append(
+                "Prompts differ in length, so some tokens are left unpatched (see show_alignment). "
+                f"The ceiling, from patching all aligned tokens, is "
+                f"{' and '.join(dict.fromkeys(ends))} ({self.unit(shares)})."
+            )
+        return doubts
+
+
+def _grouped_alike(sweeps: list[Sweep]) -> list[Sweep]:
+    """Groups that are copies in either sweep become one group in both."""
+    sets = DisjointSet(name for sweep in sweeps for name in (*sweep._given_groups, *sweep.groups))
+    for sweep in sweeps:
+        for given, merged in zip(sweep._given_groups, sweep.groups, strict=True):
+            sets.merge(merged, given)
+    groups = [("pair", [str(sets[name]) for name in sweep._given_groups]) for sweep in sweeps]
+    return [
+        type(sweep)(sweep.data.assign_coords(group=own), sweep.pairs, sweep.record)
+        for sweep, own in zip(sweeps, groups, strict=True)
+    ]
+
+
+class Difference(Grid):
+    """`sweep - control`. Each side's effect is a share of its own gap."""
+
+    kind = "difference"
+
+    @property
+    def sweep(self) -> Sweep:
+        return self.parts["sweep"]
+
+    @property
+    def control(self) -> Sweep:
+        return self.parts["control"]
+
+    def ratios(self, shares: bool) -> list[Ratio]:
+        ((top, bottom),) = self.control.ratios(shares)
+        return [*self.sweep.ratios(shares), Ratio(-top, bottom)]
+
+    def _test_terms(self) -> np.ndarray:
+        return statistics.contributions(self.ratios(self.can_normalize))
+
+    @property
+    def can_normalize(self) -> bool:
+        return self.sweep.can_normalize and self.control.can_normalize
+
+    @property
+    def why_untested(self) -> str:
+        """A raw difference says nothing where a control that should flip the answer has no gap."""
+        if kept := self.sweep.why_untested or self.control.why_untested:
+            return kept
+        if self.can_normalize or self.control.answers_stay or self.sweep.answers_stay:
+            return ""
+        side = "control's" if self.sweep.can_normalize else "stories'"
+        return (
+            f"Not tested: the {side} gap is not shown to differ from zero, so the two sweeps have "
+            "no shares to compare. Use more pairs, or a control that the model can do."
+        )
+
+    @property
+    def layout(self) -> xr.DataArray:
+        layout, marks = (
+            self.sweep.layout,
+            self.sweep.estimated.values | self.control.estimated.values,
+        )
+        return layout.assign_coords(estimated=(layout.dims, marks)) if marks.any() else layout
+
+    def _remarks(self) -> list[str]:
+        of_control = [f"Control: {note}" for note in self.control._screening()]
+        return [*self.sweep._screening(), *of_control, *super()._remarks()]
+
+    def _where(
+        self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
+    ) -> "Difference":
+        parts = super()._where(key, value, keep, in_parts).parts
+        if "control" not in parts:
+            raise TomlensError(f"The control has no pairs whose {key} is {value!r}.")
+        return parts["sweep"] - parts["control"]
+
+    def _name(self) -> str:
+        return f"{self.sweep._name()}, minus {self.control.control_name or 'control'}"
+
+    def short_name(self) -> str:
+        return f"{self.sweep.short_name()} minus {self.control.control_name or 'control'}"
+
+    def task_summary(self) -> str:
+        return f"{self.sweep.task_summary()}; control: {self.control.task_summary()}"
+
+    def _doubts(self) -> list[str]:
+        of_control = (f"Control: {caution}" for caution in self.control.warnings())
+        return list(
+            dict.fromkeys(filter(None, [self.why_untested, *self.sweep.warnings(), *of_control]))
+        )
+
+    def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        return [(part, {"part": name}) for name, part in self.parts.items()]

@@ -1,0 +1,1 @@
+"""Linear probes on attention heads and on the residual stream."""

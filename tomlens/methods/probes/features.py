@@ -1,0 +1,42 @@
+"""The activations that probes read, always over statement, layer, head and unit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tomlens.edits.sites import HOOKS
+from tomlens.engine.run.activations import read_values
+from tomlens.engine.run.experiment import Experiment
+from tomlens.errors import TomlensError, check_choice
+from tomlens.methods.probes.result import SLICES
+
+SITES = (*(site for site in HOOKS if site != "pattern"), SLICES)
+
+
+def check_place(site: str, at: str) -> None:
+    check_choice("site", site, SITES)
+    if not isinstance(at, str) or at in ("each", "spans"):
+        raise TomlensError(f"A probe reads one column, not at={at!r}. Use 'last', 'all' or a span.")
+
+
+def collect(
+    experiment: Experiment, items: Sequence[Any], site: str, at: str, layers: list[int]
+) -> xr.DataArray:
+    """A site with no heads gets one. With at="each", the tokens of one text are the statements."""
+    view, encoded = experiment.view, experiment.encode(items)
+    heads = view.n_heads if site == SLICES else view.heads(site) or 1
+    if site == SLICES and view.cfg.d_model % heads:
+        raise TomlensError("This model's width does not divide into slices. Use site='head'.")
+    read = read_values(experiment, encoded, "attn" if site == SLICES else site, at, layers)
+    ordered = read.transpose("position", ...) if at == "each" else read
+    count = ordered.size // (len(layers) * read.sizes.get("head", 1) * read.sizes["unit"])
+    values = ordered.values.reshape(count, len(layers), heads, -1)
+    if faulty := [n for n, one in enumerate(values) if not np.isfinite(one).all()]:
+        raise TomlensError(
+            f"In {encoded[faulty[0] * len(encoded) // count].name}: there are no finite values at "
+            f"{at!r}. Choose a span that it has or, in float16, use bfloat16 or float32."
+        )
+    coords = {"statement": np.arange(count), "layer": read["layer"], "head": np.arange(heads)}
+    return xr.DataArray(values, coords, ("statement", "layer", "head", "unit"))

@@ -1,0 +1,95 @@
+"""Which new texts belong to scenarios that fitted or ranked some probes.
+
+Two files may both call their scenarios 1, 2, 3 or A, B, C. So a shared name makes two scenarios
+one only where their texts agree, and a shared story does so under any name.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from tomlens.methods.probes.result import Probes
+from tomlens.methods.probes.splits import scenario_names, shared_stories
+from tomlens.stories.statement import Statement
+
+_SENTENCE = re.compile(r"[^.!?。！？:\n]{12,}")
+# A word, or one character of a script that is written with no spaces.
+_WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
+
+
+def held_out(probes: Probes, statements: Sequence[Statement]) -> list[str]:
+    """The split that each statement's scenario had for these probes. A new one is "test"."""
+    splits = group_splits(probes)
+    theirs, ours = _texts_by_group(probes.statements), _texts_by_group(statements)
+    same = _same_scenarios(theirs, ours)
+    stories = shared_stories([s.text for s in (*probes.statements, *statements)])
+    count = len(probes.statements)
+    used = {
+        story: split
+        for story, split in zip(stories[:count], probes.splits, strict=True)
+        if split != "test"
+    }
+    return [
+        (splits.get(group) if group in same else None) or used.get(story, "test")
+        for group, story in zip(scenario_names(statements), stories[count:], strict=True)
+    ]
+
+
+def group_splits(probes: Probes) -> dict[str, str]:
+    """The groups that fitted the probes, and those that ranked them."""
+    return {group: name for name, used in probes.record["groups"].items() for group in used}
+
+
+def _texts_by_group(statements: Sequence[Statement]) -> dict[str, set[str]]:
+    texts = defaultdict(set)
+    for group, statement in zip(scenario_names(statements), statements, strict=True):
+        texts[group].add(statement.text)
+    return texts
+
+
+def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]) -> set[str]:
+    """The groups of `ours` that are the scenario of the same name in `theirs`."""
+    marks = {group: _marks(group, texts) for group, texts in theirs.items()}
+    counts = Counter(mark for own in marks.values() for mark in own)
+    named = [group for group in ours if group in theirs]
+    same = {g for g in named if any(counts[m] == 1 for m in marks[g] & _marks(g, ours[g]))}
+    if not (rest := [group for group in named if group not in same]):
+        return same
+    # A retelling shares no sentence, but is nearer to its own scenario than to any other.
+    vectors = _word_vectors([*theirs.values(), *(ours[group] for group in rest)])
+    known, place = vectors[: len(theirs)].T, {group: n for n, group in enumerate(theirs)}
+    nearest = set()
+    for row, group in enumerate(rest, len(theirs)):
+        cosines = (vectors[[row]] @ known).toarray()[0]
+        if 0 < cosines[place[group]] >= cosines.max() - 1e-6:
+            nearest.add(group)
+    # By chance that holds for about one scenario of a file.
+    return same | nearest if len(nearest) > max(2, len(rest) / 2) else same
+
+
+def _marks(group: str, texts: set[str]) -> set[str]:
+    """A scenario's sentences, and its name where that is made of its words, as "Anna-key" is."""
+    text = "\n".join(texts).casefold()
+    words = [word for word in _WORD.findall(group.casefold()) if word.isalpha() and len(word) > 2]
+    told = set(words) & set(_WORD.findall(text)) - {"story", "item", "scenario"}
+    return {
+        *map(str.strip, _SENTENCE.findall(text)),
+        *[f"named {group}"] * (2 * len(told) > len(words)),
+    }
+
+
+def _word_vectors(scenarios: Sequence[set[str]]) -> sparse.csr_array:
+    """A row of length 1 for each scenario, in which a word weighs more the fewer use it."""
+    columns: dict[str, int] = {}
+    cells = [
+        (row, columns.setdefault(word, len(columns)))
+        for row, texts in enumerate(scenarios)
+        for word in {"", *_WORD.findall(" ".join(texts).casefold())}
+    ]
+    rows, words = np.array(cells).T
+    weights = np.log((len(scenarios) + 1) / np.bincount(words))[words]
+    lengths = np.sqrt(np.bincount(rows, weights**2))
+    return sparse.csr_array((weights / lengths[rows], (rows, words)))

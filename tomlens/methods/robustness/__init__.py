@@ -1,0 +1,1 @@
+"""How accuracy and top heads hold up when the stories are varied."""

@@ -1,0 +1,1 @@
+"""Steering vectors from pairs of prompts, and generating text under edits."""

@@ -1,0 +1,1 @@
+"""Testing chosen heads on held-out stories, against random heads."""

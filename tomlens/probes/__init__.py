@@ -1,1 +1,0 @@
-"""Linear probes on every head or layer."""

@@ -1,0 +1,1 @@
+"""The HTML report, and the page of results that every command writes."""

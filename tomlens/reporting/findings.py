@@ -1,0 +1,126 @@
+"""The report's sentences. Each says only what its numbers show."""
+
+from itertools import groupby
+
+import numpy as np
+import xarray as xr
+from scipy.stats import hypergeom
+
+from tomlens.methods.probes.result import Probes
+from tomlens.results.cells import Cell, label
+from tomlens.results.grid import Grid
+from tomlens.results.statistics import ALPHA, FEWEST_TO_FLIP, mean_estimate
+
+
+def in_the_stream(resid: Grid) -> str:
+    """With the sweep's cautions, which hold for the later answers too."""
+    swept = resid.raw["layer"].values.tolist()
+    step = swept[1] - swept[0] if swept[1:] else 1
+    said = [_places(resid, swept), *[f"One layer in {step} was swept."] * (step > 1)]
+    if any(pair.group is None for pair in resid.pairs):
+        said.append("Pairs with no group count as scenarios of their own, even if they are not.")
+    return " ".join([*said, *resid.warnings()])
+
+
+def _places(resid: Grid, swept: list[int]) -> str:
+    if not resid.can_normalize:
+        return f"With a gap of {resid.gap} on these pairs, there may be no effect to locate."
+    is_carried = ((resid.effect >= 1 / 3) & (resid.interval.sel(bound="low") > 0)).transpose()
+    places = [
+        (layers[0], f"{_column(column)} in {_layers(layers, swept)}")
+        for column in is_carried
+        if (layers := column["layer"].values[column.values].tolist())
+    ]
+    if not places:
+        return (
+            f"No place is shown to carry a third of the gap. The strongest: {_strongest(resid, 1)}."
+        )
+    listed = "; ".join(text for _, text in sorted(places, key=lambda place: place[0]))
+    return f"The residual stream carries at least a third of the gap at {listed}."
+
+
+def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
+    if (groups := heads.counted_groups) < FEWEST_TO_FLIP:
+        tested = f"Not tested: a head needs {FEWEST_TO_FLIP} scenarios, and there are {groups}"
+    else:
+        marked = heads.significant.values.ravel() & (abs(_sizes(heads)) > _least(heads))
+        tested = (
+            f"At the last token, {marked.sum()} of {heads.raw.size} heads pass the family-wise test"
+        )
+        tested += " with over 1% of the gap" * heads.can_normalize
+    top = heads.top(max(1, min(3, k, len(sizeable(heads)))))
+    text = f"{tested}. The strongest: {_strongest(heads, len(top))}."
+    if groups > 1:
+        text += f" On scenarios that did not choose it, the first gives {top[0].held_out:.2f}."
+    if specific is None:
+        return f"{text} With no non-mental control, they may only copy the answer."
+    if not specific.can_normalize:
+        return f"{text} The stories or their non-mental control have no clear gap to compare by."
+    stronger = found(specific)
+    left = [cell for cell in found(heads) if cell in stronger]
+    if names := ", ".join(label(cell.layer, cell.head, None) for cell in left):
+        return f"{text} Stronger for a belief than in a story with no mind in it: {names}."
+    return f"{text} None is shown to be specific to belief, beside a story with no mind in it."
+
+
+def sizeable(grid: Grid) -> list[Cell]:
+    """The cells with over 1% of the gap, strongest first."""
+    count = int((_sizes(grid) > _least(grid)).sum())
+    return list(grid.top(count)) if count else []
+
+
+def found(grid: Grid) -> list[Cell]:
+    """Those of them that pass the family-wise test."""
+    return [c for c in sizeable(grid) if grid.significant.sel(layer=c.layer, head=c.head)]
+
+
+def same_heads(heads: Grid, k: int, probes: Probes) -> str:
+    """Probes that tie are all in or all out: a ranking would favour early layers."""
+    if not (chosen := found(heads)[:k]):
+        return "Not tested: no head passes the family-wise test in patching."
+    if not probes.verdict.startswith("Decodable"):
+        return "Not tested: the probes are not shown to decode anything."
+    accuracy, cells = probes.accuracy.values, probes.cell_indices(chosen)
+    kth = np.sort(accuracy, axis=None)[-len(cells)]
+    choices = (marks for marks in (accuracy >= kth, accuracy > kth) if marks.any())
+    is_top = min(choices, key=lambda marks: abs(marks.sum() - len(cells)))
+    shared, n_top = [cell for cell in cells if is_top[cell]], int(is_top.sum())
+    p = hypergeom.sf(len(shared) - 1, accuracy.size, n_top, len(cells))
+    names = ", ".join(map(probes.cell_name, shared))
+    # Depth alone makes a head both easier to probe and stronger to patch.
+    right = probes.correct.astype(float)
+    beyond = np.mean([right[:, y, x] - right[:, y].mean(1) for y, x in cells], axis=0)
+    lead = mean_estimate(beyond, probes.groups[probes.tested], probes.seed)
+    verdict = "More than by chance" if p <= ALPHA else "Not shown to be"
+    verdict += ", though depth alone may explain it" * bool(p <= ALPHA and not lead.low > 0)
+    return (
+        f"{verdict}: {len(shared)} of the {len(cells)} heads that patching finds are among the "
+        f"{n_top} best probes{', with ties' * (n_top > len(cells))}{f' ({names})' * bool(names)}; "
+        f"chance gives {len(cells) * n_top / accuracy.size:.1f}, p = {p:.3f}. Their probes test "
+        f"{lead:+.2f} from the mean of their layers."
+    )
+
+
+def _sizes(grid: Grid) -> np.ndarray:
+    return (grid.effect if grid.can_normalize else grid.raw).values.ravel()
+
+
+def _least(grid: Grid) -> float:
+    return 0.01 if grid.can_normalize else grid.noise_floor
+
+
+def _strongest(grid: Grid, k: int) -> str:
+    said = (grid.descriptions(cell) for cell in grid.top(k))
+    return f"{'; '.join(said)} ({grid.unit(grid.can_normalize)})"
+
+
+def _column(column: xr.DataArray) -> str:
+    if "token" in column.coords:
+        return f"token {column['position'].item()} “{column['token'].item().strip()}”"
+    return "the last token" if (name := column["position"].item()) == "last" else f"“{name}”"
+
+
+def _layers(layers: list[int], swept: list[int]) -> str:
+    runs = [list(run) for is_in, run in groupby(swept, layers.__contains__) if is_in]
+    spans = ", ".join(f"{run[0]}" + f" to {run[-1]}" * (len(run) > 1) for run in runs)
+    return f"layer{'s' * (len(layers) > 1)} {spans}"

@@ -1,1 +1,0 @@
-"""Whether results hold when stories change in ways that should not matter."""

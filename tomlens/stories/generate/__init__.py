@@ -1,0 +1,1 @@
+"""The generators of the built-in stories, and variations of any story."""

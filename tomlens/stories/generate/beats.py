@@ -1,0 +1,103 @@
+"""What each beat of a story does to the world. One list of beats gives the text and its answer."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tomlens.stories.generate.wordings import Wording
+from tomlens.stories.generate.world import World
+from tomlens.stories.pair import Range
+
+HERO, OTHER, CAMERA, NEW_CAMERA = "name1", "name2", "camera", "new camera"
+BYSTANDER = "name3"
+OLD, NEW = "state1", "state2"
+
+
+def _mislabel(world: World) -> None:
+    world.leave(HERO)
+    world.happen(NEW)
+    world.happen(OLD, real=False)
+
+
+def _look(world: World) -> None:
+    world.enter(HERO)
+    world.happen(world.reality())
+
+
+def _refill(world: World) -> None:
+    world.happen(OLD)
+    world.happen(NEW)
+
+
+# Each span of a story, with the beats that can fill it and what they do.
+_SPANS: dict[str, dict[str, Callable[[World], object]]] = {
+    "setup": {
+        "put put_together filled": lambda world: world.happen(OLD),
+        "mislabel": _mislabel,
+        "refill": _refill,
+    },
+    "presence": {
+        "leave": lambda world: world.leave(HERO),
+        "find": lambda world: world.saw(HERO),
+        "photo old_photo": lambda world: world.saw(CAMERA),
+        "stay no_photo camera closed opened could_refill": lambda world: None,
+    },
+    "change": {
+        "move": lambda world: world.happen(NEW),
+        "could_move": lambda world: None,
+    },
+    "witness": {
+        "unseen unseen_no_cue untold unnoticed": lambda world: world.missed(HERO),
+        "seen seen_with_cue seen_no_cue seen_plainly noticed": lambda world: world.saw(HERO),
+        "told told_with_cue told_plainly": lambda world: world.saw(HERO),
+        "other_seen other_noticed other_look": lambda world: world.saw(BYSTANDER),
+        "other_unseen other_unnoticed other_shut": lambda world: world.missed(BYSTANDER),
+        "done": lambda world: world.happen(NEW),
+        "not_done onlooker_knows onlooker_does_not": lambda world: None,
+        "peek peek_no_cue": lambda world: world.saw(HERO, noticed=False),
+        "peek_noticed peek_noticed_with_cue": lambda world: world.saw(HERO),
+        "peek_noticed_no_cue peek_noticed_plainly": lambda world: world.saw(HERO),
+        "look look_with_cue look_no_cue told_inside noticed_inside seen_plainly_inside": _look,
+        "photo_after photo_late": lambda world: world.saw(CAMERA),
+        "photo_early": lambda world: world.events[0].witnesses.add(CAMERA),
+        "new_photo": lambda world: world.saw(NEW_CAMERA),
+        "shut shut_no_cue untold_inside unnoticed_inside no_photo_after": lambda world: None,
+    },
+    "question": {
+        "ask ask_still": lambda world: world.belief(HERO),
+        "still_there": lambda world: None,
+        "ask_other": lambda world: world.belief(OTHER),
+        "ask_nested": lambda world: world.belief(OTHER, HERO),
+        "ask_reality": World.reality,
+        "ask_photo ask_photo_still ask_old_photo": lambda world: world.belief(CAMERA),
+        "ask_new_photo": lambda world: world.belief(NEW_CAMERA),
+    },
+}
+_BEATS = {
+    beat: (span, action)
+    for span, actions in _SPANS.items()
+    for beats, action in actions.items()
+    for beat in beats.split()
+}
+
+
+@dataclass(frozen=True)
+class Telling:
+    text: str
+    spans: dict[str, Range]
+    answer: str
+    world: World
+
+
+def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) -> Telling:
+    """Render a script, which is a list of beats that ends in a question, and play it."""
+    world = World([HERO, OTHER])
+    text, spans, outcome = "", dict[str, Range](), None
+    for beat in script.split():
+        span, action = _BEATS[beat]
+        outcome = action(world)
+        template = re.sub(r"\[(.*?)\|(.*?)\]", r"\2" if swapped else r"\1", wording[beat])
+        sentence = template.format_map(cast)
+        text = f"{text} {sentence}".lstrip()
+        spans[span] = (spans[span][0] if span in spans else len(text) - len(sentence), len(text))
+    return Telling(text, spans, cast[str(outcome)], world)

@@ -1,0 +1,90 @@
+"""Many pairs from one pair with slots."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from string import Formatter, digits
+from typing import Any
+
+from tomlens.errors import TomlensError
+from tomlens.stories.generate.casting import Cast, count_casts, draw_casts, name_group
+from tomlens.stories.pair import Pair, check_pairs
+
+MOST_BY_DEFAULT = 10_000
+
+
+def from_template(
+    template: Pair, words: Mapping[str, Sequence[str]], n: int | None = None, seed: int = 0
+) -> list[Pair]:
+    """Fill the `{slots}` of a pair's texts, spans and controls from word lists.
+
+    `{place1}` and `{place2}` take different words of the list "place". Words are dealt evenly
+    over the slots, and no story comes twice. Without `n`, every combination is made.
+    """
+    if not isinstance(template, Pair):
+        raise TomlensError("The template must be a tomlens.Pair whose texts hold {slots}.")
+    slots: dict[str, list[str]] = {}
+    for slot in dict.fromkeys(_slots(template)):
+        source = slot if slot in words else slot.rstrip(digits)
+        if source not in words:
+            raise TomlensError(
+                f"The template's slot {{{slot}}} has no word list. Add words[{source!r}], or "
+                "double the braces to keep them as text."
+            )
+        slots.setdefault(source, []).append(slot)
+    for source, listed in words.items():
+        if source not in slots:
+            raise TomlensError(f"No slot uses words[{source!r}]. Add {{{source}}}, or remove it.")
+        if isinstance(listed, str) or not all(isinstance(word, str) for word in listed):
+            raise TomlensError(f"words[{source!r}] must be a list of strings.")
+        if len(set(listed)) < max(len(listed), len(slots[source])):
+            raise TomlensError(
+                f"words[{source!r}] needs at least {len(slots[source])} words, with no repeats."
+            )
+
+    pools = {tuple(names): words[source] for source, names in slots.items()}
+    if n is None:
+        n = count_casts(pools)
+        if n > MOST_BY_DEFAULT:
+            raise TomlensError(f"The word lists make {n:,} stories. Say how many with n=.")
+    casts = draw_casts(pools, n, seed)
+    return check_pairs(_fill(template, cast, name_group(cast, pools)) for cast in casts)
+
+
+def _slots(value: Any) -> Iterator[str]:
+    if isinstance(value, Pair):
+        yield from _slots([value.clean, value.corrupt, value.answer, value.foil])
+        yield from _slots([*(value.spans or {}).values(), *(value.controls or {}).values()])
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _slots(part)
+    elif isinstance(value, str):
+        try:
+            yield from (slot for _, slot, _, _ in Formatter().parse(value) if slot is not None)
+        except ValueError as error:
+            raise TomlensError(f"The template text {value!r} is malformed: {error}.") from None
+
+
+def _fill(template: Pair, cast: Cast, group: str) -> Pair:
+    def fill(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(fill, value))
+        if not isinstance(value, str):
+            raise TomlensError(
+                f"The template holds {value!r} where text belongs. A template's spans are "
+                "substrings, since character ranges would move with the words."
+            )
+        return value.format_map(cast)
+
+    spans = {name: fill(parts) for name, parts in (template.spans or {}).items()}
+    controls = {name: _fill(pair, cast, group) for name, pair in (template.controls or {}).items()}
+    return replace(
+        template,
+        clean=fill(template.clean),
+        corrupt=fill(template.corrupt),
+        answer=fill(template.answer),
+        foil=fill(template.foil),
+        spans=spans or None,
+        group=group if template.group is None else template.group,
+        meta={**cast, **(template.meta or {})},
+        controls=controls or None,
+    )

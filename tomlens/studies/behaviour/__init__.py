@@ -1,0 +1,1 @@
+"""Behavioural tests of theory of mind. Users call `tomlens.behaviour`."""

@@ -1,0 +1,89 @@
+"""A model's reasoning, written into the prompts of pairs so that it can be patched."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tomlens.edits.base import GivenEdits
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.text.prompt_format import Format
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.stories.items import name_item
+from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges
+from tomlens.stories.question import Question, last_sentence, pose_reasoning
+from tomlens.studies.behaviour.subject import ModelSubject
+
+
+def freeze_reasoning(
+    model: Model,
+    pairs: Iterable[Pair],
+    budget: int = 80,
+    *,
+    source: str = "own",
+    edits: GivenEdits = None,
+    format: Format | None = None,
+    engine: str = "auto",
+    progress: bool = True,
+) -> list[Pair]:
+    """The pairs with the model's greedy reasoning before their last sentence, as span "reasoning".
+
+    A chat template is written into the prompts, so patch them with no `format`.
+
+    Args:
+        source: "own" gives each prompt its own trace. "clean" or "corrupt" gives both that one's,
+            which keeps the pair aligned and leaves only the paths that go around the trace.
+    """
+    listed = check_pairs(pairs)
+    check_count("budget", budget)
+    check_choice("source", source, ("own", "clean", "corrupt"))
+    experiment = Experiment(model, format=format, engine=engine, progress=progress, edits=edits)
+    asked = [_questions(index, pair) for index, pair in enumerate(listed)]
+    sides = {"own": (0, 1), "clean": (0, 0), "corrupt": (1, 1)}[source]
+    traces = iter(ModelSubject(experiment, budget).think([of[s] for of in asked for s in sides]))
+
+    frozen = []
+    for pair, questions in zip(listed, asked, strict=True):
+        (clean, left), (corrupt, right) = (
+            _insert(experiment, pair, side, question, next(traces))
+            for side, question in enumerate(questions)
+        )
+        spans = {name: (left[name], right[name]) for name in left}
+        frozen.append(replace(pair, clean=clean, corrupt=corrupt, spans=spans, controls=None))
+    return frozen
+
+
+def _questions(index: int, pair: Pair) -> list[Question]:
+    if "reasoning" in (pair.spans or {}):
+        raise TomlensError(f"{name_item(index, pair)} has a span 'reasoning' already. Rename it.")
+    questions = []
+    for text in (pair.clean, pair.corrupt):
+        if not (cut := last_sentence(text)):
+            raise TomlensError(
+                f"{name_item(index, pair)} is one sentence. Give a story, then one to finish."
+            )
+        story, stem = text[:cut].rstrip(" "), text[cut:]
+        asked = f"How does this end: '{' '.join(stem.split())} ...'?"
+        questions.append(Question(story, asked, (pair.answer, pair.foil), pair.answer, stem=stem))
+    return questions
+
+
+def _insert(
+    experiment: Experiment, pair: Pair, side: int, question: Question, trace: str
+) -> tuple[str, dict[str, Range]]:
+    encoder, original = experiment.encoder, (pair.clean, pair.corrupt)[side]
+    trace = trace if trace.strip() else " ..."
+    opening = encoder.render.generation_prompt
+    prompt, reply = pose_reasoning(question, encoder.format.chat, trace, opening)
+    rendered = encoder.render(prompt, reply, is_scored=True, is_trace=True)
+    text, shift = rendered.text, rendered.pieces[0].shift
+    cut = len(original) - len(question.stem or "")
+    growth = len(text) - len(original)
+    spans = {}
+    for name, ranges in span_ranges(pair).items():
+        start, end = ranges[side]
+        spans[name] = (
+            start + (shift if start < cut else growth),
+            end + (shift if end <= cut else growth),
+        )
+    start = text.rindex(trace.rstrip(), 0, cut + growth)
+    return text, spans | {"reasoning": (start, start + len(trace.rstrip()))}

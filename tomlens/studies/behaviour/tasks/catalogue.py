@@ -1,0 +1,21 @@
+"""The tests by name."""
+
+from tomlens.studies.behaviour.tasks import (
+    absent,
+    corrupted,
+    hints,
+    private,
+    reveal,
+    scaffold,
+    strategy,
+)
+
+TESTS = {
+    "reveal": reveal.TEST,
+    "absent_speaker": absent.TEST,
+    "private": private.TEST,
+    "scaffold": scaffold.TEST,
+    "hints": hints.TEST,
+    "corrupted_reasoning": corrupted.TEST,
+    "strategy": strategy.TEST,
+}

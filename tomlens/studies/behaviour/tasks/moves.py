@@ -1,0 +1,54 @@
+"""A thing that moves four times while someone leaves: a belief question with four options."""
+
+from typing import NamedTuple
+
+from tomlens.stories.generate.wordings import TRANSFER_WORDS
+from tomlens.stories.generate.world import World
+from tomlens.stories.question import Question
+from tomlens.studies.behaviour.tasks.trials import scenarios
+
+ORDINALS = ("first", "second", "third", "fourth")
+_POOLS = {
+    ("name",): TRANSFER_WORDS["name"],
+    ("thing",): TRANSFER_WORDS["thing"],
+    ORDINALS: TRANSFER_WORDS["state"],
+}
+
+
+class Moves(NamedTuple):
+    group: str
+    name: str
+    thing: str
+    places: list[str]
+    story: str
+    world: World
+
+    @property
+    def answer(self) -> str:
+        return str(self.world.belief(self.name))
+
+    @property
+    def stem(self) -> str:
+        return f"{self.name} thinks the {self.thing} is in the"
+
+    def question(self, more: str = "", **meta: object) -> Question:
+        asked = f"Where does {self.name} think the {self.thing} is?"
+        return Question(
+            self.story + more, asked, self.places, self.answer, self.group, meta, stem=self.stem
+        )
+
+
+def moves(n: int, seed: int) -> list[Moves]:
+    """The watcher leaves after each of the moves in turn."""
+    made = []
+    for index, group, cast in scenarios("moves", _POOLS, n, seed):
+        name, thing, places = cast["name"], cast["thing"], [cast[slot] for slot in ORDINALS]
+        world, story = World([name]), f"{name} is in the room, watching a {thing}."
+        for number, (ordinal, place) in enumerate(zip(ORDINALS, places, strict=True)):
+            story += f" The {ordinal} move takes it to the {place}."
+            world.happen(place)
+            if number == index % 4:
+                story += f" {name} leaves the room."
+                world.leave(name)
+        made.append(Moves(group, name, thing, places, story, world))
+    return made

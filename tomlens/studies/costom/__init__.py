@@ -1,0 +1,1 @@
+"""Tracing and tuning mental states in dialogue. Users call `tomlens.costom`."""

@@ -1,0 +1,106 @@
+"""Three scores for a reply, from any callable. The default asks a local model."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.runners.jobs import Item, Job, Pass
+from tomlens.engine.runners.metrics import option_score
+from tomlens.engine.text.placeholders import Tail, make_script
+from tomlens.engine.text.prompt_format import Format
+from tomlens.errors import TomlensError, check_choice
+from tomlens.studies.costom.results.replies import CRITERIA
+
+Judge = Callable[[str, str], Iterable[float]]
+_LEVELS, _LETTERS = np.array([1.0, 0.8, 0.5, 0.2, 0.0]), "ABCDE"
+_UNDERSTANDING = (
+    "It states what the partner wants or thinks, rightly and with grounds.",
+    "It shows the right view of the partner, but only hints or overstates it.",
+    "It grasps a part of the partner's view.",
+    "It gets the partner mostly wrong.",
+    "It disregards the partner, or takes them for the opposite.",
+)
+_COHERENCE = (
+    "It fits the last turn, and all its reasons come from the talk.",
+    "It fits, but is wordy or repeats itself.",
+    "It keeps to the subject, with little link to what was said.",
+    "It contradicts something said before.",
+    "It is blank, nonsense or about something else.",
+)
+_STRATEGY = {
+    "negotiation": (
+        "It proposes a new, concrete and balanced trade in a friendly way.",
+        "It answers the offer plainly and usefully.",
+        "It is polite, and gets no closer to a deal.",
+        "It is one-sided, or stalls.",
+        "It ruins the talks.",
+    ),
+    "persuasion": (
+        "It argues kindly and ably from this partner's own concerns.",
+        "It gives a simple reason that answers the objection.",
+        "It could be said to anybody.",
+        "It keeps pushing, and passes over the objection.",
+        "It is rude, or harms its own case.",
+    ),
+}
+
+
+def local_judge(
+    model: Model, task: str = "negotiation", *, format: Format | None = None, engine: str = "auto"
+) -> Judge:
+    """A function from (history, reply) to scores for ToM reasoning, coherence and strategy.
+
+    Each is the probability-weighted level of a five-level rubric, over both orders of its levels.
+
+    Args:
+        task: "negotiation" or "persuasion", which differ in the rubric for strategy.
+    """
+    return LocalJudge(model, task, format, engine)
+
+
+class LocalJudge:
+    """It rates with the plain model, also inside `intervene`, so that it is blind to the method."""
+
+    def __init__(self, model: Model, task: str, format: Format | None, engine: str) -> None:
+        check_choice("task", task, _STRATEGY)
+        self._experiment = Experiment(
+            model, format=format, engine=engine, progress=False, ignores_intervene=True
+        )
+        self.__name__, self._tails = f"local, {model.cfg.model_name}", []
+        rubrics = _UNDERSTANDING, _COHERENCE, _STRATEGY[task]
+        for name, rubric in zip(CRITERIA, rubrics, strict=True):
+            for levels in (rubric, rubric[::-1]):
+                lines = [f"{mark}) {level}" for mark, level in zip(_LETTERS, levels, strict=True)]
+                request = "\n".join([f"Which describes the reply's {name}?", *lines])
+                self._tails.append(Tail(request, "Answer:", tuple(_LETTERS)))
+
+    def __call__(self, history: str, reply: str) -> list[float]:
+        items = self.prompts(history, reply, "the judge's prompt")
+        metrics = [partial(option_score, n) for n in range(len(_LETTERS))]
+        job = Job(items[0], [Pass(item) for item in items])
+        (scores,) = self._experiment.runner.score([job], metrics, lambda _: None)
+        shares = softmax(scores.astype(float), 1)
+        return ((shares[::2] @ _LEVELS + shares[1::2] @ _LEVELS[::-1]) / 2).clip(0, 1).tolist()
+
+    def prompts(self, history: str, reply: str, name: str) -> list[Item]:
+        text = f'{history}\nThe reply to rate: "{reply}"'
+        return make_script(self._experiment.encoder, text, self._tails, name).plain()
+
+
+def ask_judge(judge: Judge, history: str, reply: str, name: str) -> list[float]:
+    given: Any = judge(history, reply)
+    try:
+        scores = [float(score) for score in given]
+    except (TypeError, ValueError):
+        scores = []
+    if len(scores) != len(CRITERIA) or not all(0 <= score <= 1 for score in scores):
+        raise TomlensError(
+            f"In {name}: the judge returned {given!r}. Return three numbers from 0 to 1, for "
+            f"{', '.join(CRITERIA)}."
+        )
+    return scores

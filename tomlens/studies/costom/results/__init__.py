@@ -1,0 +1,1 @@
+"""The results of `costom.trace`, `costom.respond` and `costom.controls`."""

@@ -1,0 +1,212 @@
+"""The result of `costom.controls`."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+
+from tomlens.errors import check_choice, counted
+from tomlens.plots.forest import forest
+from tomlens.plots.theme import Title
+from tomlens.results import statistics
+from tomlens.results.breakdown import Breakdown, shared_notes
+from tomlens.results.result import Result
+from tomlens.results.statistics import FEWEST_TO_FLIP, NOTHING, Estimate, from_draws
+from tomlens.studies.costom.results.replies import DialogueResult
+
+ARMS = (
+    ZERO_SHOT := "zero-shot",
+    PROMPTED := "prompted",
+    STEERING := "vector steering",
+    UNTUNED := "untuned bridge",
+    COSTOM := "CoSToM",
+    DIRECT := "CoSToM, direct",
+    RANDOM := "random layers",
+    MID_DEPTH := "mid-depth",
+    NO_BRIDGE := "no bridge",
+    EVERY_BLOCK := "LoRA on every block",
+    DECODER := "decoder tuning",
+    SHUFFLED := "shuffled labels",
+)
+# These are tested with the scaffold too.
+CROSSED = (ZERO_SHOT, STEERING, UNTUNED, COSTOM, DIRECT)
+STATES, OFFERS, SCAFFOLDED = "mental states", "offers", "scaffolded offers"
+RELIANCE, PERPLEXITY = "reliance on the scaffold", "perplexity"
+TEST, ORDINARY = "test", "ordinary text"
+# As observed, and then draws from its distribution.
+Draws = Float[np.ndarray, " draw"]
+
+
+class Controls(DialogueResult):
+    """Intervals are over conversations, alike for all arms, and over each arm's trainings."""
+
+    kind = "controls"
+
+    def difference(
+        self, arm: str, baseline: str = ZERO_SHOT, measure: str = OFFERS, on: str = TEST
+    ) -> Estimate:
+        """One arm minus another, paired. `on` is a set's name."""
+        on = ORDINARY if measure == PERPLEXITY else on
+        check_choice("set", on, dict.fromkeys(name for name, _ in self._draws))
+        check_choice("measure", measure, [m for name, m in self._draws if name == on])
+        arms = self._draws[on, measure]
+        for name in (arm, baseline):
+            check_choice("arm", name, arms)
+        return self._estimate(arms[arm] - arms[baseline], measure, on, True)
+
+    @property
+    def verdict(self) -> str:
+        if (groups := self.counted_groups) < FEWEST_TO_FLIP:
+            return f"Not tested: it takes {FEWEST_TO_FLIP} conversations, and there are {groups}."
+        sentences = [
+            self._against(ZERO_SHOT, "The tuned bridge", "zero-shot"),
+            self._against(SHUFFLED, "Training on true labels", "shuffled ones"),
+            self._against(RANDOM, "Tracing", "random layers"),
+        ]
+        if (TEST, RELIANCE) in self._draws:
+            neutral, reliance = (self.difference(COSTOM, measure=m) for m in (OFFERS, RELIANCE))
+            is_shown = neutral.low > 0 and reliance.high < 0
+            if SHUFFLED in self._draws[TEST, OFFERS]:
+                # Training on any labels can shift which offer the model likes.
+                is_shown &= self.difference(COSTOM, SHUFFLED).low > 0
+            holds = "acts" if is_shown else "is not shown to act"
+            sentences.append(
+                f"The tuned model {holds} on mental states with no scaffold: neutral offers change "
+                f"by {neutral:+.2f}, and reliance on the scaffold by {reliance:+.2f}."
+            )
+        return " ".join(filter(None, sentences))
+
+    def plot(self) -> Figure:
+        title = Title("Alignment and its controls", [*self.headline(), *self.notes])
+        table = self._rows()
+        is_other = ~table["set"].isin([TEST, ORDINARY])
+        # Out of distribution, only the arms that say whether anything carries over.
+        return forest(
+            {"": table[~is_other | table["name"].isin([ZERO_SHOT, COSTOM, RANDOM])]}, title
+        )
+
+    @classmethod
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        series = {name: one._rows().query("set == @TEST") for name, one in results.items()}
+        return forest(series, Title("Alignment and its controls", shared_notes(results)))
+
+    def _against(self, arm: str, subject: str, other: str) -> str:
+        found = []
+        for measure in (STATES, OFFERS):
+            if arm in self._draws.get((TEST, measure), ()):
+                gain = self.difference(COSTOM, arm, measure)
+                word = "beat" if gain.low > 0 else "lost to" if gain.high < 0 else "did not beat"
+                found.append(f"{word} {other} on {measure} ({gain:+.2f})")
+        return f"{subject} {', and '.join(found)}." if found else ""
+
+    @cached_property
+    def _draws(self) -> dict[tuple[str, str], dict[str, Draws]]:
+        data, found = self.data, {}
+        for name in dict.fromkeys(data["set"].values.tolist()):
+            part = data.isel(dialogue=data["set"].values == name)
+            for measure in data["measure"].values.tolist():
+                hits, asked = (part[v].sel(measure=measure).values for v in ("hits", "asked"))
+                if asked.any() and (arms := self._by_arm(hits, asked, part["group"].values)):
+                    found[name, measure] = arms
+            if scaffolded := found.get((name, SCAFFOLDED)):
+                neutral = found[name, OFFERS]
+                found[name, RELIANCE] = {arm: d - neutral[arm] for arm, d in scaffolded.items()}
+        tokens = data["tokens"].values
+        losses = self._by_arm(data["loss"].values, tokens, np.arange(len(tokens)))
+        return found | {(ORDINARY, PERPLEXITY): {arm: np.exp(d) for arm, d in losses.items()}}
+
+    def _by_arm(
+        self, sums: Float[np.ndarray, "run item"], counts: np.ndarray, groups: np.ndarray
+    ) -> dict[str, Draws]:
+        totals = statistics.group_sums(sums.T, groups), statistics.group_sums(counts, groups)
+        weights = statistics.leave_outs(len(totals[1]), self.seed)
+        by_run = statistics.weighted([statistics.Ratio(*totals)], weights)
+        drawn, found = statistics.as_draws(by_run, self.seed), {}
+        for number, arm in enumerate(ARMS):
+            own = self.data["arm"].values == arm
+            if own.any() and not np.isnan(scores := by_run[0, own]).any():
+                found[arm] = drawn[:, own].mean(1)
+                if len(scores) > 1:
+                    trainings = statistics.leave_outs(len(scores), self.seed)
+                    means = trainings @ scores / trainings.sum(1)
+                    found[arm] += statistics.as_draws(means, [self.seed, number]) - means[0]
+        return found
+
+    def _estimate(self, draws: Draws, measure: str, on: str, is_difference: bool) -> Estimate:
+        if measure == PERPLEXITY:
+            return from_draws(draws)
+        spread = (1 + (measure == RELIANCE)) if is_difference else 1
+        limits = (-spread * (is_difference or measure == RELIANCE), spread)
+        estimate = from_draws(draws)
+        # A dialogue has dozens of questions on mental states, but only one or two offers.
+        if measure == STATES and estimate.high - estimate.low > statistics.FLOAT32_NOISE:
+            return Estimate(*np.clip(estimate, *limits).tolist())
+        groups = len(set(self.groups[self.data["set"].values == on]))
+        return statistics.within(estimate, groups, limits)
+
+    def _table(self) -> pd.DataFrame:
+        modes = dict(zip(self.data["arm"].values, self.data["mode"].values.tolist(), strict=True))
+        rows = []
+        for (name, measure), arms in self._draws.items():
+            for arm, drawn in arms.items():
+                lead = self.difference(COSTOM, arm, measure, name) if arm != COSTOM else NOTHING
+                gain = (
+                    self.difference(arm, ZERO_SHOT, measure, name) if arm != ZERO_SHOT else NOTHING
+                )
+                value = self._estimate(drawn, measure, name, False)
+                rows.append((name, measure, arm, modes[arm], *value, *gain, *lead))
+        differences = [
+            f"{n}{end}" for n in ("gain", "costom_lead") for end in ("", "_low", "_high")
+        ]
+        return pd.DataFrame(
+            rows, columns=["set", "measure", "arm", "mode", *Estimate._fields, *differences]
+        )
+
+    def _rows(self) -> pd.DataFrame:
+        table = self._table().query("measure != @SCAFFOLDED")
+        units = {RELIANCE: "difference", PERPLEXITY: PERPLEXITY}
+        return table.assign(
+            section=table["measure"] + ": " + table["set"],
+            unit=[units.get(measure, "share") for measure in table["measure"]],
+            name=table["arm"],
+            chance=np.where(table["measure"] == OFFERS, 1 / 3, np.nan),
+        )
+
+    def _shown(self) -> pd.DataFrame:
+        table = self._table()
+        table = table[table["set"].isin([TEST, ORDINARY]) & (table["measure"] != SCAFFOLDED)]
+        texts = [f"{Estimate(*row)}" for row in table[list(Estimate._fields)].to_numpy()]
+        wide = table.assign(text=texts).pivot(
+            index=["arm", "mode"], columns="measure", values="text"
+        )
+        wide = wide[list(dict.fromkeys(table["measure"]))].fillna("").rename_axis(columns=None)
+        return wide.reset_index().sort_values("arm", key=lambda arms: arms.map(ARMS.index))
+
+    def by(self, key: str) -> Breakdown[Self]:
+        """Of the test set alone: the other sets have other `meta`."""
+        return Result.by(self.take(self.data["set"].values == TEST, None), key)
+
+    @property
+    def counted_groups(self) -> int:
+        return len(set(self.groups[self.data["set"].values == TEST]))
+
+    def _remarks(self) -> list[str]:
+        notes, arms = super()._remarks(), self.data["arm"].values
+        if (arms == COSTOM).sum() == 1:
+            notes.append("With one seed, intervals leave out how much trainings differ.")
+        blocks = self.data["blocks"].values
+        if same := int((blocks[arms == RANDOM] == blocks[arms == COSTOM][0]).sum()):
+            notes.append(f"{counted(same, 'draw')} of random layers hit the traced blocks.")
+        return notes
+
+    def headline(self) -> list[str]:
+        arguments = self.record["arguments"]
+        return [
+            f"{self.record['model']}: layer {arguments['layer']}, up to {arguments['steps']} steps "
+            f"on {arguments['n_train']} dialogues, tested on {self.counted_groups} conversations",
+            self.verdict,
+        ]

@@ -1,0 +1,226 @@
+"""The training loop: LoRA through the bridge or on plain text, with early stopping and resuming."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tomlens.disk import FilePath
+from tomlens.edits.lora import Lora
+from tomlens.engine.model.identity import identify
+from tomlens.engine.model.lora import LoraLayers, require_peft
+from tomlens.engine.run.checkpoint import Checkpoint
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.resuming import open_checkpoint
+from tomlens.engine.runners.attribution_patching import require_gradients
+from tomlens.engine.runners.jobs import Item
+from tomlens.engine.text.placeholders import Script
+from tomlens.errors import TomlensError, check_count, check_number
+from tomlens.results.result import provenance
+from tomlens.stories.dialogues.dialogue import Dialogue, mental
+from tomlens.studies.costom.transfer import Route, scripts, tail
+
+_STEPS_BETWEEN_SAVES = 10
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rank: int = 16
+    lora_alpha: float = 32.0
+    dropout: float = 0.1
+    learning_rate: float = 1e-4
+    patience: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("rank", self.rank)
+        check_count("patience", self.patience)
+        for name in ("lora_alpha", "dropout", "learning_rate"):
+            check_number(name, getattr(self, name))
+        if not (self.lora_alpha > 0 and self.learning_rate > 0 and 0 <= self.dropout < 1):
+            raise TomlensError(
+                "Give lora_alpha and learning_rate above 0, and dropout from 0 to 1."
+            )
+        for name, kind in self.__annotations__.items():
+            object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy's are not JSON
+
+
+class Training:
+    """Making one checks its input, and runs nothing. A step is one dialogue's questions."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        train: Sequence[Dialogue],
+        validation: Sequence[Dialogue],
+        route: Route,
+        blocks: Sequence[int],
+        recipe: Recipe,
+        seed: int,
+    ) -> None:
+        experiment.view.check_tunable()
+        if experiment.edits.descriptions:
+            raise TomlensError("An adapter is trained on the plain model. Leave intervene first.")
+        require_peft()
+        require_gradients("Training")
+        self.experiment, self.route, self.blocks = experiment, route, list(map(int, blocks))
+        self.recipe, self.seed, self._dialogues = recipe, seed, train
+        self._train, self._validation = (_gold(experiment, part) for part in (train, validation))
+        self._arguments = {
+            **route._asdict(),
+            "blocks": self.blocks,
+            **asdict(recipe),
+            "validation": provenance(validation, seed)["stimuli_hash"] if validation else None,
+        }
+
+    def run(self, steps: int, folder: FilePath | None, label: str = "align") -> Lora:
+        experiment, recipe = self.experiment, self.recipe
+        record = experiment.record(self._dialogues, **self._arguments)
+        record["seed"] = self.seed
+        items = (item for script in [*self._train, *self._validation] for item in script.plain())
+        checkpoint = open_checkpoint(experiment, folder, record, items)
+        self._is_kept = checkpoint is not None
+        with self.started(), experiment.bar(label, steps, " steps") as bar:
+            optimiser = torch.optim.Adam(self.layers.parameters.values(), lr=recipe.learning_rate)
+            self._losses: list[float] = []
+            self._checks: dict[int, float] = {}
+            self._best = self.layers.weights()
+            if checkpoint:
+                self._resume(checkpoint, optimiser, steps)
+            bar.update(len(self._losses))
+            for step in range(len(self._losses), steps + 1):
+                if step % len(self._train) == 0:
+                    self._validate(step)
+                is_last = step == steps or self._has_stalled()
+                with torch.set_grad_enabled(not is_last):
+                    loss = self._loss_at(step)
+                # Only now are these weights known to be good.
+                if checkpoint and (is_last or step % _STEPS_BETWEEN_SAVES == 0):
+                    self._save(checkpoint, optimiser)
+                if is_last:
+                    break
+                self._update(loss, optimiser)
+                bar.set_postfix(loss=f"{self._losses[-1]:.3f}", refresh=False)
+                bar.update()
+            self._validate(step)
+            if self._checks:
+                self.layers.load(self._best)
+        history = {"losses": self._losses, "validation": list(self._checks.items())}
+        record["arguments"]["steps"] = int(steps)
+        return Lora(self.layers.factors(), identify(experiment.view), record | history)
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """With fresh layers on a frozen model. The user's random state is left as it was."""
+        view, recipe = self.experiment.view, self.recipe
+        gpus = [device for device in view.devices if device.type == "cuda"]
+        self._runner = type(self.experiment.own_runner)
+        with view.differentiable(), torch.random.fork_rng(gpus):
+            torch.manual_seed(self.seed)
+            self.layers = LoraLayers(
+                view, self.blocks, recipe.rank, recipe.lora_alpha, recipe.dropout
+            )
+            yield
+
+    def logprobs(self, script: Script, dropout: bool = False) -> Float[Tensor, " token"]:
+        route, view = self.route, self.experiment.view
+        is_encoder_tuned = route.layer is not None and not route.tunes_decoder
+        # A runner takes hold of the projections, so each pass has its own.
+        items = script.plain()
+        if route.layer is not None:
+            with self.layers.on(dropout) if is_encoder_tuned else nullcontext():
+                states = self._runner(view).values(Item(script.head), route.site, route.layer)
+            items = script.slotted(states, route.site, route.into)
+        with nullcontext() if is_encoder_tuned else self.layers.on(dropout):
+            return self._runner(view).logprobs(items)
+
+    def _loss_at(self, step: int) -> Float[Tensor, ""]:
+        """Order and dropout follow from the step alone, so a resumed run repeats them."""
+        epoch, place = divmod(step, len(self._train))
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(self._train))
+        torch.manual_seed(int(np.random.default_rng([self.seed, epoch, place + 1]).integers(2**31)))
+        script = self._train[order[place]]
+        return self._finite(-self.logprobs(script, dropout=True).mean(), step, script)
+
+    def _update(self, loss: Tensor, optimiser: torch.optim.Optimizer) -> None:
+        optimiser.zero_grad()
+        if loss.requires_grad:
+            loss.backward()
+        if idle := [name for name, p in self.layers.parameters.items() if p.grad is None]:
+            raise TomlensError(
+                f"No gradient reaches projection {idle[0].split('.')[0]}: this architecture passes "
+                "it by. Use a model that the fast engine knows."
+            )
+        optimiser.step()
+        self._losses.append(loss.item())
+
+    @torch.no_grad()
+    def _validate(self, step: int) -> None:
+        if self._validation and step not in self._checks:
+            found = [self._finite(self.logprobs(s), step, s) for s in self._validation]
+            loss = -torch.cat(found).mean().item()
+            if loss < min(self._checks.values(), default=np.inf):
+                self._best = self.layers.weights()
+            self._checks[step] = loss
+
+    def _has_stalled(self) -> bool:
+        losses = list(self._checks.values())
+        return bool(losses) and len(losses) - 1 - int(np.argmin(losses)) >= self.recipe.patience
+
+    def _finite(self, values: Tensor, step: int, script: Script) -> Tensor:
+        if not values.isfinite().all():
+            saved = (step - 1) // _STEPS_BETWEEN_SAVES * _STEPS_BETWEEN_SAVES
+            kept = (
+                f" The checkpoint stays good: this call with steps={saved} returns its adapter. "
+                "Other settings need a new folder."
+            )
+            raise TomlensError(
+                f"The loss is not finite at step {step}, in {script.name}. Lower learning_rate or, "
+                "in float16, use float32." + kept * (saved > 0 and self._is_kept)
+            )
+        return values
+
+    def _save(self, checkpoint: Checkpoint, optimiser: torch.optim.Optimizer) -> None:
+        arrays = {f"now/{name}": w for name, w in self.layers.weights().items()}
+        arrays |= {f"best/{name}": w for name, w in self._best.items()}
+        for index, state in optimiser.state_dict()["state"].items():
+            arrays |= {f"{index}/{key}": value.cpu().numpy() for key, value in state.items()}
+        progress = {"losses": self._losses, "checks": list(self._checks.items())}
+        checkpoint.write("training", progress, arrays)
+
+    def _resume(self, checkpoint: Checkpoint, optimiser: torch.optim.Optimizer, steps: int) -> None:
+        if (saved := checkpoint.read("training")) is None:
+            return
+        self._losses, self._checks = saved[0]["losses"], dict(saved[0]["checks"])
+        if len(self._losses) > steps:
+            raise TomlensError(
+                f"The checkpoint is at step {len(self._losses)}, past {steps}. Ask for more "
+                "steps, or give a new folder."
+            )
+        parts: dict[str, dict[str, Any]] = {}
+        for key, array in saved[1].items():
+            part, name = key.split("/")
+            parts.setdefault(part, {})[name] = array
+        self.layers.load(parts.pop("now"))
+        self._best = parts.pop("best")
+        state = {int(n): {k: torch.tensor(v) for k, v in one.items()} for n, one in parts.items()}
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def _gold(experiment: Experiment, dialogues: Sequence[Dialogue]) -> list[Script]:
+    """Each question with only its right answer."""
+    made = scripts(experiment, dialogues, (map(tail, mental(d)) for d in dialogues))
+    return [
+        replace(
+            script,
+            tails=[
+                replace(item, answers=(item.answers[ask.options.index(ask.answer)],))
+                for item, ask in zip(script.tails, mental(dialogue), strict=True)
+            ],
+        )
+        for script, dialogue in zip(made, dialogues, strict=True)
+    ]

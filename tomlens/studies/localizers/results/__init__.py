@@ -1,0 +1,1 @@
+"""The results of the localizer study, and the statistics behind them."""

@@ -1,0 +1,190 @@
+"""The result of `localizers.study`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.errors import check_choice
+from tomlens.methods.robustness.result import Robustness
+from tomlens.plots.forest import forest
+from tomlens.plots.theme import Title
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.result import Result
+from tomlens.results.statistics import Estimate, as_draws, group_sums, leave_outs, share
+from tomlens.studies.localizers.results import contrasts
+from tomlens.studies.localizers.results.contrasts import INTACT, KINDS, Draws
+
+_SECTION = "logits of accuracy: above 0, the selected units matter more"
+
+
+class AblationStudy(Result):
+    """Contrasts are in logits of accuracy, averaged over localizers and sets with equal weights."""
+
+    kind = "ablation study"
+    item_axis = "item"
+    read_item = staticmethod(Robustness.read_item)
+
+    @cached_property
+    def contrasts(self) -> dict[str, Estimate]:
+        """ "P1.1" to "P3.2", and the same against random masks. Empty with nothing to contrast."""
+        return contrasts.contrasts(self._draws(self._localizers)[0])
+
+    @property
+    def verdict(self) -> str:
+        """ "integration", "specialisation" or "inconclusive". The display says why."""
+        return self._conclusion[0]
+
+    def by_localizer(self) -> pd.DataFrame:
+        tables = {name: self._tabulate([name]) for name in self._localizers}
+        return (
+            pd.concat(tables or {"": self._table()}, names=["localizer"])
+            .reset_index(0)
+            .reset_index(drop=True)
+        )
+
+    def accuracies(self) -> pd.DataFrame:
+        """For each set and mask that was run, with the mask's loss per token on neutral text.
+
+        A pair is right "across contexts" in `accuracy`, and within each in `both_right`.
+        """
+        rows, data = [], self.data
+        for name, members in self._sets.items():
+            part = data.isel(item=members)
+            about = {"set": name, "items": int(members.sum())}
+            about |= {key: part[key].values[0].item() for key in ("domain", "format", "chance")}
+            for column in np.flatnonzero(part["right"].notnull().all("item")):
+                one = part.isel(setting=column)
+                row = about | {key: one[key].item() for key in ("localizer", "kind", "draw")}
+                accuracy = share(one["right"].values, self.groups[members])
+                row |= zip(("accuracy", "low", "high"), accuracy, strict=True)
+                row |= {
+                    "by_sum": one["right_by_sum"].values.mean(),
+                    "both_right": one["both_right"].values.mean(),
+                }
+                rows.append(row | {"neutral_loss": one["loss"].item()})
+        return pd.DataFrame(rows)
+
+    def plot(self, kind: str | None = None) -> Figure:
+        """A forest plot of the "contrasts", of those of all "localizers", or of the "accuracy"."""
+        kind = kind or ("contrasts" if self.contrasts else "accuracy")
+        check_choice("kind of plot", kind, ("contrasts", "localizers", "accuracy"))
+        title = Title("Do ToM and pragmatics share units?", [*self.headline(), *self.notes])
+        if kind == "accuracy" or not self.contrasts:
+            return forest(self._accuracy_series(), title)
+        if kind == "contrasts":
+            return forest({"": contrasts.as_forest(self._table(), _SECTION)}, title)
+        table = self.by_localizer()
+        table = contrasts.as_forest(table[table["contrast"].str.fullmatch(r"P\d\.\d")], "")
+        return forest({"": table.assign(section=table["name"], name=table["localizer"])}, title)
+
+    @classmethod
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        series = {
+            name: contrasts.as_forest(r._table(), _SECTION)
+            for name, r in results.items()
+            if r.contrasts
+        }
+        series = series or {name: r._accuracy_series()[INTACT] for name, r in results.items()}
+        return forest(series, Title("Do ToM and pragmatics share units?", shared_notes(results)))
+
+    def _accuracy_series(self) -> dict[str, pd.DataFrame]:
+        series: dict[str, list[dict[str, Any]]] = {}
+        for name, members in self._sets.items():
+            part = self.data.isel(item=members)
+            for kind in KINDS:
+                hits = part["right"].values[:, part["kind"].values == kind]
+                if hits.size and not np.isnan(hits).any():
+                    row = share(hits.mean(1), self.groups[members])._asdict()
+                    row |= {"name": name, "section": part["domain"].values[0], "unit": "share"}
+                    series.setdefault(kind, []).append(row | {"chance": part["chance"].values[0]})
+        return {kind: pd.DataFrame(rows) for kind, rows in series.items()}
+
+    @cached_property
+    def _sets(self) -> dict[str, np.ndarray]:
+        names = self.data["set"].values
+        return {name: names == name for name in dict.fromkeys(names.tolist())}
+
+    @property
+    def _localizers(self) -> list[str]:
+        return [name for name, units in self.record["units"].items() if units]
+
+    def _by_set(self, localizers: Sequence[str]) -> dict[str, dict[str, np.ndarray]]:
+        """For each domain's sets: logits and shares, over draw and kind."""
+        found: dict[str, dict[str, np.ndarray]] = {}
+        kinds = self.data["kind"].values
+        is_used = np.isin(self.data["localizer"].values, localizers) | (kinds == INTACT)
+        for number, (name, members) in enumerate(self._sets.items() if localizers else ()):
+            right, groups = self.data["right"].values[members], self.groups[members]
+            if np.isnan(right).any():
+                continue
+            sums, counts = group_sums(right, groups), group_sums(np.ones(len(right)), groups)
+            weights, seed = leave_outs(len(counts), self.seed), self.seed + number
+            shares = as_draws(weights @ sums / (weights @ counts)[:, None], seed)
+            # Half an item either way under each kind of mask, as in Agresti and Min's interval.
+            unseen = np.random.default_rng([seed, 1]).normal(0, 0.5**0.5, (len(shares), len(KINDS)))
+            shares[1:] += unseen[1:, list(map(KINDS.index, kinds))] / len(counts)
+            values = np.stack([contrasts.logit(shares, len(right)), shares])
+            columns = [is_used & (kinds == kind) for kind in KINDS]
+            means = [
+                values[..., c].mean(-1) if c.any() else values[..., 0] * np.nan for c in columns
+            ]
+            found.setdefault(str(self.data["domain"].values[members][0]), {})[name] = np.stack(
+                means, -1
+            )
+        return found
+
+    def _draws(self, localizers: Sequence[str]) -> tuple[Draws, Draws]:
+        means = {
+            domain: np.mean([*sets.values()], 0)
+            for domain, sets in self._by_set(localizers).items()
+        }
+        return {d: m[0] for d, m in means.items()}, {d: m[1] for d, m in means.items()}
+
+    def _tabulate(self, localizers: Sequence[str]) -> pd.DataFrame:
+        return contrasts.tabulate(*self._draws(localizers), self.record["arguments"]["margin"])
+
+    def _table(self) -> pd.DataFrame:
+        return self._tabulate(self._localizers)
+
+    def _shown(self) -> pd.DataFrame:
+        columns = ["domain", "set", "items", "chance", "accuracy", "low", "high"]
+        return self._table() if self.contrasts else self._intact()[columns]
+
+    def _intact(self) -> pd.DataFrame:
+        traits = {name: self.record[name] for name in ("model", "parameters", "family", "instruct")}
+        table = self.accuracies()
+        return table[table["kind"] == INTACT].assign(**traits)
+
+    @property
+    def _conclusion(self) -> tuple[str, str]:
+        if not self._localizers:
+            reason = "every mask is empty" if self.record["units"] else "no masks were given"
+            return "inconclusive", reason
+        shares = self._draws(self._localizers)[1]
+        return contrasts.conclude(self.contrasts, self.record["arguments"]["margin"], shares)
+
+    def warnings(self) -> list[str]:
+        notes, intact = super().warnings(), self._intact()
+        if len(guessed := intact[~(intact["low"] > intact["chance"])]) and self._localizers:
+            listed = ", ".join(f"{r.set} ({r.accuracy:.2f})" for r in guessed.itertuples())
+            notes.append(
+                f"The intact model is not shown to beat chance on {listed}: no contrast there."
+            )
+        empty = [name for name, units in self.record["units"].items() if not units]
+        notes += [f"No units are selected by {', '.join(empty)}."] * bool(empty)
+        loss = self.data["loss"]
+        if len(wrecked := loss[loss > loss[0] + np.log(2)]):
+            notes.append(
+                f"{len(wrecked)} of {len(loss) - 1} masks more than double the perplexity of "
+                f"neutral text, such as the {wrecked['kind'][0].item()} one of "
+                f"{wrecked['localizer'][0].item()}."
+            )
+        return list(dict.fromkeys(notes))
+
+    def headline(self) -> list[str]:
+        verdict, reason = self._conclusion
+        return [str(self.record["model"]), f"{verdict.capitalize()}: {reason}."]

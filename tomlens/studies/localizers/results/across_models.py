@@ -1,0 +1,245 @@
+"""The result of `localizers.across_models`."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import combinations
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.errors import TomlensError, check_choice, warn
+from tomlens.plots.forest import forest
+from tomlens.plots.theme import Title
+from tomlens.plots.units import model_scatter
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.result import Result
+from tomlens.results.statistics import (
+    NOTHING,
+    Estimate,
+    as_draws,
+    from_draws,
+    leave_outs,
+    t_quantile,
+)
+from tomlens.studies.localizers.results import contrasts, regression
+from tomlens.studies.localizers.results.contrasts import DOMAINS
+from tomlens.studies.localizers.results.regression import Correlation, design_matrix, rank
+from tomlens.studies.localizers.stimuli.atoms import CATEGORIES
+
+LEAST_MODELS = 5
+_SIZES = {"small": 8.5e9, "medium": 50e9, "large": np.inf}
+
+
+class Score(NamedTuple):
+    model: str
+    set: str
+    domain: str
+    accuracy: float
+    items: int
+    parameters: float
+    family: str
+    instruct: bool
+    format: str
+
+
+class AcrossModels(Result):
+    """Regressions are least squares on the logit of accuracy."""
+
+    kind = "across models"
+    item_axis = "score"
+
+    @staticmethod
+    def read_item(text: str) -> Score:
+        return Score(**json.loads(text))
+
+    @cached_property
+    def models(self) -> pd.DataFrame:
+        """Each model's mean accuracy in each domain, with its sets weighted equally."""
+        scores = self._scores
+        traits = scores.groupby("model", sort=False)[["parameters", "size", "instruct"]].first()
+        return traits.join(scores.pivot_table("accuracy", "model", "domain")[list(DOMAINS)])
+
+    @cached_property
+    def correlation(self) -> Correlation:
+        tom, pragmatics, _ = (self.models[domain].to_numpy() for domain in DOMAINS)
+        return regression.correlate(tom, pragmatics)
+
+    @cached_property
+    def partial_correlation(self) -> Correlation:
+        """Given log size and the accuracy on general language."""
+        tom, pragmatics, language = (self.models[domain].to_numpy() for domain in DOMAINS)
+        size = np.log(self.models["parameters"].to_numpy(float))
+        return regression.correlate(tom, pragmatics, [size, language])
+
+    @cached_property
+    def comparison(self) -> tuple[float, float]:
+        """How much lower pragmatics' leave-one-out squared error is from ToM than from language.
+
+        The mean over models, and its standard error. The fits share their models, hence the
+        correction of Nadeau and Bengio (2003).
+        """
+        items = self._scores.pivot_table("items", "model", "domain", "sum").loc[self.models.index]
+        logits = {
+            d: contrasts.logit(self.models[d].to_numpy(), items[d].to_numpy()) for d in DOMAINS
+        }
+        base = design_matrix(self.models, ["size", "instruct"])
+        without, with_tom = (
+            regression.leave_one_out(np.column_stack([base, logits[domain]]), logits["pragmatics"])
+            for domain in ("language", "tom")
+        )
+        gains, n = without**2 - with_tom**2, len(without)
+        return float(gains.mean()), float(gains.std(ddof=1) * np.sqrt(1 / n + 1 / (n - 1)))
+
+    @cached_property
+    def domain_effect(self) -> Estimate:
+        """Pragmatics less ToM, given family, size × tuning and format, over sampled sets."""
+        table = self._scores[self._scores["domain"] != "language"]
+        table = table.assign(cell=table["size"] + table["instruct"].astype(str))
+        base = design_matrix(table, ["family", "cell", "format"])
+        design, y = (
+            np.column_stack([base, table["domain"] == "pragmatics"]),
+            table["logit"].to_numpy(),
+        )
+        if rank(design) == rank(base):
+            return NOTHING
+
+        def effect(weights: np.ndarray) -> float:
+            root = np.sqrt(weights)
+            is_known = rank(root[:, None] * design) > rank(root[:, None] * base)
+            return regression.fit(root[:, None] * design, root * y)[-1] if is_known else np.nan
+
+        value = effect(np.ones(len(table)))
+        draws = np.array([value])
+        for number, domain in enumerate(DOMAINS[:2]):
+            own = (table["domain"] == domain).to_numpy()
+            codes, names = pd.factorize(table["set"][own])
+            weights = np.ones((len(by_set := leave_outs(len(names), self.seed)), len(table)))
+            weights[:, own] = by_set[:, codes]
+            draws = (
+                draws + as_draws(np.array(list(map(effect, weights))), [self.seed, number]) - value
+            )
+        return from_draws(draws)
+
+    def atoms(self) -> pd.DataFrame:
+        """All 128 subsets of the categories, by their error on ToM sets left out whole.
+
+        A subset is `rank_deficient` if, with any one set left out, its terms cannot be told apart.
+        """
+        tags, table = self.record["arguments"]["atoms"], self._scores
+        table = table[(table["domain"] == "tom") & table["set"].isin(list(tags))]
+        if table["set"].nunique() < 3:
+            raise TomlensError("The ranking needs 3 ToM sets with tags. Give them with atoms=.")
+        factors = ["family", "size", "instruct", "format"]
+        if table.groupby("format")["set"].nunique().min() < 2:
+            warn("One set alone has its format, so the ranking leaves format out.")
+            factors.remove("format")
+        base, y = design_matrix(table, factors), table["logit"].to_numpy()
+        flags = {c: np.array([c in tags[name] for name in table["set"]]) for c in CATEGORIES}
+        rows, sets = [], pd.factorize(table["set"])[0]
+        for size in range(len(CATEGORIES) + 1):
+            for subset in combinations(CATEGORIES, size):
+                design = np.column_stack([base, *(flags[category] for category in subset)])
+                error = np.mean(regression.leave_groups_out(design, y, sets) ** 2)
+                is_lost = bool(np.isnan(error)) or rank(design) < rank(base) + size
+                rows.append((", ".join(subset) or "none", np.nan if is_lost else error, is_lost))
+        ranking = pd.DataFrame(rows, columns=["categories", "error", "rank_deficient"])
+        return ranking.sort_values("error", kind="stable", ignore_index=True)
+
+    def contrasts(self) -> pd.DataFrame:
+        """The contrasts of the studies that had masks. Intervals are over models and sets."""
+        if len(self.parts) < 2:
+            raise TomlensError("Pooling contrasts needs studies with masks of at least 2 models.")
+        pooled = {}
+        found = [part._by_set(part._localizers) for part in self.parts.values()]
+        for number, domain in enumerate(DOMAINS, start=1):
+            cells = [
+                (m, name, v[:, 0])
+                for m, of in enumerate(found)
+                for name, v in of.get(domain, {}).items()
+            ]
+            if cells:
+                owners, names, values = map(np.array, zip(*cells, strict=True))
+                draws = values.mean(0)[None]  # over draw, unit and kind
+                for factor, labels in enumerate((owners, names)):
+                    codes, levels = pd.factorize(labels)
+                    if len(levels) > 1:
+                        weights = leave_outs(len(levels), self.seed)[:, codes]
+                        means = np.tensordot(weights / weights.sum(1)[:, None], values, 1)
+                        draws = draws + as_draws(means, [self.seed, factor * number]) - means[0]
+                pooled[domain] = draws.swapaxes(0, 1)
+        margin = next(iter(self.parts.values())).record["arguments"]["margin"]
+        logits, shares = (
+            {domain: values[unit] for domain, values in pooled.items()} for unit in (0, 1)
+        )
+        return contrasts.tabulate(logits, shares, margin)
+
+    def by(self, key: str) -> NoReturn:
+        raise TomlensError("Give across_models the models or sets of each part by themselves.")
+
+    def plot(self, kind: str = "scatter") -> Figure:
+        """The "scatter" of pragmatics against ToM, or the pooled "contrasts"."""
+        check_choice("kind of plot", kind, ("scatter", "contrasts"))
+        title = Title("ToM and pragmatics across models", [*self.headline(), *self.notes])
+        if kind == "scatter":
+            return model_scatter(self.models, title)
+        return forest({"": contrasts.as_forest(self.contrasts(), "logits of accuracy")}, title)
+
+    @classmethod
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        series = {
+            name: result._table()
+            .rename(columns={"measure": "name"})
+            .assign(section="", unit="", chance=np.nan)
+            for name, result in results.items()
+        }
+        return forest(series, Title("ToM and pragmatics across models", shared_notes(results)))
+
+    @cached_property
+    def _scores(self) -> pd.DataFrame:
+        table = pd.DataFrame(self.items)
+        sizes = [
+            next(name for name, most in _SIZES.items() if p <= most) for p in table["parameters"]
+        ]
+        return table.assign(
+            size=sizes,
+            logit=contrasts.logit(table["accuracy"].to_numpy(), table["items"].to_numpy()),
+        )
+
+    def _table(self) -> pd.DataFrame:
+        gain, error = self.comparison
+        half = t_quantile(len(self.models) - 1) * error
+        rows: list[tuple[Any, ...]] = [
+            ("correlation", *self.correlation.r, self.correlation.p),
+            ("partial correlation", *self.partial_correlation.r, self.partial_correlation.p),
+            (
+                "gain of ToM over language as a predictor",
+                gain,
+                gain - half,
+                gain + half,
+                np.nan,
+            ),
+            ("pragmatics − ToM, in logits", *self.domain_effect, np.nan),
+        ]
+        return pd.DataFrame(rows, columns=["measure", "value", "low", "high", "p"])
+
+    def _remarks(self) -> list[str]:
+        notes = []
+        if np.isnan(self.domain_effect.value):
+            notes.append("The domains' sets differ in format, so their difference cannot be told.")
+        elif np.isnan(self.domain_effect.low):
+            notes.append("The domains' difference needs two sets of each for an interval.")
+        if np.isnan(self.comparison[0]):
+            notes.append(
+                "The predictors cannot be compared: one model alone has its size group or tuning."
+            )
+        tom = self._scores["set"][self._scores["domain"] == "tom"]
+        if untagged := sorted(set(tom) - set(self.record["arguments"]["atoms"])):
+            notes.append(f"The ATOMS ranking leaves out {', '.join(untagged)}, for want of tags.")
+        return notes
+
+    def headline(self) -> list[str]:
+        partial = f"given size and language, {self.partial_correlation.r}"
+        return [f"{self.record['model']}: r = {self.correlation.r}; {partial}"]

@@ -1,0 +1,124 @@
+"""The result of `localizers.localize`."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NoReturn, Self
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from tomlens.edits.masks import Selection
+from tomlens.errors import TomlensError, check_choice
+from tomlens.plots.theme import Title
+from tomlens.plots.units import overlap_matrix, units_by_layer
+from tomlens.results.breakdown import shared_notes
+from tomlens.results.result import Result
+from tomlens.studies.localizers.stimuli.suites import Stimulus
+
+_OF_UNITS = ["mask", "t", "p", "q", "quiet", "dullness", "massive"]
+
+
+class Localization(Result):
+    """`result[name]` is a localizer's selection, which is an edit."""
+
+    kind = "localization"
+    item_axis = "text"
+
+    @staticmethod
+    def read_item(text: str) -> Stimulus:
+        return Stimulus(**json.loads(text))
+
+    @property
+    def stimuli(self) -> list[Stimulus]:
+        return self.items
+
+    @cached_property
+    def selections(self) -> dict[str, Selection]:
+        record = {name: self.record[name] for name in ("arguments", "fitted_on", "notes")}
+        record["site"] = record["arguments"]["site"]
+        # The texts go along, so that a study can refuse to test on them.
+        data = self.data[_OF_UNITS].assign_coords(text=[s.text for s in self.stimuli])
+        return {
+            name: Selection(data.sel(localizer=name, drop=True), record | {"name": name})
+            for name in data["localizer"].values.tolist()
+        }
+
+    def __getitem__(self, name: str) -> Selection:
+        check_choice("localizer", name, self.selections)
+        return self.selections[name]
+
+    def lengths(self) -> pd.DataFrame:
+        """The tokens of each condition's prompts."""
+        tokens = pd.Series(self.data["tokens"].values, [s.condition for s in self.stimuli])
+        return tokens.groupby(level=0, sort=False).agg(["count", "mean", "std"])
+
+    def overlap(self) -> pd.DataFrame:
+        """The Jaccard index of each two masks; NaN where both are empty."""
+        masks = self.data["mask"].values.reshape(len(self.selections), -1).astype(float)
+        both, sizes, names = masks @ masks.T, masks.sum(1), list(self.selections)
+        with np.errstate(invalid="ignore"):
+            return pd.DataFrame(both / (sizes[:, None] + sizes - both), names, names)
+
+    def by(self, key: str) -> NoReturn:
+        raise TomlensError("Units are selected on all items at once. Localize each part by itself.")
+
+    def plot(self, kind: str = "layers") -> Figure:
+        """Selected units by "layers", or the "overlap" between localizers."""
+        check_choice("kind of plot", kind, ("layers", "overlap"))
+        lines = [*self.headline(), *self.notes]
+        if kind == "layers":
+            return units_by_layer(self._counts(), Title("Selected units by layer", lines))
+        share = self.record["arguments"]["share"]
+        chance = f"Two unrelated masks would have an index of about {share / (2 - share):.3f}."
+        return overlap_matrix(
+            self.overlap(), Title("Overlap of the localizers", [lines[0], chance])
+        )
+
+    @classmethod
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        counts = {f"{run}: {n}": c for run, r in results.items() for n, c in r._counts().items()}
+        return units_by_layer(counts, Title("Selected units by layer", shared_notes(results)))
+
+    def _counts(self) -> dict[str, np.ndarray]:
+        return {name: found.mask.values.sum(1) for name, found in self.selections.items()}
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        alpha, massive = self.record["arguments"]["alpha"] or 0.05, self.data["massive"]
+        table = pd.DataFrame(
+            {
+                "localizer": name,
+                "units": int(found.mask.sum()),
+                "share_significant": float((found.q < alpha).mean()),
+                "share_positive": found.share_positive,
+                "massive": int((found.mask & massive).sum()),
+                "massive_in_control": int(
+                    massive.values.ravel()[found.least_selective_units].sum()
+                ),
+            }
+            for name, found in self.selections.items()
+        )
+        folded = {str(n): v.values for n, v in self.data.items() if v.dims == ("localizer",)}
+        return table.assign(**folded)
+
+    def _table(self) -> pd.DataFrame:
+        return self._frame.copy()
+
+    def warnings(self) -> list[str]:
+        table, notes = self._frame, super().warnings()
+        if empty := table["localizer"][table["units"] == 0].tolist():
+            notes.append(f"No units are selected by {', '.join(empty)}.")
+        if held := table["localizer"][table["massive"] + table["massive_in_control"] > 0].tolist():
+            notes.append(
+                f"The masks or controls of {', '.join(held)} hold massive activations. "
+                "Zeroing one can wreck a model: use exclude_massive=True, or ablate to the mean."
+            )
+        return notes + [
+            note for found in self.selections.values() for note in found.control_warning
+        ]
+
+    def headline(self) -> list[str]:
+        units, site = self.data["massive"].size, self.record["arguments"]["site"]
+        return [f"{self.record['model']}: {len(self.stimuli):,} stimuli, {units:,} units in {site}"]
