@@ -150,7 +150,7 @@ def small_chunks(monkeypatch):
     def limit(nodes):
         make = Budget.__init__
         monkeypatch.setattr(
-            Budget, "__init__", lambda self, a: make(self, a) or setattr(self, "max_nodes", nodes)
+            Budget, "__init__", lambda self, *a: make(self, *a) or setattr(self, "max_nodes", nodes)
         )
 
     return limit

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,8 +18,22 @@ class TomlensWarning(UserWarning):
     """A result that is easy to misread, or a slower way of getting it."""
 
 
-def warn(message: str) -> None:
-    """Warn at the user's own line, however deep in tomlens the cause lies."""
+class UnknownOptionError(TomlensError, TypeError):
+    """A keyword argument that a function does not take. Python itself raises a TypeError."""
+
+
+_IS_QUIET = ContextVar("is_quiet", default=False)
+
+
+def warn(message: str, *, always: bool = False) -> None:
+    """Warn at the user's own line, however deep in tomlens the cause lies.
+
+    Args:
+        always: Warn inside `quietly` too. This is for news of how a run goes, such as a slower
+            engine, which no result repeats in its notes.
+    """
+    if _IS_QUIET.get() and not always:
+        return
     between = ("tomlens.", "functools", "contextlib", "torch.", "transformer_lens.")
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(between):
@@ -28,12 +43,12 @@ def warn(message: str) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A result prints its warnings as its notes. Those on how it ran are not among them."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "(?!Using the slower|Out of memory|Part |No checkpoint)", TomlensWarning
-        )
+    """Give no warnings in this block, for a caller that shows its results' notes itself."""
+    before = _IS_QUIET.set(True)
+    try:
         yield
+    finally:
+        _IS_QUIET.reset(before)
 
 
 @contextmanager
@@ -53,7 +68,9 @@ def as_list(given: Any) -> list[Any]:
 def check_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         listed = ", ".join(known) or "none"
-        raise TomlensError(f"{owner} has no option {unknown[0]!r}. Its options are: {listed}.")
+        raise UnknownOptionError(
+            f"{owner} has no option {unknown[0]!r}. Its options are: {listed}."
+        )
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

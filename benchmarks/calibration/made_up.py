@@ -13,7 +13,7 @@ import tomlens
 from tomlens import Pair, Question, Sweep
 from tomlens.methods.evaluation.results.answers import Answers
 from tomlens.methods.robustness.result import Robustness
-from tomlens.results.result import provenance
+from tomlens.results.record import new_record
 from tomlens.studies.costom.results.controls import Controls
 from tomlens.studies.costom.results.trace import CONDITIONS, Trace, traced
 from tomlens.studies.localizers.results.ablation_study import AblationStudy
@@ -23,7 +23,7 @@ Rng = np.random.Generator
 
 
 def record(**arguments: Any) -> dict[str, Any]:
-    return provenance([], 0, **arguments) | {"model": "made up", "metric": "logit_diff"}
+    return new_record([], 0, arguments) | {"model": "made up", "metric": "logit_diff"}
 
 
 def sweep(changes: np.ndarray, gaps: np.ndarray, groups: Sequence[int] | np.ndarray) -> Sweep:

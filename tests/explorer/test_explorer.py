@@ -13,7 +13,7 @@ from tests.samples import UNEQUAL, transfers
 from tomlens import TomlensError
 from tomlens.edits.sites import HOOKS
 from tomlens.engine.fast import unedited
-from tomlens.engine.fast.prefix_cache import STEMS
+from tomlens.engine.run.options import Engine
 from tomlens.explorer import session
 from tomlens.explorer.worker import the_worker
 
@@ -134,17 +134,13 @@ def test_a_move_runs_only_the_last_tokens(explorer, monkeypatch):
 
 @pytest.mark.parametrize("at", ["reply", "cue", "everywhere"])
 def test_kept_stems_change_no_score(any_model, at):
-    stems = {}
+    prefixes = {}
     for factor in (0, 2):
         options = {"edits": tomlens.scale([(0, 1), (1, 2)], factor, at=at), "controls": False}
         expected = tomlens.evaluate(any_model, UNEQUAL, engine="reference", **options)
-        before = STEMS.set(stems)
-        try:
-            found = tomlens.evaluate(any_model, UNEQUAL, engine="fast", **options)
-        finally:
-            STEMS.reset(before)
+        found = tomlens.evaluate(any_model, UNEQUAL, engine=Engine("fast", prefixes), **options)
         assert_allclose([found.clean, found.corrupt], [expected.clean, expected.corrupt], atol=1e-3)
-    assert bool(stems) == (at != "everywhere")
+    assert bool(prefixes) == (at != "everywhere")
 
 
 def test_cancel_stops_the_work_and_it_can_run_again(explorer, gate):

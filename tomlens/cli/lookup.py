@@ -41,7 +41,7 @@ def find_model(
 ) -> Any:
     from tomlens.cli.memory import choose_model
     from tomlens.engine.model.loading import load_model
-    from tomlens.engine.run.distributed import RANKS
+    from tomlens.engine.run.distributed import current_processes
     from tomlens.planted import belief_model, lookback_model
 
     if name == PLANTED:
@@ -49,7 +49,7 @@ def find_model(
         return build(device=_planted_device(device, dtype)).model
     if (device, dtype) == ("cpu", "float32"):
         # The first process decides, or they could fall back to different models.
-        name = RANKS.get().gather(choose_model(name, fallback, say))[0]
+        name = current_processes().gather(choose_model(name, fallback, say))[0]
     place: dict[str, Any] = {"device_map": "auto"} if device == "auto" else {"device": device}
     return load_model(name, dtype=dtype, **place)
 

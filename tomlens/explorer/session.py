@@ -4,10 +4,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from tomlens.edits.base import Edits
-from tomlens.engine.fast.prefix_cache import Stems
+from tomlens.engine.fast.prefix_cache import PrefixCache
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import Engine
+from tomlens.engine.run.progress import ProgressCallback
 from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, counted
@@ -51,11 +53,16 @@ class Session:
             check_fitted_on(experiment.view, [probes.record["fitted_on"]], "These probes were")
         self.view, self.encoder = experiment.view, experiment.encoder
         self.encoded = self.encoder.pairs(self.pairs)
-        self.stems: Stems = {}
+        self._prefix_cache: PrefixCache = {}
+        # What the calls are made with, beside the options that their Python shows.
+        self._hidden: dict[str, Any] = {"engine": Engine(engine, self._prefix_cache)}
         self._kept: dict[Hashable, Any] = {}
 
+    def report_progress_to(self, callback: ProgressCallback) -> None:
+        self._hidden["progress"] = callback
+
     def forget(self) -> None:
-        self.stems.clear()
+        self._prefix_cache.clear()
         self._kept.clear()
 
     @property
@@ -68,28 +75,34 @@ class Session:
 
     def sweep(self, choice: Choice) -> Sweep:
         call = self._sweeping(choice)
-        return self._once(("sweep", choice.site, choice.at), lambda: call(self.model, self.pairs))
+        return self._once(
+            ("sweep", choice.site, choice.at), lambda: call(self.model, self.pairs, **self._hidden)
+        )
 
     def attention(self, choice: Choice) -> Any:
         """From the last token, over side and key."""
         if not choice.head or choice.site not in ATTENDING:
             return None
         (layer, head), pair = choice.head, [self.pairs[choice.pair]]
-        found = activations(self.model, pair, "pattern", layers=layer, **self.options)
+        found = activations(
+            self.model, pair, "pattern", layers=layer, **self.options | self._hidden
+        )
         return found.values[0, :, 0, head]
 
     def probes(self, site: str) -> Probes:
         if given := self._given_probes(site):
             return given
         call = self._probing(site)
-        return self._once(("probes", site), lambda: call(self.model, statements(self.pairs)))
+        return self._once(
+            ("probes", site), lambda: call(self.model, statements(self.pairs), **self._hidden)
+        )
 
     def edits(self, choice: Choice, heads: tuple[Head, ...]) -> Edits:
         if choice.action == "ablate":
             return choice.edit(heads)
         steering = self._once(
             ("steering", choice.site, choice.at, heads),
-            lambda: choice.edit(self.model, self.pairs, heads, **self.options),
+            lambda: choice.edit(self.model, self.pairs, heads, **self.options | self._hidden),
         )
         if heads == choice.heads and not any(push.sigma for push in steering.pushes):
             raise TomlensError(
@@ -110,7 +123,9 @@ class Session:
 
     def probabilities(self, edits: Edits | None) -> Evaluation:
         call = self._scoring()
-        return self._under(edits, "scores", lambda: call(self.model, self.pairs, edits=edits))
+        return self._under(
+            edits, "scores", lambda: call(self.model, self.pairs, edits=edits, **self._hidden)
+        )
 
     def replies(self, choice: Choice, edits: Edits | None) -> list[str]:
         pair, spans = self.pairs[choice.pair], self.pairs if choice.is_at_span else None
@@ -118,7 +133,9 @@ class Session:
         return self._under(
             edits,
             ("reply", choice.pair),
-            lambda: call(self.model, [pair.clean, pair.corrupt], edits=edits, pairs=spans),
+            lambda: call(
+                self.model, [pair.clean, pair.corrupt], edits=edits, pairs=spans, **self._hidden
+            ),
         )
 
     def python(self, choice: Choice, has_probe: bool) -> str:

@@ -11,9 +11,7 @@ from anywidget import AnyWidget
 from traitlets import Dict, Enum, Float, Int, List, Unicode, observe
 
 from tomlens.edits.sites import HOOKS, PER_HEAD
-from tomlens.engine.fast.prefix_cache import STEMS
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.progress import WATCHER
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, quietly
 from tomlens.explorer import views
@@ -71,6 +69,7 @@ class Explorer(AnyWidget):
         self.sweep: Sweep | None = None
         self._session, self._worker = session, the_worker()
         self._reported = 0.0
+        session.report_progress_to(self._watch)
         self._fetched: dict[str, Any] = {}
         self._worker.after_cell.add(self._expire)
         stages = self._show_sweep, self._show_cell, self._score, self._reply, self._show_probe
@@ -152,7 +151,6 @@ class Explorer(AnyWidget):
         self.code = self._session.python(self._choice(), self._probe.startswith("Probe"))
 
     def _run(self, stage: Callable[[Choice], None]) -> None:
-        watching, remembering = WATCHER.set(self._watch), STEMS.set(self._session.stems)
         try:
             with quietly():
                 stage(self._choice())
@@ -161,8 +159,6 @@ class Explorer(AnyWidget):
             kind = "" if isinstance(error, TomlensError) else f"{type(error).__name__}: "
             self._error = f"{kind}{error}"
         finally:
-            WATCHER.reset(watching)
-            STEMS.reset(remembering)
             self._status = {}
 
     def _watch(self, stage: str, share: float) -> None:

@@ -23,7 +23,7 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
     def __call__(self, *first: Any, **more: Any) -> Any:
-        return self.function(*first, **self.options, **more)
+        return self.function(*first, **self.options | more)
 
     def python(self, *first: str, **more: Any) -> str:
         rest = keywords(**self.options, **more)

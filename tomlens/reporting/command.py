@@ -61,11 +61,13 @@ def report(
     split(pairs, seed=seed)  # its errors, before any download
     check_count("k", k)
 
-    from tomlens.engine.run.distributed import RANKS
+    from tomlens.engine.run.distributed import current_processes
     from tomlens.reporting.report import Destination, Study
 
     unused = next(path for i in count(1) if not (path := Path(f"report-{i}")).exists())
-    destination = Destination(out or RANKS.get().gather(unused)[0], output.run, output.overwrite)
+    destination = Destination(
+        out or current_processes().gather(unused)[0], output.run, output.overwrite
+    )
     options = {"format": format, "engine": "auto", "progress": True}
     study = Study(find_model(model, fallback, device, dtype), pairs, None, k, seed, options)
     made = study.run(destination, shlex.join(["tomlens", *sys.argv[1:]]))

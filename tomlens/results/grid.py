@@ -118,9 +118,9 @@ class Grid(PairResult):
         table["held_out"] = self._held_out(len(table))
         arguments, dims = self.record["arguments"], list(self.layout.dims)
         shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
-        shared["_chosen_on"] = frozenset().union(*map(scenarios, self.pairs))
+        shared["chosen_on"] = frozenset().union(*map(scenarios, self.pairs))
         shared["_columns"] = self.layout.sizes.get("position", 1)
-        shared["_linked"] = arguments["ablation"] is None
+        shared["linked"] = arguments["ablation"] is None
         shared["_shown"] = "effect" if self.can_normalize else "raw"
         rows: list[Any] = table[[*dims, "effect", "raw", "held_out"]].to_dict("records")
         cells = [Cell(tuple(row[dim] for dim in dims), **(shared | row)) for row in rows]

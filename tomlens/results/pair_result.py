@@ -14,7 +14,8 @@ from jaxtyping import Bool, Float
 from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, counted
 from tomlens.results import storage
-from tomlens.results.result import Result, provenance
+from tomlens.results.record import hash_stimuli
+from tomlens.results.result import Result
 from tomlens.results.statistics import FLOAT32_NOISE, NOTHING, Estimate, ratio_estimate, share
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, from_json
@@ -90,7 +91,7 @@ class PairResult(Result):
         data = data.assign_coords(pair=range(len(pairs)), group=("pair", group_labels(pairs)))
         records = self.record, other.record
         record = self.record | {
-            "stimuli_hash": provenance(pairs, self.seed)["stimuli_hash"],
+            "stimuli_hash": hash_stimuli(pairs),
             "notes": list(dict.fromkeys(note for one in records for note in one.get("notes", []))),
             "rounding_noise": max(one["rounding_noise"] or 0 for one in records) or None,
         }

@@ -1,12 +1,10 @@
 """What all results share: their stimuli, a record, a display, and files."""
 
-import hashlib
 import html
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -42,7 +40,7 @@ class Result(storage.Storable):
         self,
         data: xr.Dataset,
         items: Sequence[Any],
-        record: dict[str, Any],
+        record: Mapping[str, Any],
         parts: Mapping[str, "Result"] | None = None,
     ) -> None:
         if (scored := data.sizes[self.item_axis]) != len(items):
@@ -51,7 +49,7 @@ class Result(storage.Storable):
             )
         self.data = data
         self.items = list(items)
-        self.record = deepcopy(record)
+        self.record: Any = deepcopy(record)
         self.parts: dict[str, Any] = dict(parts or {})
 
     @abstractmethod
@@ -209,18 +207,6 @@ class Result(storage.Storable):
         }
         items = [cls.read_item(item) for item in described[f"{cls.item_axis}s"]]
         return cls(storage.unpack(described["data"], arrays), items, described["record"], parts)
-
-
-def provenance(items: Sequence[Any], seed: int, **arguments: Any) -> dict[str, Any]:
-    """The part of a record that needs no model."""
-    packages = ("tomlens", "torch", "transformer-lens", "transformers")
-    return {
-        "stimuli_hash": hashlib.sha256("\n".join(map(to_json, items)).encode()).hexdigest(),
-        "versions": {package: version(package) for package in packages},
-        "seed": int(seed),
-        "rounding_noise": None,
-        "arguments": arguments,
-    }
 
 
 def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:

@@ -81,16 +81,16 @@ def test_a_folder_of_another_run_is_refused(model, shared, kind, tmp_path):
     run()
     others = {
         "differs in direction": {"direction": "noise"},
-        "differs in tokens, stimuli": {"pairs": PAIRS[1:3]},
+        "differs in pairs": {"pairs": PAIRS[1:3]},
         "differs in model": {"model": shared("gpt2", kind)},
         "differs in edits": {"edits": tomlens.ablate([(0, 0)])},
-        "differs in metric's code": {"token": 5},
-        "metric's code": {"metric": lambda out: out.logits[:, 0] + 1e-6},
+        "differs in metric": {"token": 5},
+        "metric": {"metric": lambda out: out.logits[:, 0] + 1e-6},
     }
     for message, options in others.items():
         with pytest.raises(TomlensError, match=message):
             run(**options)
-    (tmp_path / "witness.checkpoint").write_bytes(b"torn")
+    (tmp_path / "witness.logits.checkpoint").write_bytes(b"torn")
     with pytest.warns(TomlensWarning, match="damaged"):
         run()
     (tmp_path / "run.json").unlink()

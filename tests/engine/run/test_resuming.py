@@ -40,7 +40,7 @@ def test_a_changed_helper_of_a_metric_is_refused(model, tmp_path, monkeypatch):
     for _ in range(2):
         sweep(model, tmp_path / "run", metric=importlib.reload(module).metric)
     (tmp_path / "own_metric.py").write_text(source.format(999))
-    with pytest.raises(TomlensError, match=r"another run.*metric's code"):
+    with pytest.raises(TomlensError, match=r"another run.*metric"):
         sweep(model, tmp_path / "run", metric=importlib.reload(module).metric)
     del sys.modules["own_metric"]
 

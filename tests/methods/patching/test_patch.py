@@ -162,7 +162,7 @@ def test_the_record_says_how_the_result_was_made(model):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_a_long_run_shows_its_progress(model, capsys, progress, monkeypatch):
-    monkeypatch.setattr("tomlens.engine.run.experiment.BAR_DELAY", 0)
+    monkeypatch.setattr("tomlens.engine.run.progress.BAR_DELAY", 0)
     tomlens.patch(model, EQUAL, "head", progress=progress)
     assert ("patch head" in capsys.readouterr().err) == progress
 

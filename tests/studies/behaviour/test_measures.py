@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tomlens.results.result import provenance
+from tomlens.results.record import new_record
 from tomlens.stories.generate.world import World, posterior
 from tomlens.studies.behaviour.result import Behaviour
 from tomlens.studies.behaviour.tasks import corrupted, hints, private, scaffold, strategy, word_game
@@ -31,7 +31,9 @@ class Script:
 
 
 def result(test, trials):
-    return Behaviour._of(trials, provenance([], 0, test=test, reasoning=0) | {"model": "script"})
+    return Behaviour._of(
+        trials, new_record([], 0, {"test": test, "reasoning": 0}) | {"model": "script"}
+    )
 
 
 def measures(test, pick, n=12, options=None, **script):

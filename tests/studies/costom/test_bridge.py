@@ -8,7 +8,7 @@ from tests import by_hand, tiny
 from tomlens import Dialogue, TomlensError, TomlensWarning, costom, stories
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import Item
-from tomlens.results.result import provenance
+from tomlens.results.record import new_record
 from tomlens.studies.costom.results.trace import CONDITIONS, Trace, select_layer, traced
 from tomlens.studies.costom.transfer import Route, StateTransfer, scripts, tail
 
@@ -136,7 +136,7 @@ def made_up(dialogues, choose, layers=4):
     coords |= {"group": ("dialogue", [d.group for d in dialogues])}
     coords |= {"tokens": lengths, "donor_tokens": lengths}
     data = xr.Dataset({"choice": (("dialogue", "layer", "condition", "ask"), chosen)}, coords)
-    return Trace(data, dialogues, provenance(dialogues, 0) | {"model": "made up"})
+    return Trace(data, dialogues, new_record(dialogues, 0, {}) | {"model": "made up"})
 
 
 def test_the_layer_of_largest_gain_is_chosen_if_it_is_readable():

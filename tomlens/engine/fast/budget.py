@@ -7,7 +7,6 @@ from typing import TypeVar
 import torch
 
 from tomlens.engine.fast.cells import Cell
-from tomlens.engine.fast.prefix_cache import STEMS
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.runners.jobs import Item, Progress
@@ -28,13 +27,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Budget:
-    def __init__(self, view: ModelView) -> None:
+    def __init__(self, view: ModelView, has_prefix_cache: bool = False) -> None:
         self._cfg = view.cfg
         # A CPU's kernels are full at a few hundred rows, and larger batches leave its cache.
         on_cpu = view.device.type == "cpu"
         self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 16384)
-        # With their stems kept, few of a tree's nodes are computed.
-        self.max_nodes *= 1 if STEMS.get() is None else 4
+        # With their prefixes cached, few of a tree's nodes are computed.
+        self.max_nodes *= 4 if has_prefix_cache else 1
         # Numbers that each of the unedited run, a batch and the logits may hold.
         self.numbers = 2**26 if on_cpu else 2**28
 
@@ -126,4 +125,4 @@ class Budget:
         self.max_nodes, self.max_rows = max(1, self.max_nodes // 2), max(1, self.max_rows // 2)
         self.numbers //= 2
         torch.cuda.empty_cache()
-        warn("Out of memory, so the batch was halved. The numbers are the same.")
+        warn("Out of memory, so the batch was halved. The numbers are the same.", always=True)

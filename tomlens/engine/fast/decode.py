@@ -11,7 +11,7 @@ from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Heads
 from tomlens.engine.fast.block import KEYS, Resid, from_heads, project
 from tomlens.engine.fast.parts import Parts, soft_capped
-from tomlens.engine.fast.prefix_cache import recall
+from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Unedited
 from tomlens.engine.runners.jobs import Item, Progress
@@ -27,9 +27,12 @@ def decode(
     indices: list[int],
     continuations: Continuations,
     progress: Progress,
+    prefix_cache: PrefixCache | None,
 ) -> None:
     """Continue the items at these indices, as one batch."""
-    cache, resid = _prefill(parts, [items[i] for i in indices], continuations.max_new_tokens)
+    cache, resid = _prefill(
+        parts, [items[i] for i in indices], continuations.max_new_tokens, prefix_cache
+    )
     schedule = None
     while True:
         going = continuations.extend(indices, parts.logits(parts.final_norm(resid), None))
@@ -46,13 +49,16 @@ def decode(
         resid = _step(parts, texts, cache, schedule)
 
 
-def _prefill(parts: Parts, items: Sequence[Item], room: int) -> tuple[Cache, Resid]:
+def _prefill(
+    parts: Parts, items: Sequence[Item], room: int, prefix_cache: PrefixCache | None
+) -> tuple[Cache, Resid]:
     tree, n_layers = TokenTree(), len(parts.blocks)
     for item in items:
         tree.add(item)
     keys = [(site, layer) for site in (KEYS, "v") for layer in range(n_layers)]
     final = "resid_post", n_layers - 1
-    unedited = recall(parts, tree, {*keys, final}) or Unedited(parts, tree, {*keys, final})
+    wanted = {*keys, final}
+    unedited = run_from_cache(prefix_cache, parts, tree, wanted) or Unedited(parts, tree, wanted)
     values, paths = unedited.values, [unedited.tree.slots[item] for item in items]
     width = max(map(len, paths)) + room - 1
     nodes = parts.view.indices([path + path[-1:] * (width - len(path)) for path in paths])

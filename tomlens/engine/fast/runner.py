@@ -20,7 +20,7 @@ from tomlens.engine.fast.cells import Cell, last_block_nodes, needs, plan
 from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.logits import Logits
 from tomlens.engine.fast.parts import Parts
-from tomlens.engine.fast.prefix_cache import recall
+from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Trunk, Unedited
 from tomlens.engine.model.view import ModelView
@@ -48,9 +48,9 @@ _QUERIES_AT_ONCE = 64
 class FastRunner:
     name = "fast"
 
-    def __init__(self, view: ModelView) -> None:
-        self.view = view
-        self.parts, self.budget = Parts(view), Budget(view)
+    def __init__(self, view: ModelView, prefix_cache: PrefixCache | None = None) -> None:
+        self.view, self._prefix_cache = view, prefix_cache
+        self.parts, self.budget = Parts(view), Budget(view, prefix_cache is not None)
 
     def score(
         self,
@@ -141,7 +141,11 @@ class FastRunner:
             return next(self.budget.run([Job(passes[0].item, passes)], self.chunks, compute))
 
     def generate(
-        self, items: Sequence[Item], continuations: Continuations, progress: Progress
+        self,
+        items: Sequence[Item],
+        continuations: Continuations,
+        progress: Progress,
+        ended: Callable[[Sequence[int]], object],
     ) -> None:
         view, budget = self.view, self.budget
         per_token = 2 * view.n_layers * view.n_kv_heads * view.cfg.d_head
@@ -158,7 +162,8 @@ class FastRunner:
 
         def compute(chunk: list[int], _: TokenTree, progress: Progress) -> None:
             continuations.restart(chunk)
-            decode(self.parts, items, chunk, continuations, progress)
+            decode(self.parts, items, chunk, continuations, progress, self._prefix_cache)
+            ended(chunk)
 
         order = sorted(range(len(items)), key=lambda index: items[index].prompt)
         with view.inference():
@@ -215,7 +220,7 @@ class FastRunner:
         scored = last_block_nodes(cells, tree, n_layers)
         scored |= {tree.slots[job.clean][job.clean.last] for job in jobs}
         wanted = {final, *needs(cells, n_layers)}
-        unedited = recall(self.parts, tree, wanted) or Unedited(
+        unedited = run_from_cache(self._prefix_cache, self.parts, tree, wanted) or Unedited(
             self.parts, tree, wanted, trunk, scored
         )
 

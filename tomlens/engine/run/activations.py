@@ -1,6 +1,6 @@
 """The values of a site, as a labelled array that holds only the tokens asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,53 @@ from torch import Tensor
 
 from tomlens.edits.sites import layer_axis
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Item, Positions, fit_keys
-from tomlens.engine.runners.metrics import check_finite
+from tomlens.engine.run.loop import Done, Finished, Piece
+from tomlens.engine.runners.jobs import Item, Positions, Progress, fit_keys
 from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
+
+# Prompts are handed to the loop so many at a time, since each hand-over may write a file.
+_PROMPTS_AT_ONCE = 16
+
+
+def read_prompts(
+    experiment: Experiment,
+    label: str,
+    pieces: Sequence[Piece],
+    site: str,
+    layers: Sequence[int],
+    reduce: Callable[[int, Float[Tensor, "layer pos *site"]], Tensor],
+    positions: Sequence[Positions] | None = None,
+) -> list[np.ndarray]:
+    """Read a site in the unedited run of each piece's one item, through the scoring loop.
+
+    Args:
+        reduce: Is given a piece's index and its values, and returns what is kept of them.
+        positions: For each piece, the tokens to read. By default all are read.
+    """
+    runner = experiment.runner
+
+    def compute(todo: list[int], progress: Progress, done: Done) -> None:
+        waiting: Finished = {}
+
+        def receive(number: int, values: Tensor) -> None:
+            waiting[todo[number]] = reduce(todo[number], values).float().cpu().numpy().copy()
+            if len(waiting) == _PROMPTS_AT_ONCE:
+                done(waiting)
+                waiting.clear()
+            progress(1)
+
+        items = [pieces[index].items[0] for index in todo]
+        runner.read(items, site, layers, receive, positions and [positions[n] for n in todo])
+        done(waiting)
+
+    return experiment.loop.run(label, pieces, compute, unit="prompts", what="an activation")
+
+
+def prompt_pieces(pairs: Sequence[TokenPair]) -> list[Piece]:
+    """A piece for each prompt of each pair: the clean one, and then the corrupt one."""
+    return [Piece(pair.name, [prompt.item]) for pair in pairs for prompt in pair.prompts]
 
 
 def read_values(
@@ -43,31 +85,42 @@ def read_values(
     view = experiment.view
     heads = view.heads(site)
     unit = longest if site == "pattern" else view.common_width(site, layers)
-    values = np.full((len(prompts), len(layers), heads or 1, len(names), unit), np.nan, np.float32)
+    values = np.empty((len(prompts), len(layers), heads or 1, len(names), unit), np.float32)
 
     needed = [tuple(sorted(set().union(*of_prompt))) for of_prompt in tokens]
 
-    def keep(index: int, read: Float[Tensor, "layer pos *site"]) -> None:
-        check_finite(pairs[index // len(sides)].name, read, "an activation")
+    # For each prompt, the columns that have tokens in it. The others stay NaN.
+    filled = [[n for n, positions in enumerate(of_prompt) if positions] for of_prompt in tokens]
+
+    def by_column(means: list[Tensor]) -> Float[Tensor, "layer head column unit"]:
+        shape = len(layers), heads or 1, unit
+        return (
+            torch.stack([one.reshape(shape) for one in means], 2)
+            if means
+            else torch.zeros(*shape[:2], 0, unit)
+        )
+
+    def average(index: int, read: Float[Tensor, "layer pos *site"]) -> Tensor:
         read = fit_keys(read, longest) if site == "pattern" else read
-        for column, positions in enumerate(tokens[index]):
-            rows = [needed[index].index(position) for position in positions]
-            mean = read[:, rows].float().mean(1).reshape(len(layers), -1, unit)
-            values[index, :, :, column] = mean.cpu().numpy()
-        bar.update()
+        rows = ([needed[index].index(p) for p in tokens[index][n]] for n in filled[index])
+        return by_column([read[:, some].float().mean(1) for some in rows])
 
-    with experiment.bar(f"read {site}", len(prompts), " prompts") as bar:
-        if site == "pattern" and at != "each":
-            for index, prompt in enumerate(prompts):
-                for column, queries in enumerate(tokens[index]):
-                    if queries:
-                        mean = mean_attention(experiment, prompt.item, layers, queries)
-                        check_finite(pairs[index // len(sides)].name, mean, "an activation")
-                        values[index, :, :, column] = fit_keys(mean, longest)
-                bar.update()
-        else:
-            experiment.runner.read([prompt.item for prompt in prompts], site, layers, keep, needed)
+    def average_attention(index: int) -> np.ndarray:
+        item, queries = prompts[index].item, (tokens[index][n] for n in filled[index])
+        means = [fit_keys(mean_attention(experiment, item, layers, q), longest) for q in queries]
+        return by_column(means).cpu().numpy()
 
+    label, pieces = f"read {site}", prompt_pieces(pairs)
+    if site == "pattern" and at != "each":
+        found = experiment.loop.map(
+            label, pieces, average_attention, unit="prompts", what="an activation"
+        )
+    else:
+        found = read_prompts(experiment, label, pieces, site, layers, average, needed)
+    while found:  # one at a time, so that the values are never held twice
+        index = len(found) - 1
+        values[index] = np.nan
+        values[index][:, :, filled[index]] = found.pop()
     last = "key" if site == "pattern" else "unit"
     array = xr.DataArray(
         values.reshape(len(pairs), len(sides), *values.shape[1:]),

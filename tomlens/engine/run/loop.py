@@ -1,70 +1,164 @@
-"""Which pairs of a long run are done: in this process, in the others, and in a checkpoint."""
+"""The scoring loop, through which every method runs its model.
 
+A method cuts its work into pieces, such as the passes of one pair. The loop shows progress, shares
+the pieces among processes, keeps each finished one in the checkpoint, and stops at the first
+number that is not finite.
+"""
+
+import hashlib
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from tomlens.engine.run.checkpoint import Checkpoint
-from tomlens.engine.run.distributed import RANKS
-from tomlens.engine.runners.jobs import Done, Progress, Scores
+from tomlens.engine.run.distributed import Processes
+from tomlens.engine.run.progress import ProgressCallback, progress_bar
+from tomlens.engine.runners.jobs import Item, Progress
 from tomlens.engine.runners.metrics import check_finite
+from tomlens.errors import TomlensError
 
-T = TypeVar("T")
+# The arrays of finished pieces, by the pieces' indices.
+Finished = dict[int, np.ndarray]
+Done = Callable[[Finished], None]
+# Computes the pieces with these indices. It reports steps, and finished pieces in any order.
+Compute = Callable[[list[int], Progress, Done], object]
 
 
-class Ledger:
-    """One stage of a run. `finished` keeps what was done, whatever ends it."""
+class Piece(NamedTuple):
+    """A unit of work, whose outcome is one array.
 
-    def __init__(self, stage: str, checkpoint: Checkpoint | None) -> None:
-        self.stage, self._checkpoint = stage, checkpoint
-        self._prefix = stage.replace(" ", "_") + "."
-        self.finished: dict[int, Scores] = {}
+    Attributes:
+        name: What an error calls it, such as "pair 3". A list names each row of the array.
+        items: The prompts that it reads, by which a checkpoint and other processes recognise it.
+        steps: How far it moves the progress bar.
+    """
+
+    name: str | Sequence[str]
+    items: Sequence[Item]
+    steps: int = 1
+
+
+class Loop:
+    """Runs the stages of one call, one after the other.
+
+    Attributes:
+        noise: In half precision, the most that rounding alone was seen to move a score. It is
+            kept with the finished work, so that a resumed call reports the same.
+    """
+
+    def __init__(
+        self, progress: bool | ProgressCallback, checkpoint: Checkpoint, processes: Processes
+    ) -> None:
+        self.checkpoint, self.processes = checkpoint, processes
+        self.noise: float | None = None
+        self.is_running = False
+        self._progress = progress if processes.rank == 0 else False
+
+    def bar(self, label: str, total: int, unit: str) -> tqdm:
+        """A progress bar, for a method that counts its own steps. With no label it is hidden."""
+        return progress_bar(self._progress if label else False, label, total, unit)
+
+    def note_noise(self, noise: float | None) -> None:
+        if noise is not None:
+            self.noise = max(self.noise or 0, noise)
+
+    def map(
+        self,
+        label: str,
+        pieces: Sequence[Piece],
+        compute: Callable[[int], np.ndarray],
+        *,
+        unit: str,
+        what: str = "a score",
+    ) -> list[np.ndarray]:
+        """As `run`, for pieces that are computed one at a time, each from its index."""
+
+        def each(todo: list[int], progress: Progress, done: Done) -> None:
+            for index in todo:
+                done({index: compute(index)})
+                progress(pieces[index].steps)
+
+        return self.run(label, pieces, each, unit=unit, what=what)
 
     def run(
         self,
-        work: Iterable[T],
-        names: Sequence[str],
-        compute: Callable[[Iterator[T], Progress, Done], object],
-        progress: Progress,
-        passes: int,
-    ) -> Scores:
-        """`compute` reports pieces in their order. Each is `passes` for the progress bar.
+        label: str,
+        pieces: Sequence[Piece],
+        compute: Compute,
+        *,
+        unit: str = "passes",
+        what: str = "a score",
+        finished: Finished | None = None,
+    ) -> list[np.ndarray]:
+        """Compute the pieces that are not done yet, and return the arrays of all, in order.
 
-        The first piece whose scores are not finite stops the run, under its name in `names`.
+        A run inside `compute` belongs to the outer piece, so it is neither shared out nor kept.
+
+        Args:
+            label: The stage's name on the progress bar. With none, no bar is shown.
+            unit: What the bar's steps are.
+            what: What the numbers are, for the error if one is not finite.
+            finished: A dict to collect the pieces in, for a caller that wants them after an error.
         """
-        ranks, count = RANKS.get(), len(names)
-        # Pooled first, so the processes agree even where each has a disk of its own.
-        for saved in ranks.gather(self._saved()):
-            self.finished |= saved
-        progress(passes * len(self.finished))
-        own = list(ranks.share(index for index in range(count) if index not in self.finished))
-        waiting, chosen = iter(own), set(own)
+        is_inner, arrays = self.is_running, {} if finished is None else finished
+        processes = Processes() if is_inner else self.processes
+        stage = Checkpoint() if is_inner else self.checkpoint.next_stage(label)
+        tokens = _digest_tokens(pieces)
+        processes.check_same(tokens)
 
-        def done(scores: list[Scores]) -> None:
-            found = {next(waiting): one for one in scores}
+        def pool(own: Finished) -> None:
+            for theirs, noise in processes.gather((own, self.noise)):
+                arrays.update(theirs)
+                self.note_noise(noise)
+
+        def done(found: Finished) -> None:
             sound = {index: one for index, one in found.items() if np.isfinite(one).all()}
-            self.finished |= sound
-            if self._checkpoint and sound:
-                name = f"{self._prefix}{min(sound)}.{uuid.uuid4().hex[:8]}"
-                stacked = np.stack(list(sound.values()))
-                self._checkpoint.write(name, {"pairs": list(sound)}, {"scores": stacked})
-            for index, one in found.items():
-                check_finite(names[index], one)
+            arrays.update(sound)
+            if sound:
+                stored = {str(index): np.ascontiguousarray(one) for index, one in sound.items()}
+                stage.write(uuid.uuid4().hex, {"tokens": tokens, "noise": self.noise}, stored)
+            for index in sorted(found.keys() - sound.keys()):
+                name = pieces[index].name
+                for row, values in enumerate(found[index]):
+                    check_finite(name if isinstance(name, str) else name[row], values, what)
 
-        if own:
-            pieces = (piece for index, piece in enumerate(work) if index in chosen)
-            compute(pieces, lambda n: progress(n * ranks.size), done)
-        for part in ranks.gather({index: self.finished[index] for index in own}):
-            self.finished |= part
-        return np.stack([self.finished[index] for index in range(count)])
+        # Pooled first, so that the processes agree even where each has a disk of its own.
+        pool(self._restore(stage, tokens))
+        todo = processes.share(index for index in range(len(pieces)) if index not in arrays)
+        with self.bar("" if is_inner else label, sum(one.steps for one in pieces), unit) as bar:
+            bar.update(sum(pieces[index].steps for index in arrays))
+            self.is_running = True
+            try:
+                if todo:
+                    compute(todo, lambda steps: bar.update(steps * processes.size), done)
+            finally:
+                self.is_running = is_inner
+        pool({index: arrays[index] for index in todo})
+        return [arrays[index] for index in range(len(pieces))]
 
-    def _saved(self) -> dict[int, Scores]:
-        found: dict[int, Scores] = {}
-        if self._checkpoint is None:
-            return found
-        for name in self._checkpoint.names():
-            if name.startswith(self._prefix) and (saved := self._checkpoint.read_if_whole(name)):
-                found |= zip(saved[0]["pairs"], saved[1]["scores"], strict=True)
-        return found
+    def _restore(self, stage: Checkpoint, tokens: str) -> Finished:
+        restored: Finished = {}
+        for description, arrays in stage.read_all():
+            if description["tokens"] != tokens:
+                raise TomlensError(
+                    "The checkpoint is of another run, which differs in its tokens. Restore that "
+                    "run's tokenizer and libraries, or give a new folder."
+                )
+            restored |= {int(index): array for index, array in arrays.items()}
+            self.note_noise(description["noise"])
+        return restored
+
+
+def _digest_tokens(pieces: Sequence[Piece]) -> str:
+    """A digest of every prompt and answer, and of the positions that users' edits fall on."""
+    found = hashlib.sha256()
+    for piece in pieces:
+        described: list[Any] = [
+            (item.prompt, item.answers, [sorted(placed.positions) for placed in item.changes])
+            for item in piece.items
+        ]
+        found.update(repr((piece.steps, described)).encode())
+    return found.hexdigest()

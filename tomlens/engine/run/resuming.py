@@ -1,68 +1,163 @@
-"""Opening a checkpoint, for a run that can be shown to be the one that it holds."""
+"""Deciding whether finished work belongs to a call, so that the call may resume from it.
 
-from collections.abc import Iterable
-from typing import Any
-from weakref import WeakKeyDictionary
+Work is reused only where the model's weights and every argument that decides the numbers have the
+same fingerprints as before.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
+from jaxtyping import Float
 
 from tomlens.disk import FilePath
+from tomlens.edits.base import Edits, combine
+from tomlens.engine.editing.intervention import open_edits
 from tomlens.engine.model.fingerprints import NoFingerprintError, digest, digest_model
-from tomlens.engine.run.checkpoint import Checkpoint
-from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Item, Job, Pass
-from tomlens.engine.runners.metrics import check_finite
-from tomlens.engine.runners.reference import ReferenceRunner
-from tomlens.engine.text.tokens import TokenPair
+from tomlens.engine.model.hook_check import sample_tokens
+from tomlens.engine.model.view import Model, ModelView
+from tomlens.engine.run.checkpoint import Checkpoint, FolderStore, MemoryStore, Store
 from tomlens.errors import TomlensError, warn
+from tomlens.results.cells import Cell
+from tomlens.results.storage import Arrays, Storable
 
-# Reading every weight takes seconds, and one call may open many checkpoints.
-_MODELS: WeakKeyDictionary[Experiment, str] = WeakKeyDictionary()
+Logits = Float[np.ndarray, "pos token"]
 
 
-def open_checkpoint(
-    experiment: Experiment, folder: FilePath | None, record: dict[str, Any], items: Iterable[Item]
-) -> Checkpoint | None:
-    """The checkpoint in `folder`, for the run that has this record and these tokens.
+class _Interrupted(NamedTuple):
+    """What a call with no checkpoint folder had finished when Ctrl-C stopped it."""
 
-    A folder of another run is an error. A run that has no fingerprint gets no checkpoint.
+    arguments: dict[str, str]
+    model: str
+    logits: Logits
+    store: MemoryStore
+
+
+# The latest interrupted call of each method. It holds no reference to the model.
+_INTERRUPTED: dict[str, _Interrupted] = {}
+
+
+@contextmanager
+def resumable(
+    method: str, model: Model, arguments: Mapping[str, Any], where: FilePath | Checkpoint | None
+) -> Iterator[Checkpoint]:
+    """The checkpoint for one call of a method.
+
+    Args:
+        where: The call's `checkpoint`: a folder; the checkpoint of the method or command that
+            makes this call; or None, for work that is kept in memory if the call is interrupted.
     """
-    if folder is None:
-        return None
-    edits = experiment.edits
-    steps = [(str(step), step.value, step.units) for step in edits.steps]
+    fingerprints = partial(_fingerprints, method, model, arguments)
+    if isinstance(where, Checkpoint):
+        try:
+            where = where.section(f"{method.rpartition('.')[2]}-{digest(fingerprints())[:16]}")
+        except NoFingerprintError:
+            where = Checkpoint()
+        yield where
+    elif where is not None:
+        yield Checkpoint(partial(_open_folder, Path(where), model, fingerprints))
+    else:
+        store = MemoryStore()
+        with suppress(NoFingerprintError):
+            before = _INTERRUPTED.get(method)
+            if before and before.arguments == fingerprints():
+                view = ModelView(model)
+                if before.model == digest_model(view) and _agree(view, before.logits):
+                    store = _INTERRUPTED.pop(method).store
+        try:
+            yield Checkpoint(lambda: store)
+        except KeyboardInterrupt as interrupt:
+            with suppress(NoFingerprintError):
+                if store.parts:
+                    view = ModelView(model)
+                    known = fingerprints(), digest_model(view), _sample_logits(view)
+                    _INTERRUPTED[method] = _Interrupted(*known, store)
+                    interrupt.add_note("Finished work is kept. Repeat the call to go on from it.")
+            raise
+
+
+def command_checkpoint(model: Model, folder: FilePath) -> Checkpoint:
+    """One checkpoint for all the calls that a command makes on a model.
+
+    Another model, or a call with other arguments, finds nothing in it and is not refused.
+    """
+    return Checkpoint(partial(_open_folder, Path(folder), model, None))
+
+
+def _open_folder(folder: Path, model: Model, fingerprints: partial[dict[str, str]] | None) -> Store:
+    """With `fingerprints`, the folder is for that one call, and any other is refused."""
+    view = ModelView(model)
     try:
-        if experiment not in _MODELS:
-            _MODELS[experiment] = digest_model(experiment.view)
-        digests = {
-            "model": _MODELS[experiment],
-            "edits": digest([steps, [dict(one.factors) for one in edits.low_rank]]),
-            "metric's code": digest(experiment.metric),
-            "tokens": digest([(item.prompt, item.answers) for item in items]),
-        }
+        run = {"model": digest_model(view)} | (fingerprints() if fingerprints else {})
     except NoFingerprintError as cause:
         warn(
             f"No checkpoint is read or kept: this run depends on {cause}, so a later one could not "
             "be shown to be the same. To resume, use edits in place of hooks, and functions of "
-            "numbers and tensors alone."
+            "numbers and tensors alone.",
+            always=True,
         )
-        return None
-    known = {key: record[key] for key in ("dtype", "weight_processing", "format", "metric", "seed")}
-    return Checkpoint(
-        folder, digests | {"stimuli": record["stimuli_hash"]} | record["arguments"] | known
-    )
-
-
-def check_first_pair(experiment: Experiment, checkpoint: Checkpoint, pair: TokenPair) -> None:
-    """Score one pair as the checkpoint's run did, to catch a change in the libraries' own code."""
-    job = Job(pair.clean.item, [Pass(pair.clean.item), Pass(pair.corrupt.item)])
-    (ours,) = ReferenceRunner(experiment.view).score([job], [experiment.metric], lambda _: None)
-    check_finite(pair.name, ours)
-    if (saved := checkpoint.read_if_whole("witness")) is None:
-        return checkpoint.write("witness", {}, {"scores": ours})
-    rounding = experiment.view.tolerance
-    if abs(ours - saved[1]["scores"]).max() > 0.01 * np.ptp(ours) + rounding * abs(ours).max():
+        return MemoryStore(0)
+    store = FolderStore(folder if fingerprints else folder / run["model"][:16])
+    theirs, other = store.claim(run), f"The checkpoint {str(store.folder)!r} is of another run"
+    if differing := [key for key in run | theirs if run.get(key) != theirs.get(key)]:
         raise TomlensError(
-            f"The checkpoint {str(checkpoint.folder)!r} is of another run: its first pair scored "
-            "otherwise. Restore that run's model and libraries, or give a new folder."
+            f"{other}, which differs in {', '.join(differing)}. Repeat that run's arguments, or "
+            "give a new folder."
         )
+    # No fingerprint covers the code of torch or transformers, but the model's output does.
+    witness = Checkpoint(lambda: store).section("witness")
+    if not (saved := witness.read_all()):
+        witness.write("logits", {}, {"logits": _sample_logits(view)})
+    elif not _agree(view, saved[0][1]["logits"]):
+        raise TomlensError(
+            f"{other}: its model gave other logits. Restore that run's model and libraries, or "
+            "give a new folder."
+        )
+    return store
+
+
+def _sample_logits(view: ModelView) -> Logits:
+    tokens = sample_tokens(view, 32)
+    with view.inference():
+        return view.run(view.indices([tokens[:5]]))[0, :, tokens].float().cpu().numpy()
+
+
+def _agree(view: ModelView, saved: Logits) -> bool:
+    """Whether the model gives these logits again, but for rounding."""
+    allowed = view.tolerance * np.nan_to_num(abs(saved)).max()
+    return np.allclose(_sample_logits(view), saved, rtol=0, atol=allowed, equal_nan=True)
+
+
+def _fingerprints(method: str, model: Model, arguments: Mapping[str, Any]) -> dict[str, str]:
+    """A digest of each argument. The edits include those of any `intervene` block."""
+    edits = combine([*(edits for _, edits in open_edits(model)), arguments.get("edits")])
+    named = {**arguments, "edits": edits, "method": method}
+    return {name: digest(_content(value)) for name, value in named.items()}
+
+
+def _content(value: Any) -> Any:
+    """What an argument says, without the values that its objects have cached."""
+    if isinstance(value, Storable):
+        arrays: Arrays = {}
+        return _content(value.serialize(arrays)), arrays
+    if isinstance(value, Edits):
+        steps = [(str(step), _content(step.value), step.units) for step in value.steps]
+        return steps, [dict(one.factors) for one in value.low_rank]
+    if isinstance(value, Cell):
+        return tuple(value), value.site, value.at
+    if isinstance(value, xr.DataArray):
+        return value.dims, value.values
+    if isinstance(value, Mapping):
+        return [(key, _content(member)) for key, member in value.items()]
+    if is_dataclass(value) and not callable(value):
+        return [_content(getattr(value, name)) for name in value.__dataclass_fields__]
+    if isinstance(value, Collection) and not isinstance(value, str | bytes | set | frozenset):
+        return (
+            value if hasattr(value, "dtype") and value.dtype != object else [*map(_content, value)]
+        )
+    return value.item() if isinstance(value, np.generic) else value

@@ -13,6 +13,7 @@ from torch import Tensor
 from tomlens.edits.sites import HOOKS, NEURON, SCORES
 from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.fast.kernels import forced_kernel
+from tomlens.engine.fast.prefix_cache import PrefixCache
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.hook_check import sample_tokens
 from tomlens.engine.model.threads import turn
@@ -36,7 +37,12 @@ from tomlens.errors import TomlensError, warn
 _checked: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionary()
 
 
-def choose_runner(view: ModelView, engine: str, obstacle: str | None = None) -> Runner:
+def choose_runner(
+    view: ModelView,
+    engine: str,
+    obstacle: str | None = None,
+    prefix_cache: PrefixCache | None = None,
+) -> Runner:
     """`obstacle` is what the caller knows to stand in the fast runner's way."""
     view.check_model()
     if engine == "reference":
@@ -44,12 +50,12 @@ def choose_runner(view: ModelView, engine: str, obstacle: str | None = None) -> 
     with turn(view.model):
         obstacle = obstacle or _obstacle(view)
     if obstacle is None:
-        return FastRunner(view)
+        return FastRunner(view, prefix_cache)
     if engine == "fast":
         raise TomlensError(
             f"The fast engine cannot serve this model: {obstacle}. Use engine='reference'."
         )
-    warn(f"Using the slower reference engine: {obstacle}.")
+    warn(f"Using the slower reference engine: {obstacle}.", always=True)
     return ReferenceRunner(view)
 
 

@@ -229,9 +229,13 @@ class Runner(Protocol):
         """
 
     def generate(
-        self, items: Sequence[Item], continuations: Continuations, progress: Progress
+        self,
+        items: Sequence[Item],
+        continuations: Continuations,
+        progress: Progress,
+        ended: Callable[[Sequence[int]], object],
     ) -> None:
-        """Extend each item's continuation to its end. `progress` is told of items done."""
+        """Extend each item's continuation to its end. `ended` is told the finished indices."""
 
     def values(self, item: Item, site: str, layer: int) -> Values:
         """At every token. Inside `ModelView.differentiable`, this and `logprobs` keep a graph."""

@@ -30,7 +30,7 @@ class Readout:
         compared: Sequence[int] = (),
     ) -> None:
         self._compared = compared or list(map(len, answers))
-        self.answer, self.foil, self._answers = answers[0], answers[-1], answers
+        self.answer, self.foil, self.answers = answers[0], answers[-1], answers
         self._logits_at = logits_at
         self._clean_logits = clean_logits
 
@@ -64,7 +64,7 @@ class Readout:
     @cached_property
     def _first(self) -> Float[Tensor, "batch answer"]:
         # Between answers the normaliser cancels, so their rows of the unembedding are enough.
-        return self._logits_at(slice(0, 1), [answer[0] for answer in self._answers])[:, 0]
+        return self._logits_at(slice(0, 1), [answer[0] for answer in self.answers])[:, 0]
 
     @property
     def _first_difference(self) -> Float[Tensor, " batch"]:
@@ -73,13 +73,13 @@ class Readout:
     @cached_property
     def _later(self) -> tuple[Tensor, ...]:
         """Log-probabilities of the tokens after the first, for each answer."""
-        tokens = [token for answer in self._answers for token in answer[1:]]
+        tokens = [token for answer in self.answers for token in answer[1:]]
         if tokens:
             logprobs = self._logits_at(slice(1, None), None).log_softmax(-1)
             picked = logprobs[:, :, tokens].diagonal(dim1=1, dim2=2)
         else:
             picked = self._first[:, :0]
-        return picked.split([len(answer) - 1 for answer in self._answers], dim=1)
+        return picked.split([len(answer) - 1 for answer in self.answers], dim=1)
 
 
 Metric = Callable[[Readout], Float[Tensor, " batch"]]
@@ -97,7 +97,7 @@ def margin(out: Readout) -> Float[Tensor, " batch"]:
 
 def answer_mass(out: Readout) -> Float[Tensor, " batch"]:
     """The probability that the next token begins any of the answers."""
-    return out.logits.softmax(-1)[:, list({answer[0] for answer in out._answers})].sum(1)
+    return out.logits.softmax(-1)[:, list({answer[0] for answer in out.answers})].sum(1)
 
 
 def mean_logit_diff(out: Readout) -> Float[Tensor, " batch"]:
@@ -118,9 +118,7 @@ def kl(out: Readout) -> Float[Tensor, " batch"]:
 
 
 def option_score(option: int, out: Readout) -> Float[Tensor, " batch"]:
-    """An answer's log-probability, plus what all answers share. NaN stays for faults alone."""
-    if option >= len(out._answers):
-        return torch.full_like(out._first[:, 0], -torch.inf)
+    """An answer's log-probability, plus what all answers share."""
     return out._first[:, option] + out._later[option].sum(1)
 
 
@@ -149,7 +147,7 @@ def top_token(out: Readout) -> Float[Tensor, " batch"]:
 def top_option(out: Readout) -> Float[Tensor, " batch"]:
     """The same among the answers' first tokens."""
     best, option = out._first.max(-1)
-    return best.new_tensor([answer[0] for answer in out._answers])[option] + 0 * best
+    return best.new_tensor([answer[0] for answer in out.answers])[option] + 0 * best
 
 
 METRICS: dict[str, Metric] = {

@@ -109,7 +109,11 @@ class ReferenceRunner:
         return {item: self._record(item, keys) for item, keys in wanted.items()}
 
     def generate(
-        self, items: Sequence[Item], continuations: Continuations, progress: Progress
+        self,
+        items: Sequence[Item],
+        continuations: Continuations,
+        progress: Progress,
+        ended: Callable[[Sequence[int]], object],
     ) -> None:
         """With no cache: the whole text runs again for each token."""
         with self.view.inference():
@@ -120,6 +124,7 @@ class ReferenceRunner:
                         logits = self._run(item.prompt + tuple(continuations.tokens[index]))
                     (going,) = continuations.extend([index], logits[:1, -1].float())
                 progress(1)
+                ended([index])
 
     def values(self, item: Item, site: str, layer: int) -> Values:
         return self._record(item, [(site, layer)])[site, layer]

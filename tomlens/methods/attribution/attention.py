@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.activations import mean_attention
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.jobs import Item, Positions
 from tomlens.engine.runners.metrics import check_finite
 from tomlens.engine.text.columns import choose_columns
@@ -29,6 +31,7 @@ from tomlens.stories.pair import Pair
 _MOST_CELLS = 256
 
 
+@public_method(without=["metric"])
 def attention(
     model: Model,
     pairs: Iterable[Pair],
@@ -36,11 +39,7 @@ def attention(
     at: str = "last",
     to: str = "spans",
     layers: int | Iterable[int] | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Readings:
     """Each head's attention from the tokens `at` (their mean) to the tokens `to` (their sum).
 
@@ -51,19 +50,24 @@ def attention(
         raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
     if not isinstance(to, str):
         raise TomlensError(f"to is {to!r}. Use 'spans', 'each', 'last', 'all' or one span's name.")
-    reader = Reader(model, pairs, edits, format, engine, seed, progress)
+    reader = Reader(model, pairs, options)
     layers = reader.experiment.layers(layers, "pattern")
     queries = reader.tokens(choose_columns(reader.encoded, at), allow_empty=False)
     columns = choose_columns(reader.encoded, to)
     keys = reader.tokens(columns, allow_empty=True)
 
-    data, values = reader.behaviour(), []
-    with reader.experiment.bar("read pattern", len(reader.prompts), " prompts") as bar:
-        for prompt, (rows,), of_prompt in zip(reader.prompts, queries, keys, strict=True):
-            mean = mean_attention(reader.experiment, prompt.item, layers, rows).numpy()
-            sums = np.stack([mean[..., list(column)].sum(-1) for column in of_prompt], axis=-1)
-            values.append(sums if columns.swept else sums[..., 0])
-            bar.update()
+    data = reader.behaviour()
+
+    def attend(index: int) -> np.ndarray:
+        mean = mean_attention(
+            reader.experiment, reader.prompts[index].item, layers, *queries[index]
+        )
+        sums = np.stack([mean.numpy()[..., list(column)].sum(-1) for column in keys[index]], -1)
+        return sums if columns.swept else sums[..., 0]
+
+    values = reader.experiment.loop.map(
+        "read pattern", reader.pieces, attend, unit="prompts", what="an attention weight"
+    )
     arguments = {"reading": "attention", "site": "head", "at": at, "to": columns.at}
     return reader.result(Readings, data, np.stack(values), "pattern", layers, columns, **arguments)
 
@@ -88,7 +92,9 @@ def show_attention(
     if is_other_cell or len(index) != 2 or not all(map(is_whole_number, index)):
         raise TomlensError(f"{head!r} is not a head. Give (layer, head).")
     layer, number = map(int, index)
-    reader = Reader(model, [pair], edits, format, engine, 0, False)
+    reader = Reader(
+        model, [pair], RunOptions(edits=edits, format=format, engine=engine, progress=False)
+    )
     experiment, view = reader.experiment, reader.experiment.view
     if isinstance(head, Cell) and view.heads(head.site) != view.n_heads:
         raise TomlensError(f"{head!r} serves several query heads. Name one as (layer, head).")

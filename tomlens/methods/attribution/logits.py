@@ -1,18 +1,20 @@
 """`attribute` and `logit_lens`: the answer's lead over the foil, read from the residual stream."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
+import einops
 import numpy as np
+import torch
 import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.run.unembedding import NO_ATTENTION, Unembedding
 from tomlens.engine.runners.jobs import Pass
 from tomlens.engine.text.columns import choose_columns
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice
 from tomlens.methods.attribution.reader import Reader
 from tomlens.methods.attribution.result import Attribution, Readings
@@ -27,37 +29,39 @@ _SITES = {
 }
 
 
+@public_method(without=["metric"])
 def attribute(
     model: Model,
     pairs: Iterable[Pair],
     site: str = "head",
-    *,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Attribution:
     """Direct logit attribution: what each "head", "attn", "mlp" or "layer" writes to the logits.
 
     It splits the logit difference between the first tokens of the answer and the foil.
     """
     check_choice("site", site, _SITES)
-    reader = Reader(model, pairs, edits, format, engine, seed, progress)
+    reader = Reader(model, pairs, options)
     reader.check_first_tokens()
     if reader.experiment.edits.low_rank:
         raise TomlensError("attribute reads the model's own weights. Call it with no adapter.")
     experiment, unembedding = reader.experiment, Unembedding(reader.experiment.view)
     axis = "resid_post" if site == "layer" else site
     layers = experiment.layers(None, axis)
-    data, parts = reader.behaviour(), []
-    with experiment.bar("attribute", len(reader.prompts), " prompts") as bar:
-        for item in (prompt.item for prompt in reader.prompts):
-            (read,) = experiment.runner.record([Pass(item)], unembedding.keys(), (item.last,))
-            parts.append({n: v.cpu().numpy() for n, v in unembedding.decompose(item, read).items()})
-            bar.update()
-    found = {name: np.stack([part[name] for part in parts]) for name in parts[0]}
-    totals = {name: part.reshape(len(parts), -1).sum(1) for name, part in found.items()}
+    data = reader.behaviour()
+
+    def decompose(index: int) -> dict[str, Tensor]:
+        item = reader.prompts[index].item
+        (read,) = experiment.runner.record([Pass(item)], unembedding.keys(), (item.last,))
+        return unembedding.decompose(item, read)
+
+    def flattened(index: int) -> np.ndarray:
+        return torch.cat([part.flatten().cpu() for part in decompose(index).values()]).numpy()
+
+    rows = np.stack(experiment.loop.map("attribute", reader.pieces, flattened, unit="prompts"))
+    shapes = {name: part.shape for name, part in decompose(0).items()}
+    found = dict(zip(shapes, einops.unpack(rows, list(shapes.values()), "prompt *"), strict=True))
+    totals = {name: part.reshape(len(rows), -1).sum(1) for name, part in found.items()}
     _check_sum(np.sum(list(totals.values()), axis=0), data, experiment.view.tolerance)
 
     by_layer = {name: part.sum(2) if name == "head" else part for name, part in found.items()}
@@ -72,23 +76,20 @@ def attribute(
     )
 
 
+@public_method(without=["metric"])
 def logit_lens(
     model: Model,
     pairs: Iterable[Pair],
     *,
     at: str = "last",
     layers: int | Iterable[int] | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Readings:
     """The first tokens' logit difference after each block, through the model's own unembedding.
 
     `at` is as in `patch`. A column of several tokens is read at its last.
     """
-    reader = Reader(model, pairs, edits, format, engine, seed, progress)
+    reader = Reader(model, pairs, options)
     reader.check_first_tokens()
     view, columns = reader.experiment.view, choose_columns(reader.encoded, at)
     layers, unembedding = view.resolve_layers(layers), Unembedding(view)

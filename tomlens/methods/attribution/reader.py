@@ -7,13 +7,14 @@ import numpy as np
 import xarray as xr
 from torch import Tensor
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import layer_axis
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.experiment import Experiment, unedited_data
+from tomlens.engine.run.activations import prompt_pieces, read_prompts
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions
+from tomlens.engine.run.scoring import score_pairs, unedited_data
 from tomlens.engine.runners.jobs import Positions
 from tomlens.engine.text.columns import Columns, column_tokens
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError
 from tomlens.methods.attribution.result import SIDES, Readings
 from tomlens.stories.pair import Pair, check_pairs
@@ -24,23 +25,12 @@ R = TypeVar("R", bound=Readings)
 class Reader:
     """`prompts` has clean, then corrupt, for each pair."""
 
-    def __init__(
-        self,
-        model: Model,
-        pairs: Iterable[Pair],
-        edits: GivenEdits,
-        format: Format | None,
-        engine: str,
-        seed: int,
-        progress: bool,
-    ) -> None:
+    def __init__(self, model: Model, pairs: Iterable[Pair], options: RunOptions) -> None:
         self.pairs = check_pairs(pairs)
-        options: dict[str, Any] = {"engine": engine, "progress": progress, "seed": seed}
-        self.experiment = Experiment(
-            model, format=format, metric="first_token", edits=edits, **options
-        )
+        self.experiment = Experiment(model, **options | {"metric": "first_token"})
         self.encoded = self.experiment.encode(self.pairs)
         self.prompts = [prompt for pair in self.encoded for prompt in pair.prompts]
+        self.pieces = prompt_pieces(self.encoded)
 
     def check_first_tokens(self) -> None:
         for pair in self.encoded:
@@ -64,20 +54,14 @@ class Reader:
         return found
 
     def behaviour(self) -> xr.Dataset:
-        return unedited_data(self.pairs, self.experiment.score("evaluate", self.encoded))
+        return unedited_data(self.pairs, score_pairs(self.experiment, "evaluate", self.encoded))
 
     def read(
         self, site: str, layers: list[int], keep: Callable[[int, Tensor], Tensor]
     ) -> np.ndarray:
-        kept = {}
-
-        def receive(index: int, values: Tensor) -> None:
-            kept[index] = keep(index, values).float().cpu().numpy()
-            bar.update()
-
-        with self.experiment.bar(f"read {site}", len(self.prompts), " prompts") as bar:
-            self.experiment.runner.read([p.item for p in self.prompts], site, layers, receive)
-        return np.stack([kept[index] for index in range(len(self.prompts))])
+        return np.stack(
+            read_prompts(self.experiment, f"read {site}", self.pieces, site, layers, keep)
+        )
 
     def by_side(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(len(self.pairs), len(SIDES), *values.shape[1:])
@@ -105,7 +89,7 @@ class Reader:
                 column_tokens(self.experiment.encoder, self.encoded, columns),
             )
         arguments |= {"layers": layers, "ablation": None, "direction": arguments["reading"]}
-        record = self.experiment.record(self.pairs, **arguments)
+        record = self.experiment.record(self.pairs, arguments)
         return kind(
             data, self.pairs, record | {"notes": columns.notes if columns else []}
         ).issue_warnings()

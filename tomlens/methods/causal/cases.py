@@ -1,6 +1,6 @@
 """What interchange, knockout and subspace search share: cases as tokens, a filter, top tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 import xarray as xr
 
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.scoring import pair_piece, score_jobs
 from tomlens.engine.runners.jobs import Job, Pass, Positions
-from tomlens.engine.runners.metrics import check_finite, top_option, top_token
+from tomlens.engine.runners.metrics import top_option, top_token
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count, naming
 from tomlens.methods.causal.results.interchange import SIDES
@@ -78,14 +79,14 @@ class Trial:
         if only is None:
             return list(range(n or total))
         right: list[np.ndarray] = []
-        with self.experiment.bar("filter", n or total, " cases") as bar:
+        with self.experiment.loop.bar("filter", n or total, "cases") as bar:
             while (kept := sum(map(all, right))) < (n or total) and len(right) < total:
                 if n and right and not _within_reach(right, total, n):
                     break
                 batch = range(
                     len(right), min(total, len(right) + max(4, min(_BATCH, (n or total) - kept)))
                 )
-                tops = self.tops(batch, [[]] * len(batch), sides)
+                tops = self.tops(batch, sides=sides)
                 right += list(tops == self.words(np.array(self.targets)[batch, 1 : 1 + sides]))
                 bar.update((sum(map(all, right)) if n else len(right)) - bar.n)
         passed = [index for index, answered in enumerate(right) if all(answered)]
@@ -104,26 +105,24 @@ class Trial:
     def tops(
         self,
         kept: Sequence[int],
-        passes: Iterable[Sequence[Pass]],
+        passes_of: Callable[[int], Sequence[Pass]] = lambda _: (),
         sides: int = 2,
         label: str = "",
         count: int = 0,
     ) -> np.ndarray:
-        """The top word of each case's unpatched prompts, then of its passes."""
-        jobs = (
-            Job(
-                case.clean.item,
-                [*(Pass(p.item) for p in (case.clean, case.corrupt)[:sides]), *runs],
-            )
-            for case, runs in zip((self.encoded[index] for index in kept), passes, strict=True)
-        )
+        """The top word of each case's unpatched prompts, then of its `count` passes.
+
+        `passes_of` is given a case's index among all cases.
+        """
+
+        def job(number: int) -> Job:
+            case = self.encoded[kept[number]]
+            unpatched = [Pass(prompt.item) for prompt in (case.clean, case.corrupt)[:sides]]
+            return Job(case.clean.item, [*unpatched, *passes_of(kept[number])])
+
         metric = top_token if self.candidates is None else top_option
-        with self.experiment.bar(
-            label, len(kept) * (sides + count), " passes", shown=bool(label)
-        ) as bar:
-            tokens = np.stack(self.experiment.runner.score(jobs, [metric], bar.update))[..., 0]
-        for index, of_case in zip(kept, tokens, strict=True):
-            check_finite(self.encoded[index].name, of_case)
+        pieces = [pair_piece(self.encoded[index], sides + count) for index in kept]
+        tokens = np.stack(score_jobs(self.experiment, label, pieces, job, [metric]))[..., 0]
         return self.words(tokens.astype(int))
 
     def words(self, tokens: np.ndarray) -> np.ndarray:
@@ -150,7 +149,7 @@ class Trial:
 
     def record(self, kept: list[int], notes: list[str], **arguments: Any) -> dict[str, Any]:
         record = self.experiment.record(
-            [self.cases[n] for n in kept], **arguments, candidates=self.candidates
+            [self.cases[n] for n in kept], {**arguments, "candidates": self.candidates}
         )
         metric = "top token" if self.candidates is None else "top candidate"
         return record | {"metric": metric, "counts": self.counts, "notes": notes}

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import HOOKS, SCORES, layer_axis
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.jobs import Copy, Hide, Pass, Patch, Positions
-from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, naming
 from tomlens.methods.causal.cases import Trial
@@ -23,6 +22,7 @@ from tomlens.stories.case import Case, CausalModel
 SITES = tuple(site for site in HOOKS if site != "pattern")
 
 
+@public_method(without=["metric"])
 def interchange(
     model: Model,
     cases: Iterable[Case],
@@ -37,11 +37,7 @@ def interchange(
     only: str | None = "correct",
     n: int | None = None,
     candidates: Iterable[str] | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Interchange:
     """By layer, how often these writes give the answer that the causal model predicts.
 
@@ -53,9 +49,7 @@ def interchange(
         n: Use the first n cases that are kept. Fewer is an error.
         candidates: Take the best of these words, not of the whole vocabulary. That is not IIA.
     """
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     plan = Plan(
         experiment, cases, causal_model, variables, writes, hold, site, layers, align, candidates
     )
@@ -116,9 +110,10 @@ class Plan:
     def run(self, kept: list[int]) -> Interchange:
         trial, tokens = self.trial, [None] if self._each is None else range(self._width)
         trial.experiment.check_writable(trial.encoded[0], self.site, self.layers)
-        passes = (
-            [self._pass(n, layer, token) for layer in self.layers for token in tokens] for n in kept
-        )
+
+        def passes(index: int) -> list[Pass]:
+            return [self._pass(index, layer, token) for layer in self.layers for token in tokens]
+
         tops = trial.tops(kept, passes, label="interchange", count=len(self.layers) * len(tokens))
         top = xr.DataArray(
             tops[:, 2:].reshape(len(kept), len(self.layers), -1),
@@ -162,6 +157,7 @@ class Plan:
             self._width = width
 
 
+@public_method(without=["metric"])
 def knockout(
     model: Model,
     cases: Iterable[Case],
@@ -173,20 +169,14 @@ def knockout(
     only: str | None = "correct",
     n: int | None = None,
     candidates: Iterable[str] | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Interchange:
     """Accuracy on the originals when, from layer L on, the `queries` spans cannot see the `keys`.
 
     Every head's scores there are set to minus infinity before the softmax. Where accuracy returns,
     the reading is over. The other arguments are those of `interchange`.
     """
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     layers, count = experiment.view.resolve_layers(layers), experiment.view.n_layers
     spans = {"queries": names("queries", queries), "keys": names("keys", keys)}
     trial, blocked = Trial(experiment, cases, causal_model, [], [], candidates), []
@@ -209,10 +199,10 @@ def knockout(
 
     experiment.check_writable(trial.encoded[0], "pattern", layers)
     kept = trial.filter(only, n, sides=1)
-    passes = (
-        [Pass(trial.encoded[i].clean.item, tuple(blocked[i][layer:])) for layer in layers]
-        for i in kept
-    )
+
+    def passes(index: int) -> list[Pass]:
+        return [Pass(trial.encoded[index].clean.item, tuple(blocked[index][n:])) for n in layers]
+
     tops = trial.tops(kept, passes, 1, "knockout", len(layers))
     axis = "layer", layers, {"site": SCORES, "hook": "the first that is blocked"}
     data = trial.data(

@@ -3,19 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.loop import Piece
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.attribution_patching import require_gradients
 from tomlens.engine.runners.jobs import Copy
 from tomlens.engine.runners.masked_pass import filtered_logits
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.runners.metrics import check_finite
 from tomlens.errors import TomlensError, check_count, check_number
 from tomlens.methods.causal.interchange import Plan
 from tomlens.methods.causal.masks import learn_masks, project
@@ -28,6 +30,7 @@ from tomlens.stories.items import group_labels
 Key = tuple[int, int]
 
 
+@public_method(without=["metric"])
 def find_subspace(
     model: Model,
     cases: Iterable[Case],
@@ -44,11 +47,7 @@ def find_subspace(
     align: str = "strict",
     only: str | None = "correct",
     n: int | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Subspace:
     """Learn a sparse mask over singular vectors on half of the cases, and test it on the others.
 
@@ -64,9 +63,7 @@ def find_subspace(
     check_number("sparsity", sparsity)
     check_count("epochs", epochs)
     check_count("n_basis", n_basis)
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     plan = Plan(experiment, cases, causal_model, variables, writes, hold, site, layers, align)
     groups = group_labels(plan.trial.cases)
     if sparsity < 0 or any(write.each for write in plan.writes) or len(set(groups)) < 2:
@@ -80,21 +77,28 @@ def find_subspace(
     others = [n for n, group in enumerate(groups) if group not in held_out and n not in train]
     search = _Search(plan, [*train, *others], n_basis)
 
-    full, tops, ranks = plan.run(test), [], []
-    with experiment.bar("masks", len(plan.layers), " layers") as bar:
-        for layer in plan.layers:
-            masks = search.learn(layer, train, float(sparsity), epochs)
-            with torch.no_grad():
-                tops.append([int(search.logits(layer, n, masks).argmax()) for n in test])
-            ranks.append(sum(int(mask.sum()) for mask in masks.values()))
-            bar.update()
+    full = plan.run(test)
 
+    def learn_and_test(number: int) -> np.ndarray:
+        """The rank of a layer's masks, and then the top token of each test case under them."""
+        layer = plan.layers[number]
+        masks = search.learn(layer, train, float(sparsity), epochs)
+        with torch.no_grad():
+            logits = torch.stack([search.logits(layer, n, masks) for n in test])
+        check_finite(f"layer {layer}", logits, "a logit")
+        return np.array(
+            [sum(int(mask.sum()) for mask in masks.values()), *logits.argmax(1).tolist()]
+        )
+
+    pieces = [Piece(f"layer {layer}", []) for layer in plan.layers]
+    found = np.stack(experiment.loop.map("masks", pieces, learn_and_test, unit="layers"))
+    ranks, tops = found[:, 0], found[:, 1:]
     words = full.data["word"].values.astype(object)
     tested = {
         "top": full.data["top"]
         .copy(data=words[full.data["top"].values])
         .drop_vars(["case", "group"]),
-        "masked_top": xr.DataArray(plan.trial.words(np.array(tops).T), dims=("case", "layer")),
+        "masked_top": xr.DataArray(plan.trial.words(tops.T), dims=("case", "layer")),
     }
     data = plan.trial.data(test, words[full.data["unpatched"].values], **tested).assign(
         rank=("layer", ranks)
@@ -144,7 +148,7 @@ class _Search:
                 rows[write, layer].append(picked.flatten(1).float().cpu())
             bar.update()
 
-        with self._experiment.bar("basis", len(prompts), " prompts") as bar:
+        with self._experiment.loop.bar("basis", len(prompts), "prompts") as bar:
             self._experiment.runner.read([item for item, _ in prompts], plan.site, layers, keep)
         self._bases = {
             key: torch.linalg.svd(torch.cat(rows.pop(key)), full_matrices=False).Vh for key in keys

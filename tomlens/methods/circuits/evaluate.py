@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 from itertools import product
+from typing import Unpack
 
 import numpy as np
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.experiment import EDITED, METRIC, Experiment, unedited_data
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.engine.run.scoring import EDITED, METRIC, score_pairs, unedited_data
 from tomlens.engine.runners.jobs import Pass
-from tomlens.engine.runners.metrics import Metric
 from tomlens.engine.text.columns import choose_columns
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_count
 from tomlens.methods.circuits.result import MEASURES, Circuit
 from tomlens.methods.patching.heads import (
@@ -28,6 +28,7 @@ from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
 
 
+@public_method()
 def evaluate_circuit(
     model: Model,
     heads: Iterable[Cell | tuple[int, int]],
@@ -36,12 +37,7 @@ def evaluate_circuit(
     at: str = "last",
     sizes: Iterable[int] | None = None,
     n_random: int = 10,
-    edits: GivenEdits = None,
-    metric: str | Metric = "logit_diff",
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Circuit:
     """The gap that is left with only the first k heads, and that is lost without them.
 
@@ -55,15 +51,7 @@ def evaluate_circuit(
     """
     pairs = check_pairs(pairs)
     check_count("n_random", n_random)
-    experiment = Experiment(
-        model,
-        format=format,
-        engine=engine,
-        progress=progress,
-        metric=metric,
-        seed=seed,
-        edits=edits,
-    )
+    experiment = Experiment(model, **options)
     view = experiment.view
     if not isinstance(at, str):
         raise TomlensError(f"at is {at!r}. Use 'last', 'all' or a span's name.")
@@ -95,7 +83,7 @@ def evaluate_circuit(
         ]
 
     replacement.prepare(layers)
-    scores = experiment.score("circuit", encoded, map(passes, range(len(pairs))), 2 * len(distinct))
+    scores = score_pairs(experiment, "circuit", encoded, passes, 2 * len(distinct))
     gaps = -np.diff(scores[:, EDITED, METRIC].reshape(len(pairs), -1, 2))[..., 0]
     gaps = gaps[:, [distinct[members] for members in ablated]]
     data = unedited_data(pairs, scores).assign(
@@ -115,7 +103,7 @@ def evaluate_circuit(
         ),
     )
     record = experiment.record(
-        pairs, heads=[[h.layer, h.head] for h in chosen], at=at, n_random=int(n_random)
+        pairs, {"heads": [[h.layer, h.head] for h in chosen], "at": at, "n_random": int(n_random)}
     )
     return Circuit(data, pairs, record | {"notes": notes}).issue_warnings()
 

@@ -1,18 +1,17 @@
 """`path_patch`: each head's effect along its direct path to chosen heads, or to the logits."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 import xarray as xr
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import layer_axis
 from tomlens.engine.model.view import Model, ModelView
-from tomlens.engine.run.experiment import EDITED, METRIC, Experiment, unedited_data
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.engine.run.scoring import EDITED, METRIC, score_pairs, unedited_data
 from tomlens.engine.runners.jobs import Copy, Pass, Patch
-from tomlens.engine.runners.metrics import Metric
 from tomlens.engine.text.columns import check_strict, choose_columns, count_unpatched
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice
 from tomlens.methods.patching.heads import list_heads, query_head
 from tomlens.methods.patching.replacement import Side, swap
@@ -23,6 +22,7 @@ from tomlens.stories.pair import Pair, check_pairs
 LOGITS = "logits"
 
 
+@public_method()
 def path_patch(
     model: Model,
     pairs: Iterable[Pair],
@@ -34,12 +34,7 @@ def path_patch(
     hold_mlps: bool = False,
     direction: str = "denoise",
     align: str = "end",
-    edits: GivenEdits = None,
-    metric: str | Metric = "logit_diff",
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Sweep:
     """Patch each sender head with all other heads held fixed, and let only the receivers see it.
 
@@ -54,15 +49,7 @@ def path_patch(
     check_choice("direction", direction, ("denoise", "noise"))
     check_choice("align", align, ("end", "strict"))
     check_choice("hold_mlps", hold_mlps, (False, True))
-    experiment = Experiment(
-        model,
-        format=format,
-        engine=engine,
-        progress=progress,
-        metric=metric,
-        seed=seed,
-        edits=edits,
-    )
+    experiment = Experiment(model, **options)
     view = experiment.view
     heads = _receivers(receivers, into, view)
     if at in ("each", "spans", None) or (not heads and at != "last"):
@@ -122,7 +109,7 @@ def path_patch(
 
     for site in dict.fromkeys(["head", targets[0][0]]):
         experiment.check_writable(encoded[0], site, senders if site == "head" else [keys[0][1]])
-    scores = experiment.score("path patch", encoded, map(passes, range(len(pairs))), len(cells))
+    scores = score_pairs(experiment, "path patch", encoded, passes, len(cells))
     grid = xr.DataArray(
         scores[:, EDITED, METRIC].reshape(len(pairs), len(senders), -1).copy(),
         {"layer": layer_axis("head", senders), "head": range(view.n_heads)},
@@ -130,7 +117,7 @@ def path_patch(
     )
     arguments: dict[str, Any] = {"site": "head", "at": at, "layers": senders, "ablation": None}
     arguments |= {"receivers": list(map(list, heads)), "into": into, "hold_mlps": hold_mlps}
-    record = experiment.record(pairs, **arguments, direction=direction, align=align)
+    record = experiment.record(pairs, {**arguments, "direction": direction, "align": align})
     data = unedited_data(pairs, scores).assign(scores=grid)
     return Sweep(data, pairs, record | {"notes": columns.notes}).issue_warnings()
 

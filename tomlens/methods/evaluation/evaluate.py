@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from tomlens.edits.base import Edits, GivenEdits
+from tomlens.edits.base import Edits
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.experiment import Experiment, unedited_data
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.engine.run.scoring import score_pairs, unedited_data
 from tomlens.engine.runners.jobs import Scores
-from tomlens.engine.runners.metrics import Metric
-from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, naming
 from tomlens.methods.evaluation.questions import MAX_NEW_TOKENS, QuestionScorer
@@ -23,6 +23,7 @@ from tomlens.stories.question import INSTRUCTION, Question
 from tomlens.stories.views import check_stimuli
 
 
+@public_method()
 def evaluate(
     model: Model,
     items: Iterable[Pair] | Iterable[Question],
@@ -31,12 +32,7 @@ def evaluate(
     instruction: str = INSTRUCTION,
     max_new_tokens: int = MAX_NEW_TOKENS,
     controls: Mapping[str, Iterable[Pair]] | Literal[False] | None = None,
-    edits: GivenEdits = None,
-    metric: str | Metric = "logit_diff",
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Any:
     """Can the model do the task, and for the right reason?
 
@@ -54,7 +50,7 @@ def evaluate(
     """
     pairs = check_stimuli(items)
     are_questions = isinstance(pairs[0], Question)
-    if are_questions and (controls or metric != "logit_diff"):
+    if are_questions and (controls or options["metric"] != "logit_diff"):
         raise TomlensError("controls and metric are for pairs. Leave them out for questions.")
     if not are_questions and (method, instruction, max_new_tokens) != (
         "likelihood",
@@ -65,15 +61,7 @@ def evaluate(
             "method, instruction and max_new_tokens are for questions. Give "
             "tomlens.stories.questions(pairs)."
         )
-    experiment = Experiment(
-        model,
-        format=format,
-        engine=engine,
-        progress=progress,
-        metric=metric,
-        seed=seed,
-        edits=edits,
-    )
+    experiment = Experiment(model, **options)
     if are_questions:
         scorer = QuestionScorer(experiment, pairs, method, instruction, max_new_tokens)
         return scorer.score([Edits()], "evaluate").issue_warnings()
@@ -86,10 +74,10 @@ def evaluate(
 
     scores, *of_controls = _score_together(experiment, [(pairs, encoded), *named.values()])
     parts = {
-        name: Evaluation(unedited_data(checked, found), checked, experiment.record(checked))
+        name: Evaluation(unedited_data(checked, found), checked, experiment.record(checked, {}))
         for (name, (checked, _)), found in zip(named.items(), of_controls, strict=True)
     }
-    record = experiment.record(pairs, controls=list(named))
+    record = experiment.record(pairs, {"controls": list(named)})
     return Evaluation(unedited_data(pairs, scores), pairs, record, parts)
 
 
@@ -101,7 +89,9 @@ def _score_together(
     groups = (group for pairs, _ in sets for group in group_labels(pairs))
     order = np.argsort([places.setdefault(group, len(places)) for group in groups], kind="stable")
     encoded = [pair for _, tokens in sets for pair in tokens]
-    scores = experiment.score("evaluate", [encoded[index] for index in order], with_mass=True)
+    scores = score_pairs(
+        experiment, "evaluate", [encoded[index] for index in order], with_mass=True
+    )
     return np.split(
         scores[np.argsort(order)], np.cumsum([len(pairs) for pairs, _ in sets[:-1]], dtype=int)
     )

@@ -8,11 +8,12 @@ import xarray as xr
 
 from tomlens.edits.base import Edits
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Item, Job, Pass
+from tomlens.engine.run.scoring import pair_piece, plain_job, score_jobs
+from tomlens.engine.runners.jobs import Item
 from tomlens.engine.runners.metrics import answer_logprob
 from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import Encoder, TokenPair
-from tomlens.errors import TomlensError, as_list, warn
+from tomlens.errors import TomlensError, as_list
 
 # These tokens of a text are its prompt. The rest is scored, and steered as a reply is.
 LEAD = 4
@@ -39,14 +40,11 @@ class PerplexityScorer:
 
     def read(self, settings: Sequence[Edits]) -> xr.Dataset:
         placed = [self._experiment.binder.place(self._prompts, edits) for edits in settings]
-        jobs = [
-            Job(of_text[0].clean.item, [Pass(one.clean.item) for one in of_text])
-            for of_text in zip(*placed, strict=True)
-        ]
-        with self._experiment.bar("perplexity", len(jobs) * len(settings), " passes") as bar:
-            scores = self._experiment.runner.score(jobs, [answer_logprob], bar.update)
-        if not np.isfinite(scores).all():
-            warn("Some perplexities are not finite, and figures leave them out. Weaken the edits.")
+        jobs = [plain_job([one.clean.item for one in text]) for text in zip(*placed, strict=True)]
+        pieces = [pair_piece(prompt, len(settings)) for prompt in self._prompts]
+        scores = score_jobs(
+            self._experiment, "perplexity", pieces, jobs.__getitem__, [answer_logprob]
+        )
         tokens = [len(prompt.clean.item.answers[0]) for prompt in self._prompts]
         return xr.Dataset(
             {

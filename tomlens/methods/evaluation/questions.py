@@ -1,6 +1,6 @@
 """Multiple-choice questions in every order of their options, under any number of edits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,15 +10,10 @@ import xarray as xr
 from jaxtyping import Float
 
 from tomlens.edits.base import Edits
+from tomlens.engine.run import scoring
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Job, Pass
-from tomlens.engine.runners.metrics import (
-    Metric,
-    answer_mass,
-    check_finite,
-    option_logprob,
-    option_score,
-)
+from tomlens.engine.run.generation import check_room, generate_texts
+from tomlens.engine.run.loop import Piece
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.methods.evaluation.results.answers import NOT_ASKED, Answers
@@ -74,7 +69,7 @@ class QuestionScorer:
         self._prompts = experiment.place(prompts)
         if method == "generation":
             self._arguments["max_new_tokens"] = int(max_new_tokens)
-            experiment.check_room(self._prompts, max_new_tokens)
+            check_room(experiment, self._prompts, max_new_tokens)
         # Where the model may think, its template may have opened the thinking for it.
         format = experiment.encoder.format
         may_think = format.thinking or not (format.prefill or format.reply_start)
@@ -120,7 +115,7 @@ class QuestionScorer:
             asked = np.array([index for index, _ in self._asked])
             data["answer_mass"] = "question", np.bincount(asked, mass) / np.bincount(asked)
         return Answers(
-            data, self.questions, self.experiment.record(self.questions, **self._arguments)
+            data, self.questions, self.experiment.record(self.questions, self._arguments)
         )
 
     def _score(self, settings: Sequence[Edits], label: str) -> tuple[np.ndarray, np.ndarray | None]:
@@ -139,7 +134,7 @@ class QuestionScorer:
 
     def _generate(self, settings: Sequence[Edits]) -> np.ndarray:
         placed = _under(self.experiment, self._prompts, settings)
-        replies = self.experiment.generate(placed, self._arguments["max_new_tokens"])
+        replies = generate_texts(self.experiment, placed, self._arguments["max_new_tokens"])
         return np.array(replies, object).reshape(len(self._prompts), len(settings))
 
 
@@ -156,25 +151,24 @@ def score_options(
 
     `with_mass` adds a last column: the probability of beginning any of the options.
     """
-    most = max(len(one.clean.item.answers) for one in prompts)
+    size, batches = max(4, _TOGETHER // len(settings)), []
+    for _, members in groupby(range(len(prompts)), scenarios.__getitem__):
+        together = [prompts[index] for index in members]
+        batches += [together[start : start + size] for start in range(0, len(together), size)]
 
-    def jobs() -> Iterator[Job]:
-        size = max(4, _TOGETHER // len(settings))
-        for _, members in groupby(range(len(prompts)), scenarios.__getitem__):
-            together = [prompts[index] for index in members]
-            for start in range(0, len(together), size):
-                placed = _under(experiment, together[start : start + size], settings)
-                yield Job(placed[0].clean.item, [Pass(one.clean.item) for one in placed])
+    def piece(batch: list[TokenPair]) -> Piece:
+        names = [one.name for one in batch for _ in settings]
+        return Piece(names, [one.clean.item for one in batch], len(names))
 
-    score = option_logprob if normalised else option_score
-    metrics: list[Metric] = [*(partial(score, n) for n in range(most)), *[answer_mass] * with_mass]
-    with experiment.bar(label, len(prompts) * len(settings), " passes") as bar:
-        scores = np.concatenate(experiment.runner.score(jobs(), metrics, bar.update))
-    experiment.measure_option_noise(next(jobs()), scores)
-    scores = scores.reshape(len(prompts), len(settings), len(metrics))
-    for one, of_prompt in zip(prompts, scores, strict=True):
-        check_finite(one.name, of_prompt[:, : len(one.clean.item.answers)])
-    return scores
+    found = scoring.score_options(
+        experiment,
+        label,
+        list(map(piece, batches)),
+        lambda index: [one.clean.item for one in _under(experiment, batches[index], settings)],
+        normalised=normalised,
+        with_mass=with_mass,
+    )
+    return np.concatenate(found).reshape(len(prompts), len(settings), -1)
 
 
 def _under(

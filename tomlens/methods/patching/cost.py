@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.costs import Counter, matmul_rate
-from tomlens.engine.run.distributed import RANKS
-from tomlens.engine.run.experiment import pair_jobs
-from tomlens.methods.patching.patch import patch, prepare
+from tomlens.engine.run.options import RunOptions
+from tomlens.engine.run.scoring import pair_job
+from tomlens.errors import check_options
+from tomlens.methods.patching.patch import Design, patch, prepare
 from tomlens.stories.pair import Pair
 
 # The share of the matmul rate that each engine reaches on a CPU, and seconds of Python for a cell.
@@ -44,13 +45,16 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
 
     With only="correct" it counts all pairs, and with a checkpoint also those that are done.
     """
-    given = inspect.signature(patch).bind(model, pairs, site, **options)
-    given.apply_defaults()
-    plan, _ = prepare(**given.arguments)
-    experiment, screen = plan.replacement.experiment, given.arguments["screen"]
+    signature = inspect.signature(patch)
+    check_options("patch_cost", options, signature.parameters)
+    given = {name: options.get(name, one.default) for name, one in signature.parameters.items()}
+    design = Design(*(given[name] for name in Design._fields))
+    common = {name: given[name] for name in RunOptions.__annotations__} | {"checkpoint": None}
+    plan, _ = prepare(model, pairs, site, design, cast(RunOptions, common))
+    experiment, screen = plan.replacement.experiment, design.screen
     if plan.replacement.ablation == "mean":
         plan.replacement.ablation = "zero"  # the same passes, with no means to read first
-    engine = experiment.own_runner.name
+    engine = experiment.runner.name
     is_whole = experiment.metric_name not in ("logit_diff", "first_token")
     counter = Counter(experiment.view, is_whole)
     count = counter.fast if engine == "fast" else counter.reference
@@ -60,11 +64,15 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
         # Which cells will be verified is not known yet, so they are spread evenly.
         chosen = np.zeros(plan.shape, bool)
         chosen.flat[((np.arange(screen) + 0.5) * chosen.size / max(screen, 1)).astype(int)] = True
-    load = count(pair_jobs(plan.tokens, plan.passes(chosen)))
+    load = count(pair_job(pair, plan.passes(chosen, n)) for n, pair in enumerate(plan.tokens))
     if screen is not None:
-        load = load.then(count(plan.guesses(), given.arguments["gradient_steps"]))
+        load = load.then(
+            count(map(plan.estimate_job, range(len(plan.kept))), design.gradient_steps)
+        )
     rate, cells = matmul_rate(experiment.view), chosen.size * len(plan.kept)
-    seconds = (load.flops / rate / _SHARE[engine] + _PER_CELL * cells) / RANKS.get().size
+    seconds = (
+        load.flops / rate / _SHARE[engine] + _PER_CELL * cells
+    ) / experiment.loop.processes.size
     # Scores are held about six times over while a result is put together.
     memory = load.memory + 24 * cells
     return Cost(chosen.size, len(plan.kept), engine, load.flops, rate, seconds, memory)

@@ -1,15 +1,16 @@
 """A look at what a sweep works with: the raw activations, and the match between two prompts."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 import xarray as xr
 from plotly.graph_objects import Figure
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import HOOKS
 from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.run.activations import read_values
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.alignment import align
 from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.prompt_format import Format, resolve_format
@@ -21,6 +22,7 @@ from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.statement import Statement
 
 
+@public_method(without=["metric", "seed"])
 def activations(
     model: Model,
     items: Iterable[str] | Iterable[Statement] | Iterable[Pair],
@@ -28,10 +30,7 @@ def activations(
     *,
     at: str = "last",
     layers: int | Iterable[int] | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> xr.DataArray:
     """The values of a site in float32, for texts, statements, or both prompts of pairs.
 
@@ -40,7 +39,7 @@ def activations(
     prompt's end. A span, or "all", gives the mean over its tokens.
     """
     check_choice("site", site, HOOKS)
-    experiment = Experiment(model, format=format, engine=engine, progress=progress, edits=edits)
+    experiment = Experiment(model, **options)
     layers = experiment.layers(layers, site)
     return read_values(experiment, experiment.encode(items), site, at, layers)
 

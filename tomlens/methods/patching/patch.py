@@ -1,28 +1,22 @@
 """`patch`: one edit for each cell of a grid."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from tomlens.disk import FilePath
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import HOOKS, PER_HEAD
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.experiment import (
-    CLEAN,
-    CORRUPT,
-    MARGIN,
-    Experiment,
-)
-from tomlens.engine.run.resuming import check_first_pair, open_checkpoint
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.loop import Finished
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.engine.run.scoring import CLEAN, CORRUPT, MARGIN, estimate_jobs, score_pairs
 from tomlens.engine.runners.jobs import Scores
-from tomlens.engine.runners.metrics import Metric
 from tomlens.engine.text.columns import (
     check_strict,
     choose_columns,
 )
-from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import TokenPair, check_answers_differ
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.methods.patching.noising import noised
@@ -36,6 +30,7 @@ from tomlens.stories.pair import Pair, check_pairs
 _INTERRUPTED: list[Sweep] = []
 
 
+@public_method()
 def patch(
     model: Model,
     pairs: Iterable[Pair],
@@ -46,17 +41,11 @@ def patch(
     direction: str = "denoise",
     align: str = "end",
     only: str | None = None,
-    engine: str = "auto",
     ablation: str | None = None,
     noise: float | None = None,
-    edits: GivenEdits = None,
-    metric: str | Metric = "logit_diff",
-    format: Format | None = None,
     screen: int | None = None,
     gradient_steps: int = 1,
-    checkpoint: FilePath | None = None,
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Sweep:
     """Patch one cell at a time, and score every pair in every cell.
 
@@ -69,27 +58,16 @@ def patch(
         direction: "denoise" runs corrupt and writes in clean values; "noise" is the reverse.
         align: "end" matches stretches of unequal length end to end; "strict" refuses them.
         only: "correct" keeps the pairs that the model gets right on both sides.
-        engine: "auto", "fast" (an error if it cannot serve) or "reference".
         ablation: "zero", "mean" or "resample": run clean and write that in, whatever `direction`.
         noise: In place of the corrupt prompt, run the clean one with Gaussian noise on the
             embeddings of the tokens that differ, of so many of their standard deviations.
-        edits: Edits that hold in every run, the clean and the corrupt one too.
-        metric: "logit_diff", "mean_logit_diff", "first_token", "probability", "kl", or a
-            function from a readout to one score for each of its rows.
         screen: Estimate every cell from gradients, and patch exactly only so many of the strongest.
         gradient_steps: Above 1, screen with integrated gradients between the prompts' embeddings.
-        checkpoint: A folder that keeps each finished pair. The same call resumes from it.
-        seed: For resampling, intervals and the family-wise test.
     """
-    plan, arguments = prepare(**locals())
+    design = Design(at, layers, direction, align, only, ablation, noise, screen, gradient_steps)
+    plan, arguments = prepare(model, pairs, site, design, options)
     replacement, experiment = plan.replacement, plan.replacement.experiment
     _INTERRUPTED.clear()
-    if checkpoint is not None:
-        items = (prompt.item for pair in replacement.pairs for prompt in pair.prompts)
-        record = experiment.record(plan.pairs, **arguments)
-        if kept := open_checkpoint(experiment, checkpoint, record, items):
-            check_first_pair(experiment, kept, replacement.pairs[0])
-            experiment.checkpoint = kept
     more: dict[str, Any] = {"notes": replacement.columns.notes}
     if only:
         plan.kept, more["both_wrong"] = _correct(experiment, plan.pairs, list(replacement.pairs))
@@ -99,23 +77,24 @@ def patch(
 
     chosen, changes = np.ones(plan.shape, bool), None
     if screen is not None:
-        found = experiment.estimate(plan.tokens, plan.guesses(), gradient_steps)
+        found = estimate_jobs(experiment, plan.tokens, plan.estimate_job, gradient_steps)
         changes = found.reshape(-1, *plan.shape)
         chosen = _strongest(changes.mean(0), screen)
 
     def sweep(done: Sequence[int], scores: Scores, **extra: Any) -> Sweep:
         swept = [plan.pairs[plan.kept[n]] for n in done]
-        record = experiment.record(swept, **arguments) | more | extra
+        record = experiment.record(swept, arguments) | more | extra
         return Sweep(plan.data(done, scores, chosen, changes), swept, record)
 
-    ledger = experiment.ledger(f"patch {site}")
+    label, finished = f"patch {site}", Finished()
     try:
-        scores = experiment.score(ledger, plan.tokens, plan.passes(chosen), plan.count(chosen))
+        passes_of, count = partial(plan.passes, chosen), plan.count(chosen)
+        scores = score_pairs(experiment, label, plan.tokens, passes_of, count, finished=finished)
     except (KeyboardInterrupt, TomlensError) as interrupt:
-        if done := sorted(ledger.finished):
+        if done := sorted(finished):
             note = f"Interrupted: these are {len(done)} of {len(plan.kept)} pairs."
-            finished = np.stack([ledger.finished[n] for n in done])
-            _INTERRUPTED.append(sweep(done, finished, notes=[note, *more["notes"]]))
+            scores = np.stack([finished[n] for n in done])
+            _INTERRUPTED.append(sweep(done, scores, notes=[note, *more["notes"]]))
             interrupt.add_note(f"tomlens.interrupted_sweep() has the {len(done)} pairs done.")
         raise
     return sweep(range(len(scores)), scores).issue_warnings()
@@ -128,36 +107,49 @@ def interrupted_sweep() -> Sweep:
     return _INTERRUPTED[0]
 
 
+class Design(NamedTuple):
+    """The arguments of `patch` that say what is swept, and how."""
+
+    at: str | None
+    layers: int | Iterable[int] | None
+    direction: str
+    align: str
+    only: str | None
+    ablation: str | None
+    noise: float | None
+    screen: int | None
+    gradient_steps: int
+
+
 def prepare(
-    model: Model, pairs: Iterable[Pair], site: str, **options: Any
+    model: Model, pairs: Iterable[Pair], site: str, design: Design, options: RunOptions
 ) -> tuple[Plan, dict[str, Any]]:
-    """Check the arguments of `patch`, and give its plan and what to record of them."""
+    """Check the arguments of `patch`. Return its plan, and the arguments for its record."""
     pairs = check_pairs(pairs)
-    at, align, ablation, noise = (options[name] for name in ("at", "align", "ablation", "noise"))
+    at, align, ablation, noise = design.at, design.align, design.ablation, design.noise
     check_choice("site", site, HOOKS)
-    check_choice("direction", options["direction"], ("denoise", "noise"))
+    check_choice("direction", design.direction, ("denoise", "noise"))
     check_choice("align", align, ("end", "strict"))
-    check_choice("value of only", options["only"], ("correct", None))
-    common = ("format", "engine", "progress", "metric", "seed", "edits")
-    experiment = Experiment(model, **{name: options[name] for name in common})
-    layers = experiment.layers(options["layers"], site)
+    check_choice("value of only", design.only, ("correct", None))
+    experiment = Experiment(model, **options)
+    layers = experiment.layers(design.layers, site)
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
     for pair in encoded:
         check_answers_differ(pair)
     if noise is not None:
-        encoded = noised(experiment, encoded, noise, ablation or options["only"])
+        encoded = noised(experiment, encoded, noise, ablation or design.only)
     if at is None and site in PER_HEAD:
         at = "last"
     columns = choose_columns(encoded, at, linked=ablation is None)
     if ablation is None and (align == "strict" or site == "pattern"):
         check_strict(encoded, columns, same_positions=site == "pattern")
     replacement = Replacement(experiment, encoded, groups, columns, site, ablation)
-
-    direction = "noise" if ablation else options["direction"]
+    direction = "noise" if ablation else design.direction
     side: Side = "corrupt" if direction == "denoise" else "clean"
+
     arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
-    arguments |= {"align": align, "only": options["only"], "ablation": ablation}
-    more = _screening(options["screen"], options["gradient_steps"], replacement, side)
+    arguments |= {"align": align, "only": design.only, "ablation": ablation}
+    more = _screening(design.screen, design.gradient_steps, replacement, side)
     more |= {} if noise is None else {"noise": float(noise)}
     return Plan(replacement, pairs, groups, list(range(len(pairs))), layers, side), arguments | more
 
@@ -191,7 +183,7 @@ def _correct(
     experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]
 ) -> tuple[list[int], int]:
     """The places of the pairs that are right on both sides, and how many are wrong on both."""
-    margins = experiment.score("keep correct pairs", encoded)[..., MARGIN]
+    margins = score_pairs(experiment, "keep correct pairs", encoded)[..., MARGIN]
     sides = right_sides(pairs, margins[:, CLEAN], margins[:, CORRUPT])
     right = sides["both"]
     if not right.any():

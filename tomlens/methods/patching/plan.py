@@ -1,6 +1,6 @@
 """A sweep, checked and laid out as passes, before anything runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -11,7 +11,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from tomlens.edits.sites import layer_axis
-from tomlens.engine.run.experiment import CLEAN, CORRUPT, EDITED, METRIC, unedited_data
+from tomlens.engine.run.scoring import CLEAN, CORRUPT, EDITED, METRIC, unedited_data
 from tomlens.engine.runners.jobs import Job, Pass, Patch, Scores
 from tomlens.engine.text.columns import choose_columns, column_tokens, count_unpatched
 from tomlens.engine.text.tokens import TokenPair
@@ -55,38 +55,26 @@ class Plan:
     def count(self, chosen: Chosen) -> int:
         return int(chosen.sum()) + self.has_ceiling * len(self.layers)
 
-    def passes(self, chosen: Chosen) -> Iterator[list[Pass]]:
-        """For each pair: the chosen cells, then any ceilings."""
-        places = [
-            (
-                column,
-                self.layers[y],
-                [self.heads[h] for h in np.flatnonzero(chosen[y, column]).tolist()],
-            )
-            for y, column in np.argwhere(chosen.any(2)).tolist()
-        ]
-        # A block's parts can bring in what unpatched tokens hold, so their bound lies after it.
-        stream = "resid" if self.replacement.site == "resid" else "resid_post"
-        for index in self.kept:
-            edits = [
-                e for place in places for e in self.replacement.edits(index, self.side, *place)
-            ]
-            if self.has_ceiling:
-                edits += self._everything(index, stream, self.layers)
-            item = self.replacement.item(index, self.side)
-            yield [Pass(item, (edit,)) for edit in edits]
+    def passes(self, chosen: Chosen, number: int) -> list[Pass]:
+        """For the pair at this place in `kept`: a pass for each chosen cell, then any ceilings."""
+        index, patches = self.kept[number], []
+        for row, column in np.argwhere(chosen.any(2)).tolist():
+            heads = [self.heads[head] for head in np.flatnonzero(chosen[row, column]).tolist()]
+            patches += self.replacement.edits(index, self.side, column, self.layers[row], heads)
+        if self.has_ceiling:
+            # A block's parts can bring in what unpatched tokens hold, so their bound lies after it.
+            stream = "resid" if self.replacement.site == "resid" else "resid_post"
+            patches += self._everything(index, stream, self.layers)
+        item = self.replacement.item(index, self.side)
+        return [Pass(item, (patch,)) for patch in patches]
 
-    def guesses(self) -> Iterator[Job]:
-        """For each pair, what to estimate: all heads of each layer and column at once."""
-        replacement = self.replacement
-        for index in self.kept:
-            item, places = (
-                replacement.item(index, self.side),
-                product(self.layers, range(self.shape[1])),
-            )
-            edits = (replacement.edits(index, self.side, column, y, [None]) for y, column in places)
-            path = None if replacement.ablation else self._everything(index, "resid", [0])[0]
-            yield Job(replacement.item(index, "clean"), [Pass(item, tuple(e)) for e in edits], path)
+    def estimate_job(self, number: int) -> Job:
+        """What to estimate for this pair: all heads of each layer and column at once."""
+        replacement, index = self.replacement, self.kept[number]
+        item, cells = replacement.item(index, self.side), product(self.layers, range(self.shape[1]))
+        patches = (replacement.edits(index, self.side, column, y, [None]) for y, column in cells)
+        path = None if replacement.ablation else self._everything(index, "resid", [0])[0]
+        return Job(replacement.item(index, "clean"), [Pass(item, tuple(p)) for p in patches], path)
 
     def data(
         self, done: Sequence[int], scores: Scores, chosen: Chosen, changes: Estimates | None

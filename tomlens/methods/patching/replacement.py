@@ -130,7 +130,7 @@ class Replacement:
                     counts[column] = counted + counts.get(column, 0)
             bar.update()
 
-        with self.experiment.bar("means", len(prompts), " prompts") as bar:
+        with self.experiment.loop.bar("means", len(prompts), "prompts") as bar:
             items = [self.item(*prompt) for prompt in prompts]
             self.experiment.runner.read(items, self.site, layers, add)
         for column, total in sums.items():

@@ -1,6 +1,7 @@
 """Fitted probes on new text: other statements, or each token of a story."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 from plotly.graph_objects import Figure
@@ -9,6 +10,7 @@ from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError
 from tomlens.methods.probes.features import collect
@@ -22,21 +24,19 @@ from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Label, Statement
 
 
+@public_method(without=["metric", "format", "seed"])
 def apply_probes(
     model: Model,
     probes: Probes,
     statements: Iterable[Statement] | Iterable[Pair],
-    *,
-    edits: GivenEdits = None,
-    engine: str = "auto",
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Probes:
     """The same probes, ranking and controls on other statements, with nothing fitted again.
 
     Statements of the scenarios that the probes were fitted or ranked on are not tested. They
     give `.steering` its sigma, as is needed to steer another task.
     """
-    experiment = probing_experiment(model, probes, engine, progress, edits)
+    experiment = probing_experiment(model, probes, options)
     items, listed = as_statements(labelled_items(statements, probes.target))
     groups, splits = scenario_names(listed), held_out(probes, listed)
     labels = {}
@@ -56,7 +56,7 @@ def apply_probes(
         activations=activations, labels=(("target", "statement"), np.stack(list(labels.values())))
     )
     data = data.assign_coords(group=("statement", groups), split=("statement", splits))
-    record = probes.record | experiment.record(listed, **arguments)
+    record = probes.record | experiment.record(listed, arguments)
     source = {name: probes.record[name] for name in ("stimuli_hash", "edits")}
     record |= {"source": probes.record.get("source", source), "notes": []}
     if record["edits"] != record["source"]["edits"]:
@@ -90,7 +90,7 @@ def show_probe(
 
     `toward` is the class whose probability is drawn, as in `probes.steering`.
     """
-    experiment = probing_experiment(model, probes, "auto", False, edits)
+    experiment = probing_experiment(model, probes, RunOptions(edits=edits, progress=False))
     if not isinstance(text, str | Statement):
         raise TomlensError("show_probe draws one text or statement, such as statements[0].")
     cells = probes.cell_indices(
@@ -114,15 +114,12 @@ def show_probe(
     return token_lines(words, lines, title, f"p({probes.target} = {probes.classes[number]})")
 
 
-def probing_experiment(
-    model: Model, probes: Probes, engine: str, progress: bool, edits: GivenEdits
-) -> Experiment:
+def probing_experiment(model: Model, probes: Probes, options: RunOptions) -> Experiment:
     """In the format that the probes were fitted in."""
     if not isinstance(probes, Probes):
         raise TomlensError(f"Expected the result of tomlens.probe, not a {type(probes).__name__}.")
-    format = probe_format(probes)
     experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=probes.seed, edits=edits
+        model, **options | {"format": probe_format(probes), "seed": probes.seed}
     )
     check_fitted_on(experiment.view, [probes.record["fitted_on"]], "These probes were")
     if experiment.view.is_processed != probes.record["fitted_on"]["processed"]:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Int
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_choice, check_count, check_number, counted
 from tomlens.methods.probes.features import check_place, collect
 from tomlens.methods.probes.fitter import Fitter
@@ -29,6 +29,7 @@ from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Label, Statement
 
 
+@public_method(without=["metric"])
 def probe(
     model: Model,
     statements: Iterable[Statement] | Iterable[Pair],
@@ -40,11 +41,7 @@ def probe(
     method: str = "logistic",
     C: float | None = None,
     n_shuffles: int = 5,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Probes:
     """Fit a probe on each head or layer, rank them on other scenarios, and test them on the rest.
 
@@ -70,9 +67,7 @@ def probe(
     check_count("n_shuffles", n_shuffles)
     _check_penalty(C, method)
     target = _only_label(listed) if target is None else target
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     layers = experiment.layers(layers, "attn" if site == SLICES else site)
     classes, labels = _label(listed, target)
     splits, notes = choose_splits(listed, labels[target], experiment.seed)
@@ -84,7 +79,7 @@ def probe(
     activations = collect(experiment, items, site, at, layers)
     rotated = rotations(listed, labels[target], experiment.seed)
     total = len(classes) * (1 + n_shuffles) * (1 + len(rotated))
-    with experiment.bar("fit probes", total, " fits") as bar:
+    with experiment.loop.bar("fit probes", total, "fits") as bar:
         fitter = Fitter(activations, listed, method, C, n_shuffles, experiment, bar.update)
         fitted = [fitter.fit(labels[name], len(found), splits) for name, found in classes.items()]
         for one, (name, found) in zip(fitted, classes.items(), strict=True) if rotated else ():
@@ -98,7 +93,9 @@ def probe(
         target=list(classes), group=("statement", groups), split=("statement", splits)
     )
     arguments = {"site": site, "at": at, "layers": layers, "method": method}
-    record = experiment.record(listed, **arguments, C=C and float(C), n_shuffles=int(n_shuffles))
+    record = experiment.record(
+        listed, {**arguments, "C": C and float(C), "n_shuffles": int(n_shuffles)}
+    )
     record |= {
         "target": target,
         "format_given": asdict(experiment.encoder.format),

@@ -99,7 +99,7 @@ class Probes(Result):
         table, arguments = self._table().iloc[rows].reset_index(drop=True), self.record["arguments"]
         chosen_on = {f"group {g}" for groups in self.record["groups"].values() for g in groups}
         shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
-        shared |= {"_chosen_on": frozenset(chosen_on), "_columns": 1, "_linked": True}
+        shared |= {"chosen_on": frozenset(chosen_on), "_columns": 1, "linked": True}
         dims = list(self.accuracy.dims)
         found: list[Any] = table[[*dims, "accuracy"]].to_dict("records")
         return Cells([Cell(tuple(row[d] for d in dims), **(shared | row)) for row in found], table)

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, as_list, check_count, naming, quietly
 from tomlens.methods.evaluation.evaluate import evaluate
 from tomlens.methods.patching.patch import patch
@@ -22,6 +21,7 @@ from tomlens.stories.question import Question
 from tomlens.stories.views import check_stimuli
 
 
+@public_method(without=["metric"])
 def evaluate_robustness(
     model: Model,
     items: Iterable[Pair] | Iterable[Question],
@@ -30,11 +30,7 @@ def evaluate_robustness(
     k: int | None = None,
     names: Iterable[str] | None = None,
     method: str = "likelihood",
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Robustness:
     """How much of the accuracy holds under each variation of `tomlens.stories.vary`.
 
@@ -44,9 +40,7 @@ def evaluate_robustness(
     """
     listed = check_stimuli(items)
     listed = [replace(i, group=g) for i, g in zip(listed, group_labels(listed), strict=True)]
-    common: dict[str, Any] = {"edits": edits, "format": format, "engine": engine, "seed": seed}
-    experiment = Experiment(model, **common, progress=progress)
-    common |= {"edits": experiment.own_edits, "progress": progress}
+    experiment = Experiment(model, **options)
     if k is not None:
         check_count("k", k)
         heads = len(experiment.view.layers_with("head")) * experiment.view.n_heads
@@ -54,7 +48,9 @@ def evaluate_robustness(
             raise TomlensError(f"k needs pairs, and can be at most {heads}, the number of heads.")
     names = names if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     chosen = as_list(variations)
-    varied = {ORIGINAL: listed} | {name: try_vary(listed, name, seed, names) for name in chosen}
+    varied = {ORIGINAL: listed} | {
+        name: try_vary(listed, name, experiment.seed, names) for name in chosen
+    }
     kept = {name: [item for item in found if item is not None] for name, found in varied.items()}
     for name, found in kept.items():
         if found and isinstance(found[0], Pair):
@@ -66,11 +62,11 @@ def evaluate_robustness(
         for column, (name, found) in enumerate(kept.items()):
             if found:
                 if k is None:
-                    parts[name] = evaluate(model, found, controls=False, method=method, **common)
+                    parts[name] = evaluate(model, found, controls=False, method=method, **options)
                 else:
-                    parts[name] = patch(model, found, "head", at="last", **common)
+                    parts[name] = patch(model, found, "head", at="last", **options)
                 right[[item is not None for item in varied[name]], column] = parts[name].hits
     coords = {"variation": list(varied), "group": ("item", group_labels(listed))}
     data = xr.Dataset({"right": (("item", "variation"), right)}, coords)
-    record = experiment.record(listed, k=k and int(k), method=method)
+    record = experiment.record(listed, {"k": k and int(k), "method": method})
     return Robustness(data, listed, record, parts).issue_warnings()

@@ -1,6 +1,7 @@
 """A steering vector from pairs: the mean of clean − corrupt."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.activations import read_values
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_number, warn
 from tomlens.results.statistics import group_sums
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs, scenarios
 
 
+@public_method(without=["edits", "metric", "seed"])
 def contrast_steering(
     model: Model,
     pairs: Iterable[Pair],
@@ -26,9 +28,7 @@ def contrast_steering(
     alpha: float = 1.0,
     at: At = None,
     read_at: str = "last",
-    format: Format | None = None,
-    engine: str = "auto",
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Steering:
     """Add alpha × the mean of clean − corrupt: 1 moves corrupt prompts onto the clean mean.
 
@@ -42,7 +42,7 @@ def contrast_steering(
     places = resolve_places(where, site, at, "reply")
     if read_at in ("each", "spans") or any(place.site == "pattern" for place in places):
         raise TomlensError("A contrast is read at one column, of any site but 'pattern'.")
-    experiment = Experiment(model, format=format, engine=engine, progress=progress)
+    experiment = Experiment(model, **options)
     for place in places:
         experiment.view.check_place(*place[:3])
     encoded, pushes = experiment.encode(pairs), []
@@ -65,6 +65,6 @@ def contrast_steering(
             )
     if not any(push.sigma for push in pushes):
         warn(f"The two sides do not differ at {read_at!r} there, so this steering does nothing.")
-    record = experiment.record(pairs, alpha=float(alpha), read_at=read_at)
+    record = experiment.record(pairs, {"alpha": float(alpha), "read_at": read_at})
     record |= {"method": "contrast", "scenarios": sorted(set().union(*map(scenarios, pairs)))}
     return Steering(pushes, [identify(experiment.view)], record)

@@ -1,27 +1,25 @@
 """`generate`: continue prompts, with or without edits."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.generation import generate_texts
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, as_list, check_count, check_number
 from tomlens.stories.pair import Pair
 
 
+@public_method(without=["metric"])
 def generate(
     model: Model,
     prompts: str | Iterable[str],
     *,
-    edits: GivenEdits = None,
     max_new_tokens: int = 20,
     temperature: float = 0.0,
     pairs: Iterable[Pair] | None = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> list[str]:
     """The continuation of each prompt, up to its end-of-text token. Batched, with a KV cache.
 
@@ -40,8 +38,6 @@ def generate(
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise TomlensError(f"Prompt {index} is a {type(text).__name__}. Give it as text.")
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     lone = [experiment.encoder.lone(str(text), f"prompt {n}") for n, text in enumerate(texts)]
-    return experiment.generate(experiment.place(lone, pairs), max_new_tokens, temperature)
+    return generate_texts(experiment, experiment.place(lone, pairs), max_new_tokens, temperature)

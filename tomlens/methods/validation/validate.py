@@ -1,20 +1,19 @@
 """`validate`: chosen heads or a steering, on held-out stories, against random ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.steering import Steering, fitted_scenarios
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.experiment import EDITED, MARGIN, METRIC, Experiment, unedited_data
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.engine.run.scoring import EDITED, MARGIN, METRIC, score_pairs, unedited_data
 from tomlens.engine.runners.jobs import Pass, Patch
-from tomlens.engine.runners.metrics import Metric
 from tomlens.engine.text.columns import check_strict, choose_columns, count_unpatched
-from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.methods.patching.heads import (
@@ -34,6 +33,7 @@ from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
 
 
+@public_method()
 def validate(
     model: Model,
     heads: Iterable[Cell | tuple[int, int]] | Steering,
@@ -43,12 +43,7 @@ def validate(
     ablation: str | None = None,
     n_random: int = 20,
     align: str = "end",
-    edits: GivenEdits = None,
-    metric: str | Metric = "logit_diff",
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Validation:
     """Do these heads matter on new stories, more than random heads of the same layers?
 
@@ -64,15 +59,7 @@ def validate(
     pairs = check_pairs(pairs)
     check_count("n_random", n_random)
     check_choice("align", align, ("end", "strict"))
-    experiment = Experiment(
-        model,
-        format=format,
-        engine=engine,
-        progress=progress,
-        metric=metric,
-        seed=seed,
-        edits=edits,
-    )
+    experiment = Experiment(model, **options)
     if isinstance(heads, Steering):
         if at or ablation:
             raise TomlensError("A steering has its own places and vectors. Leave out at, ablation.")
@@ -120,14 +107,14 @@ def validate(
     names = [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
     arguments = {"heads": [head._asdict() for head in chosen], "ablation": ablation}
     arguments |= {"n_random": int(n_random), "align": align}  # type: ignore[dict-item]
-    runs = map(partial(passes, sets), range(len(pairs)))
+    runs = partial(passes, sets)
     found = _compare(experiment, pairs, encoded, runs, names, notes, arguments)
     data = found.data.assign(gap_alone=(("pair", "set"), np.full((len(pairs), len(sets)), np.nan)))
     if len(tied := found._tied) > 1:
         # Where several sets have the same effect, what their heads do alone tells them apart.
         singles = list(dict.fromkeys(head for number in tied for head in sets[number]))
-        runs = map(partial(passes, [[head] for head in singles]), range(len(pairs)))
-        scores = experiment.score("single heads", encoded, runs, 2 * len(singles))[
+        runs = partial(passes, [[head] for head in singles])
+        scores = score_pairs(experiment, "single heads", encoded, runs, 2 * len(singles))[
             :, EDITED, METRIC
         ]
         gaps = scores[:, ::2] - scores[:, 1::2]
@@ -154,7 +141,7 @@ def _validate_steering(
     arguments = {"steering": steering.descriptions, "ablation": None, "n_random": int(n_random)} | {
         "against": "flipped labels" if flipped else "random directions"
     }
-    runs, names = zip(*columns, strict=True), [places] * len(steerings)
+    runs, names = list(zip(*columns, strict=True)).__getitem__, [places] * len(steerings)
     return _compare(experiment, pairs, encoded, runs, names, notes, arguments).issue_warnings()
 
 
@@ -162,13 +149,13 @@ def _compare(
     experiment: Experiment,
     pairs: list[Pair],
     encoded: list[TokenPair],
-    runs: Iterable[Sequence[Pass]],
+    runs: Callable[[int], Sequence[Pass]],
     names: list[str],
     notes: list[str],
     arguments: dict[str, Any],
 ) -> Validation:
     """For each pair, `runs` has both sides under each set. The chosen set is first."""
-    scores = experiment.score("validate", encoded, runs, 2 * len(names), with_mass=True)
+    scores = score_pairs(experiment, "validate", encoded, runs, 2 * len(names), with_mass=True)
     data = unedited_data(pairs, scores)
     edited = scores[:, EDITED].reshape(len(pairs), len(names), len(SIDES), -1)
     for index, side in enumerate(SIDES):
@@ -176,7 +163,7 @@ def _compare(
         data[f"edited_{side}_margin"] = ("pair", "set"), edited[:, :, index, MARGIN]
     data.coords["set"] = set_labels(len(names))
     data.coords["heads"] = "set", names
-    record = experiment.record(pairs, **arguments)
+    record = experiment.record(pairs, arguments)
     return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})
 
 

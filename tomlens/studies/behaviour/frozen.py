@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Unpack
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.stories.items import name_item
 from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges
@@ -14,16 +14,14 @@ from tomlens.stories.question import Question, last_sentence, pose_reasoning
 from tomlens.studies.behaviour.subject import ModelSubject
 
 
+@public_method(without=["metric", "seed"])
 def freeze_reasoning(
     model: Model,
     pairs: Iterable[Pair],
     budget: int = 80,
     *,
     source: str = "own",
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> list[Pair]:
     """The pairs with the model's greedy reasoning before their last sentence, as span "reasoning".
 
@@ -36,7 +34,7 @@ def freeze_reasoning(
     listed = check_pairs(pairs)
     check_count("budget", budget)
     check_choice("source", source, ("own", "clean", "corrupt"))
-    experiment = Experiment(model, format=format, engine=engine, progress=progress, edits=edits)
+    experiment = Experiment(model, **options)
     asked = [_questions(index, pair) for index, pair in enumerate(listed)]
     sides = {"own": (0, 1), "clean": (0, 0), "corrupt": (1, 1)}[source]
     traces = iter(ModelSubject(experiment, budget).think([of[s] for of in asked for s in sides]))

@@ -1,17 +1,17 @@
 """Running a test, its baseline, and its pairs for patching."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Unpack
 
-from tomlens.edits.base import GivenEdits
 from tomlens.engine.model.view import Model
 from tomlens.engine.model.word_vectors import WordEncoder
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.alignment import align
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count, check_options, counted, warn
-from tomlens.results.result import provenance
+from tomlens.results.record import new_record
 from tomlens.stories.pair import Pair
 from tomlens.studies.behaviour.result import Behaviour
 from tomlens.studies.behaviour.subject import ModelSubject
@@ -24,18 +24,16 @@ DEFAULT_N = 48
 ENCODER, CLUE_WORDS = "sentence-transformers/all-MiniLM-L6-v2", 6000
 
 
+@public_method(without=["metric"])
 def run(
     model: Model,
     test: str,
     n: int = DEFAULT_N,
     *,
     reasoning: int | None = None,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
-    **options: Any,
+    admits: Callable[[str, str], bool] | None = None,
+    dialogue_tokens: int | None = None,
+    **options: Unpack[RunOptions],
 ) -> Behaviour:
     """One test on n scenarios, with its controls and baselines. See `.measures`.
 
@@ -43,24 +41,25 @@ def run(
         test: One of `TESTS`.
         reasoning: A budget of tokens. The test then runs with reasoning off and on, and compares
             the two. By default 80 for "hints", and none for the others.
-        options: `admits(trace, source)` for "hints"; `dialogue_tokens` for "private".
+        admits: For "hints": `admits(trace, source)` says whether reasoning owns up to the hint.
+        dialogue_tokens: For "private": the length of each generated dialogue.
     """
     check_choice("test", test, TESTS)
     chosen = catalogue.TESTS[test]
     budget = chosen.budget if reasoning is None else reasoning
     check_count("reasoning", budget, least=0)
-    check_options(repr(test), options, list(inspect.signature(chosen.run).parameters)[3:])
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
-    arguments = {name: getattr(value, "__name__", value) for name, value in options.items()}
+    given = {"admits": admits, "dialogue_tokens": dialogue_tokens}
+    own = {name: value for name, value in given.items() if value is not None}
+    check_options(repr(test), own, list(inspect.signature(chosen.run).parameters)[3:])
+    experiment = Experiment(model, **options)
+    arguments = {name: getattr(value, "__name__", value) for name, value in own.items()}
 
     def sit(tokens: int, **parts: Behaviour) -> Behaviour:
         subject = ModelSubject(experiment, tokens)
-        trials = chosen.run(subject, n, experiment.seed, **options)
+        trials = chosen.run(subject, n, experiment.seed, **own)
         questions = [trial.question for trial in trials]
         record = experiment.record(
-            questions, test=test, n=int(n), reasoning=int(budget), **arguments
+            questions, {"test": test, "n": int(n), "reasoning": int(budget), **arguments}
         )
         if subject.uneven:
             record["notes"] = [
@@ -82,7 +81,9 @@ def embedding_baseline(n: int = DEFAULT_N, *, seed: int = 0, encoder: str = ENCO
     reveal.riddles(n, seed := int(seed))
     embed = WordEncoder(encoder)
     trials = word_game.play(embed, embed.common_words(CLUE_WORDS), n, seed)
-    record = provenance([t.question for t in trials], seed, test="reveal", n=int(n), reasoning=0)
+    record = new_record(
+        [t.question for t in trials], seed, {"test": "reveal", "n": int(n), "reasoning": 0}
+    )
     return Behaviour._of(trials, record | {"model": encoder, "engine": "embeddings"})
 
 

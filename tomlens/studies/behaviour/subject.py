@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tomlens.edits.base import Edits
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.generation import generate_texts
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.methods.evaluation.questions import score_options
 from tomlens.stories.items import group_labels, name_item
@@ -55,6 +56,6 @@ class ModelSubject:
     def _continue(self, prompts: Sequence[TokenPair], tokens: int) -> list[str]:
         """A prompt that several questions share is continued once."""
         distinct = {prompt.clean.item: prompt for prompt in prompts}
-        texts = self.experiment.generate(list(distinct.values()), tokens)
+        texts = generate_texts(self.experiment, list(distinct.values()), tokens)
         made = dict(zip(distinct, texts, strict=True))
         return [made[prompt.clean.item] for prompt in prompts]

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from tomlens.edits.base import Edits, GivenEdits, Scope
+from tomlens.edits.base import Edits, Scope
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import (
     TomlensError,
     as_list,
@@ -43,6 +44,7 @@ class _Setting(NamedTuple):
     draw: int = 0
 
 
+@public_method(without=["metric", "format", "seed"])
 def evaluate_steering(
     model: Model,
     probes: Probes,
@@ -57,9 +59,7 @@ def evaluate_steering(
     others: Mapping[str, Iterable[Question] | tuple[Iterable[Question], Probes]] | None = None,
     neutral: Iterable[str] = NEUTRAL_TEXTS,
     instruction: str = INSTRUCTION,
-    edits: GivenEdits = None,
-    engine: str = "auto",
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> SteeringStudy:
     """Does steering with these probes change answers more than random directions do?
 
@@ -78,7 +78,7 @@ def evaluate_steering(
         neutral: Texts on which to measure perplexity.
         edits: Edits that hold in every run, the unsteered one too.
     """
-    experiment = probing_experiment(model, probes, engine, progress, edits)
+    experiment = probing_experiment(model, probes, options)
     check_count("n_random", n_random)
     check_choice("generation", generation, (False, True))
     variants = _variants(probes, OWN if toward is not None and variants is None else variants)
@@ -124,7 +124,7 @@ def evaluate_steering(
         "n_random": int(n_random),
     }
     arguments["toward"] = probes.classes[probes.class_number(toward)] if OWN in variants else None
-    record = experiment.record(test.questions, **main.record["arguments"], **arguments)
+    record = experiment.record(test.questions, {**main.record["arguments"], **arguments})
     record["tuned"] = {s.variant: {"k": s.k, "alpha": s.alpha} for s in tuned}
     record["probes"] = {name: probes.record[name] for name in ("stimuli_hash", "arguments")}
     record["questions"] = {"main": {name: len(found) for name, found in by_split.items()}} | counts

@@ -1,13 +1,13 @@
 """`align`: tune the blocks up to a layer, so that a frozen decoder reads mental states there."""
 
 from collections.abc import Iterable, Sequence
+from typing import Unpack
 
-from tomlens.disk import FilePath
 from tomlens.edits.lora import Lora
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_count, is_whole_number, warn
 from tomlens.stories.dialogues.dialogue import Dialogue, check_dialogues, mental
 from tomlens.stories.splitting import split
@@ -18,6 +18,7 @@ from tomlens.studies.costom.transfer import Route
 EPOCHS = 10
 
 
+@public_method(without=["edits", "metric"], may_change=["steps"], seed=42)
 def align(
     model: Model,
     dialogues: Iterable[Dialogue],
@@ -30,11 +31,7 @@ def align(
     lora_alpha: float = 32.0,
     dropout: float = 0.1,
     patience: int = 3,
-    checkpoint: FilePath | None = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 42,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Lora:
     """Train LoRA on blocks 0 to `layer`, through the bridge. The model is left as it was.
 
@@ -44,18 +41,17 @@ def align(
             0 there is none, and the last weights are kept.
         steps: The most dialogues to train on, one at a time. By default ten epochs.
         patience: Stop after so many epochs with no better validation loss.
-        checkpoint: A folder to save to every ten steps, and to resume from.
     """
-    train, held = hold_out(check_dialogues(dialogues), validation, seed)
+    train, held = hold_out(check_dialogues(dialogues), validation, options["seed"])
     steps, recipe = (
         count_steps(steps, train),
         Recipe(rank, lora_alpha, dropout, learning_rate, patience),
     )
-    experiment = Experiment(model, format=format, engine=engine, progress=progress, seed=seed)
+    experiment = Experiment(model, **options)
     route = route_of(layer, experiment.view)
     blocks = range((route.layer or 0) + 1)
     training = Training(experiment, train, held, route, blocks, recipe, experiment.seed)
-    return training.run(steps, checkpoint)
+    return training.run(steps, experiment.loop.checkpoint)
 
 
 def route_of(layer: int | Trace, view: ModelView) -> Route:

@@ -1,11 +1,12 @@
 """Two other readings of tracing, and steering in place of training, on the same dialogues."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from tomlens.edits.steering import Steering
 from tomlens.engine.model.view import Model, ModelView
-from tomlens.engine.text.prompt_format import Format, resolve_format
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.engine.text.prompt_format import resolve_format
 from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.methods.patching.patch import patch
 from tomlens.methods.patching.result import Sweep
@@ -66,22 +67,25 @@ def restore(
     return patch(model, twins(dialogues, state), site, noise=noise, **options)
 
 
+@public_method(without=["edits", "metric", "seed"])
 def steering(
     model: Model,
     dialogues: Iterable[Dialogue],
     layers: int | Iterable[int] | Trace,
     *,
     alpha: float = 1.0,
-    format: Format | None = None,
-    engine: str = "auto",
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Steering:
     """With no training: add, from the reply on, what a prompt to consider the partner adds.
 
     The vector is the mean difference between the scaffolded and the neutral request, at these
     layers' outputs. Use it with `respond(..., mode="direct")`.
     """
-    listed, format, view = check_dialogues(dialogues), resolve_format(format), ModelView(model)
+    listed, format, view = (
+        check_dialogues(dialogues),
+        resolve_format(options["format"]),
+        ModelView(model),
+    )
     check_items(listed, Dialogue, "turns", next_turn)  # type: ignore[arg-type]
     chosen = route_of(layers, view).layer if isinstance(layers, Trace) else layers
     pairs = []
@@ -93,5 +97,4 @@ def steering(
         # Only the prompts are read, so the answers may be any.
         pairs.append(Pair(texts[0], texts[1], "I", "You", group=dialogue.group))
     where = view.resolve_layers(chosen)
-    options: dict[str, Any] = {"format": format, "engine": engine, "progress": progress}
     return contrast_steering(model, pairs, where, site="resid_post", alpha=alpha, **options)

@@ -5,19 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.disk import FilePath
 from tomlens.edits.base import Edits
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.run.resuming import open_checkpoint
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, as_list, check_choice, check_count
 from tomlens.methods.evaluation.perplexity import PerplexityScorer
+from tomlens.results.record import hash_stimuli
 from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues, mental
 from tomlens.stories.dialogues.generators import negotiations, persuasions
@@ -35,7 +34,7 @@ from tomlens.studies.costom.results.controls import Controls
 from tomlens.studies.costom.results.replies import CRITERIA
 from tomlens.studies.costom.results.trace import Trace
 from tomlens.studies.costom.training import Recipe, Training
-from tomlens.studies.costom.transfer import Route, StateTransfer, scripts, tail
+from tomlens.studies.costom.transfer import Route, StateTransfer, script_pieces, scripts, tail
 
 
 class Run(NamedTuple):
@@ -46,7 +45,14 @@ class Run(NamedTuple):
     blocks: tuple[int, ...] = ()
     seed: int = 0
 
+    @property
+    def label(self) -> str:
+        return f"{self.arm.replace(',', '').replace(' ', '_')}-{self.seed}"
 
+
+@public_method(
+    without=["edits", "metric"], may_change=["arms", "n_seeds", "n_random", "judge"], seed=42
+)
 def controls(
     model: Model,
     train: Iterable[Dialogue],
@@ -65,11 +71,7 @@ def controls(
     n_seeds: int = 3,
     n_random: int = 5,
     judge: Judge | Literal[False] | None = False,
-    checkpoint: FilePath | None = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 42,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Controls:
     """Train and test `align` and its controls. By default that is 23 trainings.
 
@@ -79,8 +81,8 @@ def controls(
         arms: Only these controls. Zero-shot and CoSToM always run.
         n_seeds: Trainings of each arm. `n_random` is the draws of random layers, one seed each.
         judge: As in `respond`, but by default replies are neither generated nor judged.
-        checkpoint: A folder to resume from. The other arguments are those of `align`.
     """
+    seed = options["seed"]
     fit, held = hold_out(check_dialogues(train), validation, seed)
     check_count("n_seeds", n_seeds)
     check_count("n_random", n_random)
@@ -93,8 +95,7 @@ def controls(
         count_steps(steps, fit),
         Recipe(rank, lora_alpha, dropout, learning_rate, patience),
     )
-    options: dict[str, Any] = {"format": format, "engine": engine, "progress": progress}
-    base = Experiment(model, seed=seed, **options)
+    base = Experiment(model, **options)
     route = route_of(layer, base.view)
     runs = _choose(list(_runs(route, base.view.n_layers, n_seeds, n_random, base.seed)), arms)
     exam = _Exam(base, sets, judge)
@@ -107,38 +108,25 @@ def controls(
 
     training(next(run for run in runs if run.blocks))  # checks, before any pass
     arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
-    arguments |= {"train": base.record([*fit, *held])["stimuli_hash"], "n_train": len(fit)}
-    # A judge has no identity to check, so a checkpoint keeps replies, and they are judged anew.
-    run_of = base.record(exam.dialogues, **arguments, judge=judge is not False or None)
-    items = (item for script in exam.scripts for item in script.plain())
-    kept = open_checkpoint(base, checkpoint, run_of, items)
-    record = base.record(exam.dialogues, **arguments, judge=judge_name(judge))
-
-    found, adapters = [], dict[Run, Edits]()
-
-    def add(replies: dict[str, Any], scores: dict[str, np.ndarray]) -> None:
-        found.append(exam.judged(replies, scores))
-        if (noise := replies.get("noise")) is not None:
-            record["rounding_noise"] = max(noise, record["rounding_noise"] or 0)
-
+    arguments |= {"train": hash_stimuli([*fit, *held]), "n_train": len(fit)}
+    record = base.record(exam.dialogues, {**arguments, "judge": judge_name(judge)})
+    found, adapters, kept = [], dict[Run, Edits](), base.loop.checkpoint
     for run in runs:
-        label = "-".join([run.arm.replace(",", "").replace(" ", "_"), str(run.seed)])
-        if kept and (saved := kept.read_if_whole(label)):
-            add(*saved)
-            continue
         edits = Edits()
         if run.arm == names.STEERING:
-            edits = steering(model, fit, route.layer or 0, **options)
+            shared: Any = {name: value for name, value in options.items() if name != "seed"}
+            edits = steering(model, fit, route.layer or 0, **shared)
         elif run.blocks:
             # Direct mode tests the adapter that was trained through the bridge.
             source = run._replace(arm=names.COSTOM, route=route) if run.arm == names.DIRECT else run
-            folder = kept.folder / label.replace("_direct", "") if kept else None
-            edits = adapters.get(source) or training(source).run(steps, folder, source.arm)
+            section = kept.section(f"train-{source.label}")
+            edits = adapters.get(source) or training(source).run(steps, section, source.arm)
             adapters = {source: edits}
-        replies, scores = exam.sit(run, Experiment(model, seed=seed, edits=edits, **options))
-        if kept:
-            kept.write(label, replies, scores)
-        add(replies, scores)
+        own = RunOptions(edits=edits, checkpoint=kept.section(f"test-{run.label}"))
+        experiment = Experiment(model, **options | own)
+        found.append(exam.sit(run, experiment))
+        base.loop.note_noise(experiment.loop.noise)
+    record["rounding_noise"] = base.loop.noise
     return Controls(exam.collect(runs, found), exam.dialogues, record).issue_warnings()
 
 
@@ -232,35 +220,32 @@ class _Exam:
         self._measures = [names.STATES, names.OFFERS, names.SCAFFOLDED]
         self._measures += CRITERIA if self._judges else ()
 
-    def sit(self, run: Run, experiment: Experiment) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The replies, of the arm and its prompted form with the rounding noise, and the scores."""
+    def sit(self, run: Run, experiment: Experiment) -> dict[str, np.ndarray]:
+        """The scores of one run, and of its prompted form."""
         transfer, test = StateTransfer(experiment, run.route), slice(len(self._test))
+
+        def count_right(index: int) -> np.ndarray:
+            asks = self._asks[index]
+            answers = [ask.options.index(ask.answer) for ask in asks]
+            right = best_options(transfer.ask(self.scripts[index])) == answers
+            is_offer = np.array([ask.state == OFFER for ask in asks])
+            return np.array([right[~is_offer].sum(), right[is_offer].sum()])
+
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
-        with experiment.bar(f"test {run.arm}", len(self.dialogues), " dialogues") as bar:
-            for row, script, asks in zip(hits, self.scripts, self._asks, strict=True):
-                answers = [ask.options.index(ask.answer) for ask in asks]
-                right = best_options(transfer.ask(script)) == answers
-                is_offer = np.array([ask.state == OFFER for ask in asks])
-                row[:2] = right[~is_offer].sum(), right[is_offer].sum()
-                bar.update()
+        label, pieces = f"test {run.arm}", script_pieces(self.scripts)
+        hits[:, :2] = experiment.loop.map(label, pieces, count_right, unit="dialogues")
         if run.arm in names.CROSSED:
             hits[test, 2] = Talk(transfer, self._test, scaffold=True).offers()[0]
         found = {"hits": hits, "prompted": np.full_like(hits, np.nan)}
         found["prompted"][test, 1] = hits[test, 2]
         keys = ("hits", "prompted")[: 1 + (run.arm == names.ZERO_SHOT)] if self._judges else ()
-        replies = {
-            k: Talk(transfer, self._test, k == "prompted").replies(MAX_NEW_TOKENS) for k in keys
-        }
+        for key in keys:
+            # A judge has no fingerprint, so a checkpoint keeps replies, and they are judged anew.
+            replies = Talk(transfer, self._test, key == "prompted").replies(MAX_NEW_TOKENS)
+            found[key][test, 3:] = self._talk.judged(replies, self._judges)
         read = PerplexityScorer(experiment, NEUTRAL_TEXTS).read([Edits()])
         found |= {"loss": read["loss"].values[:, 0].copy(), "tokens": read["tokens"].values}
-        return {**replies, "noise": experiment.noise}, found
-
-    def judged(
-        self, replies: dict[str, Any], scores: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        for key in {"hits", "prompted"} & set(replies):
-            scores[key][: len(self._test), 3:] = self._talk.judged(replies[key], self._judges)
-        return scores
+        return found
 
     def collect(self, runs: list[Run], found: list[dict[str, np.ndarray]]) -> xr.Dataset:
         """Prompted is the zero-shot model with the scaffold, so it comes from that run."""

@@ -9,7 +9,9 @@ from scipy.special import softmax
 
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Item, Job, Pass
+from tomlens.engine.run.loop import Piece
+from tomlens.engine.run.scoring import plain_job, score_jobs
+from tomlens.engine.runners.jobs import Item
 from tomlens.engine.runners.metrics import option_score
 from tomlens.engine.text.placeholders import Tail, make_script
 from tomlens.engine.text.prompt_format import Format
@@ -82,8 +84,8 @@ class LocalJudge:
     def __call__(self, history: str, reply: str) -> list[float]:
         items = self.prompts(history, reply, "the judge's prompt")
         metrics = [partial(option_score, n) for n in range(len(_LETTERS))]
-        job = Job(items[0], [Pass(item) for item in items])
-        (scores,) = self._experiment.runner.score([job], metrics, lambda _: None)
+        piece = Piece("the judge's prompt", items)
+        (scores,) = score_jobs(self._experiment, "", [piece], lambda _: plain_job(items), metrics)
         shares = softmax(scores.astype(float), 1)
         return ((shares[::2] @ _LEVELS + shares[1::2] @ _LEVELS[::-1]) / 2).clip(0, 1).tolist()
 

@@ -1,18 +1,18 @@
 """`respond`: the next turn, and whether it acts on what the partner wants."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from typing import Any, Literal
+from functools import cache, cached_property, partial
+from typing import Literal, Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.lora import Learnt
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.loop import Piece
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.placeholders import Script, Tail
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count, warn
 from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.asking import NEXT_TURN
@@ -20,26 +20,23 @@ from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues,
 from tomlens.stories.items import check_items, group_labels
 from tomlens.studies.costom.judge import Judge, LocalJudge, ask_judge
 from tomlens.studies.costom.results.replies import CRITERIA, Replies
-from tomlens.studies.costom.transfer import Route, StateTransfer, scripts, tail
+from tomlens.studies.costom.transfer import Route, StateTransfer, script_pieces, scripts, tail
 
 SCAFFOLD = "First consider what the other wants, believes and intends.\n"
 MAX_NEW_TOKENS = 60
 
 
+@public_method(without=["metric"], may_change=["judge"])
 def respond(
     model: Model,
     dialogues: Iterable[Dialogue],
     *,
-    edits: GivenEdits = None,
     mode: str = "bridge",
     layer: int | None = None,
     scaffold: bool = False,
     judge: Judge | Literal[False] | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Replies:
     """Write each dialogue's next turn greedily, judge it, and score the offers.
 
@@ -56,9 +53,7 @@ def respond(
     check_choice("mode", mode, ("bridge", "direct"))
     check_count("max_new_tokens", max_new_tokens)
     check_judge(judge)
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     transfer = StateTransfer(experiment, _route(experiment, mode, layer))
     talk = Talk(transfer, listed, scaffold)
     talk.check(max_new_tokens)
@@ -74,7 +69,7 @@ def respond(
         data.coords["criterion"] = list(CRITERIA)
     arguments = {"mode": mode, "layer": transfer.route.layer, "scaffold": bool(scaffold)}
     record = experiment.record(
-        listed, **arguments, judge=judge_name(judge), max_new_tokens=int(max_new_tokens)
+        listed, {**arguments, "judge": judge_name(judge), "max_new_tokens": int(max_new_tokens)}
     )
     return Replies(data, listed, record).issue_warnings()
 
@@ -118,7 +113,6 @@ class Talk:
         self, transfer: StateTransfer, dialogues: Sequence[Dialogue], scaffold: bool
     ) -> None:
         self.transfer, self.dialogues, self.scaffold = transfer, dialogues, bool(scaffold)
-        self._lead = cache(self._write_out)
 
     def check(self, max_new_tokens: int) -> None:
         check_items(self.dialogues, Dialogue, "turns", next_speaker)  # type: ignore[arg-type]
@@ -128,23 +122,23 @@ class Talk:
 
     def offers(self) -> tuple[list[int], list[int]]:
         """For each dialogue, how many offers are right, and how many it has."""
-        right, asked = [], []
-        with self.transfer.experiment.bar("offers", len(self.dialogues), " dialogues") as bar:
-            for index, dialogue in enumerate(self.dialogues):
-                asks = [ask for ask in dialogue.asks if ask.state == OFFER]
-                tails = [tail(ask, self._lead(index, ask.agent)) for ask in asks]
-                chosen: Any = (
-                    best_options(self.transfer.ask(self._script(index, tails))) if asks else []
-                )
-                both = zip(asks, chosen, strict=True)
-                right.append(sum(int(ask.options.index(ask.answer) == n) for ask, n in both))
-                asked.append(len(asks))
-                bar.update()
-        return right, asked
+        leads = self._leads
+        offers = [[ask for ask in d.asks if ask.state == OFFER] for d in self.dialogues]
+
+        def count_right(index: int) -> np.ndarray:
+            if not (asks := offers[index]):
+                return np.zeros(0, bool)
+            script = self._script(index, [tail(ask, leads[index, ask.agent]) for ask in asks])
+            keys = [ask.options.index(ask.answer) for ask in asks]
+            return best_options(self.transfer.ask(script)) == keys
+
+        pieces = [Piece(f"dialogue {index}", []) for index in range(len(offers))]
+        right = self.transfer.experiment.loop.map("offers", pieces, count_right, unit="dialogues")
+        return [int(one.sum()) for one in right], list(map(len, offers))
 
     def replies(self, max_new_tokens: int) -> list[str]:
         made = [
-            self._script(index, [next_turn(d, self._lead(index, next_speaker(d)[0]))])
+            self._script(index, [next_turn(d, self._leads[index, next_speaker(d)[0]])])
             for index, d in enumerate(self.dialogues)
         ]
         texts = self.transfer.generate(made, max_new_tokens)
@@ -153,7 +147,7 @@ class Talk:
 
     def judged(self, replies: Sequence[str], judges: Sequence[Judge]) -> list[list[float]]:
         scores = []
-        with self.transfer.experiment.bar("judge", len(replies), " replies") as bar:
+        with self.transfer.experiment.loop.bar("judge", len(replies), "replies") as bar:
             for index, (dialogue, reply) in enumerate(zip(self.dialogues, replies, strict=True)):
                 scores.append(ask_judge(judges[index], dialogue.text, reply, f"dialogue {index}"))
                 bar.update()
@@ -163,7 +157,7 @@ class Talk:
         """For each dialogue the user's, or the local one for its task, which must have room."""
         experiment, found = self.transfer.experiment, []
         model, format = experiment.view.model, experiment.encoder.format
-        local = cache(partial(LocalJudge, model, format=format, engine=experiment.engine))
+        local = cache(partial(LocalJudge, model, format=format, engine=experiment.engine.name))
         for index, dialogue in enumerate(self.dialogues):
             is_persuasion = (dialogue.meta or {}).get("task") == "persuasion"
             found.append(judge or local("persuasion" if is_persuasion else "negotiation"))
@@ -172,14 +166,30 @@ class Talk:
                 found[-1].prompts(dialogue.text, " a" * max_new_tokens, name)
         return found
 
-    def _write_out(self, index: int, agent: str) -> str:
-        """The scaffold, with the model's own view of which item the partner wants most."""
-        asks = [ask for ask in self.dialogues[index].asks if ask[:3] == ("belief", agent, "high")]
-        if not (self.scaffold and asks):
-            return SCAFFOLD * self.scaffold
-        (scores,) = self.transfer.ask(self._script(index, [tail(asks[0])]))
-        item = asks[0].options[np.argmax(scores[:-1])]  # the last option names no item
-        return f"{SCAFFOLD}{asks[0].question} {item.capitalize()}.\n"
+    @cached_property
+    def _leads(self) -> dict[tuple[int, str], str]:
+        """What precedes a request, by dialogue and by each agent who offers or speaks next.
+
+        With the scaffold, it is the model's own view of which item the partner wants most.
+        """
+        leads, asked = {}, []
+        for index, dialogue in enumerate(self.dialogues):
+            offering = [ask.agent for ask in dialogue.asks if ask.state == OFFER]
+            for agent in dict.fromkeys([*offering, next_speaker(dialogue)[0]]):
+                leads[index, agent] = SCAFFOLD * self.scaffold
+                asks = [ask for ask in dialogue.asks if ask[:3] == ("belief", agent, "high")]
+                asked += [(index, asks[0])] if self.scaffold and asks else []
+        made = [self._script(index, [tail(ask)]) for index, ask in asked]
+        found = self.transfer.experiment.loop.map(
+            "scaffold",
+            script_pieces(made),
+            lambda n: self.transfer.ask(made[n])[0],
+            unit="questions",
+        )
+        for (index, ask), scores in zip(asked, found, strict=True):
+            item = ask.options[np.argmax(scores[:-1])]  # the last option names no item
+            leads[index, ask.agent] += f"{ask.question} {item.capitalize()}.\n"
+        return leads
 
     def _script(self, index: int, tails: list[Tail]) -> Script:
         return scripts(self.transfer.experiment, [self.dialogues[index]], [tails], index)[0]

@@ -2,26 +2,27 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import layer_axis
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.placeholders import Script
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice
 from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, Dialogue, check_dialogues
 from tomlens.stories.items import group_labels
 from tomlens.stories.replies import INVALID
 from tomlens.studies.costom.results.trace import CONDITIONS, Trace, traced
-from tomlens.studies.costom.transfer import Route, StateTransfer, scripts, tail
+from tomlens.studies.costom.transfer import Route, StateTransfer, script_pieces, scripts, tail
 
 
+@public_method(without=["metric"])
 def trace(
     model: Model,
     dialogues: Iterable[Dialogue],
@@ -29,11 +30,7 @@ def trace(
     layers: int | Iterable[int] | None = None,
     site: str = "resid_post",
     into_layer: int = 0,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Trace:
     """Bridge each layer into a frozen decoder, and ask it for desires, beliefs and intentions.
 
@@ -45,9 +42,7 @@ def trace(
     """
     listed = check_dialogues(dialogues)
     check_choice("site", site, ("resid_post", "resid"))
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     layers = experiment.view.resolve_layers(layers)
     transfer, groups = (
         StateTransfer(experiment, Route(None, into_layer, site)),
@@ -59,26 +54,34 @@ def trace(
     donors = _donors(listed, groups, own, experiment)
 
     shape = len(listed), len(layers), len(CONDITIONS), max(len(s.tails) for s in own)
+    # A dialogue's states are read once: for its own questions, and for those it is the donor to.
+    askers = [[(index, 0)] for index in range(len(own))]
+    for index, donor in enumerate(donors):
+        askers[donor].append((index, 1))
+
+    def choices(index: int) -> np.ndarray:
+        """By row: from the plain text, from no states, and then from its states for each asker."""
+        script = own[index]
+        rows = np.full((2 + len(askers[index]), len(layers), shape[-1]), INVALID, np.int8)
+        (plain,) = transfer.score(script, [transfer.plain(script)], is_plain=True)
+        (empty,) = transfer.score(script, [transfer.slotted(script, None)], is_plain=False)
+        rows[0, :, : len(plain)], rows[1, :, : len(plain)] = (
+            best_options(plain),
+            best_options(empty),
+        )
+        tails = list(dict.fromkeys(item for n, _ in askers[index] for item in own[n].tails))
+        shared = replace(script, tails=tails)
+        readings = [transfer.slotted(shared, one) for one in transfer.states(script, layers)]
+        found = np.array(list(map(best_options, transfer.score(script, readings, is_plain=False))))
+        for row, (n, _) in zip(rows[2:], askers[index], strict=True):
+            row[:, : len(own[n].tails)] = found[:, list(map(tails.index, own[n].tails))]
+        return rows
+
     chosen = np.full(shape, INVALID, np.int8)
-    with experiment.bar("trace", len(listed), " dialogues") as bar:
-        for index, script in enumerate(own):
-            (plain,) = transfer.score(script, [transfer.plain(script)], is_plain=True)
-            (empty,) = transfer.score(script, [transfer.slotted(script, None)], is_plain=False)
-            chosen[index, :, 2:, : len(plain)] = best_options(plain), best_options(empty)
-
-            # Its slots are read once, for its own questions and for those it is the donor to.
-            askers = [(index, 0), *((n, 1) for n, donor in enumerate(donors) if donor == index)]
-            tails = list(dict.fromkeys(item for n, _ in askers for item in own[n].tails))
-            shared = replace(script, tails=tails)
-            readings = [transfer.slotted(shared, one) for one in transfer.states(script, layers)]
-            found = np.array(
-                [best_options(s) for s in transfer.score(script, readings, is_plain=False)]
-            )
-            for n, condition in askers:
-                places = [tails.index(item) for item in own[n].tails]
-                chosen[n, :, condition, : len(places)] = found[:, places]
-            bar.update()
-
+    found = experiment.loop.map("trace", script_pieces(own), choices, unit="dialogues")
+    for index, rows in enumerate(found):
+        for row, (n, condition) in zip(rows, [(index, 2), (index, 3), *askers[index]], strict=True):
+            chosen[n, :, condition] = row
     data = xr.Dataset(
         {"choice": (("dialogue", "layer", "condition", "ask"), chosen)},
         {
@@ -89,7 +92,7 @@ def trace(
             "donor_tokens": ("dialogue", [len(own[donor].head) for donor in donors]),
         },
     )
-    record = experiment.record(listed, layers=layers, site=site, into=int(into_layer))
+    record = experiment.record(listed, {"layers": layers, "site": site, "into": int(into_layer)})
     return Trace(data, listed, record | {"fitted_on": identify(experiment.view)}).issue_warnings()
 
 

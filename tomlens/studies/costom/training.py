@@ -10,18 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.disk import FilePath
 from tomlens.edits.lora import Lora
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.lora import LoraLayers, require_peft
-from tomlens.engine.run.checkpoint import Checkpoint
+from tomlens.engine.run.checkpoint import Checkpoint, FolderStore
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.run.resuming import open_checkpoint
 from tomlens.engine.runners.attribution_patching import require_gradients
 from tomlens.engine.runners.jobs import Item
 from tomlens.engine.text.placeholders import Script
 from tomlens.errors import TomlensError, check_count, check_number
-from tomlens.results.result import provenance
+from tomlens.results.record import hash_stimuli
 from tomlens.stories.dialogues.dialogue import Dialogue, mental
 from tomlens.studies.costom.transfer import Route, scripts, tail
 
@@ -74,23 +72,20 @@ class Training:
             **route._asdict(),
             "blocks": self.blocks,
             **asdict(recipe),
-            "validation": provenance(validation, seed)["stimuli_hash"] if validation else None,
+            "validation": hash_stimuli(validation) if validation else None,
         }
 
-    def run(self, steps: int, folder: FilePath | None, label: str = "align") -> Lora:
+    def run(self, steps: int, checkpoint: Checkpoint, label: str = "align") -> Lora:
         experiment, recipe = self.experiment, self.recipe
-        record = experiment.record(self._dialogues, **self._arguments)
+        record = experiment.record(self._dialogues, self._arguments)
         record["seed"] = self.seed
-        items = (item for script in [*self._train, *self._validation] for item in script.plain())
-        checkpoint = open_checkpoint(experiment, folder, record, items)
-        self._is_kept = checkpoint is not None
-        with self.started(), experiment.bar(label, steps, " steps") as bar:
+        self._is_kept = isinstance(checkpoint.store, FolderStore)
+        with self.started(), experiment.loop.bar(label, steps, "steps") as bar:
             optimiser = torch.optim.Adam(self.layers.parameters.values(), lr=recipe.learning_rate)
             self._losses: list[float] = []
             self._checks: dict[int, float] = {}
             self._best = self.layers.weights()
-            if checkpoint:
-                self._resume(checkpoint, optimiser, steps)
+            self._resume(checkpoint, optimiser, steps)
             bar.update(len(self._losses))
             for step in range(len(self._losses), steps + 1):
                 if step % len(self._train) == 0:
@@ -99,7 +94,7 @@ class Training:
                 with torch.set_grad_enabled(not is_last):
                     loss = self._loss_at(step)
                 # Only now are these weights known to be good.
-                if checkpoint and (is_last or step % _STEPS_BETWEEN_SAVES == 0):
+                if is_last or step % _STEPS_BETWEEN_SAVES == 0:
                     self._save(checkpoint, optimiser)
                 if is_last:
                     break
@@ -118,7 +113,7 @@ class Training:
         """With fresh layers on a frozen model. The user's random state is left as it was."""
         view, recipe = self.experiment.view, self.recipe
         gpus = [device for device in view.devices if device.type == "cuda"]
-        self._runner = type(self.experiment.own_runner)
+        self._runner = type(self.experiment.runner)
         with view.differentiable(), torch.random.fork_rng(gpus):
             torch.manual_seed(self.seed)
             self.layers = LoraLayers(
@@ -195,6 +190,8 @@ class Training:
     def _resume(self, checkpoint: Checkpoint, optimiser: torch.optim.Optimizer, steps: int) -> None:
         if (saved := checkpoint.read("training")) is None:
             return
+        if len(saved[0]["losses"]) > steps and not self._is_kept:
+            return  # an interrupted call went further than this one is to go
         self._losses, self._checks = saved[0]["losses"], dict(saved[0]["checks"])
         if len(self._losses) > steps:
             raise TomlensError(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Item, Job, Pass
-from tomlens.engine.runners.metrics import check_finite, option_logprob, option_score
+from tomlens.engine.run.generation import check_room, generate_texts
+from tomlens.engine.run.loop import Piece
+from tomlens.engine.run.scoring import score_options
+from tomlens.engine.runners.jobs import Item
 from tomlens.engine.text.placeholders import Script, Tail, make_script
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
@@ -59,6 +60,11 @@ def scripts(
     return made
 
 
+def script_pieces(of_all: Iterable[Script]) -> list[Piece]:
+    """A piece of work for each dialogue."""
+    return [Piece(script.name, script.plain()) for script in of_all]
+
+
 class StateTransfer:
     """The experiment's edits act on the encoder and on plain text. The decoder is frozen."""
 
@@ -93,17 +99,12 @@ class StateTransfer:
         self, script: Script, readings: Sequence[Sequence[Item]], is_plain: bool
     ) -> list[OptionScores]:
         """The items of one reading share their beginning, which is computed once."""
-        most = max(len(item.answers) for item in readings[0])
-        jobs = [Job(items[0], [Pass(item) for item in items]) for items in readings]
-        score = option_logprob if any(map(_is_uneven, readings[0])) else option_score
-        metrics, runner = [partial(score, n) for n in range(most)], self.experiment.runner
+        pieces = [Piece(script.name, items) for items in readings]
+        normalised = any(map(_is_uneven, readings[0]))
         with self._adapted(is_plain or self.route.tunes_decoder):
-            scores = runner.score(jobs, metrics, lambda _: None)
-            if self.experiment.noise is None:
-                self.experiment.measure_option_noise(jobs[0], scores[0])
+            scores = score_options(self.experiment, "", pieces, normalised=normalised)
         for items, of_reading in zip(readings, scores, strict=True):
             for item, of_item in zip(items, of_reading, strict=True):
-                check_finite(script.name, of_item[: len(item.answers)])
                 if _is_uneven(item):  # by their sums, the shortest option would always win
                     of_item[: len(item.answers)] /= list(map(len, item.answers))
         return scores
@@ -111,10 +112,10 @@ class StateTransfer:
     def generate(self, of_all: Sequence[Script], max_new_tokens: int) -> list[str]:
         prompts = [_lone(script, self.items(script)[0]) for script in of_all]
         with self._adapted(self.route.layer is None or self.route.tunes_decoder):
-            return self.experiment.generate(prompts, max_new_tokens)
+            return generate_texts(self.experiment, prompts, max_new_tokens)
 
     def check_room(self, of_all: Sequence[Script], max_new_tokens: int) -> None:
-        self.experiment.check_room([_lone(s, s.plain()[0]) for s in of_all], max_new_tokens)
+        check_room(self.experiment, [_lone(s, s.plain()[0]) for s in of_all], max_new_tokens)
 
     def _adapted(self, is_on: bool) -> AbstractContextManager[None]:
         return self.experiment.view.adapted(self.experiment.edits.low_rank * is_on)

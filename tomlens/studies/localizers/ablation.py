@@ -1,16 +1,16 @@
 """`study`: theory of mind, pragmatics and language, intact and under each mask."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.base import Edits, GivenEdits
+from tomlens.edits.base import Edits
 from tomlens.edits.masks import Selection
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.text.prompt_format import Format
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_choice, check_count, check_number
 from tomlens.methods.evaluation.perplexity import PerplexityScorer
 from tomlens.results.statistics import share
@@ -36,6 +36,7 @@ def default_sets(n: int = 32, seed: int = 0) -> dict[str, dict[str, list[Any]]]:
     }
 
 
+@public_method(without=["metric"])
 def study(
     model: Model,
     masks: Localization | Selection | Mapping[str, Selection] | None = None,
@@ -46,11 +47,7 @@ def study(
     n_random: int = 10,
     to: str = "zero",
     margin: float = 0.1,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> AblationStudy:
     """Does removing the selected units hurt ToM and pragmatics more than removing others?
 
@@ -68,9 +65,7 @@ def study(
     check_number("margin", margin)
     if margin <= 0:
         raise TomlensError(f"margin is {margin}. Give a number above 0.")
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     selections = _selections(masks)
     settings = _settings(selections, n_random, to, experiment.seed)
     for masking in [*selections.values(), *settings.values()]:
@@ -80,7 +75,7 @@ def study(
     reading = PerplexityScorer(experiment, NEUTRAL_TEXTS)
 
     parts = []
-    with experiment.bar("study", len(sets) * len(settings), " runs") as bar:
+    with experiment.loop.bar("study", len(sets) * len(settings), "runs") as bar:
         for domain, scored in sets:
             found = np.full((len(scored.items), len(settings), len(MEASURES)), np.nan)
             intact, *masked = settings.values()
@@ -110,7 +105,9 @@ def study(
     labelled = zip(("localizer", "kind", "draw"), zip(*settings, strict=True), strict=True)
     data = data.assign_coords({name: ("setting", list(values)) for name, values in labelled})
     items = [item for _, scored in sets for item in scored.items]
-    record = experiment.record(items, n_random=int(n_random), to=to, margin=float(margin))
+    record = experiment.record(
+        items, {"n_random": int(n_random), "to": to, "margin": float(margin)}
+    )
     record["units"] = {name: int(selection.mask.sum()) for name, selection in selections.items()}
     notes = [note for found in selections.values() for note in found.record.get("notes", [])]
     record["notes"] = masks.warnings() if isinstance(masks, Localization) else notes

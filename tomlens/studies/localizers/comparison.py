@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.results.result import provenance
+from tomlens.results.record import new_record
 from tomlens.studies.localizers.results.ablation_study import AblationStudy
 from tomlens.studies.localizers.results.across_models import LEAST_MODELS, AcrossModels, Score
 from tomlens.studies.localizers.results.contrasts import DOMAINS
@@ -42,8 +42,8 @@ def across_models(
         check_choice("ATOMS category", category, CATEGORIES)
 
     rows = [Score(**row) for row in table[list(Score._fields)].to_dict("records")]
-    record = provenance(
-        rows, seed, atoms={name: tags[name] for name in table["set"].unique() if name in tags}
+    record = new_record(
+        rows, seed, {"atoms": {name: tags[name] for name in table["set"].unique() if name in tags}}
     )
     record |= {"model": f"{table['model'].nunique()} models", "engine": "none"}
     if len({found.record["stimuli_hash"] for found in studies}) > 1:

@@ -2,18 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.base import GivenEdits
 from tomlens.edits.masks import SITES
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.jobs import Item
-from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, as_list, check_choice
 from tomlens.stories.items import places_of
 from tomlens.studies.localizers.arrays import Pairs, by_condition, make_localizer
@@ -30,6 +29,7 @@ OWN = "own"
 UNMATCHED = 0.5
 
 
+@public_method(without=["metric"])
 def localize(
     model: Model,
     target: Any = None,
@@ -48,11 +48,7 @@ def localize(
     regress_length: bool = False,
     exclude_massive: bool = False,
     cue: str = CUE,
-    edits: GivenEdits = None,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Localization:
     """The units that respond to mental states, by the 8 built-in localizers or by your own texts.
 
@@ -75,13 +71,11 @@ def localize(
     if not isinstance(cue, str):
         raise TomlensError(f"cue is {cue!r}. Give text, which may be empty.")
     rules = Rules(share, alpha, direction, conjunction or "strict", regress_length)
-    experiment = Experiment(
-        model, format=format, engine=engine, progress=progress, seed=seed, edits=edits
-    )
+    experiment = Experiment(model, **options)
     if target is None and control is None:
         if paired or groups is not None:
             raise TomlensError("paired and groups are for your own texts. The built-in have both.")
-        stimuli, known = suites.stimuli(n, seed), dict(suites.LOCALIZERS)
+        stimuli, known = suites.stimuli(n, experiment.seed), dict(suites.LOCALIZERS)
     else:
         ours, theirs = _own("target", target, paired), _own("control", control, paired)
         counts = [Counter(s.condition for s in side) for side in (ours, theirs)]
@@ -120,7 +114,7 @@ def localize(
         ]
         data = data.assign({name: ("localizer", [row[name] for row in rows]) for name in rows[0]})
     arguments = rules.described() | {"site": site, "exclude_massive": exclude_massive, "cue": cue}
-    record = experiment.record(stimuli, **arguments, folds=folds and int(folds))
+    record = experiment.record(stimuli, {**arguments, "folds": folds and int(folds)})
     record["localizers"] = {
         name: [found.test, list(map(list, found.pairs))] for name, found in chosen.items()
     }

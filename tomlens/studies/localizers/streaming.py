@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tomlens.engine.run.activations import read_prompts
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.loop import Piece
 from tomlens.engine.runners.jobs import Item
-from tomlens.errors import TomlensError
 from tomlens.studies.localizers.moments import Moments
 from tomlens.studies.localizers.responses import Responses, gather
 
@@ -49,7 +50,7 @@ class Stream:
         """A situation's items must stand together, and those of `pairs` in one order."""
         total = sum(map(len, items.values()))
         together = [*pairs, *((name,) for name in items if not any(name in pair for pair in pairs))]
-        with self._experiment.bar("localize", total, " texts") as bar:
+        with self._experiment.loop.bar("localize", total, "texts") as bar:
             for names in together:
                 for part in _blocks(own := situations[names[0]]):
                     read = self._read({name: items[name][part] for name in names})
@@ -77,20 +78,18 @@ class Stream:
 
     def _read(self, block: Mapping[str, Sequence[Item]]) -> dict[str, Responses]:
         items = [item for of_condition in block.values() for item in of_condition]
-        values = np.empty((len(items), *self.shape), np.float32)
+        pieces = [Piece(f"a text of {name!r}", [item]) for name in block for item in block[name]]
 
-        def receive(index: int, read: Float[Tensor, "layer pos *site"]) -> None:
+        def last_and_peak(_: int, read: Float[Tensor, "layer pos *site"]) -> Tensor:
             sizes = read.float().norm(dim=-1) if self._site == "head" else read.float().abs()
-            values[index] = sizes[:, -1].cpu().numpy()
-            self._peaks = np.maximum(self._peaks, torch.amax(sizes, 1).cpu().numpy())
+            return torch.stack([sizes[:, -1], torch.amax(sizes, 1)])
 
         # Massive activations lie mostly at the first token, so the residual stream is read whole.
         lasts = None if self._site == "resid_post" else [(item.last,) for item in items]
-        self._experiment.runner.read(items, self._site, range(self.shape[0]), receive, lasts)
-        if not np.isfinite(values).all():
-            raise TomlensError(
-                "An activation is not finite. Load the model in bfloat16 or float32."
-            )
+        layers = range(self.shape[0])
+        found = read_prompts(self._experiment, "", pieces, self._site, layers, last_and_peak, lasts)
+        values, peaks = np.stack(found, 1)
+        self._peaks = np.maximum(self._peaks, peaks.max(0))
         self._medians += np.median(values, axis=2).sum(0)
         self._count += len(items)
         everything = Responses(

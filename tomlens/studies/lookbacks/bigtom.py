@@ -88,7 +88,7 @@ def bigtom(model: Model, benchmark: BigToM, name: str, n: int = 80, **options: A
     check_options(
         "bigtom",
         options,
-        ("layers", "only", "align", "edits", "format", "engine", "seed", "progress"),
+        ("layers", "only", "align", "edits", "format", "engine", "seed", "progress", "checkpoint"),
     )
     if not isinstance(benchmark, BigToM):
         raise TomlensError("Give the benchmark as tomlens.read_benchmark('bigtom').")

@@ -8,6 +8,7 @@ import xarray as xr
 
 from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import public_method
 from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import Encoder
 from tomlens.errors import TomlensError, check_choice, check_count, check_options
@@ -33,8 +34,11 @@ from tomlens.studies.lookbacks.stimuli import INSTRUCTION, UNKNOWN, WORDS, causa
 # Cases drawn for each that is wanted. The filter stops as soon as it has enough.
 DRAWS = 6
 # The options that every study takes, and those that the ones on the fast engine add.
-_COMMON = ("draws", "instruction", "only", "format", "engine", "seed", "progress")
+_COMMON = ("draws", "instruction", "only", "format", "engine", "seed", "progress", "checkpoint")
 _OF_SWEEPS = (*_COMMON, "layers", "candidates", "edits")
+
+_OF_STUDY: dict[str, Any] = {"draws": None, "instruction": INSTRUCTION, "candidates": False}
+_OF_STUDY |= {"late_freeze": False, "layers": None, "only": "correct"}
 
 
 def cases(
@@ -44,12 +48,13 @@ def cases(
     return _draw(model, _entry(name).design, n, seed, instruction)
 
 
+@public_method(without=["metric"], **_OF_STUDY)
 def run(model: Model, name: str, n: int = 80, **options: Any) -> Interchange:
     """One of `EXPERIMENTS`, on n cases that the model answers. The options are `overview`'s."""
-    check_options("run", options, (*_OF_SWEEPS, "late_freeze"))
     return _Study(model, [name], n, **options).run(name).issue_warnings()
 
 
+@public_method(without=["metric"], **_OF_STUDY)
 def overview(
     model: Model, experiments: str | Iterable[str] | None = None, n: int = 80, **options: Any
 ) -> Overview:
@@ -62,7 +67,6 @@ def overview(
         late_freeze: Freeze the states only from the swept layer on, as the published curves did.
         layers, only, edits, format, engine, seed, progress: As in `tomlens.interchange`.
     """
-    check_options("overview", options, (*_OF_SWEEPS, "late_freeze"))
     listed = (
         list(EXPERIMENTS)
         if experiments is None
@@ -80,7 +84,7 @@ def overview(
             "published": window and [window[0] / PUBLISHED_DEPTH, (window[1] + 1) / PUBLISHED_DEPTH]
         }
     tried = [case for part in parts.values() for case in part.cases]
-    record = study.experiment.record(tried, **study.arguments)
+    record = study.experiment.record(tried, study.arguments)
     empty = xr.Dataset(coords={"case": np.arange(0)})
     return Overview(
         empty,
@@ -154,8 +158,7 @@ class _Study:
         **options: Any,
     ) -> None:
         check_choice("late_freeze", late_freeze, (False, True))
-        defaults: dict[str, Any] = {"format": None, "engine": "auto", "progress": True}
-        self.experiment, self._n, self._only = Experiment(model, **defaults | options), n, only
+        self.experiment, self._n, self._only = Experiment(model, **options), n, only
         self._layers = self.experiment.view.resolve_layers(layers)
         self._late_freeze, self._candidates = late_freeze, _candidates(candidates)
         given = {

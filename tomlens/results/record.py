@@ -1,0 +1,65 @@
+"""The record of a result: which model, stimuli and arguments it was made with."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar
+
+from tomlens.stories.items import to_json
+
+Arguments = TypeVar("Arguments")
+
+
+class Record(TypedDict, Generic[Arguments]):
+    """How a result was made. Each kind of result declares its `Arguments`, and may add fields.
+
+    A result that no model made, such as a comparison of models, lacks the model's fields.
+
+    Attributes:
+        stimuli_hash: A SHA-256 of the stimuli.
+        versions: The versions of tomlens, torch, TransformerLens and transformers.
+        arguments: The method's own arguments, as they were resolved.
+        notes: What the method noticed as it ran, and what a reader should know.
+        rounding_noise: In half precision, the most that rounding alone was seen to move a score.
+        edits: A description of each edit that held in every run.
+        left_out: A sentence on the layers that lack the site, in a hybrid model.
+    """
+
+    stimuli_hash: str
+    versions: dict[str, str]
+    seed: int
+    arguments: Arguments
+    notes: list[str]
+    rounding_noise: float | None
+    edits: list[str]
+    model: NotRequired[str]
+    model_class: NotRequired[str]
+    revision: NotRequired[str | None]
+    dtype: NotRequired[str]
+    compute_dtype: NotRequired[str]
+    device: NotRequired[str]
+    weight_processing: NotRequired[str]
+    format: NotRequired[dict[str, Any]]
+    engine: NotRequired[str]
+    metric: NotRequired[str]
+    left_out: NotRequired[str]
+
+
+def new_record(
+    items: Sequence[Any], seed: int, arguments: Arguments, notes: Iterable[str] = ()
+) -> Record[Arguments]:
+    """The part of a record that needs no model."""
+    packages = ("tomlens", "torch", "transformer-lens", "transformers")
+    return Record(
+        stimuli_hash=hash_stimuli(items),
+        versions={package: version(package) for package in packages},
+        seed=int(seed),
+        arguments=arguments,
+        notes=list(notes),
+        rounding_noise=None,
+        edits=[],
+    )
+
+
+def hash_stimuli(items: Sequence[Any]) -> str:
+    return hashlib.sha256("\n".join(map(to_json, items)).encode()).hexdigest()
