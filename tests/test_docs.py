@@ -5,16 +5,13 @@ import shlex
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import typer
 
 import tomlens
-from tests import samples
 from tests.browser import CHROMIUM
 from tomlens import behaviour, localizers, lookbacks, stories
 from tomlens.cli.main import app
-from tomlens.stories.benchmarks import catalogue
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,46 +27,8 @@ def at_most(most, function, *arguments, n=None, **options):
     return function(*arguments, n=min(n or most, most), **options)
 
 
-@pytest.fixture(scope="module")
-def readers(build):
-    """Two tiny models, with room for long texts and whole tokens for their common words."""
-    corpus = [dialogue.text for dialogue in stories.negotiations(40)]
-    corpus += [f"{a.question} {a.answer}" for d in stories.negotiations(8) for a in d.asks]
-    corpus += [pair.clean + pair.corrupt for pair in stories.false_belief(16)]
-    corpus += [pair.clean + pair.corrupt for pair in behaviour.pairs("private", n=4)]
-    return [build(name, context=2048, corpus=corpus) for name in ("llama", "gpt2")]
-
-
-@pytest.fixture
-def files(tmp_path, monkeypatch):
-    """The user's own files, and invented rows in the layouts of the published sets."""
-    monkeypatch.chdir(tmp_path)
-    rows = [
-        [item, cue, f"{kind} Belief", f"{item} {cue} {words}. It is in the ___.", answer]
-        for item in ("Anna", "Ben", "Cara", "Dan")
-        for cue in ("naps", "reads")
-        for kind, words, answer in [("False", "outside", "box"), ("True", "nearby", "bag")]
-    ]
-    table = pd.DataFrame(rows, columns=["item", "cue", "condition", "text", "answer"])
-    table.to_csv("stimuli.csv", index=False)
-    table.query("cue == 'naps'").to_excel("stories.xlsx", index=False)
-    samples.write_bigtom(Path("bigtom.csv"), map(samples.bigtom_row, range(4)))
-    story = "1 The key is in the box.\n2 Al exited the den.\n3 Bo moved the key to the bag.\n4 "
-    asked = {
-        "memory": ("Where was the key at the beginning?", "box"),
-        "first_order_0_no_tom": ("Where will Bo look for the key?", "bag"),
-        "second_order_0_tom": ("Where does Bo think that Al searches for the key?", "box"),
-        "reality": ("Where is the key really?", "bag"),
-        "first_order_1_tom": ("Where will Al look for the key?", "box"),
-        "second_order_1_tom": ("Where does Al think that Bo searches for the key?", "box"),
-    }
-    Path("test.txt").write_text("".join(f"{story}{q}\t{a}\t1\n" for q, a in asked.values()))
-    Path("test.trace").write_text("".join(f"enter,{kind},false_belief\n" for kind in asked))
-    monkeypatch.setattr(catalogue, "download", lambda _: tmp_path)
-
-
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
-def test_the_python_runs(page, planted, readers, lookback, files, monkeypatch):
+def test_the_python_runs(page, planted, readers, lookback, user_files, monkeypatch):
     model = readers[0] if page.stem in FREE_TEXT else planted.model
     if page.stem == "lookbacks":
         model = lookback.model

@@ -104,6 +104,10 @@ class Checkpoint:
     def store(self) -> Store:
         return self._open_store()
 
+    @property
+    def has_folder(self) -> bool:
+        return isinstance(self.store, FolderStore)
+
     def section(self, name: str) -> "Checkpoint":
         """A part of the same store, with stages and names of its own."""
         return Checkpoint(lambda: self.store, f"{self._prefix}{name}.")

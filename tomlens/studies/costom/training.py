@@ -13,7 +13,7 @@ from torch import Tensor
 from tomlens.edits.lora import Lora
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.lora import LoraLayers, require_peft
-from tomlens.engine.run.checkpoint import Checkpoint, FolderStore
+from tomlens.engine.run.checkpoint import Checkpoint
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.attribution_patching import require_gradients
 from tomlens.engine.runners.jobs import Item
@@ -79,7 +79,7 @@ class Training:
         experiment, recipe = self.experiment, self.recipe
         record = experiment.record(self._dialogues, self._arguments)
         record["seed"] = self.seed
-        self._is_kept = isinstance(checkpoint.store, FolderStore)
+        self._is_kept = checkpoint.has_folder
         with self.started(), experiment.loop.bar(label, steps, "steps") as bar:
             optimiser = torch.optim.Adam(self.layers.parameters.values(), lr=recipe.learning_rate)
             self._losses: list[float] = []

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tomlens.engine.run.activations import read_prompts
+from tomlens.engine.run.checkpoint import Checkpoint
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Piece
 from tomlens.engine.runners.jobs import Item
@@ -48,6 +49,9 @@ class Stream:
         pairs: Sequence[tuple[str, str]],
     ) -> None:
         """A situation's items must stand together, and those of `pairs` in one order."""
+        if not self._experiment.loop.checkpoint.has_folder:
+            # Keeping every response in case of an interrupt would defeat the streaming.
+            self._experiment.loop.checkpoint = Checkpoint()
         total = sum(map(len, items.values()))
         together = [*pairs, *((name,) for name in items if not any(name in pair for pair in pairs))]
         with self._experiment.loop.bar("localize", total, "texts") as bar:
