@@ -16,6 +16,7 @@ from tomlens.plots.panels import line_panels
 from tomlens.plots.theme import Title
 from tomlens.results import storage
 from tomlens.results.display import as_text, html_table
+from tomlens.results.schema import read_record, write_record
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,11 @@ class Lora(storage.Storable, Edits):
             for (layer, name), both in self._factors.items()
             for side, factor in zip(("down", "up"), both, strict=True)
         }
-        described = {"kind": self.kind, "record": self.record, "fitted_on": self.fitted_on[0]}
+        described = {
+            "kind": self.kind,
+            "record": write_record(self.record),
+            "fitted_on": self.fitted_on[0],
+        }
         return described | {"projections": list(self._factors)}
 
     @classmethod
@@ -83,7 +88,7 @@ class Lora(storage.Storable, Edits):
             (layer, name): (arrays[f"{layer}.{name}.down"], arrays[f"{layer}.{name}.up"])
             for layer, name in described["projections"]
         }
-        return cls(factors, described["fitted_on"], described["record"])
+        return cls(factors, described["fitted_on"], read_record(described["record"], fill=False))
 
     def headline(self) -> str:
         checks, steps = dict(self.record["validation"]), len(self.record["losses"])

@@ -17,6 +17,7 @@ from tomlens.plots.theme import Title
 from tomlens.plots.units import units_by_layer
 from tomlens.results import storage
 from tomlens.results.display import as_text, html_table
+from tomlens.results.schema import read_record, write_record
 
 SITES = ("resid_post", "neuron", "head")
 
@@ -82,11 +83,17 @@ class Mask(storage.Storable, Edits):
         return units_by_layer(counts, Title("Masked units by layer", [self.headline()]))
 
     def serialize(self, arrays: storage.Arrays) -> dict[str, Any]:
-        return {"kind": self.kind, "record": self.record, "data": storage.pack(self.data, arrays)}
+        return {
+            "kind": self.kind,
+            "record": write_record(self.record),
+            "data": storage.pack(self.data, arrays),
+        }
 
     @classmethod
     def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> Self:
-        return cls(storage.unpack(described["data"], arrays), described["record"])
+        return cls(
+            storage.unpack(described["data"], arrays), read_record(described["record"], fill=False)
+        )
 
     def headline(self) -> str:
         mask, model = self.data["mask"], (self.record.get("fitted_on") or {}).get("model")

@@ -17,6 +17,7 @@ from tomlens.plots.bars import plain_bars
 from tomlens.plots.theme import Title
 from tomlens.results import storage
 from tomlens.results.display import as_text, html_table
+from tomlens.results.schema import read_record, write_record
 
 
 class Push(NamedTuple):
@@ -111,7 +112,11 @@ class Steering(storage.Storable, Edits):
         for number, push in enumerate(pushes):
             if (parts := push.pop("parts")) is not None:
                 arrays[f"{number}.parts"] = np.ascontiguousarray(parts)
-        described = {"kind": self.kind, "record": self.record, "fitted_on": self.fitted_on}
+        described = {
+            "kind": self.kind,
+            "record": write_record(self.record),
+            "fitted_on": self.fitted_on,
+        }
         return described | {"pushes": pushes}
 
     @classmethod
@@ -122,7 +127,7 @@ class Steering(storage.Storable, Edits):
             scope = Scope(at if isinstance(at, str) else tuple(at), *column)
             stored = {"theta": arrays[fields["theta"]], "parts": arrays.get(f"{number}.parts")}
             pushes.append(Push(**fields | stored | {"scope": scope}))
-        return cls(pushes, described["fitted_on"], described["record"])
+        return cls(pushes, described["fitted_on"], read_record(described["record"], fill=False))
 
     def at_random(self, rng: np.random.Generator) -> "Steering":
         """The same places and lengths, in random directions."""

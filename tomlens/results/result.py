@@ -16,6 +16,7 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
+from tomlens.results.schema import read_record, write_record
 from tomlens.stories.generate.generators import named_wordings
 from tomlens.stories.items import (
     has_key,
@@ -193,7 +194,7 @@ class Result(storage.Storable):
     def serialize(self, arrays: storage.Arrays) -> dict[str, Any]:
         return {
             "kind": self.kind,
-            "record": self.record,
+            "record": write_record(self.record),
             f"{self.item_axis}s": [to_json(item, with_controls=True) for item in self.items],
             "data": storage.pack(self.data, arrays),
             "parts": {name: part.serialize(arrays) for name, part in self.parts.items()},
@@ -206,7 +207,12 @@ class Result(storage.Storable):
             for name, part in described["parts"].items()
         }
         items = [cls.read_item(item) for item in described[f"{cls.item_axis}s"]]
-        return cls(storage.unpack(described["data"], arrays), items, described["record"], parts)
+        return cls(
+            storage.unpack(described["data"], arrays),
+            items,
+            read_record(described["record"]),
+            parts,
+        )
 
 
 def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:
