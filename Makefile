@@ -11,26 +11,18 @@ endif
 TL4 := .venv/bin
 TL3 := .venv-tl3/bin
 INSTALL := -m pip install --quiet --no-compile -c constraints.txt
-PYTEST := OMP_NUM_THREADS=1 $(TL4)/pytest -q -p no:cacheprovider
-PYTEST_TL3 := OMP_NUM_THREADS=1 $(TL3)/pytest -q -p no:cacheprovider -m "not pretrained and not slow"
-PRODUCT := tests/app tests/costom tests/plots tests/test_docs.py tests/test_install.py
-# Whole studies, for which CI's 20 minutes have no room. The notebooks and the docs still run each.
-STUDIES := tests/localizers/test_study.py tests/lookbacks/test_lookbacks.py tests/steering/test_study.py \
-	tests/causal/test_subspaces.py tests/costom/test_controls.py tests/costom/test_align.py \
-	tests/app/test_belief_commands.py tests/app/test_own_stories.py
-QUICK := -m "not pretrained and not slow" $(STUDIES:%=--ignore=%)
+# Each run of pytest is one queue, which a process on each core takes tests from.
+PYTEST := -m pytest -q -p no:cacheprovider -n logical --maxprocesses 4 --dist worksteal
+test-quick test-slow test-tl3: export OMP_NUM_THREADS = 1
 
-.PHONY: demo test checks static test-core test-product test-tl3 test-pretrained test-slow lint hooks docs notebooks speed calibration benchmark
+.PHONY: demo test test-quick test-slow test-tl3 static lint hooks docs notebooks speed calibration benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
 		--wording kitchen --order plain --n $(N) --out "$(OUT)"
 
-# The parts run side by side, on one thread each.
-test:
-	@$(MAKE) --no-print-directory --jobs 5 --output-sync=target checks
-
-checks: test-tl3 test-core test-product test-pretrained static
+test: .venv/installed
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target static test-quick
 
 static: lint docs
 
@@ -40,30 +32,22 @@ lint: .venv/installed
 	$(TL4)/mypy
 	$(TL4)/lint-imports
 
-test-core: .venv/installed
-	$(PYTEST) $(QUICK) $(PRODUCT:%=--ignore=%)
+test-quick: .venv/installed
+	$(TL4)/python $(PYTEST) -m "not slow"
 
-test-product: .venv/installed
-	$(PYTEST) $(QUICK) $(PRODUCT)
+# The notebooks, the browser, two processes, installing, and more architectures and trained models.
+test-slow: .venv/installed
+	$(TL4)/python $(PYTEST) -m slow
 
-test-pretrained: .venv/installed
-	$(PYTEST) -m "pretrained and not slow"
-
-# On the oldest versions: the engine with HookedTransformer, then what leans on each other library.
+# The engine and the methods on both model classes of TransformerLens 3.9, and then a test file for
+# each other library, whose lowest version is installed there.
 test-tl3: .venv-tl3/installed
-	$(PYTEST_TL3) -k hooked tests/engine
-	$(PYTEST_TL3) tests/engine/test_chat.py tests/engine/test_loading.py tests/app/test_output.py \
-		tests/app/test_explorer.py tests/stories/test_files.py tests/stories/test_guesses.py \
+	$(TL3)/python $(PYTEST) --ignore tests/engine/run/test_processes.py \
+		tests/engine tests/edits tests/methods tests/planted tests/test_private_names.py \
+		tests/cli/test_output.py tests/explorer/test_explorer.py tests/stories/files \
 		tests/results/test_storage.py tests/plots/test_figures.py \
-		tests/localizers/test_masks.py::test_a_mask_from_another_model_is_refused \
-		tests/costom/test_align.py::test_early_stopping_keeps_the_best_weights
-
-test-slow: .venv/installed .venv-tl3/installed
-	$(TL4)/pytest -q -m slow
-	$(TL4)/pytest -q -m "not slow" $(STUDIES)
-	$(TL3)/pytest -q -p no:cacheprovider \
-		tests/engine tests/patching tests/evaluation tests/planted tests/steering tests/attribution \
-		tests/causal tests/probes/test_probe.py tests/localizers/test_masks.py
+		tests/studies/localizers/test_masks.py \
+		tests/studies/costom/test_align.py::test_early_stopping_keeps_the_best_weights
 
 hooks: .venv/installed
 	$(TL4)/pre-commit install

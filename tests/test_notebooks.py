@@ -17,6 +17,7 @@ def kernel():
     run_sync(manager.shutdown_kernel)(now=True)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_a_small_size(path, kernel, tmp_path, monkeypatch):

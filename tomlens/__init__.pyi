@@ -21,6 +21,7 @@ from .engine.editing.exporting import fwd_hooks as fwd_hooks
 from .engine.editing.intervention import intervene as intervene
 from .engine.model.loading import load_model as load_model
 from .engine.run.distributed import distributed as distributed
+from .engine.run.options import RunOptions as RunOptions
 from .engine.text.prompt_format import Format as Format
 from .errors import TomlensError as TomlensError
 from .errors import TomlensWarning as TomlensWarning

@@ -34,7 +34,7 @@ def calls(planted):
 
 
 if __name__ == "__main__":
-    Budget.__init__ = lambda self, adapter: make(self, adapter) or setattr(self, "max_nodes", 1)
+    Budget.__init__ = lambda self, *given: make(self, *given) or setattr(self, "max_nodes", 1)
     planted = tomlens.planted.belief_model()
     alone = calls(planted)
     with tomlens.distributed():

@@ -1,4 +1,4 @@
-"""The values of a site, as a labelled array that holds only the tokens asked for."""
+"""Reading activations from unedited runs of the model, through the scoring loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,7 +63,10 @@ def prompt_pieces(pairs: Sequence[TokenPair]) -> list[Piece]:
 def read_values(
     experiment: Experiment, pairs: Sequence[TokenPair], site: str, at: str, layers: list[int]
 ) -> xr.DataArray:
-    """Laid out as `tomlens.activations` describes."""
+    """The activations of a site, averaged over the tokens of each column that `at` names.
+
+    The array is labelled as `tomlens.activations` describes.
+    """
     sides = ("clean", "corrupt")[: len(pairs[0].prompts)]
     prompts: list[Prompt] = [getattr(pair, side) for pair in pairs for side in sides]
     longest = max(map(len, prompts))
@@ -147,7 +150,7 @@ def read_values(
 def mean_attention(
     experiment: Experiment, item: Item, layers: Sequence[int], queries: Positions
 ) -> Float[Tensor, "layer head key"]:
-    """Attention from these tokens, averaged, on the CPU. No whole pattern is ever kept."""
+    """The mean attention from these tokens to each key. No whole pattern is ever kept."""
     total = torch.zeros(len(layers), experiment.view.n_heads, len(item.prompt), device="cpu")
 
     def add(layer: int, _: Positions, pattern: Float[Tensor, "query head key"]) -> None:

@@ -1,4 +1,4 @@
-"""Processes that run the same program, share out its items, and all get the whole result."""
+"""Running on several processes, which share the work and all get the whole result."""
 
 import atexit
 import os
@@ -63,10 +63,19 @@ def current_processes() -> Processes:
 
 @contextmanager
 def distributed() -> Iterator[int]:
-    """Under torchrun, accelerate launch or mpirun, share every call's items among the processes.
+    """Share the work of every call in the block among the processes of a launcher.
 
-    Each must make the same calls, and gets the whole result. The block yields this process's rank:
-    save on rank 0 only. In a single process it does nothing.
+    The launcher is torchrun, accelerate launch or mpirun. Each process must make the same calls,
+    and each gets the whole result. In a single process the block does nothing.
+
+    Yields:
+        The rank of this process. Save results on rank 0 only.
+
+    Examples:
+        >>> with tomlens.distributed() as rank:
+        ...     sweep = tomlens.patch(model, pairs, "head")
+        >>> rank
+        0
     """
     process = this_process()
     if not (process.size > 1 or (dist.is_available() and dist.is_initialized())):
@@ -84,7 +93,7 @@ def distributed() -> Iterator[int]:
 
 @cache
 def _group() -> Any:
-    """One for the life of the process: under torchrun, a second would find stale addresses."""
+    """The process group. It is made once, since under torchrun a second finds stale addresses."""
     # Only scores travel, so Gloo serves on GPUs too. One process may wait hours for another.
     options: dict[str, Any] = {"backend": "gloo", "timeout": timedelta(days=7)}
     if dist.is_initialized():
