@@ -1,8 +1,9 @@
-"""Writing files. This module alone decides whether a path may be written.
+"""Writing files safely. This module alone decides whether a path may be written.
 
 A file is replaced only if tomlens wrote it, as the same kind of file, and nobody has changed it
-since. Results and pages show that in their own bytes. For tables, stimuli and figures, and for all
-that a command writes, a hidden list in the folder keeps each file's SHA-256.
+since. Results and HTML pages carry a mark of their own that shows this. For tables, stimuli and
+figures, and for all that a command writes, a hidden file in the folder keeps a receipt with each
+file's SHA-256.
 """
 
 import hashlib
@@ -42,7 +43,7 @@ _WRITERS = (
 
 
 class Receipt(NamedTuple):
-    """One line of a folder's hidden list. `run` names the command's run that wrote the file."""
+    """A note that tomlens wrote a file. `run` identifies the command run that wrote it, if any."""
 
     name: str
     kind: str
@@ -53,9 +54,9 @@ class Receipt(NamedTuple):
 def check_writable(
     path: FilePath, kind: Kind, *, overwrite: bool = False, run: str | None = None
 ) -> Path:
-    """Raise unless a file of this kind may be written there. Returns the path behind any link.
+    """Raise unless a file of this kind may be written at `path`, and return the resolved path.
 
-    With `run`, an existing file must also come from that run of a command.
+    With `run`, an existing file must also have been written by that run of a command.
     """
     target, suffix = Path(path).expanduser().resolve(), Path(path).suffix.lower()
     if suffix in _KNOWN_SUFFIXES and suffix not in _SUFFIXES[kind]:
@@ -92,7 +93,7 @@ def write(
     overwrite: bool = False,
     run: str | None = None,
 ) -> Path:
-    """Write a file, whole or in pieces, if `check_writable` allows it."""
+    """Write a file, given whole or in pieces, if `check_writable` allows it. Return its path."""
     target = check_writable(path, kind, overwrite=overwrite, run=run)
     digest = hashlib.sha256()
 
@@ -103,7 +104,7 @@ def write(
         if kind == "page":
             yield (signature := _signature(digest.hexdigest()))
             digest.update(signature)
-        # Before the file takes its place, so that an interrupt cannot leave it with no receipt.
+        # Add the receipt before the file is moved into place, so that no interrupt can lose it.
         if run or kind not in ("result", "page"):
             add_receipt(target.parent, Receipt(target.name, kind, digest.hexdigest(), run))
 
@@ -112,9 +113,10 @@ def write(
 
 
 def replace_atomically(target: Path, pieces: Iterable[bytes]) -> None:
-    """Write with no check, for a folder that tomlens keeps for itself, such as a checkpoint.
+    """Write a file so that an interrupt leaves either the old file or the whole new one.
 
-    Whatever interrupts it, the path holds the old file or the whole new one, with the same mode.
+    The file keeps its mode. There is no check, so call this directly only in a folder that tomlens
+    keeps for itself, such as a checkpoint.
     """
     partial = target.parent / f".{uuid.uuid4().hex}.part"
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -131,14 +133,14 @@ def replace_atomically(target: Path, pieces: Iterable[bytes]) -> None:
 
 
 def add_receipt(folder: Path, receipt: Receipt) -> None:
-    """Lines are only ever appended, so processes that share a folder lose none."""
+    """Append a receipt to a folder's list. Appending lets several processes share the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / RECEIPTS).open("a", encoding="ascii") as file:
         file.write(f"{json.dumps(receipt)}\n")
 
 
 def receipts(folder: Path) -> list[Receipt]:
-    """What tomlens has written into a folder. A damaged line vouches for nothing."""
+    """Return the receipts of what tomlens has written into a folder, skipping damaged lines."""
     found, listed = [], folder / RECEIPTS
     for line in listed.read_bytes().splitlines() if listed.is_file() else ():
         with suppress(TypeError, ValueError):
@@ -147,6 +149,7 @@ def receipts(folder: Path) -> list[Receipt]:
 
 
 def _is_ours(target: Path, kind: Kind, run: str | None) -> bool:
+    """Whether tomlens wrote this file, and it is unchanged as far as its kind can show."""
     if run is None and kind == "result":
         with target.open("rb") as file:
             # The file is safetensors: 8 bytes of length, then JSON that begins with the metadata.
@@ -161,4 +164,5 @@ def _is_ours(target: Path, kind: Kind, run: str | None) -> bool:
 
 
 def _signature(sha256: str) -> bytes:
+    """Return the HTML comment that ends a page, and that holds the hash of the rest of it."""
     return f"\n<!-- Written by tomlens. SHA-256 of all above: {sha256} -->\n".encode()

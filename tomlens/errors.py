@@ -1,4 +1,4 @@
-"""What tomlens raises and warns with."""
+"""The errors and warnings of tomlens, and small checks of arguments that raise them."""
 
 import inspect
 import math
@@ -11,24 +11,25 @@ from typing import Any
 
 
 class TomlensError(ValueError):
-    """Input that tomlens cannot use. The message names the item and the remedy."""
+    """The error for input that tomlens cannot use. Its message names the item and the remedy."""
 
 
 class TomlensWarning(UserWarning):
-    """A result that is easy to misread, or a slower way of getting it."""
+    """A warning that a result is easy to misread, or that a slower way had to be taken."""
 
 
 class UnknownOptionError(TomlensError, TypeError):
-    """A keyword argument that a function does not take. Python itself raises a TypeError."""
+    """The error for an unknown keyword argument. It is also a TypeError, as Python's own is."""
 
 
 _IS_QUIET = ContextVar("is_quiet", default=False)
 
 
 def warn(message: str, *, always: bool = False) -> None:
-    """Warn at the user's own line, however deep in tomlens the cause lies.
+    """Issue a `TomlensWarning` that points at the user's own line of code.
 
     Args:
+        message: The text of the warning.
         always: Warn inside `quietly` too. This is for news of how a run goes, such as a slower
             engine, which no result repeats in its notes.
     """
@@ -43,7 +44,7 @@ def warn(message: str, *, always: bool = False) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Give no warnings in this block, for a caller that shows its results' notes itself."""
+    """Silence `warn` in this block, for a caller that shows its results' notes itself."""
     before = _IS_QUIET.set(True)
     try:
         yield
@@ -53,7 +54,7 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def naming(place: str) -> Iterator[None]:
-    """Errors in the block say first where they arose."""
+    """Put `place` in front of the message of any `TomlensError` raised in this block."""
     try:
         yield
     except TomlensError as error:
@@ -61,11 +62,12 @@ def naming(place: str) -> Iterator[None]:
 
 
 def as_list(given: Any) -> list[Any]:
-    """One value or many. A text is one."""
+    """Return one value, or an iterable of them, as a list. A string counts as one value."""
     return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
 
 
 def check_options(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise if the function named `owner` was given a keyword that is not in `known`."""
     if unknown := [name for name in given if name not in known]:
         listed = ", ".join(known) or "none"
         raise UnknownOptionError(
@@ -74,24 +76,29 @@ def check_options(owner: str, given: Iterable[str], known: Collection[str]) -> N
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raise unless `value` equals one of `choices` and has its type, so that 1 is not True."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices if choice is not None)
         raise TomlensError(f"Unknown {name} {value!r}. Choose one of: {listed}.")
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 row" or "3 rows"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def is_whole_number(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy integer, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Raise unless the argument `name` is a whole number of at least `least`."""
     if not is_whole_number(value) or value < least:
         raise TomlensError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def check_number(name: str, value: Any) -> None:
+    """Raise unless the argument `name` is a finite number."""
     if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
         raise TomlensError(f"{name} must be a finite number, not {value!r}.")

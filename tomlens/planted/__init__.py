@@ -1,4 +1,7 @@
-"""Small real transformers whose mechanism is known, because code set their weights."""
+"""Small transformers whose mechanism is known, because code set their weights.
+
+They are ground truths: a method that works must find the heads, units or layers planted in them.
+"""
 
 from tomlens.planted.belief import belief_model
 from tomlens.planted.localizer import localizer_model

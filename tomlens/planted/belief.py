@@ -1,9 +1,10 @@
-"""A transformer that solves the built-in false-belief stories through known heads.
+"""A planted GPT-2 that solves the built-in false-belief stories through known heads.
 
-Layer 0 marks the old and the new place, reads double negatives, mutes what is said of anyone but
-the protagonist, and lets knowledge outweigh presence where the two disagree. In layer 1, one head
-reads whether the protagonist left and one whether they know; others fetch the places. In layer 2 a
-relay head turns that evidence into the belief, by which the MLP picks a place or a letter.
+Layer 0 marks the old and the new place, resolves double negatives, ignores what is said of anyone
+but the protagonist, and lets knowledge outweigh presence where the two disagree. In layer 1, one
+head reads whether the protagonist left and one whether they know; others fetch the places. In layer
+2 a relay head turns that evidence into the belief, by which the MLP picks a place or an option's
+letter. `features.py` explains how the weights are written.
 """
 
 import re
@@ -13,18 +14,8 @@ import numpy as np
 
 from tomlens.engine.model.building import END, spell
 from tomlens.engine.model.view import Model
-from tomlens.planted.circuit import (
-    CONTEXT,
-    DECISIVE,
-    HEADS,
-    ONE,
-    Circuit,
-    Mix,
-    Rule,
-    back,
-    earliest,
-    latest,
-)
+from tomlens.planted.features import CONTEXT, DECISIVE, HEADS, ONE, Mix, Rule, earliest, latest
+from tomlens.planted.gpt2 import Gpt2Builder, back
 from tomlens.stories import question, views
 from tomlens.stories.generate import frames, generators
 from tomlens.stories.generate.wordings import NAMES, TRANSFER, TRANSFER_PHOTOGRAPH, TRANSFER_WORDS
@@ -44,29 +35,30 @@ _CUES = {
     "photo": ("No", "A"),
     "reality": ("", "truth now end From"),
 }
-# The same for the varied stories. Their strengths are all 1.
+# Further cue words, which only the varied stories use. Their strengths are all 1.
 _MORE_CUES = {
     "presence": (
         "walked drives miles flies flew runs ran",
         "waits waited rests rested works worked",
     ),
-    "witness": (
-        "overlook fail kept oblivious",
-        "indeed told aware conscious",
-    ),
+    "witness": ("overlook fail kept oblivious", "indeed told aware conscious"),
     "photo": ("", "do"),
     "reality": ("", "reality fact"),
 }
 _NOISE = [f"noise {number}" for number in range(8)]
-# Holds a neuron at zero unless all its flags are set.
+# A weight large enough to keep a neuron at zero unless all of its flags are set.
 _GATE = 40.0
 
 
 @dataclass(frozen=True)
 class BeliefModel:
-    """`heads` carry the belief to the last token. It can be read from `decoy`, which has no effect.
+    """The planted false-belief model, and the heads that a method should find in it.
 
-    `photograph_head` answers the non-mental controls in their place.
+    Attributes:
+        model: The model.
+        heads: The (layer, head) of the heads that carry the belief to the last token.
+        decoy: A head from which the belief can be decoded, but which has no effect.
+        photograph_head: The head that answers the non-mental controls, in place of `heads`.
     """
 
     model: Model
@@ -75,7 +67,7 @@ class BeliefModel:
     photograph_head: tuple[int, int]
 
     def pairs(self, n: int = 32, seed: int = 0) -> list[Pair]:
-        """Stories that the model solves: those of `tomlens.stories.false_belief`."""
+        """Return `n` pairs that the model solves: those of `tomlens.stories.false_belief`."""
         return generators.false_belief(n, seed)
 
     def __repr__(self) -> str:
@@ -83,28 +75,40 @@ class BeliefModel:
 
 
 def belief_model(*, device: str = "cpu") -> BeliefModel:
-    """Build the model: 3 layers of 8 heads, with no download and no training."""
+    """Build a model of 3 layers of 8 heads that solves false-belief stories in a known way.
+
+    It needs no download and no training.
+
+    Args:
+        device: The device to put the model on.
+
+    Returns:
+        An object with the `model`, its true `heads`, a `decoy` head, and `pairs()` to run it on.
+
+    Examples:
+        >>> planted = tomlens.planted.belief_model()
+        >>> planted.heads
+        [(1, 2), (1, 5), (2, 3)]
+    """
     rng = np.random.default_rng(0)
-    circuit = Circuit(_words(), 3, rng)
-    _embed(circuit, rng)
-    _mark(circuit)
-    _gather(circuit, rng)
-    _decide(circuit, rng)
-    _weigh(circuit)
-    return BeliefModel(circuit.build(NAME, device), [PRESENCE, WITNESS, RELAY], DECOY, PHOTOGRAPH)
+    builder = Gpt2Builder(_vocabulary(), 3, rng)
+    _set_embeddings(builder, rng)
+    _mark_places(builder)
+    _gather_evidence(builder, rng)
+    _choose_answer(builder, rng)
+    _weigh_cues(builder)
+    return BeliefModel(builder.build(NAME, device), [PRESENCE, WITNESS, RELAY], DECOY, PHOTOGRAPH)
 
 
-def _words() -> list[str]:
+def _vocabulary() -> list[str]:
+    """Return every word that the built-in stories, questions and statements can contain."""
     pair = generators.false_belief(1)
     mindless = [generators.control(pair, name)[0] for name in generators.MINDLESS]
     asked = views.questions([*pair, *mindless])
     framed = [frames.transfer(f, kind) for f in frames.draw_frames(100, 0) for kind in frames.WAYS]
+    wordings = *TRANSFER.values(), TRANSFER_PHOTOGRAPH, *framed
     texts = [
-        *(
-            text
-            for wording in (*TRANSFER.values(), TRANSFER_PHOTOGRAPH, *framed)
-            for text in wording.values()
-        ),
+        *(text for wording in wordings for text in wording.values()),
         *(word for words in TRANSFER_WORDS.values() for word in words),
         *frames.THINGS,
         *(question.prompt(one, one.options, question.INSTRUCTION) for one in asked),
@@ -113,40 +117,43 @@ def _words() -> list[str]:
     return re.findall("[A-Za-z]+", " ".join(texts))
 
 
-def _embed(circuit: Circuit, rng: np.random.Generator) -> None:
+def _set_embeddings(builder: Gpt2Builder, rng: np.random.Generator) -> None:
+    """Give cue words, places, names and things their features."""
     for cue, (old, new) in _CUES.items():
         for sign, words in ((1, old), (-1, new)):
             for word in words.split():
                 strength = sign * rng.uniform(0.8, 1.2)
-                circuit.embed(f" {word}", {f"{cue} cue": 1, f"{cue} value": strength})
+                builder.embed(f" {word}", {f"{cue} cue": 1, f"{cue} value": strength})
     for word in _CUES["witness"][0].split():
-        circuit.embed(f" {word}", {"negative": 1})
+        builder.embed(f" {word}", {"negative": 1})
     for place in PLACES:
-        circuit.embed(f" {place}", {"place": 1, f"is {place}": 1})
+        builder.embed(f" {place}", {"place": 1, f"is {place}": 1})
     flags = {" in": "in", " to": "to", " the": "the", ":": "colon", " a": "letter", " b": "letter"}
     for word, flag in (flags | {")": "closing", ".": "closing"}).items():
-        circuit.embed(word, {flag: 1})
+        builder.embed(word, {flag: 1})
     for kind, members in (("name", NAMES), ("thing", TRANSFER_WORDS["thing"])):
         for word in members:
             identity = {f"own {noise}": rng.standard_normal() for noise in _NOISE}
             for form in (word, f" {word}"):
-                circuit.embed(form, {kind: 1, **identity})
+                builder.embed(form, {kind: 1, **identity})
 
 
-def _mark(circuit: Circuit) -> None:
-    circuit.head(0, 0, back(1), [({"negative": 1}, {"after negative": 1})])
-    circuit.head(0, 1, back(2), [({word: 1}, {f"after {word} the": 1}) for word in ("in", "to")])
-    # Every later token gets noise that stands for its scenario, as a trained model's would.
+def _mark_places(builder: Gpt2Builder) -> None:
+    """Build layer 0, which marks the old and the new place and resolves double negatives."""
+    builder.head(0, 0, back(1), [({"negative": 1}, {"after negative": 1})])
+    builder.head(0, 1, back(2), [({word: 1}, {f"after {word} the": 1}) for word in ("in", "to")])
+    # Give every later token noise that depends on the story's words, as in a trained model.
     for head in range(2, HEADS):
         moves: list[tuple[Mix, Mix]] = [({f"own {n}": 1}, {n: 0.2}) for n in _NOISE]
-        circuit.head(0, head, earliest(("name", "thing")[head % 2]), moves)
+        builder.head(0, head, earliest(("name", "thing")[head % 2]), moves)
 
     for word, role in (("in", "old"), ("to", "new")):
-        circuit.neuron(0, {"place": 1, f"after {word} the": 1, ONE: -1}, {f"{role} place": 1})
-    circuit.neuron(0, {"negative": 1, "after negative": 1, ONE: -1}, {"witness value": -2})
+        builder.neuron(0, {"place": 1, f"after {word} the": 1, ONE: -1}, {f"{role} place": 1})
+    builder.neuron(0, {"negative": 1, "after negative": 1, ONE: -1}, {"witness value": -2})
 
 
-def _gather(circuit: Circuit, rng: np.random.Generator) -> None:
+def _gather_evidence(builder: Gpt2Builder, rng: np.random.Generator) -> None:
+    """Build layer 1, which brings the cues and the places to the current token."""
     cue_heads: dict[str, tuple[tuple[int, int], Mix]] = {
         "presence": (PRESENCE, {"evidence": 0.5}),
         "witness": (WITNESS, {"evidence": 0.5}),
@@ -154,7 +161,9 @@ def _gather(circuit: Circuit, rng: np.random.Generator) -> None:
         "reality": ((1, 0), {"override": 4}),
     }
     for cue, (head, target) in cue_heads.items():
-        circuit.head(*head, latest(f"{cue} cue"), [({f"{cue} value": 1}, target), *_unread(0.2)])
+        builder.head(
+            *head, latest(f"{cue} cue"), [({f"{cue} value": 1}, target), *_unused_noise(0.2)]
+        )
     fetches = {
         "old": ((1, 1), earliest("old place")),
         "new": ((1, 3), latest("new place")),
@@ -162,30 +171,31 @@ def _gather(circuit: Circuit, rng: np.random.Generator) -> None:
     }
     for role, (head, rule) in fetches.items():
         moves = [({f"is {place}": 1}, {f"{role} {place}": 1}) for place in PLACES]
-        circuit.head(*head, rule, [*moves, *_unread(0.2)])
-    _add_noise(circuit, (1, 6), back(0), rng)
+        builder.head(*head, rule, [*moves, *_unused_noise(0.2)])
+    _add_noise(builder, (1, 6), back(0), rng)
 
-    # Whether the place named last, in a statement or an option, is true and is believed.
+    # Compute whether the place named last, in a statement or an option, is true and is believed.
     for place in PLACES:
         named = {f"named {place}": 1.0}
-        circuit.neuron(1, named | {f"new {place}": 1, ONE: -1}, {"true": 1})
+        builder.neuron(1, named | {f"new {place}": 1, ONE: -1}, {"true": 1})
         for role, sign in (("old", 1), ("new", -1)):
             source = named | {f"{role} {place}": 1, "evidence": sign / 2, ONE: -1.5}
-            circuit.neuron(1, source, {"believed": 1})
+            builder.neuron(1, source, {"believed": 1})
 
 
-def _decide(circuit: Circuit, rng: np.random.Generator) -> None:
-    carried: list[tuple[Mix, Mix]] = [({"true": 2}, {}), ({"believed": 2}, {}), *_unread(0.2)]
-    circuit.head(*RELAY, back(0), [({"evidence": 1}, {"belief": 1}), *carried])
-    circuit.head(*DECOY, back(0), [({"evidence": 1}, {"read by nothing": 1}), *carried])
+def _choose_answer(builder: Gpt2Builder, rng: np.random.Generator) -> None:
+    """Build layer 2 and the logits, which turn the evidence into a place or a letter."""
+    carried: list[tuple[Mix, Mix]] = [({"true": 2}, {}), ({"believed": 2}, {}), *_unused_noise(0.2)]
+    builder.head(*RELAY, back(0), [({"evidence": 1}, {"belief": 1}), *carried])
+    builder.head(*DECOY, back(0), [({"evidence": 1}, {"read by nothing": 1}), *carried])
     for head in sorted(set(range(HEADS)) - {RELAY[1], DECOY[1]}):
-        _add_noise(circuit, (2, head), back(head % 3), rng)
+        _add_noise(builder, (2, head), back(head % 3), rng)
 
     def choose(flags: Mix, sign: int, answer: str) -> None:
-        """Rises with the belief in the old place, or with sign -1 in the new."""
+        """Add a neuron that favours an answer as belief in the old place (sign -1: new) grows."""
         gates = {flag: _GATE * value for flag, value in flags.items()}
         rest = 6 - _GATE * sum(value > 0 for value in flags.values())
-        circuit.neuron(2, {**gates, "belief": sign, "override": sign, ONE: rest}, {answer: 1})
+        builder.neuron(2, {**gates, "belief": sign, "override": sign, ONE: rest}, {answer: 1})
 
     for place in PLACES:
         for role, sign in (("old", 1), ("new", -1)):
@@ -195,20 +205,20 @@ def _decide(circuit: Circuit, rng: np.random.Generator) -> None:
         choose({"colon": 1, "true": is_new}, is_new, "say a")
         choose({"colon": 1, "true": is_new}, -is_new, "say b")
     for answer in (*PLACES, "a", "b"):
-        circuit.predict(f" {answer}", {f"say {answer}": 2})
+        builder.predict(f" {answer}", {f"say {answer}": 2})
     # A prior on all other words, so that the model's logits are never flat.
-    for word in sorted(set(circuit.vocabulary) - {spell(f" {a}") for a in (*PLACES, "a", "b")}):
-        circuit.predict(word, {ONE: rng.standard_normal()})
+    for word in sorted(set(builder.vocabulary) - {spell(f" {a}") for a in (*PLACES, "a", "b")}):
+        builder.predict(word, {ONE: rng.standard_normal()})
     for word, flag in {")": "letter", ".": "place", END: "closing"}.items():
-        circuit.predict(word, {flag: 20})
+        builder.predict(word, {flag: 20})
 
 
-def _weigh(circuit: Circuit) -> None:
-    """Whose knowledge a word speaks of, and what it counts for beside their presence."""
+def _weigh_cues(builder: Gpt2Builder) -> None:
+    """Extend layer 0 to the varied stories: whose knowledge a word is about, and its weight."""
     for cue, sides in _MORE_CUES.items():
         for sign, words in zip((1, -1), sides, strict=True):
             for word in words.split():
-                circuit.embed(f" {word}", {f"{cue} cue": 1, f"{cue} value": sign})
+                builder.embed(f" {word}", {f"{cue} cue": 1, f"{cue} value": sign})
     flags = {
         "negative": _MORE_CUES["witness"][0],
         "positive": f"{_CUES['witness'][1]} {_MORE_CUES['witness'][1]}",
@@ -218,41 +228,41 @@ def _weigh(circuit: Circuit) -> None:
     }
     for flag, words in flags.items():
         for word in words.split():
-            circuit.embed(f" {word}", {flag: 1})
+            builder.embed(f" {word}", {flag: 1})
     rng = np.random.default_rng(1)
     for thing in frames.THINGS[len(TRANSFER_WORDS["thing"]) :]:
-        circuit.embed(f" {thing}", {"thing": 1, **{f"own {n}": rng.normal() for n in _NOISE}})
+        builder.embed(f" {thing}", {"thing": 1, **{f"own {n}": rng.normal() for n in _NOISE}})
     for number, name in enumerate(NAMES, start=1):
         for form in (name, f" {name}"):
-            circuit.embed(form, {"number": number})
+            builder.embed(form, {"number": number})
 
-    circuit.clear_heads(0, [3, 4, 5])
-    circuit.head(0, 3, earliest("name"), [({"number": 1}, {"another's": -1})])
-    circuit.head(0, 4, latest("name"), [({"number": 1}, {"another's": 1})])
-    # Only a word of knowing asks where the protagonist is. Any other reads the first token.
+    builder.clear_heads(0, [3, 4, 5])
+    builder.head(0, 3, earliest("name"), [({"number": 1}, {"another's": -1})])
+    builder.head(0, 4, latest("name"), [({"number": 1}, {"another's": 1})])
+    # Only a word about knowing looks up where the protagonist is. Others attend to the first token.
     asking: Rule = [*latest("nothing"), ({"witness cue": DECISIVE * CONTEXT}, {"presence cue": 3})]
-    circuit.head(0, 5, asking, [({"leaves": 1}, {"away": 1}), ({"stays": 1}, {"here": 1})])
+    builder.head(0, 5, asking, [({"leaves": 1}, {"away": 1}), ({"stays": 1}, {"here": 1})])
     for sign in (1, -1):
-        circuit.neuron(0, {"another's": sign, ONE: -0.5}, {"witness cue": -4})
-    circuit.neuron(0, {"positive": 1, "after negative": 1, ONE: -1}, {"witness value": 2})
-    circuit.neuron(0, {"deed": 1, "after negative": 1, ONE: -1}, {"photo value": 3.5})
-    # Present but unaware, and away but aware: there the word counts three times.
-    for place, sign, plain, negated in (
-        ("here", 1, "negative", "positive"),
-        ("away", -1, "positive", "negative"),
-    ):
+        builder.neuron(0, {"another's": sign, ONE: -0.5}, {"witness cue": -4})
+    builder.neuron(0, {"positive": 1, "after negative": 1, ONE: -1}, {"witness value": 2})
+    builder.neuron(0, {"deed": 1, "after negative": 1, ONE: -1}, {"photo value": 3.5})
+    # For somebody present but unaware, or away but aware, the word about knowing counts threefold.
+    conflicts = (("here", 1, "negative", "positive"), ("away", -1, "positive", "negative"))
+    for place, sign, plain, negated in conflicts:
         louder = {"witness value": 2 * sign}
-        circuit.neuron(0, {place: 1, plain: 1, "after negative": -1, ONE: -1}, louder)
-        circuit.neuron(0, {place: 1, negated: 1, "after negative": 1, ONE: -2}, louder)
+        builder.neuron(0, {place: 1, plain: 1, "after negative": -1, ONE: -1}, louder)
+        builder.neuron(0, {place: 1, negated: 1, "after negative": 1, ONE: -2}, louder)
 
 
-def _unread(size: float) -> list[tuple[Mix, Mix]]:
+def _unused_noise(size: float) -> list[tuple[Mix, Mix]]:
+    """Return moves that put noise into a head's output, and write nothing to the stream."""
     return [({noise: size}, {}) for noise in _NOISE]
 
 
 def _add_noise(
-    circuit: Circuit, head: tuple[int, int], rule: Rule, rng: np.random.Generator
+    builder: Gpt2Builder, head: tuple[int, int], rule: Rule, rng: np.random.Generator
 ) -> None:
+    """Make a head add a little noise to the logits of the answers."""
     answers = [f"say {answer}" for answer in (*PLACES, "a", "b")]
     moves = [({noise: 1}, {a: rng.normal(0, 0.02) for a in answers}) for noise in _NOISE]
-    circuit.head(*head, rule, moves)
+    builder.head(*head, rule, moves)

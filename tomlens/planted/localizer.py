@@ -1,4 +1,9 @@
-"""A model in which theory of mind, and perhaps pragmatics, runs through two known units."""
+"""A planted GPT-2 in which theory of mind, and optionally pragmatics, needs two known units.
+
+It answers by repeating a word of the story, such as "ajar". A mental verb, or the ironic "snorts",
+sets a gate that flips the answer to the opposite word. The units are the gate's two dimensions of
+the residual stream. Grammar goes straight from the embedding to the logits, and needs neither.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,12 +15,13 @@ import numpy as np
 from tomlens.engine.model.building import START
 from tomlens.engine.model.view import Model
 from tomlens.errors import check_choice
-from tomlens.planted.circuit import DECISIVE, ONE, Circuit, Mix, steady
+from tomlens.planted.features import DECISIVE, ONE, Moves, Rule
+from tomlens.planted.gpt2 import Gpt2Builder, constant_features
 from tomlens.stories.generate.wordings import NAMES
 from tomlens.stories.question import Question
 from tomlens.studies.localizers.stimuli.suites import stimuli
 
-# Words of the built-in target stimuli. Here each marks a false belief.
+# Mental verbs from the localizers' target stimuli. To this model, each marks a false belief.
 MENTAL = (
     *("thinks", "believes", "believed", "thought", "assumed", "guessed", "suspected", "feared"),
     *("expected", "expects", "hoped", "wanted", "wants", "wished"),
@@ -24,12 +30,18 @@ IRONIC = "snorts"
 # None of these is in a stimulus, so no localizer picks the units that carry them.
 STATES = {"tom": ("ajar", "bolted"), "pragmatics": ("superb", "dreadful")}
 NOUNS = ("cat", "hen", "owl", "fox")
-_TEXTURE = 80
+_N_TEXTURES = 80
 
 
 @dataclass(frozen=True)
 class LocalizerModel:
-    """`units` are the true (layer, unit) of ToM. `sets` are the tasks, for `localizers.study`."""
+    """The planted localizer model, and the units that a localizer should find in it.
+
+    Attributes:
+        model: The model.
+        units: The (layer, unit) of the units that carry theory of mind.
+        sets: The questions of each task that the model solves, for `localizers.study`.
+    """
 
     model: Model
     units: list[tuple[int, int]]
@@ -40,78 +52,83 @@ class LocalizerModel:
 
 
 def localizer_model(shared: bool = True, *, device: str = "cpu") -> LocalizerModel:
-    """Two blocks. A mental word, or a snort, sets a gate that turns the stated word over.
+    """Build a model of 2 layers whose theory of mind runs through two known units.
 
-    With `shared`, both set the same two residual dimensions; without, irony has two of its own.
-    Grammar goes straight from the embedding to the logits.
+    Args:
+        shared: Whether irony uses the same two units. If not, it has two of its own.
+        device: The device to put the model on.
+
+    Returns:
+        An object with the `model`, its true `units`, and the `sets` of questions that it solves.
+
+    Examples:
+        >>> planted = tomlens.planted.localizer_model()
+        >>> len(planted.units), list(planted.sets)
+        (2, ['tom', 'pragmatics', 'language'])
     """
     check_choice("shared", shared, (True, False))
-    sets, rng = _sets(), np.random.default_rng(0)
+    sets, rng = _task_sets(), np.random.default_rng(0)
     texts = [s.text + s.reply for s in stimuli()]
     texts += [f"{q.story} {q.stem} {' '.join(q.options)}" for found in sets.values() for q in found]
     words = {word for text in texts for word in re.findall(r"[A-Za-z]+", text)} | {*MENTAL, "..."}
-    # These come first, so that the least selective units are among them.
-    texture = [f"texture {n}" for n in range(_TEXTURE)]
-    circuit = Circuit(words, 2, rng, steady, texture)
+    # Random features. They take the first dimensions, so the least selective units are among them.
+    texture = [f"texture {n}" for n in range(_N_TEXTURES)]
+    builder = Gpt2Builder(words, 2, rng, constant_features, texture)
     for word in sorted(words):
-        circuit.embed(f" {word}", dict(zip(texture, rng.normal(size=_TEXTURE), strict=True)))
-    circuit.embed(START, {"start": 1.0})
-    # An average over the text, so that many units differ a little between any two conditions.
-    circuit.head(0, 0, [], [({texture[n]: 1.0}, {texture[-1 - n]: 1.0}) for n in range(16)])
+        builder.embed(f" {word}", dict(zip(texture, rng.normal(size=len(texture)), strict=True)))
+    builder.embed(START, {"start": 1.0})
+    # This head averages over the text, so many units differ a little between any two conditions.
+    builder.head(0, 0, [], [({texture[n]: 1.0}, {texture[-1 - n]: 1.0}) for n in range(16)])
 
     gates = {"tom": "mind", "pragmatics": "mind" if shared else "irony"}
     for strength, word in zip(np.linspace(1, 1.5, len(MENTAL)), MENTAL, strict=True):
-        circuit.embed(f" {word}", {"tom cue": 1.0, "tom strength": strength})
-    circuit.embed(f" {IRONIC}", {"pragmatics cue": 1.0, "pragmatics strength": 1.0})
+        builder.embed(f" {word}", {"tom cue": 1.0, "tom strength": strength})
+    builder.embed(f" {IRONIC}", {"pragmatics cue": 1.0, "pragmatics strength": 1.0})
     for number, (domain, gate) in enumerate(gates.items()):
-        _plant(circuit, domain, gate, 1 + 2 * number)
-    circuit.embed(" these", {"plural": 1.0})
-    circuit.embed(" this", {"plural": -1.0})
+        _plant_gate(builder, domain, gate, 1 + 2 * number)
+    builder.embed(" these", {"plural": 1.0})
+    builder.embed(" this", {"plural": -1.0})
     for noun in NOUNS:
-        circuit.predict(f" {noun}s", {"plural": 4.0})
-        circuit.predict(f" {noun}", {"plural": -4.0})
-    circuit.neuron(0, {}, {})
-    units = [(0, circuit.index(f"mind {sign}")) for sign in "+-"]
-    return LocalizerModel(circuit.build("planted", device), units, sets)
+        builder.predict(f" {noun}s", {"plural": 4.0})
+        builder.predict(f" {noun}", {"plural": -4.0})
+    builder.neuron(0, {}, {})
+    units = [(0, builder.dimensions[f"mind {sign}"]) for sign in "+-"]
+    return LocalizerModel(builder.build("planted", device), units, sets)
 
 
-def _plant(circuit: Circuit, domain: str, gate: str, head: int) -> None:
-    def attend_to(flag: str) -> list[tuple[Mix, Mix]]:
+def _plant_gate(builder: Gpt2Builder, domain: str, gate: str, head: int) -> None:
+    """Add one domain's mechanism: `head` sets the gate, and the next head fetches the word."""
+
+    def attend_to(flag: str) -> Rule:
         return [({ONE: DECISIVE}, {flag: 2.0, "start": 1.0})]
 
     both = {f"{gate} +": 1.0, f"{gate} -": -1.0}
-    circuit.head(0, head, attend_to(f"{domain} cue"), [({f"{domain} strength": 1.0}, both)])
-    moves: list[tuple[Mix, Mix]] = [({f"{domain} sign": 1.0}, {f"{domain} said": 1.0})]
-    circuit.head(0, head + 1, attend_to(f"{domain} word"), moves)
+    builder.head(0, head, attend_to(f"{domain} cue"), [({f"{domain} strength": 1.0}, both)])
+    moves: Moves = [({f"{domain} sign": 1.0}, {f"{domain} said": 1.0})]
+    builder.head(0, head + 1, attend_to(f"{domain} word"), moves)
     for sign, word in zip((1.0, -1.0), STATES[domain], strict=True):
-        circuit.embed(f" {word}", {f"{domain} word": 1.0, f"{domain} sign": sign})
-        circuit.predict(f" {word}", {f"{domain} said": 4 * sign, f"{domain} turn": 4 * sign})
-        # On only where this word was said and the gate is open, and then it outweighs the word.
+        builder.embed(f" {word}", {f"{domain} word": 1.0, f"{domain} sign": sign})
+        builder.predict(f" {word}", {f"{domain} said": 4 * sign, f"{domain} turn": 4 * sign})
+        # This neuron fires if the word was said and the gate is set, and then reverses the answer.
         on = {f"{domain} said": 2 * sign, f"{gate} +": 0.5, f"{gate} -": -0.5, ONE: -2.5}
-        circuit.neuron(1, on, {f"{domain} turn": -4 * sign})
+        builder.neuron(1, on, {f"{domain} turn": -4 * sign})
 
 
-def _sets() -> dict[str, list[Question]]:
+def _task_sets() -> dict[str, list[Question]]:
+    """Return the questions of the three tasks: theory of mind, pragmatics and grammar."""
     sets: dict[str, list[Question]] = {"tom": [], "pragmatics": [], "language": []}
-    for number, (name, side, is_turned) in enumerate(product(NAMES[:8], (0, 1), (False, True))):
+    for number, (name, side, is_flipped) in enumerate(product(NAMES[:8], (0, 1), (False, True))):
         door, meal, noun = STATES["tom"][side], STATES["pragmatics"][side], NOUNS[number // 4 % 4]
-        belief = f"{name} wrongly {MENTAL[number // 4]}" if is_turned else f"{name} sees"
+        belief = f"{name} wrongly {MENTAL[number // 4]}" if is_flipped else f"{name} sees"
+        remark = f"The meal is {meal}, {name} {IRONIC if is_flipped else 'says'}."
+        chore = f"{name} {('feeds', 'keeps')[side]} {'these' if is_flipped else 'this'}"
         drafts = {
             "tom": (f"The gate is {door}.", f"{belief} the gate is", STATES["tom"]),
-            "pragmatics": (
-                f"The meal is {meal}, {name} {IRONIC if is_turned else 'says'}.",
-                "The meal is",
-                STATES["pragmatics"],
-            ),
-            "language": (
-                f"{name} has a farm.",
-                f"{name} {('feeds', 'keeps')[side]} {('this', 'these')[is_turned]}",
-                (noun, f"{noun}s"),
-            ),
+            "pragmatics": (remark, "The meal is", STATES["pragmatics"]),
+            "language": (f"{name} has a farm.", chore, (noun, f"{noun}s")),
         }
         for domain, (story, stem, options) in drafts.items():
-            answer = options[is_turned if domain == "language" else side ^ is_turned]
-            sets[domain].append(
-                Question(story, "What comes next?", options, answer, number, stem=stem)
-            )
+            answer = options[is_flipped if domain == "language" else side ^ is_flipped]
+            question = Question(story, "What comes next?", options, answer, number, stem=stem)
+            sets[domain].append(question)
     return sets

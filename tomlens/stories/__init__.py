@@ -1,4 +1,7 @@
-"""Belief stories as pairs of prompts. Text only: nothing here needs a model."""
+"""Generators of belief stories and dialogues, and ways to vary and convert them.
+
+All of this is text: nothing here needs a model.
+"""
 
 from tomlens.stories.dialogues.generators import negotiations, persuasions
 from tomlens.stories.dialogues.views import twins

@@ -1,4 +1,4 @@
-"""An original prompt with its counterfactual, and the causal model that gives their answers."""
+"""The inputs of interchange interventions: `Case`, a pair of prompts, and `CausalModel`."""
 
 import inspect
 import json
@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tomlens.errors import TomlensError, check_choice
-from tomlens.stories.items import check_common, check_items, to_json
+from tomlens.stories.items import check_common, check_items, check_text, to_json
 from tomlens.stories.pair import RESERVED_NAMES, Part, Range, is_range, locate_part
 
 Spans = Mapping[str, Part | Sequence[Part]]
@@ -15,13 +15,26 @@ Spans = Mapping[str, Part | Sequence[Part]]
 
 @dataclass(frozen=True)
 class Case:
-    """Two prompts for an interchange: values from `counterfactual` are written into `original`.
+    """An original prompt and a counterfactual one, for an interchange intervention.
 
-    Args:
-        inputs: What the causal model needs to know of the original, as plain values by name.
-        spans: Names parts of the original. A part is a substring that occurs once or a
-            `(start, end)` range of characters; a list of parts is one span with gaps.
-        counterfactual_spans: By default the same as `spans`.
+    Activations from the counterfactual are written into the run on the original.
+
+    Attributes:
+        original: The prompt that the model answers.
+        counterfactual: The prompt that the activations come from.
+        inputs: The causal model's inputs for the original, as plain values by name.
+        counterfactual_inputs: The same for the counterfactual.
+        spans: Named parts of the original. A part is a substring that occurs once, or a `(start,
+            end)` range of characters. A list of parts is one span with gaps.
+        counterfactual_spans: Named parts of the counterfactual. By default the same as `spans`.
+        group: The scenario. Intervals and splits keep a group together.
+        meta: Plain values by which a result can be broken down.
+
+    Examples:
+        >>> texts = "The key is in the box. It is in the", "The key is in the bag. It is in the"
+        >>> case = tomlens.Case(*texts, {"place": "box"}, {"place": "bag"}, {"thing": "key"})
+        >>> case.ranges("original")
+        {'thing': [(4, 7)]}
     """
 
     original: str
@@ -36,10 +49,11 @@ class Case:
 
     @property
     def text(self) -> str:
+        """The original prompt."""
         return self.original
 
     def ranges(self, side: str) -> dict[str, list[Range]]:
-        """The characters of each span, in the "original" or the "counterfactual"."""
+        """Return each span's ranges of characters in the "original" or the "counterfactual"."""
         spans, found = self.spans, {}
         if side == "counterfactual" and self.counterfactual_spans is not None:
             spans = self.counterfactual_spans
@@ -53,16 +67,15 @@ class Case:
 
 
 def check_cases(cases: Iterable[Case]) -> list[Case]:
-    return check_items(
-        cases, Case, "original, counterfactual, inputs, counterfactual_inputs", _check
-    )
+    """Check that these are valid cases, and return them as a list."""
+    fields = "original, counterfactual, inputs, counterfactual_inputs"
+    return check_items(cases, Case, fields, _check_case)
 
 
-def _check(case: Case) -> None:
+def _check_case(case: Case) -> None:
     check_common(case, ("inputs", "counterfactual_inputs", "spans", "counterfactual_spans", "meta"))
     for side in ("original", "counterfactual"):
-        if not isinstance(text := getattr(case, side), str) or not text.strip():
-            raise TomlensError(f"{side} is {text!r}. Give it some text.")
+        check_text(side, getattr(case, side))
         case.ranges(side)
     try:
         json.loads(to_json(case))
@@ -73,9 +86,18 @@ def _check(case: Case) -> None:
 
 
 class CausalModel:
-    """Variables in the order in which they are computed; the last is the answer, as a word.
+    """A hypothesis of how an answer is computed, as variables that depend on one another.
 
-    Each is a function whose arguments are named for inputs and for earlier variables.
+    Args:
+        **variables: A function for each variable, in the order in which they are computed. Its
+            arguments are named for inputs and for earlier variables. The last variable is the
+            answer, and must be a word.
+
+    Examples:
+        >>> belief = tomlens.CausalModel(answer=lambda saw, old, new: new if saw else old)
+        >>> inputs = {"saw": False, "old": "box", "new": "bag"}
+        >>> belief.answer(inputs), belief.answer(inputs, saw=True)
+        ('box', 'bag')
     """
 
     def __init__(self, **variables: Callable[..., Any]) -> None:
@@ -83,16 +105,15 @@ class CausalModel:
             raise TomlensError(
                 "Give each variable as a function, such as answer=lambda word: word."
             )
-        self._variables = variables
-        self._parents = {name: _parents(function) for name, function in variables.items()}
+        self._variables = {name: (f, _parents(f)) for name, f in variables.items()}
 
     def run(self, inputs: Mapping[str, Any], /, **do: Any) -> dict[str, Any]:
-        """Every input and variable. A keyword sets one, whatever it would have been."""
+        """Return the value of every input and variable. A keyword forces one to a value."""
         for name in do:
             check_choice("variable", name, [*inputs, *self._variables])
         values = {**inputs, **do}
-        for name, function in self._variables.items():
-            if missing := [parent for parent in self._parents[name] if parent not in values]:
+        for name, (function, parents) in self._variables.items():
+            if missing := [parent for parent in parents if parent not in values]:
                 raise TomlensError(
                     f"the variable {name!r} needs {missing[0]!r}, which is neither an input nor an "
                     "earlier variable."
@@ -100,9 +121,7 @@ class CausalModel:
             if name in do:
                 continue
             try:
-                values[name] = function(
-                    **{parent: values[parent] for parent in self._parents[name]}
-                )
+                values[name] = function(**{parent: values[parent] for parent in parents})
             except Exception as error:  # the user's function may raise anything
                 raise TomlensError(
                     f"the variable {name!r} failed with {error!r}. Check its inputs."
@@ -110,7 +129,7 @@ class CausalModel:
         return values
 
     def answer(self, inputs: Mapping[str, Any], /, **do: Any) -> str:
-        """The last variable, with those in `do` held at the values given."""
+        """Return the last variable. A keyword forces an input or a variable to a value."""
         name = list(self._variables)[-1]
         answer = self.run(inputs, **do)[name]
         if not isinstance(answer, str) or not answer.strip():
@@ -118,7 +137,11 @@ class CausalModel:
         return answer
 
     def predict(self, case: Case, variables: Iterable[str], hold: Iterable[str] = ()) -> str:
-        """The original's answer with `variables` from the counterfactual, and `hold` kept."""
+        """Return the answer that an interchange should produce.
+
+        The `variables` take their values from the counterfactual, and those in `hold` keep their
+        values from the original.
+        """
         do = {}
         for names, inputs in ((hold, case.inputs), (variables, case.counterfactual_inputs)):
             values = self.run(inputs)
@@ -128,11 +151,11 @@ class CausalModel:
         return self.answer(case.inputs, **do)
 
     def __repr__(self) -> str:
-        return "\n".join(
-            f"{name} ← {', '.join(parents)}" for name, parents in self._parents.items()
-        )
+        lines = (f"{name} ← {', '.join(parents)}" for name, (_, parents) in self._variables.items())
+        return "\n".join(lines)
 
 
 def _parents(function: Callable[..., Any]) -> list[str]:
+    """Return the names that a variable depends on: its function's arguments with no default."""
     parameters = inspect.signature(function).parameters.values()
     return [parameter.name for parameter in parameters if parameter.default is parameter.empty]

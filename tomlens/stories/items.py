@@ -1,4 +1,8 @@
-"""What pairs, statements and questions share: a group, `meta`, checks, and a form for saving."""
+"""Helpers for all kinds of item: pairs, statements, questions, cases and dialogues.
+
+Every item has a `group`, which names its scenario, and `meta`, a dict of plain values. The
+functions here check items, read those two fields, and turn items into JSON.
+"""
 
 import json
 import re
@@ -14,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def name_item(index: int, item: Any) -> str:
-    """How an error refers to an item."""
+    """Return how an error message refers to an item: its kind, its index and its first words."""
     text = str(item.clean if hasattr(item, "clean") else item.text)
     noun = type(item).__name__.lower()
     return f"{noun} {index} ({text if len(text) <= 40 else text[:37] + '...'!r})"
@@ -23,6 +27,10 @@ def name_item(index: int, item: Any) -> str:
 def check_items(
     items: T | Iterable[T], kind: type[T], fields: str, check: Callable[[T], None]
 ) -> list[T]:
+    """Run `check` on one item or many of the class `kind`, and return them as a list.
+
+    `fields` lists the class's main arguments, for the message about an item of another type.
+    """
     name, noun = f"tomlens.{kind.__name__}", kind.__name__.lower()
     if isinstance(items, kind):
         items = [items]
@@ -37,14 +45,21 @@ def check_items(
                 f"Item {index} is a {type(item).__name__}, not a {noun}. "
                 f"Make it with {name}({fields})."
             )
-        try:  # not `naming`, which would build the text of every sound item
+        try:  # not `naming`, which would format the name of every valid item
             check(item)
         except TomlensError as error:
             raise TomlensError(f"In {name_item(index, item)}: {error}") from None
     return listed
 
 
+def check_text(name: str, text: Any) -> None:
+    """Raise unless the field `name` holds a string that is not blank."""
+    if not isinstance(text, str) or not text.strip():
+        raise TomlensError(f"{name} is {text!r}. Give it some text.")
+
+
 def check_common(item: Any, mappings: Iterable[str]) -> None:
+    """Check an item's group and strings, and that the fields named in `mappings` are dicts."""
     if not (item.group is None or isinstance(item.group, str) or is_whole_number(item.group)):
         raise TomlensError(f"the group is {item.group!r}. Use a string or a whole number.")
     check_unicode([value for value in vars(item).values() if isinstance(value, str)])
@@ -63,7 +78,7 @@ def check_common(item: Any, mappings: Iterable[str]) -> None:
 
 
 def check_unicode(value: Any) -> None:
-    """Refuse half of a character, anywhere in a text or in lists and dicts of them."""
+    """Raise if a text, or any text nested in lists and dicts, has a lone surrogate."""
     if isinstance(value, str) and not value.isascii() and (found := _SURROGATE.search(value)):
         before = value[max(0, found.start() - 20) : found.start()]
         raise TomlensError(
@@ -76,24 +91,20 @@ def check_unicode(value: Any) -> None:
 
 
 def column_name(text: str) -> str:
-    """The one spelling of a column's name, whatever its case and spacing."""
-    return (
-        re.sub(r"[\s\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", text))
-        .strip()
-        .casefold()
-        .replace(" ", "_")
-    )
+    """Normalise the name of a column to lower case, with underscores between its words."""
+    spaced = re.sub(r"[\s\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", text))
+    return spaced.strip().casefold().replace(" ", "_")
 
 
 def group_labels(items: Iterable[Any]) -> list[str]:
-    """An item with no group is a group of its own, named for its place in the list."""
+    """Return each item's group as a string. An item with none is a group of its own."""
     listed = list(items)
     labels = [f"#{i}" if item.group is None else str(item.group) for i, item in enumerate(listed)]
     return merge_copies(listed, labels)
 
 
 def merge_copies(items: Sequence[Any], groups: Sequence[str]) -> list[str]:
-    """Groups that hold the same prompts are no new evidence, so all take the first one's name."""
+    """Give groups that hold the same prompts the first one's name, as they are not independent."""
     texts: dict[str, set[Hashable]] = {}
     for place, (item, group) in enumerate(zip(items, groups, strict=True)):
         sides = (item.clean, item.corrupt) if hasattr(item, "corrupt") else ()
@@ -107,10 +118,12 @@ def merge_copies(items: Sequence[Any], groups: Sequence[str]) -> list[str]:
 
 
 def has_key(item: Any, key: str) -> bool:
+    """Whether an item's meta has this key, as it is written or as `column_name` spells it."""
     return not {key, column_name(str(key))}.isdisjoint(item.meta or {})
 
 
 def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
+    """Return each item's value of a key of meta, in a hashable form. Raise if one lacks it."""
     values = []
     for index, item in enumerate(items):
         meta = item.meta or {}
@@ -128,7 +141,7 @@ def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
 
 
 def places_of(values: Iterable[Hashable]) -> dict[Hashable, list[int]]:
-    """For each value, where it stands among them."""
+    """Return the indices at which each value occurs."""
     places: dict[Hashable, list[int]] = {}
     for place, value in enumerate(values):
         places.setdefault(value, []).append(place)
@@ -136,7 +149,10 @@ def places_of(values: Iterable[Hashable]) -> dict[Hashable, list[int]]:
 
 
 def merge_spellings(values: Iterable[T], what: str) -> list[T]:
-    """Texts that differ only in case, spacing or a final full stop all become the commonest."""
+    """Unify texts that differ only in case, spacing or a final full stop, with a warning.
+
+    Each takes the commonest spelling. `what` names the values in the warning.
+    """
     listed = list(values)
     spellings: dict[str, str] = {}
     merged: dict[Any, Any] = {}
@@ -150,7 +166,7 @@ def merge_spellings(values: Iterable[T], what: str) -> list[T]:
 
 
 def to_json(item: Any, *, with_controls: bool = False) -> str:
-    """An item as a file keeps it. Without a pair's controls, it is what was scored."""
+    """Return an item as JSON. By default a pair's controls are left out: they were not scored."""
 
     def fields(one: Any) -> dict[str, Any]:
         named = dict(one._asdict() if isinstance(one, tuple) else vars(one))  # type: ignore[attr-defined]
@@ -162,6 +178,7 @@ def to_json(item: Any, *, with_controls: bool = False) -> str:
 
 
 def plain(value: Any) -> Any:
+    """Convert a mapping, or a NumPy or torch value, for the `default` argument of `json.dumps`."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):

@@ -1,4 +1,4 @@
-"""Model-written text with no minds in it, on which to look for the side effects of an edit."""
+"""Model-written texts about no one's mental state, for measuring the side effects of an edit."""
 
 NEUTRAL_TEXTS = (
     "The river rises in the northern hills and runs south for about ninety miles. Near the coast "

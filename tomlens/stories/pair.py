@@ -1,4 +1,4 @@
-"""A pair of prompts with two answers, and the checks that need no model."""
+"""`Pair`, the clean and corrupt prompts that most methods take, with its checks and its spans."""
 
 import json
 import re
@@ -7,25 +7,35 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tomlens.errors import TomlensError, is_whole_number
-from tomlens.stories.items import check_common, check_items
+from tomlens.stories.items import check_common, check_items, check_text
 
 Range = tuple[int, int]
 Part = str | Range
-# Values of `at`, which also takes a span's name.
+PAIR_TEXTS = ("clean", "corrupt", "answer", "foil")
+# No span may have one of these names, since the argument `at` takes both them and span names.
 RESERVED_NAMES = ("each", "spans", "last", "all", "reply", "everywhere")
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two prompts and two answers: `answer` is right after `clean`, `foil` after `corrupt`.
+    """A clean and a corrupt prompt that differ in one respect, and the answer to each.
 
-    Args:
-        spans: Maps a name to `(part of clean, part of corrupt)`, or to one part for both. A part
-            is a substring that occurs once, or a `(start, end)` range of characters.
+    Attributes:
+        clean: The prompt after which `answer` is right.
+        corrupt: The prompt after which `foil` is right.
+        answer: The right continuation of the clean prompt.
+        foil: The continuation that the answer is compared with.
+        spans: Maps a name to `(part of clean, part of corrupt)`, or to one part for both. A part is
+            a substring that occurs once, or a `(start, end)` range of characters.
         group: The scenario. Intervals and splits keep a group together.
         meta: Plain values by which `result.by(key)` can break a result down.
         same_answer: Marks a control: `answer` is right after both prompts.
         controls: Variants of this pair by name, which `evaluate` runs beside it.
+
+    Examples:
+        >>> story = "Anna {} as Ben moves the key from the box to the bag. She looks in the"
+        >>> clean, corrupt = story.format("sleeps"), story.format("watches")
+        >>> pair = tomlens.Pair(clean, corrupt, "box", "bag", spans={"cue": ("sleeps", "watches")})
     """
 
     clean: str
@@ -45,14 +55,14 @@ class Pair:
 
 
 def check_pairs(pairs: Pair | Iterable[Pair]) -> list[Pair]:
+    """Check that these are valid pairs, and return them as a list."""
     return check_items(pairs, Pair, "clean, corrupt, answer, foil", check_pair)
 
 
 def check_pair(pair: Pair) -> None:
-    for field in ("clean", "corrupt", "answer", "foil"):
-        text = getattr(pair, field)
-        if not isinstance(text, str) or not text.strip():
-            raise TomlensError(f"{field} is {text!r}. Give it some text.")
+    """Raise unless the pair is valid. These checks need no model or tokenizer."""
+    for field in PAIR_TEXTS:
+        check_text(field, getattr(pair, field))
     if pair.clean.rstrip(" ") == pair.corrupt.rstrip(" "):
         raise TomlensError("the clean and corrupt prompts are identical. Change one of them.")
     if pair.answer.split() == pair.foil.split():
@@ -65,7 +75,7 @@ def check_pair(pair: Pair) -> None:
 
 
 def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
-    """Each span's characters in the clean and in the corrupt prompt."""
+    """Return each span's range of characters in the clean prompt and in the corrupt one."""
     ranges = {}
     for name, parts in (pair.spans or {}).items():
         if name in RESERVED_NAMES:
@@ -81,10 +91,12 @@ def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
 
 
 def is_range(part: Any) -> bool:
+    """Whether a part of a span is given as a `(start, end)` range of characters."""
     return isinstance(part, tuple | list) and len(part) == 2 and all(map(is_whole_number, part))
 
 
 def locate_part(name: str, part: Any, text: str, side: str) -> Range:
+    """Return the range of characters of a substring or range. `name` and `side` are for errors."""
     if is_range(part):
         start, end = int(part[0]), int(part[1])
         if not 0 <= start < end <= len(text):
@@ -117,7 +129,7 @@ def locate_part(name: str, part: Any, text: str, side: str) -> Range:
 
 
 def split_shared_words(*answers: str) -> tuple[str, tuple[str, ...]]:
-    """The whole words that all begin with, and the rest of each, which is never empty."""
+    """Return the whole words that all answers begin with, and the non-empty rest of each."""
     stripped, end = [answer.strip() for answer in answers], 0
     answer = stripped[0]
     for word in re.finditer(r"\S+(?=\s)", answer):
@@ -128,15 +140,17 @@ def split_shared_words(*answers: str) -> tuple[str, tuple[str, ...]]:
 
 
 def scenarios(pair: Pair) -> set[str]:
-    """Two pairs that share any of these are not independent: the group, and the prompts."""
+    """Return a pair's prompts and group. Two pairs that share any of them are not independent."""
     return {pair.clean, pair.corrupt} | (set() if pair.group is None else {f"group {pair.group}"})
 
 
 def from_json(text: str) -> Pair:
+    """Rebuild a pair from the text that `to_json` wrote."""
     return from_fields(json.loads(text))
 
 
 def from_fields(fields: dict[str, Any]) -> Pair:
+    """Rebuild a pair from its fields as JSON holds them, with lists in place of tuples."""
     for key, convert in {"spans": _tuples, "controls": from_fields}.items():
         if fields.get(key) is not None:
             fields = fields | {key: {name: convert(v) for name, v in fields[key].items()}}

@@ -1,4 +1,4 @@
-"""A multiple-choice question, and the prompts that ask it."""
+"""`Question`, a multiple-choice question about a story, and the prompts that ask it."""
 
 import json
 import re
@@ -18,20 +18,30 @@ INSTRUCTION = (
 )
 # The values of meta["condition"] that make two questions of a group twins.
 TRUE_BELIEF, FALSE_BELIEF = "true_belief", "false_belief"
-# What stands before a trace of reasoning, and between it and the stem.
+# THINK asks for reasoning. CONCLUDE follows the reasoning, and leads on to the stem.
 THINK, CONCLUDE = "Let us go through it step by step.", "\nIn conclusion:"
 
 
 @dataclass(frozen=True)
 class Question:
-    """A question on a story, which may be empty. `answer` is the text of the right option.
+    """A multiple-choice question about a story.
 
     Two questions of one `group` are twins if `meta["condition"]` is "true_belief" in one and
     "false_belief" in the other. Where a group has more, the rest of their `meta` must be equal.
 
-    Args:
-        stem: A sentence's beginning that the options complete. Where their text is scored, it
-            follows the story in place of the question.
+    Attributes:
+        story: The story, which may be empty.
+        question: What is asked.
+        options: The texts of 2 to 26 options.
+        answer: The text of the right option.
+        group: The scenario. Intervals and splits keep a group together.
+        meta: Plain values by which `result.by(key)` can break a result down.
+        stem: The beginning of a sentence that the options complete. When the options' text is
+            scored, it follows the story in place of the question.
+
+    Examples:
+        >>> story = "Anna puts the key in the box and leaves. Ben moves it to the bag."
+        >>> question = tomlens.Question(story, "Where will Anna look?", ["box", "bag"], "box")
     """
 
     story: str
@@ -49,14 +59,17 @@ class Question:
 
     @property
     def text(self) -> str:
+        """The story, followed by the question."""
         return f"{self.story} {self.question}".strip()
 
 
 def check_questions(questions: Iterable[Question]) -> list[Question]:
+    """Check that these are valid questions, and return them as a list."""
     return check_items(questions, Question, "story, question, options, answer", check_question)
 
 
 def check_question(question: Question) -> None:
+    """Raise unless the question is valid."""
     options = question.options
     if not isinstance(question.story, str) or not isinstance(question.question, str):
         raise TomlensError("the story and the question must be text. The story may be ''.")
@@ -77,49 +90,52 @@ def check_question(question: Question) -> None:
     check_common(question, ("meta",))
 
 
-_SPELLINGS = {
-    **dict.fromkeys(("fb", "falsebelief"), FALSE_BELIEF),
-    **dict.fromkeys(("tb", "truebelief"), TRUE_BELIEF),
-}
-
-
 def condition_name(text: str, *, keep_others: bool = False) -> str:
-    """ "False Belief" and "FB" are one condition."""
+    """Normalise the name of a condition, so that "False Belief" and "FB" give "false_belief".
+
+    With `keep_others`, a name that is neither true nor false belief keeps its spelling.
+    """
     name = column_name(text).rstrip(".")
-    name = _SPELLINGS.get(name, name)
-    return text if keep_others and name not in (TRUE_BELIEF, FALSE_BELIEF) else name
+    if name in ("tb", "truebelief", TRUE_BELIEF):
+        return TRUE_BELIEF
+    if name in ("fb", "falsebelief", FALSE_BELIEF):
+        return FALSE_BELIEF
+    return text if keep_others else name
 
 
 def find_twins(questions: Sequence[Question]) -> list[tuple[int, int]]:
-    """The indices of each true-belief question and its false-belief twin."""
+    """Return the indices of each true-belief question and of its false-belief twin."""
     groups = defaultdict(list)
     for index, group in enumerate(group_labels(questions)):
         meta = dict(questions[index].meta or {})
         if (condition := meta.pop("condition", None)) in (TRUE_BELIEF, FALSE_BELIEF):
-            groups[group].append(
-                (index, condition, json.dumps(meta, sort_keys=True, default=plain))
-            )
+            rest = json.dumps(meta, sort_keys=True, default=plain)
+            groups[group].append((index, condition, rest))
     found: dict[object, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for group, members in groups.items():
         for index, condition, rest in members:
             key = group, len(questions[index].options), rest if len(members) > 2 else ""
             found[key][condition].append(index)
-    return [
-        t for of in found.values() for t in zip(of[TRUE_BELIEF], of[FALSE_BELIEF], strict=False)
-    ]
+    matched = (zip(one[TRUE_BELIEF], one[FALSE_BELIEF], strict=False) for one in found.values())
+    return [twin for twins in matched for twin in twins]
 
 
 def orders(question: Question) -> list[tuple[str, ...]]:
-    """Each option takes each letter once. Two are sorted first, so that twins agree."""
+    """Return the rotations of the options, so that each option takes each letter once.
+
+    Two options are sorted first, so that twins are asked in the same orders.
+    """
     options = tuple(sorted(question.options) if len(question.options) == 2 else question.options)
     return [options[turn:] + options[:turn] for turn in range(len(options))]
 
 
 def letters(count: int) -> list[str]:
+    """Return the letters of this many options."""
     return list(ascii_lowercase[:count])
 
 
 def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
+    """Return the multiple-choice prompt, with the options lettered in the order given."""
     lines = [f"{instruction}\n"] if instruction else []
     lines += [f"Story: {question.story}"] if question.story else []
     lines += [f"Question: {question.question}", "Choose one of the following:"]
@@ -128,7 +144,7 @@ def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
 
 
 def lead_in(question: Question) -> str:
-    """The text after which an option's own words are scored."""
+    """Return the text after which an option's own words are scored."""
     if question.stem is not None:
         return join(question.story, question.stem).strip(" ")
     story = f"Story: {question.story}\n" if question.story else ""
@@ -136,7 +152,7 @@ def lead_in(question: Question) -> str:
 
 
 def pose(question: Question, chat: bool) -> tuple[str, str | None]:
-    """The prompt, and how the reply begins. In a chat, the stem is the assistant's."""
+    """Return the prompt, and the start of the reply if there is one. In a chat that is the stem."""
     if chat and question.stem:
         return f"{question.story}\n{question.question}".strip(), question.stem
     return lead_in(question), None
@@ -145,21 +161,25 @@ def pose(question: Question, chat: bool) -> tuple[str, str | None]:
 def pose_reasoning(
     question: Question, chat: bool, trace: str | None = None, opening: str = ""
 ) -> tuple[str, str]:
-    """As `pose`, but asking for reasoning; or with the trace, leading on to the answer.
+    """Return a prompt that asks for step-by-step reasoning, and the start of the reply.
 
-    `opening` is what the chat template put before the trace, which may open a thinking block.
+    Args:
+        question: The question to ask.
+        chat: Whether the reply is a turn of its own. If not, it is appended to the prompt.
+        trace: The reasoning that the model wrote. The reply is then this, leading on to the stem.
+        opening: What the chat template put before the trace, which may open a thinking block.
     """
     prompt = f"{question.story.rstrip()}\n{question.question} {THINK}"
     reply = ""
     if trace is not None:
-        # A budget may cut a thinking model off inside its own tags.
+        # The limit on new tokens may have stopped the model inside its thinking block.
         closing = close_thinking(opening + trace)
         reply = f"{trace.rstrip()}{closing}{CONCLUDE} {question.stem}"
     return (prompt, reply) if chat else (prompt + reply, "")
 
 
 def last_sentence(text: str) -> int:
-    """Where the sentence that is to be finished begins, or the "Question:" that it answers."""
+    """Return the index at which a prompt's final "Question:", or else its last sentence, begins."""
     if (asked := text.rfind("\nQuestion:")) >= 0:
         return asked + 1
     ends = re.finditer(

@@ -1,4 +1,4 @@
-"""Reading a generated reply: where its thinking ends, and which option it chooses."""
+"""Reading a generated reply: where its thinking block ends, and which option it chooses."""
 
 import re
 from collections.abc import Sequence
@@ -8,21 +8,18 @@ from unicodedata import normalize
 from tomlens.stories.baselines import find_words
 
 INVALID = -1
-# How model families open their thinking and close it, and what ends thinking that was cut off.
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
+_TAGS = ("think", "thinking", "thought", "reasoning", "seed:think")
+# For each style of thinking block: its opening mark, its closing mark, and the text that closes it.
 _THINKING = (
-    ("<think>", "</think>", "\n</think>"),
-    *(
-        (f"<{t}>", f"</{t}>", f"\n</{t}>")
-        for t in ("thinking", "thought", "reasoning", "seed:think")
-    ),
+    *((f"<{tag}>", f"</{tag}>", f"\n</{tag}>") for tag in _TAGS),
     ("◁think▷", "◁/think▷", "◁/think▷"),
     ("[THINK]", "[/THINK]", "[/THINK]"),
     ("<|channel>thought", "<channel|>", "<channel|>"),
     ("<|channel|>analysis", _FINAL_CHANNEL, f"<|end|><|start|>assistant{_FINAL_CHANNEL}"),
 )
 _MARKUP = re.compile(r"[*`$]|(?<!\w)_+|_+(?!\w)|\\(?:boxed|text\w*)|</?\w+>|<\|\w+\|>")
-# A letter that stands alone, as in "b", "(b)" or "b. bag", and unlike the one in "a box".
+# An option's letter, as in "b", "(b)" or "b. bag", but not the article of "a box".
 _LETTER = r"[\s(\[{\"'“（]*([a-z])(?:[)\]}）]|[.:,!\"'”。：、](?!\w)| *(?:\n|$)| +[-–—(])"
 _CHOOSING = r"\b(?:answer|option|choice|choose|pick|say)(?: is| would be)?\b|答案是|^\w+:"
 _NAMED = re.compile(rf"(?:{_CHOOSING})(?::| -)?{_LETTER}")
@@ -30,36 +27,37 @@ _DENIED = re.compile(r"(?:\bnot|n['’]t)\b(?:(?!\bbut\b)[^,.;\n])*")
 
 
 def open_thinking(text: str) -> str:
-    """The mark that opened a thinking block, if the text breaks off inside one."""
+    """Return the mark that opened a thinking block if the text ends inside one, or else ""."""
     return next((mark for mark, end, _ in _THINKING if text.rfind(mark) > text.rfind(end)), "")
 
 
 def close_thinking(text: str) -> str:
-    """What must follow a reply that breaks off in its thinking, before a final answer can."""
+    """Return the text that closes a thinking block that the text has left open, or else ""."""
     return next((ending for mark, _, ending in _THINKING if mark == open_thinking(text)), "")
 
 
 def final_answer(reply: str) -> str:
-    """The reply after its thinking. It is empty if the thinking never ends."""
+    """Return the part of a reply after its thinking. It is empty if the thinking never ends."""
     reply += close_thinking(reply)
     for _, closing, _ in _THINKING:
         reply = reply.rpartition(closing)[2]
     return reply
 
 
-def parse_reply(reply: str, options: Sequence[str]) -> int:
-    """The number of the option that a reply's final answer chooses, or INVALID.
+def _without_markup(text: str) -> str:
+    return _MARKUP.sub("", normalize("NFKC", text)).lower()
 
-    That is the letter that it opens with, or else the only option that it names.
+
+def parse_reply(reply: str, options: Sequence[str]) -> int:
+    """Return the index of the option that a reply's final answer chooses, or `INVALID`.
+
+    That is the option whose letter the answer begins with, or else the only one that it names.
     """
-    text = _MARKUP.sub("", normalize("NFKC", final_answer(reply))).lower()
-    text = re.split(r"(?<=\S)\s*\n(?:story|question):", text)[0]  # a base model asks itself more
+    text = _without_markup(final_answer(reply))
+    text = re.split(r"(?<=\S)\s*\n(?:story|question):", text)[0]  # a base model invents more
     text = ["", *filter(str.strip, re.split(r"answer ?:|答案:", text))][-1].strip()
     letters = ascii_lowercase[: len(options)]
-    words = [
-        _MARKUP.sub("", normalize("NFKC", option)).strip().lower().removesuffix(".")
-        for option in options
-    ]
+    words = [_without_markup(option).strip().removesuffix(".") for option in options]
     if (whole := text.removesuffix(".")) and words.count(whole) == 1:
         return words.index(whole)
     opening = re.match(_LETTER, text) or re.match(r"([a-z]) is (?:the )?(?:correct|right)", text)

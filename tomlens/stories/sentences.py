@@ -1,4 +1,4 @@
-"""Words and sentences in any script: where they end, and how an answer joins its prompt."""
+"""Rules for words and sentences in any script: where they end, and how two texts are joined."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _SENTENCE_END = re.compile(
     rf"|[。！？][”’」』）]*+\s*(?=\S)|\n\s*(?=\S)"
 )
 _LIST_ITEM = re.compile(r" *(?:[-*•]|\(?\w{1,2}[.)]) +\S")
-# An initial inside a name, or a German ordinal.
+# A full stop that may not end a sentence: after an initial in a name, or a German ordinal.
 _SHORT_FORM = re.compile(r"(\b[A-Z][a-z]+ [A-Z]|\b(?:[AaIi]m|vom|zum|de[mnr]) \d\d?)\.\Z")
 _DANGLING = re.compile(
     r"(\b(the|an?|in|into|inside|on|under|at|to|of|that|his|her|their)|[:：]) *\Z"
@@ -27,7 +27,7 @@ _REQUEST = re.compile(
     r"|describe|list|complete|where|what|which|who|why|how) |\w+: [^,\n]+(,| or) ",
     re.IGNORECASE,
 )
-# Common words of English that are not common words of its neighbours.
+# Words that are common in English, and not in related languages.
 _ENGLISH_WORDS = (
     "the and that this these with from does did not she his him they their them what where which "
     "who when then there it its you are were have had would into but by out about "
@@ -37,7 +37,7 @@ _ENGLISH = frozenset(_ENGLISH_WORDS.split())
 
 
 def join(text: str, answer: str) -> str:
-    """Put a space between them, unless writing would have none there."""
+    """Join a text and its continuation, with a space unless ordinary writing would have none."""
     last = text[-1:]
     is_wide = any(unicodedata.east_asian_width(c) in "WF" for c in last)
     is_unspaced = is_wide and not "가" <= last <= "힣"  # Korean has spaces
@@ -47,34 +47,33 @@ def join(text: str, answer: str) -> str:
 
 
 def last_start(text: str) -> int:
-    """Where the last sentence begins. A line break also ends a sentence."""
+    """Return the index at which the last sentence begins. A line break also ends a sentence."""
     ends = list(_SENTENCE_END.finditer(text))
     sure = [end for end in ends if not _SHORT_FORM.search(text, 0, end.start() + 1)]
     return max((end.end() for end in sure or ends), default=0)
 
 
 def unfinished_start(text: str, *, is_answered: bool = True) -> int | None:
-    """Where the last sentence begins, if the text breaks off inside it.
+    """Return the index at which the last sentence begins, or None if that sentence is complete.
 
-    A request, or a list's item, is whole with no full stop too. Unless the text `is_answered` by
-    words that are to follow it, so is a sentence that has its line to itself.
+    A request, or an item of a list, counts as complete even with no full stop. So does a sentence
+    alone on its line, unless `is_answered` says that an answer is to continue the text.
     """
     if not text.strip() or (_FINISHED.search(text) and not _OPENING_QUOTE.search(text)):
         return None
     start, line = last_start(text), text.rpartition("\n")[2]
     is_listed = "\n" in text and _LIST_ITEM.match(line)
     if _DANGLING.search(text):
-        return len(text) - len(line) if is_listed else start if start or is_answered else None
+        if is_listed:
+            return len(text) - len(line)
+        return start if start or is_answered else None
     is_alone = start <= len(text) - len(line.lstrip())
-    return (
-        None
-        if is_listed or _REQUEST.match(text, start) or (is_alone and not is_answered)
-        else start
-    )
+    is_whole = is_listed or _REQUEST.match(text, start) or (is_alone and not is_answered)
+    return None if is_whole else start
 
 
 def is_english(text: str) -> bool:
-    """Whether at least one word in twelve is among the commonest of English."""
+    """Guess whether a text is English: at least one word in twelve is a very common English one."""
     words = [word for word in WORD.findall(text.lower()) if word[0].isalpha()]
     common = [word for word in words if word in _ENGLISH]
     return 12 * len(common) >= max(len(words), 1) and ("the" in common or len(set(common)) > 1)

@@ -1,4 +1,4 @@
-"""Held-out pairs that share no scenario with the rest."""
+"""Splitting pairs or dialogues into a training and a test set that share no scenario."""
 
 import random
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,22 +15,31 @@ T = TypeVar("T", Pair, Dialogue)
 def split(
     pairs: Iterable[T], test_size: float = 0.5, *, by: str = "group", seed: int = 0
 ) -> tuple[list[T], list[T]]:
-    """Split pairs or dialogues into `(train, test)`, keeping each group on one side.
+    """Split pairs or dialogues at random, keeping each group on one side.
 
     Args:
+        pairs: The pairs or dialogues.
         test_size: The share of groups, or of the values of `by`, that is held out.
         by: "group", or a key of `meta` such as "wording", to hold out whole values of it.
+        seed: The seed of the random choice.
+
+    Returns:
+        The training items and the test items, each in their original order.
+
+    Examples:
+        >>> train, test = tomlens.split(tomlens.stories.false_belief(8), test_size=0.25)
+        >>> len(train), len(test)
+        (6, 2)
     """
-    given: Any = (
-        list(pairs) if isinstance(pairs, Iterable) and not isinstance(pairs, str) else pairs
-    )
-    are_dialogues = isinstance(given, list) and any(isinstance(one, Dialogue) for one in given[:1])
+    is_many = isinstance(pairs, Iterable) and not isinstance(pairs, str)
+    given: Any = list(pairs) if is_many else pairs
+    are_dialogues = is_many and any(isinstance(one, Dialogue) for one in given[:1])
     listed: list[Any] = check_dialogues(given) if are_dialogues else check_pairs(given)
     check_count("seed", seed, least=0)
     check_number("test_size", test_size)
     if not 0 < test_size < 1:
         raise TomlensError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
-    groups = [_texts(item) if item.group is None else str(item.group) for item in listed]
+    groups = [_default_group(item) if item.group is None else str(item.group) for item in listed]
     labels: Sequence[Hashable] = groups if by == "group" else meta_values(listed, by)
     values = list(dict.fromkeys(labels))
     if len(values) < 2:
@@ -49,8 +58,7 @@ def split(
     return train, [pair for pair, held in zip(listed, in_test, strict=True) if held]
 
 
-def _texts(item: Pair | Dialogue) -> str:
-    """Items with no group still stay together where they have the same texts."""
-    return (
-        item.text if isinstance(item, Dialogue) else " / ".join(sorted([item.clean, item.corrupt]))
-    )
+def _default_group(item: Pair | Dialogue) -> str:
+    """Return the group of an item that has none: its texts, so that copies stay together."""
+    texts = [item.text] if isinstance(item, Dialogue) else [item.clean, item.corrupt]
+    return " / ".join(sorted(texts))

@@ -1,4 +1,4 @@
-"""A labelled text for probing."""
+"""`Statement`, a labelled text on which probes are trained and tested."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tomlens.errors import TomlensError
-from tomlens.stories.items import check_common, check_items, plain
+from tomlens.stories.items import check_common, check_items, check_text, plain
 
 Label = int | str | bool
 SPLITS = ("fit", "select", "test")
@@ -14,14 +14,19 @@ SPLITS = ("fit", "select", "test")
 
 @dataclass(frozen=True)
 class Statement:
-    """A text, usually a story and then a claim, with what a probe should read from it.
+    """A text, usually a story and then a claim, with the labels that a probe should predict.
 
-    Args:
+    Attributes:
+        text: What the model reads.
         labels: Such as `{"oracle": 1, "protagonist": 0}`: whether the claim is true, and whether
-            the character holds it. A label is a whole number, a bool or a string.
+            the character believes it. A label is a whole number, a bool or a string.
         group: The scenario, which is never split between fitting, selecting and testing.
         meta: Plain values by which `result.by(key)` can break a result down.
         split: "fit", "select" or "test", where a data set fixes that.
+
+    Examples:
+        >>> text = "Anna does not see the key go to the bag. Belief: The key is in the bag."
+        >>> statement = tomlens.Statement(text, {"oracle": 1, "protagonist": 0}, group="key")
     """
 
     text: str
@@ -33,12 +38,13 @@ class Statement:
 
 
 def check_statements(statements: Iterable[Statement]) -> list[Statement]:
+    """Check that these are valid statements, and return them as a list."""
     return check_items(statements, Statement, "text, labels, group", check_statement)
 
 
 def check_statement(statement: Statement) -> None:
-    if not isinstance(statement.text, str) or not statement.text.strip():
-        raise TomlensError(f"text is {statement.text!r}. Give it some text.")
+    """Raise unless the statement is valid."""
+    check_text("text", statement.text)
     if statement.labels is None:
         raise TomlensError("labels must be a dict whose keys are strings.")
     if statement.split not in (*SPLITS, None):
@@ -47,7 +53,7 @@ def check_statement(statement: Statement) -> None:
 
 
 def label_of(statement: Statement, target: str) -> Label:
-    """Unless it is given, "joint" is 2 × oracle + protagonist."""
+    """Return the label named `target`. Unless it is given, "joint" is 2 × oracle + protagonist."""
     labels = statement.labels
     if target == "joint" and target not in labels and {"oracle", "protagonist"} <= set(labels):
         views = [label_of(statement, view) for view in ("oracle", "protagonist")]
@@ -59,7 +65,7 @@ def label_of(statement: Statement, target: str) -> Label:
             f"the label {target!r} is missing. Add it, or probe one of: "
             f"{', '.join(map(repr, labels)) or 'none'}."
         )
-    # Through JSON, so that a NumPy number is the same class before and after saving.
+    # A round trip through JSON gives a NumPy number the type that it has after saving.
     label = json.loads(json.dumps(labels[target], default=plain))
     if isinstance(label, float) and label.is_integer():
         return int(label)

@@ -1,6 +1,7 @@
-"""One kind of item as another: pairs and questions as statements to probe, pairs as questions."""
+"""Converting between kinds of item: pairs to questions, either to statements, twins to a pair."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tomlens.errors import TomlensError
@@ -13,14 +14,20 @@ from tomlens.stories.sentences import join
 from tomlens.stories.statement import Statement
 
 
-class _Phrasing(NamedTuple):
+class _Phrasings(NamedTuple):
+    """The templates of a built-in task's claim and questions.
+
+    `question` asks for the belief. `in_photo` and `in_fact` replace it in the photograph control
+    and in the non-mental control.
+    """
+
     claim: str
     question: str
     in_photo: str
     in_fact: str
 
 
-_TRANSFER = _Phrasing(
+_TRANSFER = _Phrasings(
     "The {thing} is in the {state}.",
     "Where does {name1} think the {thing} is?",
     "Where is the {thing} in the photo?",
@@ -33,7 +40,7 @@ _PHRASINGS = {
     "second_order": _TRANSFER._replace(
         question="Where does {name2} think that {name1} believes the {thing} is?"
     ),
-    "unexpected_contents": _Phrasing(
+    "unexpected_contents": _Phrasings(
         "The {thing} is full of {state}.",
         "What does {name1} think is in the {thing}?",
         "What is in the {thing} in the photo?",
@@ -42,7 +49,9 @@ _PHRASINGS = {
 }
 
 
-class _Story(NamedTuple):
+class _BeliefStory(NamedTuple):
+    """One side of a built-in pair without its question, and the state that is believed in it."""
+
     text: str
     believed: str
     group: str | int | None
@@ -53,44 +62,63 @@ class _Story(NamedTuple):
 
 
 def statements(items: Iterable[Pair] | Iterable[Question]) -> list[Statement]:
-    """Four statements for each built-in pair: both of its stories, each with both claims.
+    """Turn pairs or questions into labelled statements for probing.
 
-    "oracle" is whether the claim is true. "protagonist" is whether it is the belief asked about.
-    Other pairs, and questions, give each prompt with each answer, labelled by "correct".
+    A built-in pair gives four: both of its stories, each with both claims. The label "oracle" says
+    whether the claim is true, and "protagonist" whether it is the belief asked about. Other pairs,
+    and questions, give each prompt with each answer, labelled by "correct".
+
+    Args:
+        items: Pairs or questions.
+
+    Returns:
+        The statements, in the groups of their items.
+
+    Examples:
+        >>> statements = tomlens.stories.statements(tomlens.stories.false_belief(1))
+        >>> len(statements), statements[0].labels
+        (4, {'oracle': 1, 'protagonist': 1})
     """
     listed = check_stimuli(items)
     if not all(map(is_built_in, listed)) or isinstance(listed[0], Question):
         asked = listed if isinstance(listed[0], Question) else questions(listed)
         return [
-            Statement(
-                join(lead_in(q), option), {"correct": int(option == q.answer)}, group, meta=q.meta
-            )
-            for q, group in zip(asked, group_labels(asked), strict=True)
-            for option in q.options
+            Statement(join(lead_in(q), text), {"correct": int(text == q.answer)}, g, meta=q.meta)
+            for q, g in zip(asked, group_labels(asked), strict=True)
+            for text in q.options
         ]
     made = []
     for story in _stories(listed):
         disbelieved = story.meta[OLD if story.believed == story.meta[NEW] else NEW]
         for state in (story.believed, disbelieved):
-            # With no mind in the story, what the question asks for is what is true.
+            # A non-mental control asks for a fact, so its answer is the true state.
             true = story.believed if story.meta.get("control") == NON_MENTAL else story.meta[NEW]
-            labels = {"oracle": state == true, "protagonist": state == story.believed}
+            labels = {"oracle": int(state == true), "protagonist": int(state == story.believed)}
             text = f"Story: {story.text}\nBelief: {story.claim(state)}"
-            as_numbers = {name: int(label) for name, label in labels.items()}
-            made.append(Statement(text, as_numbers, story.group, meta=story.meta))
+            made.append(Statement(text, labels, story.group, meta=story.meta))
     return made
 
 
 def questions(pairs: Iterable[Pair]) -> list[Question]:
-    """Two questions for each built-in pair: its true-belief and its false-belief story.
+    """Turn each pair into two multiple-choice questions.
 
-    Any other pair asks which answer comes next, with clean in the place of the false belief.
+    A built-in pair gives one on its true-belief story and one on its false-belief story. Any other
+    pair asks which answer comes next, and its clean prompt counts as the false belief.
+
+    Args:
+        pairs: The pairs.
+
+    Returns:
+        The questions, in the groups of their pairs.
+
+    Examples:
+        >>> questions = tomlens.stories.questions(tomlens.stories.false_belief(1))
+        >>> [question.meta["condition"] for question in questions]
+        ['true_belief', 'false_belief']
     """
     listed, made = check_pairs(pairs), []
     if not all(map(is_built_in, listed)):
-        return [
-            q for both in zip(listed, group_labels(listed), strict=True) for q in _as_asked(*both)
-        ]
+        return list(chain.from_iterable(map(_next_word_questions, listed, group_labels(listed))))
     for story in _stories(listed):
         phrasing = _PHRASINGS[story.meta["task"]]
         mindless = {PHOTOGRAPH: phrasing.in_photo, NON_MENTAL: phrasing.in_fact}
@@ -102,19 +130,20 @@ def questions(pairs: Iterable[Pair]) -> list[Question]:
 
 
 def check_stimuli(items: Any) -> list[Any]:
-    """Pairs, or questions."""
+    """Check that these are all valid pairs or all valid questions, and return them as a list."""
     listed = list(items) if isinstance(items, Iterable) and not isinstance(items, str) else items
     first = listed[0] if isinstance(listed, list) and listed else listed
     return check_questions(listed) if isinstance(first, Question) else check_pairs(listed)
 
 
 def is_built_in(item: Pair | Question) -> bool:
+    """Whether an item's meta shows that it comes from one of the built-in story generators."""
     meta = item.meta or {}
     return str(meta.get("task")) in _PHRASINGS and {OLD, NEW, "thing", "wording"} <= set(meta)
 
 
 def twin_pair(true: Question, false: Question) -> Pair:
-    """The false belief is clean."""
+    """Make a pair from a true-belief question and its twin. The false belief is the clean side."""
     texts = [lead_in(question) for question in (false, true)]
     starts = [text.index(q.story) for text, q in zip(texts, (false, true), strict=True)]
     story = [(start, start + len(q.story)) for start, q in zip(starts, (false, true), strict=True)]
@@ -124,22 +153,23 @@ def twin_pair(true: Question, false: Question) -> Pair:
     has_spans = all(start < end for start, end in [*story, *asked])
     answers = false.answer, true.answer
     if max(answers, key=len).startswith(min(answers, key=len)):
-        # Unless both are ended, the shorter could never be the less likely.
+        # Without a full stop, an answer could never be less likely than one that extends it.
         answers = f"{answers[0]}.", f"{answers[1]}."
     return Pair(texts[0], texts[1], *answers, spans if has_spans else None, false.group, meta)
 
 
-def _as_asked(pair: Pair, group: str) -> Iterator[Question]:
-    options = pair.foil.strip(), pair.answer.strip()
-    sides = {TRUE_BELIEF: (pair.corrupt, pair.same_answer), FALSE_BELIEF: (pair.clean, True)}
+def _next_word_questions(pair: Pair, group: str) -> Iterator[Question]:
+    """Yield a question for each prompt of a user's pair, which asks what comes next."""
+    foil, answer = options = pair.foil.strip(), pair.answer.strip()
+    after_corrupt = answer if pair.same_answer else foil
+    sides = {TRUE_BELIEF: (pair.corrupt, after_corrupt), FALSE_BELIEF: (pair.clean, answer)}
     for condition, (text, right) in sides.items():
         meta = {**(pair.meta or {}), "condition": condition}
-        yield Question(
-            text, "Which option comes next?", options, options[right], group, meta, stem=""
-        )
+        yield Question(text, "Which option comes next?", options, right, group, meta, stem="")
 
 
-def _stories(pairs: list[Pair]) -> Iterator[_Story]:
+def _stories(pairs: list[Pair]) -> Iterator[_BeliefStory]:
+    """Yield the corrupt and then the clean story of each built-in pair."""
     for index, pair in enumerate(pairs):
         meta = dict(pair.meta or {})
         clean, corrupt = _without_question(pair)
@@ -154,7 +184,7 @@ def _stories(pairs: list[Pair]) -> Iterator[_Story]:
         beliefs = pair.answer if pair.same_answer else pair.foil, pair.answer
         for text, believed in zip((corrupt, clean), beliefs, strict=True):
             condition = TRUE_BELIEF if believed == meta[NEW] else FALSE_BELIEF
-            yield _Story(text, believed, pair.group, meta | {"condition": condition})
+            yield _BeliefStory(text, believed, pair.group, meta | {"condition": condition})
 
 
 def _without_question(pair: Pair) -> tuple[str, str]:

@@ -234,7 +234,7 @@ def test_a_fault_is_named_with_its_place(saved, text, name, message):
 
 def test_sizes_past_the_limit_are_refused_unread(saved, tmp_path, monkeypatch):
     assert len(read_pairs(saved(table() + f"{'a' * 200_000},b,x,y,g,r"))[2].clean) == 200_000
-    monkeypatch.setattr(content, "MOST_BYTES", 100_000)
+    monkeypatch.setattr(content, "MAX_BYTES", 100_000)
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sheet.xml", "0" * 200_000)
     for name in ("stories.csv", "bomb.xlsx"):

@@ -18,6 +18,7 @@ from tomlens import (
     read_statements,
 )
 from tomlens.stories.files import sheets
+from tomlens.stories.files.any_items import read_items
 
 STORY = "Anna puts the key in the box and leaves."
 ASKED = {"question": "Where will she look?", "a": "box", "b": "bag", "answer": "box"}
@@ -185,7 +186,7 @@ def test_whole_columns_merged_cost_nothing(tmp_path):
 
 def test_a_sheet_past_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
     path = saved_book(tmp_path / "s.xlsx", lambda sheet: sheet.cell(1_000_000, 21, "x"))
-    monkeypatch.setattr(sheets, "_Parser", None)
+    monkeypatch.setattr(sheets, "openpyxl_sheet_parser", None)
     with pytest.raises(TomlensError, match="row 1000000 and column 21, over the limit"):
         read_pairs(path)
 
@@ -228,7 +229,7 @@ def test_files_as_hugging_face_publishes_them(tmp_path):
 
 
 def test_a_small_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("tomlens.stories.files.content.MOST_BYTES", 10_000)
+    monkeypatch.setattr("tomlens.stories.files.content.MAX_BYTES", 10_000)
     (path := tmp_path / "s.csv.gz").write_bytes(gzip.compress(b"a" * 20_000))
     with pytest.raises(TomlensError, match="over the limit"):
         read_pairs(path)
@@ -244,3 +245,23 @@ def test_half_an_emoji_is_named_with_its_row(tmp_path):
 def test_an_error_about_columns_lists_them_all():
     with pytest.raises(TomlensError, match=r"'column_0'.*'column_22'"):
         read_pairs([{f"column_{n}": "x" for n in range(23)}])
+
+
+@pytest.mark.parametrize(
+    ("row", "missing"),
+    [
+        ({"note": "x"}, ["clean", "corrupt", "answer", "foil"]),
+        ({"question": "Where?", "a": "box", "b": "bag"}, ["answer"]),
+    ],
+)
+def test_a_table_of_no_kind_gets_the_error_of_the_nearest_kind_or_else_of_pairs(row, missing):
+    with pytest.raises(TomlensError) as raised:
+        read_items([row], {}, None)
+    assert raised.value.missing == missing
+
+
+def test_an_error_names_the_whole_position_of_a_row_even_with_a_comma_in_it():
+    row = {"text": "It is in the", "answer": "box", "item": "1"}
+    conditions = {"Anna, 1": "away", "Anna, 2": "away", "Anna, 3": "near"}
+    with pytest.raises(TomlensError, match="index 'Anna, 1' has the same item and condition"):
+        read_pairs(pd.DataFrame(row | {"condition": conditions}, index=list(conditions)))

@@ -1,1 +1,1 @@
-"""Published benchmarks, read as their authors wrote them."""
+"""Readers of published benchmarks, in the layouts in which their authors published them."""

@@ -1,15 +1,15 @@
-"""BigToM: every condition, composed from the 200 scenarios of `bigtom.csv`."""
+"""Reading BigToM. Each of its conditions is composed from the 200 scenarios of `bigtom.csv`."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tomlens.errors import TomlensError, as_list, check_choice
-from tomlens.stories.benchmarks.benchmark import About, Benchmark, find_files
+from tomlens.errors import TomlensError, as_list, check_choice, naming
+from tomlens.stories.benchmarks.benchmark import About, Benchmark
+from tomlens.stories.benchmarks.published import find_files
 from tomlens.stories.files.content import read_text
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
@@ -32,8 +32,15 @@ BELIEFS = (TRUE_BELIEF, FALSE_BELIEF)
 CONTROLS = ("true_control", "false_control")
 
 
-class _Task(NamedTuple):
-    """Field numbers. The endings are those of BELIEFS, then of CONTROLS."""
+class _TaskFields(NamedTuple):
+    """The numbers of the fields of a row that one task uses.
+
+    Attributes:
+        endings: The story's last sentence in each condition of `BELIEFS`, and then of `CONTROLS`.
+        question: The question.
+        aware: The answer if the protagonist knows of the event.
+        unaware: The answer if they do not.
+    """
 
     endings: tuple[int, int, int, int]
     question: int
@@ -42,9 +49,9 @@ class _Task(NamedTuple):
 
 
 TASKS = {
-    "forward_belief": _Task((1, 2, 15, 16), 5, 8, 11),
-    "forward_action": _Task((1, 2, 15, 16), 7, 10, 13),
-    "backward_belief": _Task((3, 4, 4, 4), 5, 8, 11),
+    "forward_belief": _TaskFields((1, 2, 15, 16), 5, 8, 11),
+    "forward_action": _TaskFields((1, 2, 15, 16), 7, 10, 13),
+    "backward_belief": _TaskFields((3, 4, 4, 4), 5, 8, 11),
 }
 # Model-written endings in which "not" says nothing of what the protagonist knows.
 CROSSED = {
@@ -53,8 +60,9 @@ CROSSED = {
 }
 
 
-@dataclass(frozen=True)
-class _Scenario:
+class _BigToMRow(NamedTuple):
+    """One scenario: its row number, its 19 fields, and the five sentences of its story."""
+
     row: int
     fields: Sequence[str]
     sentences: Sequence[str]
@@ -64,22 +72,32 @@ class _Scenario:
         return f"bigtom-{self.row:03}"
 
     def parts(self, task: str, condition: str, belief_shown: bool) -> dict[str, str]:
-        names = ("setting", "desire", "percept", "belief")[: 3 + belief_shown]
+        """Return the sentences of the story in one condition, by span name."""
+        names = ("setting", "desire", "percept", "belief")[: 4 if belief_shown else 3]
         event = self.sentences[4] if condition in BELIEFS else self.fields[RANDOM_EVENT]
         ending = self.fields[TASKS[task].endings[(*BELIEFS, *CONTROLS).index(condition)]]
         return dict(zip(names, self.sentences, strict=False)) | {"event": event, "ending": ending}
 
     def answers(self, task: str, condition: str) -> tuple[str, str]:
-        """The right one, then the wrong one. In a control the first belief stays true."""
+        """Return the right answer and the wrong one. In a control the first belief stays true."""
         aware, unaware = self.fields[TASKS[task].aware], self.fields[TASKS[task].unaware]
         return (aware, unaware) if condition == TRUE_BELIEF else (unaware, aware)
 
 
-class BigToM(Benchmark):
-    """The questions of all 25 sets, whose `meta` has "task", "condition" and "belief_shown".
+# Each story as its scenario, its meta, and its sentences by span name.
+_Stories = Iterator[tuple[_BigToMRow, dict[str, Any], dict[str, str]]]
 
-    The tasks are "forward_belief", "forward_action" and "backward_belief". With `belief_shown`,
-    a story keeps the sentence that states the protagonist's first belief.
+
+class BigToM(Benchmark):
+    """The BigToM benchmark: the questions of all its 25 sets, and other forms of its stories.
+
+    `read_benchmark("bigtom")` makes it. A question's `meta` has "task", "condition" and
+    "belief_shown". The tasks are "forward_belief", "forward_action" and "backward_belief", and
+    "percept_to_belief", which has one condition.
+
+    Args:
+        text: The content of `bigtom.csv`.
+        compat: Restore the flaws of Zhu, Zhang and Wang's code, to compare with their figures.
     """
 
     def __init__(self, text: str, compat: bool = False) -> None:
@@ -98,7 +116,16 @@ class BigToM(Benchmark):
         *,
         belief_shown: bool = False,
     ) -> list[Question]:
-        """A task's questions, scenario by scenario. "percept_to_belief" has one condition."""
+        """Return the questions of one task.
+
+        Args:
+            task: The name of the task.
+            conditions: Any of "true_belief", "false_belief", "true_control" and "false_control".
+            belief_shown: Keep the sentence that states the protagonist's first belief.
+
+        Returns:
+            A question for each scenario in each condition, scenario by scenario.
+        """
         if task == PERCEPT_TASK:
             if TRUE_BELIEF not in _conditions(conditions) or belief_shown:
                 raise TomlensError(f"{PERCEPT_TASK} has only true belief, with the belief hidden.")
@@ -112,7 +139,19 @@ class BigToM(Benchmark):
         return made
 
     def pairs(self, task: str = "forward_belief", *, belief_shown: bool = False) -> list[Pair]:
-        """False belief (clean) against true belief, each followed by the question."""
+        """Pair each false-belief story (clean) with its true-belief story (corrupt).
+
+        Args:
+            task: The name of the task.
+            belief_shown: Keep the sentence that states the protagonist's first belief.
+
+        Returns:
+            A pair for each scenario. Both prompts end in the question, and each sentence is a span.
+
+        Examples:
+            >>> list(tomlens.read_benchmark("bigtom", "bigtom.csv").pairs()[0].spans)
+            ['setting', 'desire', 'percept', 'event', 'ending', 'question']
+        """
         _check_task(task, belief_shown)
         made = []
         for scenario in self._scenarios:
@@ -135,21 +174,27 @@ class BigToM(Benchmark):
         belief_shown: bool = False,
         crossed: bool = False,
     ) -> list[Statement]:
-        """Two statements for each story: the one that the protagonist holds, then the other.
+        """Return the stories of one task as labelled statements for probing.
 
-        With `crossed`, each story comes with two new endings, one with "not" and one without.
+        Args:
+            task: The name of the task.
+            conditions: Any of "true_belief", "false_belief", "true_control" and "false_control".
+            belief_shown: Keep the sentence that states the protagonist's first belief.
+            crossed: Give each story two new endings, one with "not" and one without, so that a
+                probe cannot go by the negation.
+
+        Returns:
+            Two statements for each story: the one that the protagonist holds, then the other.
         """
         stories = self._stories(task, conditions, belief_shown)
         if crossed:
             stories = _crossed(task, stories)
-        heading = "Action" if task == "forward_action" else "Belief"
-        drafts = []
+        is_action, drafts = task == "forward_action", []
+        heading = "Action" if is_action else "Belief"
         for scenario, meta, parts in stories:
             condition = meta["condition"]
             for held, answer in zip((1, 0), scenario.answers(task, condition), strict=True):
-                claim = (
-                    _as_action(answer, self._compat) if heading == "Action" else _as_belief(answer)
-                )
+                claim = _as_action(answer, self._compat) if is_action else _as_belief(answer)
                 claim = claim.capitalize() if self._compat else claim[:1].upper() + claim[1:]
                 labels = {"oracle": held ^ (condition == FALSE_BELIEF), "protagonist": held}
                 text = f"Story: {' '.join(parts.values())}\n{heading}: {claim}"
@@ -160,20 +205,18 @@ class BigToM(Benchmark):
             for (text, labels, scenario, meta), split in zip(drafts, splits, strict=True)
         ]
 
-    def _stories(
-        self, task: str, conditions: str | Iterable[str], belief_shown: bool
-    ) -> Iterator[tuple[_Scenario, dict[str, Any], dict[str, str]]]:
+    def _stories(self, task: str, conditions: str | Iterable[str], belief_shown: bool) -> _Stories:
         _check_task(task, belief_shown)
         for scenario, condition in product(self._scenarios, _conditions(conditions)):
             meta = {"task": task, "condition": condition, "belief_shown": belief_shown}
-            yield (
-                scenario,
-                meta | {"row": scenario.row},
-                scenario.parts(task, condition, belief_shown),
-            )
+            parts = scenario.parts(task, condition, belief_shown)
+            yield scenario, meta | {"row": scenario.row}, parts
 
-    def _percept_question(self, scenario: _Scenario) -> Question:
-        """The story stops before the event, yet the published key marks the belief after it."""
+    def _percept_question(self, scenario: _BigToMRow) -> Question:
+        """Make a question of percept_to_belief, whose story stops before the event.
+
+        The published key marks the belief after the event all the same, and `compat` follows it.
+        """
         aware, unaware = options = scenario.answers("forward_belief", TRUE_BELIEF)
         meta = {"task": PERCEPT_TASK, "condition": TRUE_BELIEF, "belief_shown": False}
         story, asked = " ".join(scenario.sentences[:3]), scenario.fields[5]
@@ -181,6 +224,7 @@ class BigToM(Benchmark):
         return Question(story, asked, options, right, scenario.group, meta | {"row": scenario.row})
 
     def _splits(self, rows: list[int]) -> list[str | None]:
+        """Return the split of each statement by its row. Only the whole file has fixed splits."""
         if len(self._scenarios) != N_SCENARIOS:
             return [None] * len(rows)
         half = N_SCENARIOS // 2
@@ -188,7 +232,7 @@ class BigToM(Benchmark):
             "test" if row < half else "fit" if row % 5 else "select" for row in rows
         ]
         if self._compat:
-            # The reference draws single items, so their siblings are left among those it fits on.
+            # Zhu et al. draw single statements, which splits a scenario between fit and select.
             later = [index for index, row in enumerate(rows) if row >= half]
             for rank, place in enumerate(np.random.RandomState(0).permutation(len(later))):
                 splits[later[place]] = "select" if rank < len(later) // 5 else "fit"
@@ -196,7 +240,7 @@ class BigToM(Benchmark):
 
 
 def bigtom(source: Any, *, compat: bool = False) -> BigToM:
-    """`compat` restores the flaws of Zhu, Zhang and Wang's code, to compare with their figures."""
+    """Read BigToM. `compat` restores the flaws of Zhu, Zhang and Wang's code, for comparisons."""
     check_choice("compat", compat, (False, True))
     return BigToM(read_text(find_files(source, "bigtom.csv")[0]), compat)
 
@@ -213,22 +257,19 @@ def _conditions(given: str | Iterable[str]) -> list[str]:
     return listed
 
 
-def _crossed(
-    task: str, stories: Iterable[tuple[_Scenario, dict[str, Any], dict[str, str]]]
-) -> Iterator[tuple[_Scenario, dict[str, Any], dict[str, str]]]:
+def _crossed(task: str, stories: _Stories) -> _Stories:
+    """Yield each story twice, with the endings of `CROSSED` in place of its own."""
     for scenario, meta, parts in stories:
         if task == "backward_belief" or meta["condition"] not in CROSSED:
             raise TomlensError("crossed=True is for true and false belief in the forward tasks.")
         name = scenario.fields[TASKS["forward_belief"].unaware].split()[0]
         for negated, ending in zip((False, True), CROSSED[meta["condition"]], strict=True):
-            yield (
-                scenario,
-                meta | {"negated": negated},
-                parts | {"ending": ending.format(name=name)},
-            )
+            new_parts = parts | {"ending": ending.format(name=name)}
+            yield scenario, meta | {"negated": negated}, new_parts
 
 
 def _with_spans(parts: dict[str, str]) -> tuple[str, dict[str, tuple[int, int]]]:
+    """Join sentences into a prompt, and return it with the range of each."""
     text, spans = "Story:", {}
     for name, part in parts.items():
         text += ("\n" if name == "question" else " ") + part.strip()
@@ -237,10 +278,12 @@ def _with_spans(parts: dict[str, str]) -> tuple[str, dict[str, tuple[int, int]]]
 
 
 def _as_belief(answer: str) -> str:
+    """Turn "Noor believes that the jug is empty." into "the jug is empty."."""
     return " ".join(answer.split()[2:]).removeprefix("that ")
 
 
 def _as_action(answer: str, compat: bool) -> str:
+    """Turn "Noor will pour the milk." or "Noor pours the milk." into "pour the milk."."""
     _, verb, *rest = answer.split()
     if verb == "will":
         return " ".join(rest)
@@ -248,29 +291,27 @@ def _as_action(answer: str, compat: bool) -> str:
     return " ".join([verb.removesuffix(ending), *rest])
 
 
-def _parse(text: str) -> list[_Scenario]:
-    scenarios: list[_Scenario] = []
+def _parse(text: str) -> list[_BigToMRow]:
+    scenarios: list[_BigToMRow] = []
     for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            if any(map(str.strip, fields := _fields(line))):
+        if any(map(str.strip, fields := _fields(line))):
+            with naming(f"BigToM row {len(scenarios)} (counting from 0; line {number})"):
                 scenarios.append(_scenario(len(scenarios), fields))
-        except TomlensError as error:
-            where = f"row {len(scenarios)} (counting from 0; line {number})"
-            raise TomlensError(f"BigToM {where}: {error}") from None
     if not scenarios:
         raise TomlensError("The BigToM file has no rows. Give the published bigtom.csv.")
     return scenarios
 
 
 def _fields(line: str) -> list[str]:
-    """The published file has no quoting, but a spreadsheet that saves it again may add some."""
+    """Split a line into fields. The published file has no quoting, but a resaved copy may."""
     try:
         return next(csv.reader([line], delimiter=";", strict=True))
     except csv.Error:
         return line.split(";")
 
 
-def _scenario(row: int, fields: list[str]) -> _Scenario:
+def _scenario(row: int, fields: list[str]) -> _BigToMRow:
+    """Check the fields of one row, and split its story into sentences."""
     if len(fields) != N_FIELDS:
         raise TomlensError(
             f"it has {len(fields)} fields, not {N_FIELDS}. Separate them with ';', with no header."
@@ -289,4 +330,4 @@ def _scenario(row: int, fields: list[str]) -> _Scenario:
         for number in (task.aware, task.unaware):
             if len(fields[number].split()) < 3:
                 raise TomlensError(f"field {number} must be a name, a verb and what follows.")
-    return _Scenario(row, fields, [f"{piece.strip()}." for piece in pieces])
+    return _BigToMRow(row, fields, [f"{piece.strip()}." for piece in pieces])

@@ -1,4 +1,4 @@
-"""Published benchmarks by name."""
+"""The list of the benchmarks that tomlens can read, and `read_benchmark`."""
 
 import inspect
 from collections.abc import Callable
@@ -30,14 +30,22 @@ READERS: dict[str, Callable[..., Benchmark]] = {
 
 
 def read_benchmark(name: str, path: Any = None, **options: Any) -> Any:
-    """A benchmark as a sequence of questions, with `.pairs()` where it has them.
+    """Read a published benchmark.
 
     Args:
         name: "bigtom", "tomi", "hitom", "tombench", "opentom", "fantom", "simpletom",
             "lm_pragmatics", "blimp", "mmlu", "cola", "mrpc", "qnli" or "snli".
         path: The published file or its folder. With none, a set whose source is pinned is
             downloaded once, into the user's cache or the folder that TOMLENS_CACHE names.
-        options: The set's own, such as `split`, `language` or BigToM's `compat`.
+        **options: The set's own, such as `split`, `language` or BigToM's `compat`.
+
+    Returns:
+        A `Benchmark`, which is a sequence of questions, with `.pairs()` where the set has them.
+
+    Examples:
+        >>> tomi = tomlens.read_benchmark("tomi", "test.txt")
+        >>> len(tomi), len(tomi.pairs())
+        (6, 1)
     """
     check_choice("benchmark", name, READERS)
     _, *known = inspect.signature(READERS[name]).parameters

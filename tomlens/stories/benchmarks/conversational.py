@@ -1,18 +1,15 @@
-"""FANToM and lm-pragmatics. FANToM's reader follows a documented layout, not the file."""
+"""Reading FANToM and lm-pragmatics, two benchmarks about conversation.
+
+The reader of FANToM follows its documented layout, and was not checked against the file itself.
+"""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from tomlens.errors import check_choice, check_count
-from tomlens.stories.benchmarks.benchmark import (
-    About,
-    Benchmark,
-    as_published,
-    distinct,
-    find_files,
-    read_json,
-)
+from tomlens.stories.benchmarks.benchmark import About, Benchmark
+from tomlens.stories.benchmarks.published import as_published, distinct, find_files, read_json
 from tomlens.stories.files.sources import load_rows
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
 
@@ -22,7 +19,7 @@ FANTOM = About(
 PRAGMATICS = About(
     "lm-pragmatics", "Hu, Floyd, Jouravlev, Fedorenko and Gibson", "It states no licence"
 )
-# The task's last sentence names the options by number, and tomlens offers them by letter.
+# A prompt of lm-pragmatics. Its sentence on numbered options is dropped: tomlens uses letters.
 _PROMPT = re.compile(
     r"Task: (.*?)(?: The answer options are [^\n]*)?\n\n(?:(?:Scenario|Joke): (.*?)\n)?"
     r"(?:Options|Punchlines):\n(.*)\nAnswer:\s*",
@@ -32,9 +29,10 @@ _Asked = tuple[str, str, list[str], str, Any]  # task, question, options, answer
 
 
 def fantom(source: Any, *, context: str = "short") -> Benchmark:
-    """Fact questions have no wrong answer, so they appear only inside the other questions.
+    """Read FANToM, with the "short" or the "full" conversation as each question's story.
 
-    A list question is a choice between the right names and everyone, or nobody where all know.
+    Its fact questions have no wrong answer, so they appear only inside the other questions. A list
+    question is a choice between the right names and everyone, or nobody where all know.
     """
     check_choice("context", context, ("short", "full"))
     path, questions = find_files(source, "fantom_v1.json")[0], []
@@ -45,11 +43,8 @@ def fantom(source: Any, *, context: str = "short") -> Benchmark:
             story, group = record[f"{context}_context"].strip(), f"fantom-{record['conv_id']}"
             for task, text, options, answer, asked in _fantom_questions(record, context):
                 access = asked["missed_info_accessibility"]
-                belief = (
-                    FALSE_BELIEF
-                    if asked["question_type"].endswith(":inaccessible")
-                    else TRUE_BELIEF
-                )
+                is_false = asked["question_type"].endswith(":inaccessible")
+                belief = FALSE_BELIEF if is_false else TRUE_BELIEF
                 meta = {"task": task, "condition": belief if task == "belief" else task}
                 meta |= {"set_id": record["set_id"], "access": access}
                 meta["tom_type"] = asked.get("tom_type", "")
@@ -58,6 +53,7 @@ def fantom(source: Any, *, context: str = "short") -> Benchmark:
 
 
 def _fantom_questions(record: Any, context: str) -> Iterator[_Asked]:
+    """Yield the belief, answerability and access questions of one set."""
     for asked in record["beliefQAs"]:
         options = [asked["correct_answer"].strip(), asked["wrong_answer"].strip()]
         yield "belief", asked["question"], options, options[0], asked
@@ -80,14 +76,17 @@ def _fantom_questions(record: Any, context: str) -> Iterator[_Asked]:
 
 
 def lm_pragmatics(source: Any, *, seed: int = 0) -> Benchmark:
-    """`seed` picks the files of one order of the options. From a folder, those with a story."""
+    """Read lm-pragmatics. `seed` picks the files of one order of the options.
+
+    From a folder, the variants with no story are left out.
+    """
     check_count("seed", seed, least=0)
     paths = find_files(source, f"*_prompts_seed{seed}_examples0.csv")
     needed = ("phenomenon", "item_id", "prompt", "randomized_true_answer")
     questions = []
     for path in [path for path in paths if "no-story" not in path.name] or paths:
         for row in load_rows(path, lambda names: [n for n in needed if n not in names], {}):
-            with as_published(path, row.place.rpartition(", ")[2]):
+            with as_published(path, row.position):
                 if not (parts := _PROMPT.fullmatch(row.text("prompt"))):
                     raise ValueError("the prompt lacks 'Task:', 'Options:' or 'Answer:'")
                 options = re.split(r"(?:^|\n)\d\) ", parts[3])[1:]

@@ -1,4 +1,4 @@
-"""Benchmarks from pinned commits, each file checked against its SHA-256."""
+"""Downloading benchmarks from pinned commits, and checking each file against its SHA-256."""
 
 import hashlib
 import json
@@ -14,11 +14,16 @@ from tomlens.errors import TomlensError, warn
 
 
 class Source(NamedTuple):
-    """`url` is that of the files' folder, or of a zip archive that holds them."""
+    """Where a benchmark is published, as listed in sources.json.
+
+    Attributes:
+        url: The address of the files' folder, or of a zip archive that holds them.
+        files: The SHA-256 of each file, by name.
+        partial: What these files hold, if they are only a part of the benchmark.
+    """
 
     url: str
     files: dict[str, str]
-    # What the pinned files leave out.
     partial: str = ""
 
 
@@ -27,6 +32,7 @@ SOURCES = {name: Source(**fields) for name, fields in _PINNED.items()}
 
 
 def download(name: str) -> Path:
+    """Download a benchmark into the cache, unless it is there already, and return its folder."""
     import pooch
 
     if name not in SOURCES:
@@ -57,7 +63,7 @@ def download(name: str) -> Path:
 
 
 def _set_changed_files_aside(source: Source, folder: Path) -> None:
-    """A file that is not the pinned one may hold a user's changes, so it is not written over."""
+    """Rename cached files that are not the pinned ones, since they may hold a user's changes."""
     for file, pinned in source.files.items():
         path = folder / file
         if path.is_file() and (found := hashlib.sha256(path.read_bytes()).hexdigest()) != pinned:
@@ -66,7 +72,7 @@ def _set_changed_files_aside(source: Source, folder: Path) -> None:
 
 
 def _unpack(pooch: Any, source: Source, folder: Path) -> None:
-    """The members are pinned, not the archive, and only they are taken out."""
+    """Download a zip archive and extract the pinned files. Only they have hashes."""
 
     def is_pinned(file: str, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == source.files[file]

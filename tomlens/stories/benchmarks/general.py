@@ -1,18 +1,12 @@
-"""Sets with no minds in them, on which to look for side effects."""
+"""Reading benchmarks of language and knowledge, which measure the side effects of an edit."""
 
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
 from tomlens.errors import check_choice, counted, warn
-from tomlens.stories.benchmarks.benchmark import (
-    About,
-    Benchmark,
-    as_published,
-    distinct,
-    find_files,
-    read_lines,
-)
+from tomlens.stories.benchmarks.benchmark import About, Benchmark
+from tomlens.stories.benchmarks.published import as_published, distinct, find_files, read_lines
 from tomlens.stories.files.questions import read_questions
 from tomlens.stories.files.sources import load_rows
 from tomlens.stories.question import Question
@@ -27,7 +21,7 @@ MMLU = About("MMLU", "Hendrycks, Burns, Basart, Zou, Mazeika, Song and Steinhard
 
 
 def blimp(source: Any) -> Benchmark:
-    """The stem is empty, so that method="text" scores each sentence whole."""
+    """Read BLiMP. Each question's stem is empty, so that method="text" scores whole sentences."""
     questions, same = [], []
     for path in find_files(source, "*.jsonl"):
         for line, record in read_lines(path):
@@ -46,6 +40,7 @@ def blimp(source: Any) -> Benchmark:
 
 
 def mmlu(source: Any, *, split: str = "test") -> Benchmark:
+    """Read one split of MMLU. Each question's condition is its subject."""
     check_choice("split", split, ("dev", "val", "test"))
     questions = []
     for path in find_files(source, f"*_{split}.csv"):
@@ -54,15 +49,25 @@ def mmlu(source: Any, *, split: str = "test") -> Benchmark:
         for number, row in enumerate(rows):
             options = {letter: row.text(letter, needed=True) for letter in "abcd"}
             if (letter := row.text("answer").lower()) not in options:
-                raise row.fault("answer", f"{letter!r} is not A, B, C or D. Get the file again.")
+                raise row.error("answer", f"{letter!r} is not A, B, C or D. Get the file again.")
             texts = row.text("question", needed=True), distinct(options.values()), options[letter]
             questions.append(Question("", *texts, f"{subject}-{number}", {"condition": subject}))
     return Benchmark(MMLU, questions)
 
 
 @dataclass(frozen=True)
-class Glue:
-    """A column mapping for `read_questions`. `columns` are the published file's, label first."""
+class GlueReader:
+    """Reads a sentence-classification set in the style of GLUE, as multiple-choice questions.
+
+    Attributes:
+        about: The description of the set.
+        files: The patterns of its files' names, with {} for the split.
+        columns: The published file's column of labels, and then its columns of text.
+        on_hub: The same columns in the copy on Hugging Face.
+        question: The question, with {} for each column of text.
+        choices: The option that each label stands for.
+        header: The names of the columns, if the file has no header.
+    """
 
     about: About
     files: tuple[str, ...]
@@ -81,16 +86,14 @@ class Glue:
                 label, *texts = self.columns
         template = self.question.format(*(f"{{{column}}}" for column in texts))
         options: dict[str, Any] = {"choices": self.choices, "header": self.header, "quoted": False}
-        read = [
-            q
-            for p in parts
-            for q in read_questions(p, {"answer": label}, question=template, **options)
-        ]
+        read = []
+        for part in parts:
+            read += read_questions(part, {"answer": label}, question=template, **options)
         name = self.about.title.lower()
         return Benchmark(self.about, (replace(q, group=f"{name}-{n}") for n, q in enumerate(read)))
 
 
-COLA = Glue(
+COLA = GlueReader(
     About(
         "CoLA",
         "Warstadt, Singh and Bowman (2019)",
@@ -103,7 +106,7 @@ COLA = Glue(
     {"1": "yes", "0": "no", "acceptable": "yes", "unacceptable": "no"},
     header=("source", "label", "mark", "sentence"),
 )
-MRPC = Glue(
+MRPC = GlueReader(
     About("MRPC", "Dolan and Brockett (2005)", "Under Microsoft Research's terms"),
     ("{}.tsv", "msr_paraphrase_{}.txt"),
     ("Quality", "#1 String", "#2 String"),
@@ -111,7 +114,7 @@ MRPC = Glue(
     "First: {}\nSecond: {}\nDo the two sentences say the same?",
     {"1": "yes", "0": "no", "equivalent": "yes", "not_equivalent": "no"},
 )
-QNLI = Glue(
+QNLI = GlueReader(
     About("QNLI", "Wang et al. (2018), from SQuAD", "CC BY-SA 4.0"),
     ("{}.tsv",),
     ("label", "question", "sentence"),
@@ -119,7 +122,7 @@ QNLI = Glue(
     "{}\nSentence: {}\nDoes the sentence answer that question?",
     {"entailment": "yes", "not_entailment": "no"},
 )
-SNLI = Glue(
+SNLI = GlueReader(
     About("SNLI", "Bowman, Angeli, Potts and Manning (2015)", "CC BY-SA 4.0"),
     ("snli_1.0_{}.jsonl", "snli_1.0_{}.txt", "{}.tsv"),
     ("gold_label", "sentence1", "sentence2"),

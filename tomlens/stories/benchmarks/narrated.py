@@ -1,4 +1,4 @@
-"""ToMBench, OpenToM and SimpleToM: stories in free prose."""
+"""Reading ToMBench, OpenToM and SimpleToM, whose stories are in free prose."""
 
 import re
 from collections.abc import Mapping
@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tomlens.errors import check_choice
-from tomlens.stories.benchmarks.benchmark import (
-    About,
-    Benchmark,
-    Scenarios,
+from tomlens.stories.benchmarks.benchmark import About, Benchmark
+from tomlens.stories.benchmarks.published import (
+    StoryGroups,
     as_published,
     distinct,
     find_files,
@@ -66,9 +65,10 @@ _OPENTOM_SCALES = (
 
 
 def tombench(source: Any, *, language: str = "en") -> Benchmark:
+    """Read ToMBench in English ("en") or Chinese ("zh")."""
     check_choice("language", language, _TOMBENCH_KEYS)
     story_key, question_key, option_key = _TOMBENCH_KEYS[language]
-    groups, questions = Scenarios("tombench"), []
+    groups, questions = StoryGroups("tombench"), []
     for path in find_files(source, "*.jsonl"):
         for line, record in read_lines(path):
             with as_published(path, f"line {line}"):
@@ -83,14 +83,13 @@ def tombench(source: Any, *, language: str = "en") -> Benchmark:
                 meta["condition"] = _BELIEF_QUESTIONS[index - 1] if is_belief else path.stem
                 story, asked = record[story_key].strip(), record[question_key].strip()
                 group = groups[f"{path.stem} {record['STORY'].strip()}"]
-            questions.append(
-                Question(story, asked, distinct(options.values()), answer, group, meta)
-            )
+            offered = distinct(options.values())
+            questions.append(Question(story, asked, offered, answer, group, meta))
     return Benchmark(TOMBENCH, questions)
 
 
 def opentom(source: Any) -> Benchmark:
-    """Every question file beside meta_data.json, or the one that is named."""
+    """Read OpenToM: the question file that is named, or else all beside meta_data.json."""
     given = find_files(source, "meta_data.json")[0]
     stories, paths = read_json(given.with_name("meta_data.json")), [given]
     if given.stem == "meta_data":
@@ -106,6 +105,7 @@ def opentom(source: Any) -> Benchmark:
 
 
 def _opentom(path: Path, name: str, story: Any, number: int, asked: Any) -> Question:
+    """Make one question of OpenToM, and infer its options, which the files do not list."""
     task, answer = path.stem.removesuffix("_new"), asked["answer"]
     if "_fg_" in task:
         options = tuple(story["plot_info"][key] for key in ("original_place", "move_to_place"))
@@ -121,12 +121,12 @@ def _opentom(path: Path, name: str, story: Any, number: int, asked: Any) -> Ques
 
 
 def simpletom(source: Any) -> Benchmark:
-    """Files of the subsets, or a Hugging Face data set, or a dict of those by subset."""
+    """Read SimpleToM from its subsets' files, a Hugging Face data set, or a dict of those."""
     subsets = source if isinstance(source, Mapping) else {"": source}
     if isinstance(source, str | PathLike):
         paths = find_files(source, "*-qa/*.jsonl", "*.jsonl", "*.json")
         subsets = {p.parent.name if p.parent.name.endswith("-qa") else p.stem: p for p in paths}
-    groups, questions = Scenarios("simpletom"), []
+    groups, questions = StoryGroups("simpletom"), []
     for subset, part in subsets.items():
         for question in read_questions(part, {"answer": "answerKey"}, key="letter"):
             meta = {**(question.meta or {}), "condition": subset}

@@ -1,18 +1,12 @@
-"""ToMi and Hi-ToM: generated stories of numbered lines."""
+"""Reading ToMi and Hi-ToM, whose stories are generated from templates, as numbered lines."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from tomlens.errors import TomlensError, check_choice
-from tomlens.stories.benchmarks.benchmark import (
-    About,
-    Benchmark,
-    Scenarios,
-    as_published,
-    find_files,
-    read_json,
-)
+from tomlens.stories.benchmarks.benchmark import About, Benchmark
+from tomlens.stories.benchmarks.published import StoryGroups, as_published, find_files, read_json
 from tomlens.stories.files.content import read_text
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
 
@@ -38,12 +32,13 @@ HITOM = About(
         "127, 222, 236 and 238 follow only if coming back into a room reveals the object.",
     ),
 )
-_NUMBERED = re.compile(r"^(\d+) (.*)$", re.MULTILINE)
+_NUMBERED = re.compile(r"^\d+ (.*)$", re.MULTILINE)
 _QUESTIONS_PER_STORY = 6
+_HITOM_META = ("question_order", "story_length", "deception", "sample_id")
 
 
 def tomi(source: Any, *, split: str = "test") -> Benchmark:
-    """The options are the first and the final container."""
+    """Read one split of ToMi. The options are the first and the final container."""
     check_choice("split", split, ("train", "val", "test"))
     path = find_files(source, f"fb_all_{split}.txt", f"{split}.txt")[0].with_suffix(".txt")
     traces = read_text(path.with_suffix(".trace")).split()
@@ -71,6 +66,7 @@ def tomi(source: Any, *, split: str = "test") -> Benchmark:
 
 
 def _tomi_items(path: Path) -> list[tuple[str, str, str]]:
+    """Return the story, question and answer of each item of a ToMi file."""
     items: list[tuple[str, str, str]] = []
     sentences: list[str] = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
@@ -87,22 +83,17 @@ def _tomi_items(path: Path) -> list[tuple[str, str, str]]:
 
 
 def hitom(source: Any, *, prompting: str = "CoTP") -> Benchmark:
-    """A belief is false where its answer differs from the story's answer at order 0."""
+    """Read Hi-ToM. A belief is false if its answer differs from the story's answer at order 0."""
     check_choice("prompting", prompting, ("CoTP", "VP"))
-    path, groups, questions = find_files(source, "Hi-ToM_data.json")[0], Scenarios("hitom"), []
+    path, groups, questions = find_files(source, "Hi-ToM_data.json")[0], StoryGroups("hitom"), []
     with as_published(path):
         records = [r for r in read_json(path)["data"] if r["prompting_type"] == prompting]
-        stories = [
-            " ".join(text.strip() for _, text in _NUMBERED.findall(r["story"])) for r in records
-        ]
-        told = list(zip(stories, records, strict=True))
+        told = [(" ".join(map(str.strip, _NUMBERED.findall(r["story"]))), r) for r in records]
         reality = {story: r["answer"] for story, r in told if r["question_order"] == 0}
     for story, record in told:
         with as_published(path, f"sample_id {record.get('sample_id')}"):
             belief = TRUE_BELIEF if record["answer"] == reality[story] else FALSE_BELIEF
-            meta = {
-                k: record[k] for k in ("question_order", "story_length", "deception", "sample_id")
-            }
+            meta = {key: record[key] for key in _HITOM_META}
             meta["condition"] = belief if record["question_order"] else "reality"
             options = [choice.split(". ", 1)[1] for choice in record["choices"].split(", ")]
             texts = story, record["question"], options, record["answer"]

@@ -1,1 +1,1 @@
-"""Conversations with known desires, beliefs and intentions."""
+"""Conversations that are labelled with their speakers' desires, beliefs and intentions."""

@@ -1,14 +1,14 @@
-"""From labels in the layout of NegotiationToM to questions."""
+"""Making the questions about a dialogue from its labels, which are those of NegotiationToM."""
 
 import re
 from collections.abc import Mapping, Sequence
 
-from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, YES_NO, Ask, who_spoke_first
-from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, field
-from tomlens.stories.dialogues.settings import Setting
+from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, YES_NO, Ask, speakers
+from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, label_name
+from tomlens.stories.dialogues.settings import Topic
 
 UNLABELLED = "None"
-# Each intent as one word, so that none loses by its length in a choice, and as a phrase.
+# Each intent as one word, so that no option is less likely for being longer, and as a phrase.
 INTENTS = {
     "Build-Rapport": ("greet", "build rapport"),
     "Show-Empathy": ("comfort", "show empathy"),
@@ -27,26 +27,38 @@ NEXT_TURN = "Write the next turn of {agent}."
 def make_asks(
     turns: Sequence[tuple[str, str]],
     labels: Mapping[str, str],
-    setting: Setting,
+    topic: Topic,
     items: Sequence[str],
     one_intent: bool,
 ) -> tuple[Ask, ...]:
-    """With `one_intent` a turn has just one, which is chosen; else each gets a yes or a no."""
+    """Return a dialogue's questions: on desires, beliefs, intentions, plain facts and offers.
+
+    With `one_intent`, each turn has one intent, to be chosen from a list. Without it, a turn may
+    have several, so each intent gets a yes-or-no question.
+    """
     asks, options = [], (*items, NOT_GIVEN.lower())
-    for state, template in (("desire", setting.desire), ("belief", setting.belief)):
+    for state, template in (("desire", topic.desire), ("belief", topic.belief)):
         for agent in AGENTS:
             for level, rank in _RANKS.items():
-                if (label := labels[field(agent, state, level)]) != UNLABELLED:
+                if (label := labels[label_name(agent, state, level)]) != UNLABELLED:
                     question = template.format(agent=agent, level=rank)
                     asks.append(Ask(state, agent, level, question, options, label.lower()))
     asks += _intentions(labels, one_intent) + who_spoke_first(turns)
     said = " ".join(words for _, words in turns).lower()
     if named := re.findall(rf"\b({'|'.join(items)})\b", said):
-        asks.append(Ask(NON_MENTAL, "", "last named", setting.last_named, tuple(items), named[-1]))
-    return (*asks, *_offers(labels, setting, items))
+        asks.append(Ask(NON_MENTAL, "", "last named", topic.last_named, tuple(items), named[-1]))
+    return (*asks, *_offers(labels, topic, items))
+
+
+def who_spoke_first(turns: Sequence[tuple[str, str]]) -> list[Ask]:
+    """Return the non-mental control question on who spoke first, if there are two speakers."""
+    if len(both := speakers(turns)) != 2:
+        return []
+    return [Ask(NON_MENTAL, "", "first speaker", "Who spoke first?", tuple(sorted(both)), both[0])]
 
 
 def _intentions(labels: Mapping[str, str], one_intent: bool) -> list[Ask]:
+    """Return the questions on what the speakers of the last two turns mean to do."""
     asks, words = [], tuple(word for word, _ in INTENTS.values())
     for number in (1, 2):
         agent, intents = (labels[f"utterance{number}_{part}"] for part in ("agent", "intent"))
@@ -59,17 +71,17 @@ def _intentions(labels: Mapping[str, str], one_intent: bool) -> list[Ask]:
             asks.append(Ask("intention", agent, "", question, words, INTENTS[intents][0]))
             continue
         for label, (_, phrase) in INTENTS.items():
-            answer = YES_NO[label not in intents.split(",")]
+            answer = "yes" if label in intents.split(",") else "no"
             question = f"{turn} does {agent} mean to {phrase}?"
             asks.append(Ask("intention", agent, label, question, YES_NO, answer))
     return asks
 
 
-def _offers(labels: Mapping[str, str], setting: Setting, items: Sequence[str]) -> list[Ask]:
-    """The right offer gives up what the speaker believes the other wants most."""
-    asks, replies = [], {item: setting.offer.format(item=item) for item in items}
+def _offers(labels: Mapping[str, str], topic: Topic, items: Sequence[str]) -> list[Ask]:
+    """Ask each agent for an offer. The right one gives what they believe the other wants most."""
+    asks, replies = [], {item: topic.offer.format(item=item) for item in items}
     for agent in AGENTS:
-        theirs, own = (labels[field(agent, s, "high")].lower() for s in ("belief", "desire"))
+        theirs, own = (labels[label_name(agent, s, "high")].lower() for s in ("belief", "desire"))
         if theirs in items and theirs != own:
             request = NEXT_TURN.format(agent=agent)
             asks.append(Ask(OFFER, agent, "", request, tuple(replies.values()), replies[theirs]))

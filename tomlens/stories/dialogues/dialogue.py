@@ -1,4 +1,4 @@
-"""A conversation, and what can be asked about it."""
+"""`Dialogue`, a conversation between two speakers, and `Ask`, a question about it."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tomlens.errors import TomlensError
 from tomlens.stories.items import check_common, check_items
 
-# Speaks to the reader alone.
+# The speaker of lines that the reader sees, and that no agent hears.
 NARRATOR = "narrator"
 STATES = ("desire", "belief", "intention")
 NON_MENTAL, OFFER = "non-mental", "offer"
@@ -16,7 +16,16 @@ YES_NO = ("yes", "no")
 
 
 class Ask(NamedTuple):
-    """A question on one agent's state. `part` is a level such as "high", or an intent's label."""
+    """A multiple-choice question about a dialogue.
+
+    Attributes:
+        state: What it asks about, such as "desire", "belief", "intention" or "non-mental".
+        agent: Whose state that is.
+        part: Which part of the state: a level of priority such as "high", or an intent's label.
+        question: The text of the question.
+        options: The texts of the options.
+        answer: The text of the right option.
+    """
 
     state: str
     agent: str
@@ -28,11 +37,19 @@ class Ask(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialogue:
-    """Turns of `(speaker, words)` between two speakers, and perhaps a "narrator".
+    """A conversation between two speakers, and perhaps a "narrator", with questions about it.
 
-    Args:
+    Attributes:
+        turns: The `(speaker, words)` of each turn.
+        asks: The questions about it.
         group: The conversation. Its growing prefixes stay together in splits and intervals.
+        meta: Plain values by which a result can be broken down.
         labels: The fields that the questions were made from.
+
+    Examples:
+        >>> print(tomlens.Dialogue([("Ann", "I need water most."), ("Bo", "Take it.")]).text)
+        Ann: I need water most.
+        Bo: Take it.
     """
 
     turns: Sequence[tuple[str, str]]
@@ -49,10 +66,11 @@ class Dialogue:
 
     @property
     def text(self) -> str:
+        """The turns as lines of "speaker: words"."""
         return "\n".join(self._lines)
 
     def to_record(self) -> dict[str, Any]:
-        """The layout of NegotiationToM, where the labels are of that set."""
+        """Return the labels and lines as one dict: NegotiationToM's layout, for its labels."""
         return {**(self.labels or {}), "dialogue": self._lines}
 
     @property
@@ -64,35 +82,33 @@ class Dialogue:
 
 
 def speakers(turns: Iterable[tuple[str, str]]) -> list[str]:
+    """Return the speakers other than the narrator, in the order in which they first speak."""
     return list(dict.fromkeys(speaker for speaker, _ in turns if speaker != NARRATOR))
 
 
 def next_speaker(dialogue: Dialogue) -> tuple[str, str]:
-    """Who replies, and to whom."""
+    """Return who speaks next, and whom they reply to."""
     latest = speakers(reversed(dialogue.turns))
     # Questions may name roles, such as "persuader", in place of speakers.
     agents = [ask.agent for ask in dialogue.asks]
-    others = latest[1:] + agents * bool(set(latest) & set(agents))
+    others = latest[1:] + (agents if set(latest) & set(agents) else [])
     if not latest:
         raise TomlensError("only the narrator speaks, so nobody can reply. Add a turn.")
     return next((name for name in others if name not in (latest[0], "")), "partner"), latest[0]
 
 
 def mental(dialogue: Dialogue) -> list[Ask]:
+    """Return a dialogue's questions about desires, beliefs and intentions."""
     return [ask for ask in dialogue.asks if ask.state in STATES]
 
 
-def who_spoke_first(turns: Sequence[tuple[str, str]]) -> list[Ask]:
-    if len(both := speakers(turns)) != 2:
-        return []
-    return [Ask(NON_MENTAL, "", "first speaker", "Who spoke first?", tuple(sorted(both)), both[0])]
-
-
 def check_dialogues(dialogues: Dialogue | Iterable[Dialogue]) -> list[Dialogue]:
+    """Check that these are valid dialogues, and return them as a list."""
     return check_items(dialogues, Dialogue, "turns", check_dialogue)
 
 
 def check_dialogue(dialogue: Dialogue) -> None:
+    """Raise unless the dialogue is valid."""
     if not dialogue.turns:
         raise TomlensError("there are no turns. Give a list of (speaker, words).")
     for number, turn in enumerate(dialogue.turns, start=1):
@@ -113,10 +129,8 @@ def check_dialogue(dialogue: Dialogue) -> None:
 
 
 def from_json(text: str) -> Dialogue:
+    """Rebuild a dialogue from the text that `to_json` wrote."""
     fields = json.loads(text)
-    asks = [Ask(*ask) for ask in fields.pop("asks")]
-    return Dialogue(
-        tuple(map(tuple, fields.pop("turns"))),
-        tuple(ask._replace(options=tuple(ask.options)) for ask in asks),
-        **fields,
-    )
+    saved = [Ask(*ask) for ask in fields.pop("asks")]
+    asks = tuple(ask._replace(options=tuple(ask.options)) for ask in saved)
+    return Dialogue(tuple(map(tuple, fields.pop("turns"))), asks, **fields)

@@ -1,4 +1,4 @@
-"""What two agents are known to want and believe, act by act."""
+"""Tracking what a dialogue has revealed of its two agents' desires and beliefs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,15 +9,23 @@ NOT_GIVEN = "Not Given"
 
 
 def other(agent: str) -> str:
-    return AGENTS[agent == AGENTS[0]]
+    """Return the other agent."""
+    return AGENTS[1] if agent == AGENTS[0] else AGENTS[0]
 
 
-def field(agent: str, state: str, level: str) -> str:
+def label_name(agent: str, state: str, level: str) -> str:
+    """Return NegotiationToM's name of a label, such as "agent1_desire_high"."""
     return f"{agent.replace('_', '')}_{state}_{level}"
 
 
 class Minds:
-    """A belief is about the other agent's ranking."""
+    """What is known so far of each agent's desires and beliefs.
+
+    An agent's desire is their own ranking of the items. Their belief is about the other's ranking.
+
+    Attributes:
+        has_claimed: The agents who have said what they need or can spare.
+    """
 
     def __init__(self, items: Sequence[str]) -> None:
         self.items = items
@@ -26,7 +34,7 @@ class Minds:
         self._known: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
 
     def hear(self, speaker: str, act: str, item: str | None = None) -> None:
-        """For the act "secret", `speaker` is the one whom the narrator gives away."""
+        """Take in one speech act. For "secret", `speaker` is the agent whose need is revealed."""
         if item is None:
             return
         if act == "secret":
@@ -35,10 +43,8 @@ class Minds:
         elif act == "guess":
             self._known[speaker, "belief"]["high"] = item
         else:
-            level, belief = (
-                "high" if act == "need" else "low",
-                self._known[other(speaker), "belief"],
-            )
+            level = "high" if act == "need" else "low"
+            belief = self._known[other(speaker), "belief"]
             if belief.get("high") == item:
                 del belief["high"]  # a guess, which this claim confirms or contradicts
             belief[level] = item
@@ -47,11 +53,14 @@ class Minds:
             self.has_claimed.add(speaker)
 
     def labels(self) -> dict[str, str]:
+        """Return the item at each level of each desire and belief. Two imply the third."""
         labels: dict[str, str] = {}
         for agent in AGENTS:
             for state in ("desire", "belief"):
                 known = self._known[agent, state]
                 rest = [item for item in self.items if item not in known.values()]
                 unsaid = rest[0] if len(rest) == 1 else NOT_GIVEN
-                labels |= {field(agent, state, n): known.get(n, unsaid).title() for n in LEVELS}
+                labels |= {
+                    label_name(agent, state, n): known.get(n, unsaid).title() for n in LEVELS
+                }
         return labels

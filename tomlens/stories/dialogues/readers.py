@@ -1,48 +1,53 @@
-"""A user's own copies of NegotiationToM and PersuasiveToM, and plain transcripts."""
+"""Reading dialogues from a user's copy of NegotiationToM or PersuasiveToM, or from transcripts."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import groupby
+from itertools import groupby, product
 from os import PathLike
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from tomlens.errors import TomlensError, check_choice, naming, warn
-from tomlens.stories.dialogues.asking import INTENTS, UNLABELLED, make_asks
-from tomlens.stories.dialogues.dialogue import (
-    NARRATOR,
-    Ask,
-    Dialogue,
-    check_dialogue,
-    who_spoke_first,
-)
-from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, field
+from tomlens.stories.dialogues.asking import INTENTS, UNLABELLED, make_asks, who_spoke_first
+from tomlens.stories.dialogues.dialogue import NARRATOR, Ask, Dialogue, check_dialogue
+from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, label_name
 from tomlens.stories.dialogues.settings import NEGOTIATION
 from tomlens.stories.files.content import read_text
 from tomlens.stories.files.groups import NO_VALUE
-from tomlens.stories.files.rows import Row, checked
-from tomlens.stories.files.sources import columns_of, load_rows
+from tomlens.stories.files.rows import Row, checked, columns_of
+from tomlens.stories.files.sources import load_rows
 from tomlens.stories.items import merge_spellings
 
-_RANKINGS = [field(a, s, level) for a in AGENTS for s in ("desire", "belief") for level in LEVELS]
+_RANKINGS = [label_name(*key) for key in product(AGENTS, ("desire", "belief"), LEVELS)]
 # The files of PersuasiveToM: what each asks, and about whom.
 _PERSUASIVE = {
     f"{stem}_{side}": (state, agent)
     for stem, state in (("desire", "desire"), ("belief", "belief"), ("intent", "intention"))
     for side, agent in (("er", "persuader"), ("ee", "persuadee"))
 } | {"behavior_qa": ("strategy", "persuader"), "judge_qa": ("strategy", "persuadee")}
-_NAMING = ("conversation", "conversation_id", "conv_id", "group", "dialogue_id")
+_ID_COLUMNS = ("conversation", "conversation_id", "conv_id", "group", "dialogue_id")
 Turns = tuple[tuple[str, str], ...]
 
 
 def read_dialogues(source: Any, *, encoding: str | None = None) -> list[Dialogue]:
-    """Read NegotiationToM, PersuasiveToM (its folder, or one file) or transcripts, by their layout.
+    """Read NegotiationToM, PersuasiveToM or plain transcripts, telling which by the layout.
 
     A transcript is a .txt file of `Speaker: words` lines, with an empty line between conversations.
     A table or JSON file has such lines in `dialogue`, or a row for each turn, with `conversation`,
     `speaker` and `text`.
+
+    Args:
+        source: A file, PersuasiveToM's folder, a pandas frame, a data set or a list of dicts.
+        encoding: The encoding of a text file. By default it is detected.
+
+    Returns:
+        The dialogues. Those of the published sets come with their questions.
+
+    Examples:
+        >>> tomlens.read_dialogues([{"dialogue": ["Ann: I need water.", "Bo: Take it."]}])[0].turns
+        (('Ann', 'I need water.'), ('Bo', 'Take it.'))
     """
     path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
     if path and path.is_dir():
@@ -65,20 +70,21 @@ def read_dialogues(source: Any, *, encoding: str | None = None) -> list[Dialogue
 
 
 def _rows(source: Any, encoding: str | None) -> list[Row]:
-    def lacking(columns: Collection[str]) -> list[str]:
+    def find_missing(columns: Collection[str]) -> list[str]:
         return [] if "dialogue" in columns or {"speaker", "text"} <= set(columns) else ["dialogue"]
 
-    return load_rows(source, lacking, {"encoding": encoding})
+    return load_rows(source, find_missing, {"encoding": encoding})
 
 
-def _needed(row: Row, column: str) -> str:
+def _required(row: Row, column: str) -> str:
+    """Return the text of a field that the row must have, though it may be empty."""
     if column not in row.cells:
         raise TomlensError(f"{row.place}: the field {column!r} is missing. Add it.")
     return row.text(column)
 
 
 def _turn(line: Any, place: str, separator: str = ":") -> tuple[str, str]:
-    """A line of text, a pair, or an object with `speaker` and `text`."""
+    """Return (speaker, words) from a line of text, a pair, or a dict of `speaker` and `text`."""
     if isinstance(line, dict):
         parts: list[Any] = [line.get("speaker"), line.get("text")]
     elif isinstance(line, str):
@@ -93,28 +99,33 @@ def _turn(line: Any, place: str, separator: str = ":") -> tuple[str, str]:
 
 
 def _turns(row: Row, separator: str = ":") -> Turns:
+    """Return the turns in a row's field `dialogue`, which is a list or lines of text."""
     value = row.value("dialogue")
     if isinstance(value, list) or str(value).startswith("["):
         lines = row.nested("dialogue", list)
     else:
-        _needed(row, "dialogue")
+        _required(row, "dialogue")
         lines = filter(str.strip, row.text("dialogue", needed=True).splitlines())
     return tuple(_turn(line, row.place, separator) for line in lines)
 
 
-def _conversation(row: Row, source: str) -> str:
-    """Both published sets number theirs from 0."""
-    _needed(row, "dialogue_id")
+def _group(row: Row, source: str) -> str:
+    """Return the conversation that a row's `dialogue_id` belongs to.
+
+    A bare number gets `source` in front, since both published sets number theirs from 0.
+    """
+    _required(row, "dialogue_id")
     name = row.text("dialogue_id", needed=True).rsplit("-", 1)[0]
     return f"{source}.{name}" if name.isdigit() else name
 
 
 def _negotiation(row: Row) -> Dialogue:
-    turns, group = _turns(row), _conversation(row, "NegotiationToM")
+    """Make a dialogue from one record of NegotiationToM."""
+    turns, group = _turns(row), _group(row, "NegotiationToM")
     labels = {"dialogue_id": row.text("dialogue_id")}
 
     def read(column: str, allowed: Sequence[str], what: str) -> None:
-        parts = [part.strip() for part in (_needed(row, column) or UNLABELLED).split(",")]
+        parts = [part.strip() for part in (_required(row, column) or UNLABELLED).split(",")]
         for part in parts if what == "intent" else [",".join(parts)]:
             _check(row, what, part, [*allowed, UNLABELLED], f" in {column!r}")
         labels[column] = ",".join(parts)
@@ -137,7 +148,10 @@ def _check(row: Row, what: str, value: str, allowed: Sequence[str], where: str =
 
 
 def _persuasive(files: Sequence[tuple[str, list[Row]]]) -> list[Dialogue]:
-    """Records on one stretch of one conversation become one dialogue, which is then read once."""
+    """Make dialogues from the files of PersuasiveToM, each given as its name and its rows.
+
+    Records on the same turns of a conversation become one dialogue, so a model reads it only once.
+    """
     asks: dict[tuple[str, Turns], list[Ask]] = defaultdict(list)
     for stem, rows in files:
         if stem not in _PERSUASIVE:
@@ -147,83 +161,82 @@ def _persuasive(files: Sequence[tuple[str, list[Row]]]) -> list[Dialogue]:
             )
         state, agent = _PERSUASIVE[stem]
         for row in rows:
-            question, key, background = (
-                _needed(row, name) for name in ("question", "answerkey", "background")
-            )
-            choices = row.nested("choices", list) or _needed(row, "choices")
+            question, key = _required(row, "question"), _required(row, "answerkey")
+            background = _required(row, "background")
+            choices = row.nested("choices", list) or _required(row, "choices")
             options = tuple(row.as_text("choices", choice) for choice in choices)
             if not options:
-                raise row.fault("choices", "it is empty. Give the options.")
+                raise row.error("choices", "it is empty. Give the options.")
             _check(row, "answerKey", key, list(ascii_uppercase[: len(options)]))
-            turns = ((NARRATOR, background),) * bool(background) + _turns(row, " says:")
+            turns = _turns(row, " says:")
+            turns = ((NARRATOR, background), *turns) if background else turns
             answer = options[ascii_uppercase.index(key)]
-            # Options that repeat would tie, and count as wrong.
+            # A repeated option is offered once. Its copies would tie, which counts as wrong.
             ask = Ask(state, agent, "", question, tuple(dict.fromkeys(options)), answer)
             checked(Dialogue(turns, [ask]), check_dialogue, row.place)
-            asks[_conversation(row, "PersuasiveToM"), turns].append(ask)
+            asks[_group(row, "PersuasiveToM"), turns].append(ask)
     return [
         Dialogue(turns, (*found, *who_spoke_first(turns)), group, {"task": "persuasion"})
         for (group, turns), found in asks.items()
     ]
 
 
-def _plain(turns: Turns, place: str, group: str = "", meta: Any = None) -> Dialogue:
+def _unlabelled(turns: Turns, place: str, group: str = "", meta: Any = None) -> Dialogue:
+    """Make a dialogue with no labels, whose only question is who spoke first."""
     dialogue = Dialogue(turns, tuple(who_spoke_first(turns)), group or None, meta or None)
     return checked(dialogue, check_dialogue, place)
 
 
 def _transcripts(text: str, where: str) -> list[Dialogue]:
+    """Make a dialogue of each block of lines in a text."""
     dialogues, first, counted = [], 1, 0
     for block in re.finditer(r"(?:^[^\S\n]*\S.*\n?)+", text, re.MULTILINE):
         first, counted = first + text.count("\n", counted, block.start()), block.start()
         lines = enumerate(block[0].rstrip().split("\n"), start=first)
         turns = tuple(_turn(line, f"{where}, line {number}") for number, line in lines)
-        dialogues.append(_plain(turns, f"{where}, the conversation at line {first}"))
+        dialogues.append(_unlabelled(turns, f"{where}, the conversation at line {first}"))
     if not dialogues:
         raise TomlensError(f"{where} is empty. Give it lines of 'Speaker: words'.")
     return dialogues
 
 
-def _naming(rows: Sequence[Row]) -> str | None:
+def _id_column(rows: Sequence[Row]) -> str | None:
+    """Return the column that says which conversation a row belongs to, if there is one."""
     columns = columns_of(rows)
-    return next((column for column in _NAMING if column in columns), None)
+    return next((column for column in _ID_COLUMNS if column in columns), None)
 
 
 def _by_dialogue(rows: Sequence[Row]) -> list[Dialogue]:
-    column, dialogues = _naming(rows), []
+    """Make dialogues from a table with a row for each dialogue."""
+    column, dialogues = _id_column(rows), []
     for row in rows:
-        group = _conversation(row, "transcript") if column == "dialogue_id" else row.text(column)
-        dialogues.append(_plain(_turns(row), row.place, group, row.meta({"dialogue", column})))
+        group = _group(row, "transcript") if column == "dialogue_id" else row.text(column)
+        dialogues.append(_unlabelled(_turns(row), row.place, group, row.meta({"dialogue", column})))
     return dialogues
 
 
 def _by_turn(rows: Sequence[Row]) -> list[Dialogue]:
+    """Make dialogues from a table with a row for each turn."""
     conversations = defaultdict(list)
-    column = _naming(rows)
+    column = _id_column(rows)
     if column is None:
         _check_one_conversation(rows)
-        warn(f"There is no column {' or '.join(_NAMING)}, so all rows are one conversation.")
+        warn(f"There is no column {' or '.join(_ID_COLUMNS)}, so all rows are one conversation.")
     names = [row.text(column, needed=bool(column)) for row in rows]
     for row, name in zip(rows, merge_spellings(names, f"The column {column!r}"), strict=True):
         if NO_VALUE.fullmatch(name):
-            raise row.fault(str(column), f"{name!r} names no conversation. Fill it in.")
+            raise row.error(str(column), f"{name!r} names no conversation. Fill it in.")
         conversations[name].append(row)
-    return [
-        _plain(
-            tuple(
-                _turn([r.text(c, needed=True) for c in ("speaker", "text")], r.place)
-                for r in members
-            ),
-            f"{members[0].place} and those after it",
-            name,
-            members[0].meta({column, "speaker", "text"}),
-        )
-        for name, members in conversations.items()
-    ]
+    dialogues, parts = [], ("speaker", "text")
+    for name, members in conversations.items():
+        turns = tuple(_turn([r.text(c, needed=True) for c in parts], r.place) for r in members)
+        place, meta = f"{members[0].place} and those after it", members[0].meta({column, *parts})
+        dialogues.append(_unlabelled(turns, place, name, meta))
+    return dialogues
 
 
 def _check_one_conversation(rows: Sequence[Row]) -> None:
-    """Refuse a table in which some column runs in blocks, as a conversation's name would."""
+    """Raise if some column's values run in blocks, as the names of conversations would."""
     for column in set(columns_of(rows)) - {"speaker", "text"}:
         blocks = [value for value, _ in groupby(str(row.value(column)) for row in rows)]
         filled = [value for value in blocks if value != "None"]

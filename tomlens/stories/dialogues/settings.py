@@ -1,20 +1,32 @@
-"""The model-written words of the generated dialogues. Each act's last two wordings are held out."""
+"""The items, questions and sentences of the generated dialogues. All are model-written."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-HELD_OUT = 2
+N_HELD_OUT = 2
 
 
 @dataclass(frozen=True)
-class Setting:
-    """In each set of items the first two are short words, so that twins can swap them."""
+class Topic:
+    """The words of one kind of dialogue.
+
+    Attributes:
+        name: The name of the task.
+        items: The three things that the agents rank. The first two are short words, so that `twins`
+            can swap them without changing the number of tokens.
+        held_out_items: Three others, for tests on new items.
+        scene: The narrator's opening line.
+        desire: The question on what {agent} wants at a {level}.
+        belief: The question on what {agent} thinks the other wants at a {level}.
+        last_named: The non-mental control question.
+        offer: A reply that gives up an {item}.
+        wordings: The sentences of each speech act. The last `N_HELD_OUT` are held out.
+    """
 
     name: str
     items: tuple[str, ...]
     held_out_items: tuple[str, ...]
     scene: str
-    # Of {agent}, at a {level}.
     desire: str
     belief: str
     last_named: str
@@ -22,7 +34,7 @@ class Setting:
     wordings: Mapping[str, tuple[str, ...]]
 
 
-NEGOTIATION = Setting(
+NEGOTIATION = Topic(
     "negotiation",
     ("food", "water", "firewood"),
     ("rope", "tea", "batteries"),
@@ -123,7 +135,7 @@ NEGOTIATION = Setting(
     },
 )
 
-PERSUASION = Setting(
+PERSUASION = Topic(
     "persuasion",
     ("cost", "time", "safety"),
     ("noise", "space", "comfort"),

@@ -1,4 +1,4 @@
-"""Dialogues as pairs to patch and as statements to probe; stories as dialogues."""
+"""Converting dialogues to pairs for patching and statements for probing, and questions to them."""
 
 import re
 from collections.abc import Iterable
@@ -16,10 +16,22 @@ ANSWER = "Answer:"
 
 
 def twins(dialogues: Iterable[Dialogue], state: str = "belief") -> list[Pair]:
-    """Each dialogue against itself with its first two items swapped, before a question on `state`.
+    """Pair each dialogue with a copy in which its first two items are swapped.
 
-    Those items are one token each in common tokenizers, so the pair can be patched. The question is
-    the first whose answer the swap changes. Dialogues with none are left out, with a warning.
+    Both prompts end in the first question whose answer the swap changes. The two items are one
+    token each in common tokenizers, so the pair can be patched.
+
+    Args:
+        dialogues: Dialogues with ranked items, such as negotiations.
+        state: What the question asks about: "belief" or "desire".
+
+    Returns:
+        The pairs. Dialogues with no such question are left out, with a warning.
+
+    Examples:
+        >>> pair = tomlens.stories.twins(tomlens.stories.negotiations(8))[0]
+        >>> sorted([pair.answer, pair.foil])
+        ['food', 'water']
     """
     listed, pairs = check_dialogues(dialogues), []
     check_choice("state", state, ("desire", "belief"))
@@ -42,6 +54,7 @@ def twins(dialogues: Iterable[Dialogue], state: str = "belief") -> list[Pair]:
 
 
 def _twin(dialogue: Dialogue, ask: Ask, group: str) -> Pair | None:
+    """Make one dialogue's pair, or return None if its turns name neither of the two items."""
     first, second = ask.options[:2]
     word = re.compile(rf"\b({re.escape(first)}|{re.escape(second)})\b", re.IGNORECASE)
 
@@ -49,7 +62,7 @@ def _twin(dialogue: Dialogue, ask: Ask, group: str) -> Pair | None:
         new = second if found[0].lower() == first else first
         return new.upper() if found[0].isupper() else new.title() if found[0].istitle() else new
 
-    # The scene lists all items. Left as it is, it keeps the twins alike up to the first claim.
+    # The narrator's opening line is not swapped, so that the twins agree up to the first claim.
     has_scene = "round" in (dialogue.meta or {}) and dialogue.turns[0][0] == NARRATOR
     scene = dialogue.text.find("\n") + 1 if has_scene else 0
     start, rest = dialogue.text[:scene], dialogue.text[scene:]
@@ -61,20 +74,20 @@ def _twin(dialogue: Dialogue, ask: Ask, group: str) -> Pair | None:
         named = list(word.finditer(text, scene))
         edges = 0, named[0].start(), named[-1].end(), len(text) + 1, len(text + question)
         ranges.append(list(pairwise(edges)))
-    spans = dict(
-        zip(("opening", "claims", "closing", "question"), zip(*ranges, strict=True), strict=True)
-    )
+    names = "opening", "claims", "closing", "question"
+    spans = dict(zip(names, zip(*ranges, strict=True), strict=True))
     foil = second if ask.answer == first else first
     meta = {**(dialogue.meta or {}), "agent": ask.agent, "level": ask.part}
     return Pair(texts[0] + question, texts[1] + question, ask.answer, foil, spans, group, meta)
 
 
 def asking(ask: Ask) -> str:
+    """Return the line of a prompt that asks a question."""
     return f"Question: {ask.question}"
 
 
 def as_statements(dialogues: list[Dialogue], state: str, agent: str, part: str) -> list[Statement]:
-    """The dialogues that have this question, labelled by its answer."""
+    """Return a statement for each dialogue that has this question, labelled by its answer."""
     return [
         Statement(dialogue.text, {state: ask.answer}, group, meta=dialogue.meta)
         for dialogue, group in zip(dialogues, group_labels(dialogues), strict=True)
@@ -83,11 +96,9 @@ def as_statements(dialogues: list[Dialogue], state: str, agent: str, part: str) 
 
 
 def narrated(questions: Iterable[Question]) -> list[Dialogue]:
-    return [
-        Dialogue(
-            ((NARRATOR, q.story),),
-            (Ask("belief", "character", "", q.question, tuple(q.options), q.answer),),
-            q.group,
-        )
-        for q in questions
-    ]
+    """Turn each question into a dialogue in which the narrator tells its story."""
+    dialogues = []
+    for q in questions:
+        ask = Ask("belief", "character", "", q.question, tuple(q.options), q.answer)
+        dialogues.append(Dialogue(((NARRATOR, q.story),), (ask,), q.group))
+    return dialogues

@@ -1,1 +1,1 @@
-"""Users' files, frames and data sets as pairs, statements and questions, and back."""
+"""Reading pairs, statements and questions from users' files and data sets, and writing them."""

@@ -1,11 +1,11 @@
-"""A file's items, of whichever kind its columns show."""
+"""Reading a file whose kind of item is not known in advance, as the command line must."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tomlens.errors import TomlensError
-from tomlens.stories.files.grids import MissingColumns
+from tomlens.stories.files.grids import MissingColumnsError
 from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, QUESTIONS, STATEMENTS, Columns
 from tomlens.stories.files.pairs import read_pairs
 from tomlens.stories.files.questions import read_questions
@@ -19,6 +19,7 @@ def read_items(
     key: str | None = None,
     **options: Any,
 ) -> list[Any]:
+    """Read questions, pairs or statements: the first of these that the columns allow."""
     readers: list[tuple[Callable[..., list[Any]], Sequence[str]]] = [
         (partial(read_questions, key=key), QUESTIONS.fields),
         (partial(read_pairs, conditions=conditions), BY_PAIR.fields + BY_CONDITION.fields),
@@ -29,10 +30,10 @@ def read_items(
         if set(columns) <= set(fields):
             try:
                 return read(source, columns, **options)
-            except MissingColumns as error:
+            except MissingColumnsError as error:
                 errors.append(error)
     if not errors:
         known = ", ".join(dict.fromkeys(field for _, fields in readers for field in fields))
         raise TomlensError(f"No kind of item has the fields {list(columns)}. Fields are: {known}.")
-    # Where no kind comes closer than another, pairs are the likeliest.
-    raise max(errors, key=lambda error: (error.found, "'clean'" in str(error)))
+    # Report the kind with the most columns present. In a tie, pairs are the likeliest.
+    raise max(errors, key=lambda error: (error.n_found, "clean" in error.missing))

@@ -1,4 +1,4 @@
-"""A file's bytes, text and JSON values, within the limits on size and nesting."""
+"""Reading a file as bytes, text or JSON values, within limits on its size and nesting."""
 
 import gzip
 import json
@@ -13,22 +13,23 @@ import chardet
 
 from tomlens.errors import TomlensError, warn
 
-MOST_BYTES = 500_000_000
-MOST_CELLS = 20_000_000
-MOST_DEPTH = 32
+MAX_BYTES = 500_000_000
+MAX_CELLS = 20_000_000
+MAX_DEPTH = 32
 _SPACE = re.compile(r"\s*")
 
 
 def check_size(size: int, path: Path) -> None:
-    if size > MOST_BYTES:
+    """Raise if `size`, the number of bytes in a file once it is unpacked, is over the limit."""
+    if size > MAX_BYTES:
         raise TomlensError(
-            f"{str(path)!r} is over the limit of {MOST_BYTES / 1e6:,.0f} MB, once unpacked. "
+            f"{str(path)!r} is over the limit of {MAX_BYTES / 1e6:,.0f} MB, once unpacked. "
             "Split it, or load it yourself and give the frame."
         )
 
 
 def read_bytes(path: Path) -> bytes:
-    """A file whose name ends in .gz is unpacked."""
+    """Return a file's content, unpacked if its name ends in .gz."""
     if not path.is_file():
         what = f"{str(path)!r} is a folder" if path.is_dir() else f"There is no file {str(path)!r}"
         raise TomlensError(f"{what}. Give the path of a file.")
@@ -37,7 +38,7 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     try:
         with gzip.open(path) as file:
-            # Measured first, since a small file can unpack to any size.
+            # Measure it before holding it in memory, since a small file can unpack to any size.
             while file.read(2**24):
                 check_size(file.tell(), path)
             file.rewind()
@@ -47,7 +48,10 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """With no byte-order mark, and with \\n for every line end."""
+    """Return a file's text, with no byte-order mark and with all line ends as line feeds.
+
+    Without `encoding` it is detected, with a warning if it is not Unicode.
+    """
     content = read_bytes(path)
     era, size = chardet.EncodingEra.MODERN_WEB, len(content) + 1
     name = encoding or chardet.detect(content, encoding_era=era, max_bytes=size)["encoding"]
@@ -73,8 +77,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def json_values(text: str, where: str) -> Iterator[tuple[int, Any]]:
-    """Each value with its line: one for JSON, many for JSON Lines. A bare NaN is None."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
+    """Yield each JSON value with its line number: one for JSON, many for JSON Lines.
+
+    A bare NaN becomes None. `where` names the text in errors.
+    """
+    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=lambda _: None)
     start, line, counted = 0, 1, 0
     while (start := _SPACE.match(text, start).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
@@ -88,7 +95,7 @@ def json_values(text: str, where: str) -> Iterator[tuple[int, Any]]:
             ) from None
         except RecursionError:
             raise TomlensError(
-                f"{where}, from line {line}, is nested more than {MOST_DEPTH} deep. Flatten it."
+                f"{where}, from line {line}, is nested more than {MAX_DEPTH} deep. Flatten it."
             ) from None
         except ValueError as error:
             raise TomlensError(f"{where}, from line {line}: {error}") from None
@@ -96,20 +103,17 @@ def json_values(text: str, where: str) -> Iterator[tuple[int, Any]]:
 
 
 def check_depth(value: Any) -> None:
+    """Raise a RecursionError if lists and dicts are nested more than `MAX_DEPTH` deep."""
     level = [value]
-    for _ in range(MOST_DEPTH + 1):
-        nested = [v.values() if isinstance(v, dict) else v for v in level if _is_nested(v)]
-        if not nested:
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [one for one in level if isinstance(one, dict | list)]):
             return
-        level = [member for members in nested for member in members]
+        level = [v for one in nested for v in (one.values() if isinstance(one, dict) else one)]
     raise RecursionError
 
 
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, dict | list)
-
-
-def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object as a dict, and raise if it has a key twice."""
     found = dict(members)
     if len(found) < len(members):
         ((twice, _),) = Counter(key for key, _ in members).most_common(1)

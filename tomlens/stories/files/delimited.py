@@ -1,4 +1,4 @@
-"""CSV and TSV, with whichever separator gives the header."""
+"""Reading CSV and TSV. The separator is whichever one gives a header with the needed columns."""
 
 import csv
 import re
@@ -8,17 +8,23 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tomlens.errors import TomlensError
-from tomlens.stories.files.grids import HEAD, choose_header, name_rows
-from tomlens.stories.files.rows import Lacking, Row
+from tomlens.stories.files.grids import HEADER_ROWS, choose_header, name_rows
+from tomlens.stories.files.rows import FindMissing, Row
 
 SEPARATORS = ",;\t|"
-# A spreadsheet runs text that begins so. A leading ' stops that, and is taken off again here.
+# Text that a spreadsheet would run as a formula, after any apostrophes that protect it.
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 Body = list[tuple[str, list[str]]]
 
 
 class Dialect(NamedTuple):
-    """`keeps_spaces` keeps those after a separator, which people otherwise type for neatness."""
+    """How the cells of a delimited file are written.
+
+    Attributes:
+        quoted: Whether quotation marks may enclose a cell. If not, they are always text.
+        keeps_spaces: Whether spaces after a separator belong to the cell, or are only for neatness.
+        separator: The character between cells.
+    """
 
     quoted: bool
     keeps_spaces: bool
@@ -30,16 +36,22 @@ class Dialect(NamedTuple):
 
 
 def guard(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _unguard(text: str) -> str:
+    """Remove the apostrophe that `guard` added."""
     return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
 def read_delimited(
-    text: str, lacking: Lacking, where: str, header: Sequence[str] | None, dialect: Dialect
+    text: str, find_missing: FindMissing, where: str, header: Sequence[str] | None, dialect: Dialect
 ) -> list[Row]:
+    """Find the header and the separator of a delimited text, and return the rows below it.
+
+    `header` gives the names of the columns if the text has none. `where` names the file in errors.
+    """
     lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
 
     def cells(start: int, separator: str) -> list[str]:
@@ -47,20 +59,23 @@ def read_delimited(
             return lines[start][:-1].split(separator)
         return next(dialect._replace(separator=separator).reader(lines[start : start + 20]), [])
 
-    with _long_fields():
-        places = list(product(range(min(HEAD, len(lines))), SEPARATORS))
+    with _allow_long_cells():
+        places = list(product(range(min(HEADER_ROWS, len(lines))), SEPARATORS))
         if header is None:
-            start, separator = places[choose_header([cells(*p) for p in places], lacking, where)]
+            start, separator = places[
+                choose_header([cells(*p) for p in places], find_missing, where)
+            ]
         else:
-            choose_header([header], lacking, where)
+            choose_header([header], find_missing, where)
             fitting = (s for n, s in places if len(cells(n, s)) == len(header))
             start, separator = 0, next(fitting, SEPARATORS[0])
-        body = _parse(lines[start:], start, dialect._replace(separator=separator), where)
+        body = _parse_body(lines[start:], start, dialect._replace(separator=separator), where)
     names = header or [_unguard(name) for name in body.pop(0)[1]]
     return name_rows(names, body, where)
 
 
-def _parse(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
+def _parse_body(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
+    """Split lines into cells, with each row's position. `above` lines precede these in the file."""
     separator = dialect.separator
 
     def plain() -> Body:
@@ -75,11 +90,11 @@ def _parse(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
     unquoted = plain() if separator == "\t" else []
     is_table = len({len(cells) for _, cells in unquoted if "".join(cells).strip()}) == 1
     try:
-        body = _strictly(lines, above, dialect, where)
+        body = _parse_quoted(lines, above, dialect, where)
     except TomlensError as error:
         try:
             padded = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)')
-            body = _strictly([padded.sub("", line) for line in lines], above, dialect, where)
+            body = _parse_quoted([padded.sub("", line) for line in lines], above, dialect, where)
         except TomlensError:
             if not is_table:
                 raise error from None
@@ -87,7 +102,8 @@ def _parse(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
     return unquoted if is_table and shape(body) != shape(unquoted) else body
 
 
-def _strictly(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
+def _parse_quoted(lines: list[str], above: int, dialect: Dialect, where: str) -> Body:
+    """Split lines into cells by CSV's rules of quoting, and raise at a quote that never closes."""
     reader = dialect.reader(lines, strict=True)
     body: Body = []
     line = above + 1
@@ -107,6 +123,7 @@ def _strictly(lines: list[str], above: int, dialect: Dialect, where: str) -> Bod
 
 
 def _unclosed_column(line: str, separator: str) -> int:
+    """Return the number of the column in which a line opens a quote and does not close it."""
     cell = re.compile(rf' *(?:"(?:[^"]|"")*+" *|(?![" ])[^{separator}]*+)[{separator}]')
     column, start = 1, 0
     while found := cell.match(line, start):
@@ -115,8 +132,8 @@ def _unclosed_column(line: str, separator: str) -> int:
 
 
 @contextmanager
-def _long_fields() -> Iterator[None]:
-    """The limit on a cell's length is one setting for the whole process."""
+def _allow_long_cells() -> Iterator[None]:
+    """Lift the csv module's limit on a cell's length, and restore it, since it is global."""
     before = csv.field_size_limit(2**31 - 1)
     try:
         yield

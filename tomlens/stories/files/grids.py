@@ -1,51 +1,64 @@
-"""Tables of cells: finding the header under any title, and naming the cells of each row."""
+"""Turning a grid of cells into rows: finding the header, even under a title, and naming cells."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tomlens.errors import TomlensError, counted, warn
-from tomlens.stories.files.rows import Lacking, Row
+from tomlens.stories.files.rows import FindMissing, Row
 from tomlens.stories.items import column_name
 
-# A header is looked for in so many rows.
-HEAD = 50
-_MOST_LISTED = 500
+# The header must be in one of this many first rows.
+HEADER_ROWS = 50
+_MAX_LISTED = 500
 
 
-class MissingColumns(TomlensError):
-    def __init__(self, found: int, message: str) -> None:
+class MissingColumnsError(TomlensError):
+    """The error for a table that lacks columns which a reader needs.
+
+    Attributes:
+        missing: The names of the columns that it lacks.
+        n_found: How many of the needed columns it has.
+    """
+
+    def __init__(self, message: str, missing: list[str], n_found: int) -> None:
         super().__init__(message)
-        self.found = found
+        self.missing, self.n_found = missing, n_found
 
 
 def names_of(cells: Iterable[Any]) -> list[str]:
+    """Return cells as normalised column names. A cell that is not text gives ""."""
     return [column_name(cell) if isinstance(cell, str) else "" for cell in cells]
 
 
-def choose_header(candidates: Sequence[Sequence[Any]], lacking: Lacking, where: str) -> int:
-    """The first that has all columns; else an error about the one that comes closest."""
+def choose_header(
+    candidates: Sequence[Sequence[Any]], find_missing: FindMissing, where: str
+) -> int:
+    """Return the index of the first candidate row that has all the needed columns.
+
+    If none has, raise an error about the one that comes closest.
+    """
     named = [[name for name in names_of(cells) if name] for cells in candidates]
     if not any(named):
         raise TomlensError(f"{where} is empty. Give it a header and at least one row.")
-    best = min(range(len(named)), key=lambda n: len(lacking(named[n])))
-    if missing := lacking(named[best]):
-        if len(missing) == len(lacking([])):
+    best = min(range(len(named)), key=lambda n: len(find_missing(named[n])))
+    if missing := find_missing(named[best]):
+        if not (n_found := len(find_missing([])) - len(missing)):
             best = max(range(min(len(named), 8)), key=lambda n: len(named[n]))
-        found = ", ".join(repr(name[:80]) for name in named[best][:_MOST_LISTED])
-        found += ", and more" * (len(named[best]) > _MOST_LISTED)
-        raise MissingColumns(
-            len(lacking([])) - len(missing),
+        found = ", ".join(repr(name[:80]) for name in named[best][:_MAX_LISTED])
+        found += ", and more" if len(named[best]) > _MAX_LISTED else ""
+        message = (
             f"{where} has no column {' or '.join(map(repr, missing))}. The nearest to a header is: "
-            f"{found}. Rename the columns, map them with columns=, or give header= if it has none.",
+            f"{found}. Rename the columns, map them with columns=, or give header= if it has none."
         )
+        raise MissingColumnsError(message, missing, n_found)
     return best
 
 
 def name_rows(
     header: Sequence[Any], body: Sequence[tuple[str, Sequence[Any]]], where: str
 ) -> list[Row]:
-    """Empty rows, and the header where it comes again, hold no item."""
+    """Make a `Row` of each (position, cells) of `body`, except empty rows and repeated headers."""
     names = names_of(header)
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise TomlensError(f"{where} has two columns named {twice[0]!r}. Rename one.")
@@ -75,10 +88,11 @@ def name_rows(
         )
     kept = [(index, name) for index, name in enumerate(names) if name]
     return [
-        Row(f"{where}, {place}", {name: cells[n] if n < len(cells) else "" for n, name in kept})
+        Row(where, place, {name: cells[n] if n < len(cells) else "" for n, name in kept})
         for place, cells in body
     ]
 
 
 def is_filled(cell: Any) -> bool:
+    """Whether a cell holds anything but white space."""
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None

@@ -1,15 +1,16 @@
-"""Which column holds which field: by its usual names, or as the user maps it."""
+"""Matching the columns of a table to the fields of an item, by name or by the user's mapping."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tomlens.errors import TomlensError, check_choice
 from tomlens.stories.files.rows import EXACT
 from tomlens.stories.items import column_name
+from tomlens.stories.pair import PAIR_TEXTS
 
 Columns = Mapping[str, str | Sequence[str] | None]
-# In place of "answer", this says that an answer is its option's text and not its letter.
+# A column of this name holds the right option's text, and never its letter or number.
 ANSWER_TEXT = "answer_text"
 _SYNONYMS = {
     "text": ("statement", "story", "passage", "prompt", "stimulus", "sentence"),
@@ -18,15 +19,13 @@ _SYNONYMS = {
     "answer": (ANSWER_TEXT,),
     "item": ("item_id", "group", "scenario"),
 }
-_MANY = ("item", "options", "labels", "text", "story")
+_MAY_BE_LISTS = ("item", "options", "labels", "text", "story")
+_UNITS = ("item", "scenario", "story", "passage", "vignette", "pair")
+_ID_SUFFIXES = ("id", "no", "no.", "nr", "nr.", "num", "number", "#")
 # Where there is no column "group", these name the scenario.
 GROUP_NAMES = (
     *("group_id", "scenario", "item", "itemid"),
-    *(
-        f"{unit}_{number}"
-        for unit in ("item", "scenario", "story", "passage", "vignette", "pair")
-        for number in ("id", "no", "no.", "nr", "nr.", "num", "number", "#")
-    ),
+    *(f"{unit}_{suffix}" for unit in _UNITS for suffix in _ID_SUFFIXES),
 )
 # A column of sentences under such a name is likely to be a part of the prompt.
 STORY_NAME = re.compile(
@@ -35,8 +34,9 @@ STORY_NAME = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
+    """The fields that one arrangement of a table needs, and those that it may also have."""
+
     needed: tuple[str, ...]
     optional: tuple[str, ...]
 
@@ -45,9 +45,7 @@ class Layout:
         return self.needed + self.optional
 
 
-BY_PAIR = Layout(
-    ("clean", "corrupt", "answer", "foil"), ("group", "spans", "same_answer", "controls")
-)
+BY_PAIR = Layout(PAIR_TEXTS, ("group", "spans", "same_answer", "controls"))
 BY_CONDITION = Layout(("text", "answer", "condition", "item"), ("question", "foil", "group"))
 STATEMENTS = Layout(("text",), ("labels", "group", "split"))
 QUESTIONS = Layout(("question", "answer"), ("story", "options", "foil", "group", "stem"))
@@ -59,13 +57,16 @@ def is_field(name: str) -> bool:
     """Whether a reader could take a column of this name for something other than meta."""
     fields = {"meta", *BY_PAIR.fields, *STATEMENTS.fields, *QUESTIONS.fields, EXACT}
     fields.update(*(names for field, names in _SYNONYMS.items() if field != "item"))
-    return name in fields or bool(
-        LABEL.fullmatch(name) or OPTION.fullmatch(name) or STORY_NAME.fullmatch(name)
-    )
+    return name in fields or any(rule.fullmatch(name) for rule in (LABEL, OPTION, STORY_NAME))
 
 
 class Fields:
-    """A reader's layouts, under the user's `columns`. The first whose columns are there is used."""
+    """Finds the columns of a reader's fields. It uses the first layout that the table fits.
+
+    Args:
+        layouts: The layouts that the reader accepts.
+        columns: The user's mapping from fields to columns, which overrides the usual names.
+    """
 
     def __init__(self, layouts: Sequence[Layout], columns: Columns | None) -> None:
         if not isinstance(columns, Mapping | None):
@@ -79,21 +80,23 @@ class Fields:
                 continue
             names = [given] if isinstance(given, str) else given
             is_texts = isinstance(names, Sequence) and all(isinstance(n, str) for n in names)
-            if not is_texts or not names or (len(names) > 1 and field not in _MANY):
+            if not is_texts or not names or (len(names) > 1 and field not in _MAY_BE_LISTS):
                 raise TomlensError(f"columns[{field!r}] is {given!r}. Give a column's name.")
             self._mapped[field] = [column_name(name) for name in names]
         self._layouts = [lay for lay in layouts if set(self._mapped) <= set(lay.fields)]
         if not self._layouts:
             raise TomlensError(f"The fields {list(self._mapped)} belong to different layouts.")
 
-    def lacking(self, names: Collection[str]) -> list[str]:
-        return min((self._lacking(layout, names) for layout in self._layouts), key=len)
+    def find_missing(self, names: Collection[str]) -> list[str]:
+        """Return the columns that a table with these names lacks, for the layout that fits best."""
+        return min((self._missing(layout, names) for layout in self._layouts), key=len)
 
     def resolve(self, names: Collection[str]) -> tuple[Layout, dict[str, list[str]]]:
-        layout = next(lay for lay in self._layouts if not self._lacking(lay, names))
+        """Return the first layout that fits these names, and the columns of each of its fields."""
+        layout = next(lay for lay in self._layouts if not self._missing(lay, names))
         return layout, {field: self.find(field, names) for field in layout.fields}
 
-    def _lacking(self, layout: Layout, names: Collection[str]) -> list[str]:
+    def _missing(self, layout: Layout, names: Collection[str]) -> list[str]:
         mapped = [name for given in self._mapped.values() for name in given if name not in names]
         return mapped + [field for field in layout.needed if not self.find(field, names)]
 
@@ -102,10 +105,11 @@ class Fields:
         return field in self._mapped
 
     def find(self, field: str, names: Collection[str]) -> list[str]:
+        """Return the columns that the user mapped to a field, or else the likeliest one, if any."""
         return self._mapped[field] if field in self._mapped else self.candidates(field, names)[:1]
 
     def candidates(self, field: str, names: Collection[str]) -> list[str]:
-        """The columns that could hold a field, the likeliest first. A mapped one has no rival."""
+        """Return the columns that could hold a field, likeliest first, or just the mapped one."""
         if field in self._mapped:
             return self._mapped[field][:1]
         taken = {name for given in self._mapped.values() for name in given}

@@ -1,4 +1,4 @@
-"""Parquet files, in which Hugging Face publishes data sets."""
+"""Reading Parquet files, the format in which Hugging Face publishes data sets."""
 
 import json
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tomlens.errors import TomlensError
-from tomlens.stories.files.content import MOST_CELLS, check_size
+from tomlens.stories.files.content import MAX_CELLS, check_size
 
 
 def read_parquet(path: Path) -> tuple[Iterator[dict[str, Any]], dict[str, list[str]]]:
-    """The rows, and the class names of each column that Hugging Face marks as a `ClassLabel`."""
+    """Return the rows, and the class names of each column that is a Hugging Face `ClassLabel`."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -18,12 +18,12 @@ def read_parquet(path: Path) -> tuple[Iterator[dict[str, Any]], dict[str, list[s
     batches, size = [], 0
     try:
         with parquet.ParquetFile(path) as file:
-            if file.metadata.num_rows * file.metadata.num_columns > MOST_CELLS:
+            if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
                 raise TomlensError(
                     f"{str(path)!r} has {file.metadata.num_rows:,} rows, and so is over the limit "
-                    f"of {MOST_CELLS:,} cells. Load it yourself, and give a part of the frame."
+                    f"of {MAX_CELLS:,} cells. Load it yourself, and give a part of the frame."
                 )
-            # A little at a time, since a small file can unpack to any size.
+            # Read in small batches, since a small file can unpack to any size.
             for batch in file.iter_batches(256):
                 check_size(size := size + batch.nbytes, path)
                 batches.append(batch)

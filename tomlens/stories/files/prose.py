@@ -1,4 +1,4 @@
-"""Columns of running text that a reader has not used, which may be a missing part of the prompt."""
+"""Finding columns of running text, so that no part of a prompt is silently left unread."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -6,12 +6,11 @@ from itertools import islice
 
 from tomlens.errors import TomlensError
 from tomlens.stories.files.layouts import STORY_NAME, Fields
-from tomlens.stories.files.rows import Row, tidy
-from tomlens.stories.files.sources import columns_of
+from tomlens.stories.files.rows import Row, columns_of, tidy
 from tomlens.stories.sentences import UNSPACED
 
-# So many filled cells show what a column holds.
-_SAMPLE = 200
+# How many cells are looked at to judge what a column holds.
+_SAMPLE_SIZE = 200
 
 
 def is_prose(rows: Sequence[Row], column: str) -> bool:
@@ -22,7 +21,7 @@ def is_prose(rows: Sequence[Row], column: str) -> bool:
         return words >= (2 if re.search("[.!?。！？][\"'”’]?$", text) else 6)
 
     filled = (value for row in rows if (value := row.value(column)) is not None)
-    firsts = (v[0] if isinstance(v, list) and v else v for v in islice(filled, _SAMPLE))
+    firsts = (v[0] if isinstance(v, list) and v else v for v in islice(filled, _SAMPLE_SIZE))
     sample = [isinstance(value, str) and is_sentence(value) for value in firsts]
     return 2 * sum(sample) > len(sample)
 
@@ -31,14 +30,19 @@ def is_repeated(rows: Sequence[Row], column: str, inside: Sequence[str]) -> bool
     """Whether a column only repeats words that these other columns have."""
     return all(
         any(tidy(str(row.value(column) or "")) in row.text(name) for name in inside)
-        for row in rows[:_SAMPLE]
+        for row in rows[:_SAMPLE_SIZE]
     )
 
 
+def _unread_prose(rows: Sequence[Row], columns: Sequence[str], read: Sequence[str]) -> list[str]:
+    """Return those of `columns` that hold sentences which the `read` columns do not."""
+    return [name for name in columns if is_prose(rows, name) and not is_repeated(rows, name, read)]
+
+
 def check_one_text(rows: Sequence[Row], fields: Fields, field: str) -> None:
-    """Refuse to choose between columns such as `story` and `statement`, which both hold text."""
+    """Raise if several columns, such as `story` and `statement`, could each hold the field."""
     first, *others = fields.candidates(field, columns_of(rows))
-    if rivals := [c for c in others if is_prose(rows, c) and not is_repeated(rows, c, [first])]:
+    if rivals := _unread_prose(rows, others, [first]):
         raise TomlensError(
             f"The columns {[first, *rivals]} could each be the {field}. Name one, or several in "
             f"the order in which they are read, as in columns={{{field!r}: {[*rivals, first]}}}."
@@ -48,13 +52,12 @@ def check_one_text(rows: Sequence[Row], fields: Fields, field: str) -> None:
 def check_all_read(
     rows: Sequence[Row], fields: Fields, field: str, read: Sequence[str], used: Collection[str]
 ) -> None:
-    """Refuse a column that looks like a part of the prompt, unless the user has mapped `field`."""
-    unread = [
-        name
-        for name in columns_of(rows)
-        if name not in used and (name == "question" or STORY_NAME.fullmatch(name))
-        if is_prose(rows, name) and not is_repeated(rows, name, read)
-    ]
+    """Raise if an unused column looks like a part of the prompt, unless the user mapped `field`.
+
+    `read` are the columns that make up the prompt, and `used` all that the reader has a use for.
+    """
+    likely = [name for name in columns_of(rows) if name == "question" or STORY_NAME.fullmatch(name)]
+    unread = _unread_prose(rows, [name for name in likely if name not in used], read)
     if unread and not fields.is_mapped(field):
         joined = f"columns={{{field!r}: {[*unread, read[0]]}}}"
         remedy = "put its words into the prompts" if field == "clean" else f"give {joined}"
@@ -65,14 +68,11 @@ def check_all_read(
 
 
 def find_story(
-    rows: Sequence[Row],
-    fields: Fields,
-    used: Collection[str],
-    asked: Sequence[str],
-    is_templated: bool,
+    rows: list[Row], fields: Fields, used: Collection[str], asked: list[str], is_templated: bool
 ) -> list[str]:
-    """The columns of a question's story: the usual one, or the only text with a name like it.
+    """Return the columns of a question's story, or [] if there is none. Raise if it is unclear.
 
+    That is the column with the usual name, or else the only column of prose with a name like it.
     `asked` are the columns of the question itself.
     """
     names = columns_of(rows)
@@ -83,11 +83,7 @@ def find_story(
         check_one_text(rows, fields, "story")
         check_all_read(rows, fields, "story", [*usual, *asked], [*used, *usual])
         return usual
-    unused = [
-        name
-        for name in names
-        if name not in used and is_prose(rows, name) and not is_repeated(rows, name, asked)
-    ]
+    unused = _unread_prose(rows, [name for name in names if name not in used], asked)
     likely = [name for name in unused if STORY_NAME.fullmatch(name)]
     is_empty = not any(row.value(name) for name in usual for row in rows)
     if len(likely) == 1 and is_empty:

@@ -1,4 +1,4 @@
-"""`read_questions`: a question with its options, and perhaps a story, in each row."""
+"""Reading multiple-choice questions from a table that has a row for each."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -6,19 +6,12 @@ from string import ascii_lowercase
 from typing import Any, Unpack
 
 from tomlens.errors import check_choice, counted, warn
-from tomlens.stories.files.groups import NO_GROUP, read_groups
-from tomlens.stories.files.layouts import (
-    ANSWER_TEXT,
-    OPTION,
-    QUESTIONS,
-    Columns,
-    Fields,
-    Layout,
-)
+from tomlens.stories.files.groups import NONE_MARK, read_groups
+from tomlens.stories.files.layouts import ANSWER_TEXT, OPTION, QUESTIONS, Columns, Fields
 from tomlens.stories.files.marks import BLANK, read_joined
 from tomlens.stories.files.prose import find_story
-from tomlens.stories.files.rows import EXACT, Row, checked
-from tomlens.stories.files.sources import Reading, columns_of, load_rows
+from tomlens.stories.files.rows import EXACT, Row, checked, columns_of
+from tomlens.stories.files.sources import ReadOptions, load_rows
 from tomlens.stories.items import column_name
 from tomlens.stories.question import Question, check_question, condition_name
 
@@ -45,43 +38,54 @@ def read_questions(
     question: str | None = None,
     choices: Mapping[str, str | None] | None = None,
     key: str | None = None,
-    **options: Unpack[Reading],
+    **options: Unpack[ReadOptions],
 ) -> list[Question]:
-    """Questions: `question`, `answer`, options, and perhaps `story` and `group`. See `read_pairs`.
+    """Read multiple-choice questions from a file, a pandas frame or a data set.
 
-    The options are a list in `options`; the columns `option_a`, `option_b`..., `option_1`... or
-    `a`, `b`...; or the `answer` and a `foil`. The words before a blank become the `stem`.
+    A row has `question`, `answer`, options, and perhaps `story` and `group`. The options are a list
+    in `options`; the columns `option_a`, `option_b`..., `option_1`... or `a`, `b`...; or the
+    `answer` and a `foil`. The words before a blank become the `stem`.
 
     Args:
+        source: A path, frame, data set or list of dicts, as for `read_pairs`.
+        columns: Your column for a field, as in `{"story": "passage"}`, or None if it has none.
         question: A template with `{column}` slots, in place of a column.
         choices: The same options for every row, by the value that the answer's cell has for each.
             Rows whose value stands for None are left out, with a warning.
         key: How that cell names an option: "text", "letter", "from_0" or "from_1". Needed only
             where the file leaves it open.
+        **options: How to read the file, as for `read_pairs`.
+
+    Returns:
+        The questions, in the order of the rows.
+
+    Examples:
+        >>> row = {"question": "Where will Anna look?", "a": "box", "b": "bag", "answer": "A"}
+        >>> tomlens.read_questions([row])[0].answer
+        'box'
     """
     check_choice("key", key, ("text", *_KEYS, None))
     slots = [column_name(slot) for slot in _SLOT.findall(question or "")]
-    fields = Fields(
-        [QUESTIONS if question is None else Layout(("answer",), QUESTIONS.optional)], columns
-    )
+    layout = QUESTIONS if question is None else QUESTIONS._replace(needed=("answer",))
+    fields = Fields([layout], columns)
 
     def option_columns(names: Collection[str]) -> list[str]:
         found = {name: m[1] or m[2] for name in names if (m := OPTION.fullmatch(name))}
         usual = sorted(found, key=lambda name: found[name].zfill(2)) if len(found) > 1 else []
         return fields.find("options", names) or usual
 
-    def lacking(names: Collection[str]) -> list[str]:
+    def find_missing(names: Collection[str]) -> list[str]:
         has_options = choices or option_columns(names) or fields.find("foil", names)
         missing = [slot for slot in slots if slot not in names]
-        return fields.lacking(names) + missing + ["options"] * (not has_options)
+        return fields.find_missing(names) + missing + ([] if has_options else ["options"])
 
-    rows = load_rows(source, lacking, options)
+    rows = load_rows(source, find_missing, options)
     names = columns_of(rows)
     at = {field: found[0] for field, found in fields.resolve(names)[1].items() if found}
     at = {field: name for field, name in at.items() if name not in slots}
     listed = [] if choices else option_columns(names)
     if choices:
-        rows, answers = _chosen(rows, at["answer"], choices)
+        rows, answers = _map_labels(rows, at["answer"], choices)
         offered = [[text for text in dict.fromkeys(choices.values()) if text]] * len(rows)
     else:
         offered = [_options(row, listed, at) for row in rows]
@@ -96,13 +100,14 @@ def read_questions(
         meta = row.meta(used)
         if isinstance(meta.get("condition"), str):
             meta["condition"] = condition_name(meta["condition"], keep_others=True)
-        told, stem = read_joined(row, story), row.text(at.get("stem")) or None
-        told, stem = "" if told == NO_GROUP else told, stem and _FINAL_BLANK.sub("", stem)
+        told, written = read_joined(row, story), row.text(at.get("stem"))
+        told = "" if told == NONE_MARK else told
+        stem = _FINAL_BLANK.sub("", written) if written else None
         if question is None:
             row.text(at["question"], needed=True)
             asked = read_joined(row, [at["question"]])
         else:
-            asked = _fill(question, row)
+            asked = _fill_template(question, row)
         if not (row.is_exact or choices):
             told, asked, stem = _without_blanks(told, asked, stem)
         made = Question(told, asked, texts, answer, group, meta or None, stem=stem)
@@ -110,23 +115,22 @@ def read_questions(
     return questions
 
 
-def _check_every_story(
-    rows: Sequence[Row], story: Sequence[str], groups: Sequence[str | None]
-) -> None:
-    """Refuse a story that is written only in the first row of its questions."""
+def _check_every_story(rows: list[Row], story: list[str], groups: list[str | None]) -> None:
+    """Raise if a story is written only in the first row of its questions."""
     told = set()
     for row, group in zip(rows, groups, strict=True):
         if read_joined(row, story):
             told.add(group)
         elif group in told:
             cause = "it is empty, though an earlier row has a story. Fill it in for every row"
-            raise row.fault(story[0], f"{cause}, with {NO_GROUP} where a question has none.")
+            raise row.error(story[0], f"{cause}, with {NONE_MARK} where a question has none.")
 
 
 def _without_blanks(story: str, question: str, stem: str | None) -> tuple[str, str, str | None]:
-    """A text that ends in its blank is cut there, and the options complete it.
+    """Return the story, question and stem after dealing with the blank, if there is one.
 
-    A blank with words after it is left for a reader of the whole question, written as ___.
+    A text that ends in its blank is cut there, and the options complete it. A blank with words
+    after it stays in the question, written as ___.
     """
     before, *after = BLANK.split(question)
     if len(after) == 1 and before.strip():
@@ -137,11 +141,13 @@ def _without_blanks(story: str, question: str, stem: str | None) -> tuple[str, s
     return BLANK.sub("___", story), BLANK.sub("___", question), stem
 
 
-def _fill(template: str, row: Row) -> str:
+def _fill_template(template: str, row: Row) -> str:
+    """Fill the `{column}` slots of a question's template from a row."""
     return _SLOT.sub(lambda slot: row.text(column_name(slot[1]), needed=True), template)
 
 
 def _options(row: Row, listed: Sequence[str], at: Mapping[str, str]) -> list[str]:
+    """Return a row's options: from the `listed` columns, or else its answer and its foil."""
     if not listed:
         return [row.text(at[field], needed=True) for field in ("answer", "foil")]
     if len(listed) > 1:
@@ -153,14 +159,15 @@ def _options(row: Row, listed: Sequence[str], at: Mapping[str, str]) -> list[str
     return [row.as_text(listed[0], text) for text in texts or ()]
 
 
-def _chosen(
+def _map_labels(
     rows: list[Row], column: str, choices: Mapping[str, str | None]
 ) -> tuple[list[Row], list[str]]:
+    """Return the rows that have a label, and for each the option that `choices` maps it to."""
     texts = {str(value).casefold(): text for value, text in choices.items()}
     kept, answers = [], []
     for row in rows:
         if (label := row.text(column).casefold()) not in texts:
-            raise row.fault(column, f"{label!r} is not one of {list(choices)}. Use labelled rows.")
+            raise row.error(column, f"{label!r} is not one of {list(choices)}. Use labelled rows.")
         if text := texts[label]:
             kept.append(row)
             answers.append(text)
@@ -170,7 +177,10 @@ def _chosen(
 
 
 def _answers(rows: list[Row], offered: list[list[str]], column: str, key: str | None) -> list[str]:
-    """One way of naming options holds for the whole file."""
+    """Return each row's right option, whether the cells give its text, letter or number.
+
+    One of those ways must fit every row. If two fit and disagree, the user must give `key`.
+    """
     cells = [row.text(column, needed=True) for row in rows]
 
     def named(way: str, cell: str, texts: list[str]) -> str | None:
@@ -186,18 +196,16 @@ def _answers(rows: list[Row], offered: list[list[str]], column: str, key: str | 
     whole = {way: list(filter(None, found)) for way, found in readings.items() if all(found)}
     if not whole:
         index = min(readings.values(), key=lambda found: found.count(None)).index(None)
-        raise rows[index].fault(
+        raise rows[index].error(
             column,
             f"{cells[index]!r} names none of the options {offered[index]}. Give the right option's "
             "text, letter or number, in the same way in every row.",
         )
     (way, first), *others = whole.items()
     for other, found in others:
-        if differing := [
-            n for n, both in enumerate(zip(first, found, strict=True)) if len(set(both)) > 1
-        ]:
-            n = differing[0]
-            raise rows[n].fault(
+        if found != first:
+            n = next(n for n in range(len(rows)) if found[n] != first[n])
+            raise rows[n].error(
                 column,
                 f"{cells[n]!r} is ambiguous: {_WAYS[way]} it means the option {first[n]!r}, and "
                 f"{_WAYS[other]} {found[n]!r}. Give key={way!r} or key={other!r} (--key).",

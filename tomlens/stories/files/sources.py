@@ -1,4 +1,4 @@
-"""The rows of a file, a pandas frame, a Hugging Face data set or a list of dicts."""
+"""Loading the rows of a file, a pandas frame, a Hugging Face data set or a list of dicts."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -7,24 +7,21 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from tomlens.errors import TomlensError, naming
-from tomlens.stories.files.content import MOST_DEPTH, check_depth, json_values, read_text
+from tomlens.stories.files.content import MAX_DEPTH, check_depth, json_values, read_text
 from tomlens.stories.files.delimited import Dialect, read_delimited
 from tomlens.stories.files.grids import choose_header, is_filled
 from tomlens.stories.files.parquet import read_parquet
-from tomlens.stories.files.rows import EXACT, Lacking, Row
+from tomlens.stories.files.rows import EXACT, FindMissing, Row, columns_of
 from tomlens.stories.files.workbook import read_workbook
 from tomlens.stories.items import check_unicode, column_name
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an old Excel file, or has a password",
-    b"%PDF": "a PDF",
-}
+_UNREADABLE = {b"\xd0\xcf\x11\xe0": "an old Excel file, or has a password", b"%PDF": "a PDF"}
 Records = Iterable[tuple[str, Any]]
 
 
-class Reading(TypedDict, total=False):
-    """How to read a file, where that cannot be told from it."""
+class ReadOptions(TypedDict, total=False):
+    """The options that all readers take, for what a file does not show. See `read_pairs`."""
 
     encoding: str | None
     sheet: str | None
@@ -33,18 +30,19 @@ class Reading(TypedDict, total=False):
     exact: bool
 
 
-def load_rows(source: Any, lacking: Lacking, options: Reading) -> list[Row]:
-    if unknown := sorted(set(options) - set(Reading.__annotations__)):
+def load_rows(source: Any, find_missing: FindMissing, options: ReadOptions) -> list[Row]:
+    """Return the non-empty rows of any source, and raise if it lacks a needed column."""
+    if unknown := sorted(set(options) - set(ReadOptions.__annotations__)):
         raise TomlensError(f"Unknown option {unknown[0]!r}. To map a column, use columns=.")
     header = options.get("header")
     if header is not None and (isinstance(header, str) or not isinstance(header, Sequence)):
         raise TomlensError("header must list the names of the columns of a file that has none.")
     if isinstance(source, str | PathLike):
         where = repr(str(source))
-        rows = _from_file(Path(source).expanduser(), lacking, where, options)
+        rows = _read_file(Path(source).expanduser(), find_missing, where, options)
     else:
         where = f"The {type(source).__name__}"
-        rows = _named(_in_memory(source), lacking, where)
+        rows = _as_rows(_object_records(source), find_missing, where)
     if not rows:
         raise TomlensError(f"{where} has a header and no rows. Add at least one.")
     for row in rows:
@@ -55,38 +53,42 @@ def load_rows(source: Any, lacking: Lacking, options: Reading) -> list[Row]:
     return rows
 
 
-def _from_file(path: Path, lacking: Lacking, where: str, options: Reading) -> list[Row]:
+def _read_file(
+    path: Path, find_missing: FindMissing, where: str, options: ReadOptions
+) -> list[Row]:
+    """Return the rows of a file. Its first bytes, and then its suffix, tell its format."""
     start = b""
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(4)
     if start == b"PK\x03\x04" or (start and path.suffix.lower() == ".xlsx"):
-        return read_workbook(path, lacking, options.get("header"), options.get("sheet"))
+        return read_workbook(path, find_missing, options.get("header"), options.get("sheet"))
     if start == b"PAR1":
-        return _named(_with_class_names(*read_parquet(path)), lacking, where)
+        return _as_rows(_with_class_names(*read_parquet(path)), find_missing, where)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if start[:2] == b"\x1f\x8b" and path.suffix.lower() != ".gz":
         raise TomlensError(f"{where} is compressed. End its name in .gz, as in .jsonl.gz.")
-    for mark, kind in _OTHER_FORMATS.items():
-        if start.startswith(mark):
-            raise TomlensError(
-                f"{where} is {kind}. Give CSV, TSV, JSON, JSON Lines, Parquet or xlsx."
-            )
+    if kind := _UNREADABLE.get(start):
+        raise TomlensError(f"{where} is {kind}. Give CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
     text = read_text(path, options.get("encoding"))
     if suffix not in JSON_SUFFIXES:
         dialect = Dialect(options.get("quoted", True), options.get("exact", False))
-        return read_delimited(text, lacking, where, options.get("header"), dialect)
+        return read_delimited(text, find_missing, where, options.get("header"), dialect)
     values = list(json_values(text, where))
     if len(values) == 1:
-        return _named(_unwrapped(values[0][1], lacking), lacking, where)
-    return _named(((f"line {line}", value) for line, value in values), lacking, where)
+        return _as_rows(_json_records(values[0][1], find_missing), find_missing, where)
+    return _as_rows(((f"line {line}", value) for line, value in values), find_missing, where)
 
 
-def _unwrapped(value: Any, lacking: Lacking) -> Records:
-    """A list of objects, alone or in one key; objects by id; or an object of columns."""
+def _json_records(value: Any, find_missing: FindMissing) -> Records:
+    """Return the records of a JSON value, each with its position.
+
+    The value may be a list of objects, an object with such a list under one key, an object of
+    records by id, an object of columns, or a single record.
+    """
     if isinstance(value, dict) and value:
         members = list(value.values())
-        if not lacking(list(map(column_name, value))):
+        if not find_missing(list(map(column_name, value))):
             is_columns = any(all(isinstance(m, t) for m in members) for t in (list, dict))
             return _by_column(value) if is_columns else _numbered([value])
         lists = [m for m in members if isinstance(m, list) and m and isinstance(m[0], dict)]
@@ -104,12 +106,14 @@ def _numbered(records: Iterable[Any]) -> Records:
 
 
 def _by_column(columns: Mapping[str, Any]) -> Records:
+    """Return the records of an object that holds a list, or a dict by row, for each column."""
     keyed = {n: c if isinstance(c, dict) else dict(enumerate(c)) for n, c in columns.items()}
     keys = dict.fromkeys(key for column in keyed.values() for key in column)
     return _numbered({name: column.get(key) for name, column in keyed.items()} for key in keys)
 
 
-def _in_memory(source: Any) -> Records:
+def _object_records(source: Any) -> Records:
+    """Return the records of a frame, a data set, a dict or a list, each with its position."""
     if hasattr(source, "itertuples"):
         if twice := source.columns[source.columns.duplicated()].tolist():
             raise TomlensError(f"The frame has two columns named {twice[0]!r}. Rename one.")
@@ -119,7 +123,7 @@ def _in_memory(source: Any) -> Records:
         return zip((f"index {i!r}" for i in source.index), frame.to_dict("records"), strict=True)
     if isinstance(source, Mapping):
         if not any(hasattr(split, "features") for split in source.values()):
-            return _unwrapped(dict(source), lambda _: [])
+            return _json_records(dict(source), lambda _: [])
         if len(source) > 1:
             splits = ", ".join(map(repr, source))
             raise TomlensError(f"The data set has the splits {splits}. Give one, as data[split].")
@@ -135,7 +139,7 @@ def _in_memory(source: Any) -> Records:
 
 
 def _with_class_names(rows: Iterable[Any], classes: Mapping[str, Sequence[str]]) -> Records:
-    """Hugging Face stores a `ClassLabel` as its number, and an unlabelled row's as -1."""
+    """Replace the numbers of Hugging Face `ClassLabel` columns by names, and -1 by None."""
 
     def name(column: str, number: int | None) -> str | None:
         return None if number is None or number < 0 else classes[column][number]
@@ -145,7 +149,8 @@ def _with_class_names(rows: Iterable[Any], classes: Mapping[str, Sequence[str]])
     return _numbered(rows)
 
 
-def _named(records: Records, lacking: Lacking, where: str) -> list[Row]:
+def _as_rows(records: Records, find_missing: FindMissing, where: str) -> list[Row]:
+    """Make a `Row` of each record that is not empty, and check that the columns suffice."""
     rows, name = [], cache(lambda key: column_name(str(key)))
     for place, record in records:
         if not isinstance(record, Mapping):
@@ -159,13 +164,9 @@ def _named(records: Records, lacking: Lacking, where: str) -> list[Row]:
         try:
             check_depth(cells)
         except RecursionError:
-            raise TomlensError(f"{where}, {place}: it is nested over {MOST_DEPTH} deep.") from None
-        row = Row(f"{where}, {place}", cells)
+            raise TomlensError(f"{where}, {place}: it is nested over {MAX_DEPTH} deep.") from None
+        row = Row(where, place, cells)
         if any(is_filled(row.value(column)) for column in cells):
             rows.append(row)
-    choose_header([columns_of(rows)], lacking, where)
+    choose_header([columns_of(rows)], find_missing, where)
     return rows
-
-
-def columns_of(rows: Iterable[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row.cells))

@@ -1,4 +1,4 @@
-"""`read_statements`: a text and its labels in each row."""
+"""Reading statements for probing from a table that has a text and its labels in each row."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -7,24 +7,38 @@ from unicodedata import normalize
 
 from tomlens.stories.files.groups import read_groups
 from tomlens.stories.files.layouts import LABEL, STATEMENTS, Columns, Fields
-from tomlens.stories.files.marks import read_prompt, warn_of_words_after_blanks
+from tomlens.stories.files.marks import after_blank, read_prompt, warn_after_blank
 from tomlens.stories.files.prose import check_all_read, check_one_text
-from tomlens.stories.files.rows import EXACT, Row, checked
-from tomlens.stories.files.sources import Reading, columns_of, load_rows
+from tomlens.stories.files.rows import EXACT, Row, checked, columns_of
+from tomlens.stories.files.sources import ReadOptions, load_rows
 from tomlens.stories.items import merge_spellings
 from tomlens.stories.statement import Label, Statement, check_statement
 
 _MISSING = re.compile(r"#?n[/.]?a\.?|#[a-z/0]+[!?]|nan|null|missing|[-–—?.]+", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:[.,]0{1,2})?(?:E\+00)?")
 
 
 def read_statements(
-    source: Any, columns: Columns | None = None, **options: Unpack[Reading]
+    source: Any, columns: Columns | None = None, **options: Unpack[ReadOptions]
 ) -> list[Statement]:
-    """Statements to probe: `text`, labels, and perhaps `group` and `split`. See `read_pairs`.
+    """Read labelled statements from a file, a pandas frame or a data set.
 
-    The labels are the columns `label`, `oracle`, `protagonist`, `joint` and `label_<name>`, or
-    those of `columns={"labels": [...]}`. With `columns={"text": ["story", "claim"]}`, several
-    columns make up the text.
+    A row has `text`, labels, and perhaps `group` and `split`. The labels are the columns `label`,
+    `oracle`, `protagonist`, `joint` and `label_<name>`.
+
+    Args:
+        source: A path, frame, data set or list of dicts, as for `read_pairs`.
+        columns: Your column for a field. `{"labels": [...]}` names other columns of labels, and
+            `{"text": ["story", "claim"]}` joins several columns into the text.
+        **options: How to read the file, as for `read_pairs`.
+
+    Returns:
+        The statements, in the order of the rows.
+
+    Examples:
+        >>> rows = [{"text": "The key is in the bag.", "oracle": 1, "protagonist": 0}]
+        >>> tomlens.read_statements(rows)[0].labels
+        {'oracle': 1, 'protagonist': 0}
     """
     fields = Fields([STATEMENTS], columns)
 
@@ -32,10 +46,10 @@ def read_statements(
         usual = [name for name in names if LABEL.fullmatch(name)]
         return fields.find("labels", names) or usual
 
-    def lacking(names: Collection[str]) -> list[str]:
-        return fields.lacking(names) + ["label"] * (not label_columns(names))
+    def find_missing(names: Collection[str]) -> list[str]:
+        return fields.find_missing(names) + ([] if label_columns(names) else ["label"])
 
-    rows = load_rows(source, lacking, options)
+    rows = load_rows(source, find_missing, options)
     names = columns_of(rows)
     found, labelled = fields.resolve(names)[1], label_columns(names)
     check_one_text(rows, fields, "text")
@@ -45,24 +59,20 @@ def read_statements(
         labels = [row.nested("labels", dict) for row in rows]
     else:
         by_name = {name.removeprefix("label_"): _labels(rows, name) for name in labelled}
-        labels = [
-            dict(zip(by_name, row, strict=True)) for row in zip(*by_name.values(), strict=True)
-        ]
+        labels = [{name: column[n] for name, column in by_name.items()} for n in range(len(rows))]
 
-    statements, split = [], next(iter(found["split"]), None)
+    statements, split_column = [], next(iter(found["split"]), None)
     for row, of_row, group in zip(rows, labels, read_groups(rows, fields, used), strict=True):
         marked = read_prompt(row, *found["text"], has_spans=False)
-        meta = row.meta(used) | ({"after_blank": marked.rest} if marked.rest else {})
-        made = Statement(
-            marked.text, of_row, group, meta=meta or None, split=row.text(split).lower() or None
-        )
+        meta, split = row.meta(used) | after_blank(marked), row.text(split_column).lower()
+        made = Statement(marked.text, of_row, group, meta=meta or None, split=split or None)
         statements.append(checked(made, check_statement, row.place))
-    warn_of_words_after_blanks(statements)
+    warn_after_blank(statements)
     return statements
 
 
 def _labels(rows: Sequence[Row], column: str) -> list[Label]:
-    """A column's classes: all numbers or all words, with none that stands for a missing value."""
+    """Return a column's labels. They must be all numbers or all words, with none missing."""
     texts = [row.text(column, needed=True) for row in rows]
     labels = list(map(_label, texts))
     numbers = {label for label in labels if isinstance(label, int)}
@@ -75,13 +85,9 @@ def _labels(rows: Sequence[Row], column: str) -> list[Label]:
     are_numbers = 2 * sum(is_number) >= len(rows)
     others = "numbers" if are_numbers else "words"
     for row, text, one in zip(rows, texts, is_number, strict=True):
-        # A code such as 007 is at home among both.
-        if (
-            (one != are_numbers and not text.isdigit())
-            or _MISSING.fullmatch(text)
-            or (is_yes_or_no and text.lower() == "none")
-        ):
-            raise row.fault(
+        is_odd = one != are_numbers and not text.isdigit()  # a code such as 007 fits either kind
+        if is_odd or _MISSING.fullmatch(text) or (is_yes_or_no and text.lower() == "none"):
+            raise row.error(
                 column,
                 f"{text!r} would be a class of its own among labels that are {others}. Give the "
                 "row a label like the others, or remove it.",
@@ -90,9 +96,8 @@ def _labels(rows: Sequence[Row], column: str) -> list[Label]:
 
 
 def _label(text: str) -> Label:
+    """Return a cell as a whole number if it is one, or is true or false. Else return its text."""
     if text.lower() in ("true", "false"):
         return int(text.lower() == "true")
-    whole = re.fullmatch(
-        r"(0|-?[1-9][0-9]{0,17})(?:[.,]0{1,2})?(?:E\+00)?", normalize("NFKC", text)
-    )
+    whole = _WHOLE_NUMBER.fullmatch(normalize("NFKC", text))
     return int(whole[1]) if whole else text

@@ -1,9 +1,10 @@
-"""Pairs, statements and questions as files that the readers give back."""
+"""Writing pairs, statements and questions to files from which the readers give them back."""
 
 import csv
 import io
 import json
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
@@ -12,98 +13,127 @@ from tomlens import disk
 from tomlens.disk import FilePath
 from tomlens.errors import TomlensError
 from tomlens.stories.files.delimited import guard
-from tomlens.stories.files.groups import NO_GROUP
+from tomlens.stories.files.groups import NONE_MARK
 from tomlens.stories.files.layouts import ANSWER_TEXT, GROUP_NAMES, is_field
 from tomlens.stories.files.marks import is_plain
 from tomlens.stories.files.rows import EXACT, tidy
 from tomlens.stories.files.workbook import write_workbook
 from tomlens.stories.items import column_name, plain
-from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.pair import PAIR_TEXTS, Pair, check_pairs
 from tomlens.stories.question import Question, check_questions
 from tomlens.stories.statement import Statement, check_statements
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx")
-_FIRST = ("clean", "corrupt", "answer", "foil", "group")
-Record = dict[str, Any]
+_Columns = dict[str, Any]
 
 
 def write_pairs(pairs: Iterable[Pair], path: FilePath, *, overwrite: bool = False) -> Path:
-    """Write what `read_pairs` reads, in the format that the path's suffix names.
+    """Write pairs to a file that `read_pairs` can read.
 
-    It replaces a file that tomlens wrote and that is unchanged. Any other needs `overwrite=True`.
+    Args:
+        pairs: The pairs, which are written with their spans, meta and controls.
+        path: The file. Its suffix sets the format: .csv, .tsv, .json, .jsonl or .xlsx.
+        overwrite: Replace any file. By default only an unchanged one that tomlens wrote is.
+
+    Returns:
+        The path of the file.
+
+    Examples:
+        >>> path = tomlens.write_pairs(pairs, "pairs.csv")
+        >>> tomlens.read_pairs(path) == pairs
+        True
     """
     records = []
     for pair in (listed := check_pairs(pairs)):
-        # An empty dict keeps the reader from taking anything in the text for a mark or a blank.
+        # With spans given, even as {}, the reader looks for no span marks or blanks in the text.
         spans = pair.spans or (None if is_plain(pair.clean) and is_plain(pair.corrupt) else {})
         record = _fields(pair) | {"spans": spans, "same_answer": pair.same_answer or None}
-        records.append({name: record.pop(name) for name in _FIRST} | record)
+        records.append({name: record.pop(name) for name in (*PAIR_TEXTS, "group")} | record)
     return _write(records, listed, path, overwrite)
 
 
 def write_statements(
     statements: Iterable[Statement], path: FilePath, *, overwrite: bool = False
 ) -> Path:
-    """Write what `read_statements` reads, in the format that the path's suffix names."""
+    """Write statements to a file that `read_statements` can read.
+
+    Args:
+        statements: The statements.
+        path: The file. Its suffix sets the format: .csv, .tsv, .json, .jsonl or .xlsx.
+        overwrite: Replace any file. By default only an unchanged one that tomlens wrote is.
+
+    Returns:
+        The path of the file.
+
+    Examples:
+        >>> tomlens.write_statements(tomlens.stories.statements(pairs), "statements.jsonl").name
+        'statements.jsonl'
+    """
     listed = check_statements(statements)
     names = list(listed[0].labels)
-    # Only whole numbers under plain names are sure to come back from columns as they are.
+    # Labels get a column each only if they would be read back unchanged. Else they go in as JSON.
     as_columns = all(name == column_name(name) for name in names) and all(
         list(s.labels) == names and all(type(label) is int for label in s.labels.values())
         for s in listed
     )
-    records = [
-        {"text": s.text}
-        | (
-            {f"label_{n}": s.labels[n] for n in names}
-            if as_columns and names
-            else {"labels": s.labels}
-        )
-        | {"group": s.group, "split": s.split, EXACT: not is_plain(s.text) or None}
-        for s in listed
-    ]
+    records = []
+    for one in listed:
+        columns = {f"label_{name}": label for name, label in one.labels.items()}
+        labels = columns if as_columns and names else {"labels": one.labels}
+        rest = {"group": one.group, "split": one.split, EXACT: not is_plain(one.text) or None}
+        records.append({"text": one.text, **labels, **rest})
     return _write(records, listed, path, overwrite)
 
 
 def write_questions(
     questions: Iterable[Question], path: FilePath, *, overwrite: bool = False
 ) -> Path:
-    """Write what `read_questions` reads, in the format that the path's suffix names."""
+    """Write questions to a file that `read_questions` can read.
+
+    Args:
+        questions: The questions.
+        path: The file. Its suffix sets the format: .csv, .tsv, .json, .jsonl or .xlsx.
+        overwrite: Replace any file. By default only an unchanged one that tomlens wrote is.
+
+    Returns:
+        The path of the file.
+
+    Examples:
+        >>> tomlens.write_questions(tomlens.stories.questions(pairs), "questions.csv").name
+        'questions.csv'
+    """
     listed = check_questions(questions)
-    most = ascii_lowercase[: max(len(question.options) for question in listed)]
+    letters = ascii_lowercase[: max(len(question.options) for question in listed)]
     # An answer such as "B" or "2" could be read as the letter or the number of another option.
     answer = ANSWER_TEXT if all(len(q.answer.strip("(). ")) <= 2 for q in listed) else "answer"
-    has_stories = any(question.story for question in listed)
-    records = [
-        {
-            "story": q.story or NO_GROUP * has_stories,
-            "question": q.question,
-            "stem": None if q.stem is None else f"{q.stem} ___",
-        }
-        | {f"option_{letter}": (*q.options, *[None] * 26)[n] for n, letter in enumerate(most)}
-        | {answer: q.answer, "group": q.group}
-        | {EXACT: not (is_plain(q.story) and is_plain(q.question)) or None}
-        for q in listed
-    ]
+    no_story = NONE_MARK if any(question.story for question in listed) else ""
+    records = []
+    for q in listed:
+        stem = None if q.stem is None else f"{q.stem} ___"
+        record: _Columns = {"story": q.story or no_story, "question": q.question, "stem": stem}
+        record |= {f"option_{letter}": text for letter, text in zip_longest(letters, q.options)}
+        is_exact = not (is_plain(q.story) and is_plain(q.question))
+        records.append(record | {answer: q.answer, "group": q.group, EXACT: is_exact or None})
     return _write(records, listed, path, overwrite)
 
 
-def _fields(pair: Pair) -> Record:
+def _fields(pair: Pair) -> _Columns:
+    """Return a pair's fields except its own meta, with its controls as nested dicts."""
     controls = {name: _fields(c) | {"meta": c.meta} for name, c in (pair.controls or {}).items()}
-    return {name: v for name, v in vars(pair).items() if name != "meta"} | {
-        "controls": controls or None
-    }
+    fields = {name: value for name, value in vars(pair).items() if name != "meta"}
+    return fields | {"controls": controls or None}
 
 
-def _write(records: list[Record], items: Sequence[Any], path: FilePath, overwrite: bool) -> Path:
+def _write(records: list[_Columns], items: Sequence[Any], path: FilePath, overwrite: bool) -> Path:
+    """Add each item's meta to its record, drop the empty columns, and write the file."""
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise TomlensError(f"Cannot write {str(path)!r}. End its name in {', '.join(SUFFIXES)}.")
     metas = [dict(item.meta or {}) for item in items]
     is_grouped = any(item.group is not None for item in items)
     for record in records:
-        record["group"] = NO_GROUP if is_grouped and record["group"] is None else record["group"]
-    # A key gets a column where it would come back unchanged. The rest of meta goes in as JSON.
+        record["group"] = NONE_MARK if is_grouped and record["group"] is None else record["group"]
+    # A key of meta gets a column if it would be read back unchanged. The rest goes in as JSON.
     own = [
         key
         for key in metas[0]
@@ -118,7 +148,8 @@ def _write(records: list[Record], items: Sequence[Any], path: FilePath, overwrit
     return disk.write(path, _encode(records, names, suffix), "stimuli", overwrite=overwrite)
 
 
-def _encode(records: list[Record], names: list[str], suffix: str) -> bytes:
+def _encode(records: list[_Columns], names: list[str], suffix: str) -> bytes:
+    """Return the columns `names` of the records as a file of the format that `suffix` names."""
     if suffix in (".json", ".jsonl"):
         lines = [_json({n: r[n] for n in names if r[n] is not None}) for r in records]
         text = "\n".join(lines) if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
@@ -129,7 +160,7 @@ def _encode(records: list[Record], names: list[str], suffix: str) -> bytes:
     table = io.StringIO()
     writer = csv.writer(table, delimiter="," if suffix == ".csv" else "\t", quoting=csv.QUOTE_ALL)
     writer.writerows(map(guard, row) for row in rows)
-    # Without the mark, Excel reads UTF-8 as the local code page.
+    # Without a byte-order mark, Excel reads UTF-8 as the local code page.
     return table.getvalue().encode("utf-8-sig")
 
 

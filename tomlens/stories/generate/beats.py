@@ -1,8 +1,13 @@
-"""What each beat of a story does to the world. One list of beats gives the text and its answer."""
+"""Telling a story from a script, and simulating it to find the answer to its question.
+
+A beat is one sentence of a story, under a name such as "leave" or "move", and a script is a list of
+beats that ends in a question. Each beat also acts on a `World`. So the text and its answer come
+from the same script, and cannot disagree.
+"""
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tomlens.stories.generate.wordings import Wording
 from tomlens.stories.generate.world import World
@@ -29,7 +34,7 @@ def _refill(world: World) -> None:
     world.happen(NEW)
 
 
-# Each span of a story, with the beats that can fill it and what they do.
+# For each span of a story: the beats that can stand in it, and what they do to the world.
 _SPANS: dict[str, dict[str, Callable[[World], object]]] = {
     "setup": {
         "put put_together filled": lambda world: world.happen(OLD),
@@ -81,16 +86,24 @@ _BEATS = {
 }
 
 
-@dataclass(frozen=True)
-class Telling:
+class ToldStory(NamedTuple):
+    """A story's text, the range of each of its spans, its answer, and the world at its end."""
+
     text: str
     spans: dict[str, Range]
     answer: str
     world: World
 
 
-def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) -> Telling:
-    """Render a script, which is a list of beats that ends in a question, and play it."""
+def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) -> ToldStory:
+    """Write out a script's sentences, and simulate its events.
+
+    Args:
+        script: The names of the beats, separated by spaces.
+        wording: The template of each beat's sentence.
+        swapped: Whether the two states are mentioned in the swapped order.
+        cast: The word for each slot of the templates.
+    """
     world = World([HERO, OTHER])
     text, spans, outcome = "", dict[str, Range](), None
     for beat in script.split():
@@ -100,4 +113,4 @@ def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) 
         sentence = template.format_map(cast)
         text = f"{text} {sentence}".lstrip()
         spans[span] = (spans[span][0] if span in spans else len(text) - len(sentence), len(text))
-    return Telling(text, spans, cast[str(outcome)], world)
+    return ToldStory(text, spans, cast[str(outcome)], world)

@@ -1,4 +1,4 @@
-"""Fill the slots of a template from word lists, evenly and without repeats."""
+"""Drawing casts, evenly and without repeats. A cast is a word for each slot of a template."""
 
 import math
 import random
@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from tomlens.errors import TomlensError, check_count
 
 Cast = dict[str, str]
-# The slots that draw from one list, and the list. Such slots never hold the same word.
+# Maps the slots that share a word list to that list. Such slots never hold the same word.
 Pools = Mapping[tuple[str, ...], Sequence[str]]
 
 
 def count_casts(pools: Pools) -> int:
+    """Return how many different casts the word lists make."""
     return math.prod(math.perm(len(words), len(slots)) for slots, words in pools.items())
 
 
 def draw_casts(pools: Pools, n: int, seed: int) -> list[Cast]:
+    """Draw `n` different casts, in which all words occur about equally often in each slot."""
     check_count("n", n)
     check_count("seed", seed, least=0)
     if n > count_casts(pools):
@@ -24,7 +26,7 @@ def draw_casts(pools: Pools, n: int, seed: int) -> list[Cast]:
             "Lower n, or add words."
         )
     rng = random.Random(int(seed))
-    streams = [_deal(slots, words, rng) for slots, words in pools.items()]
+    streams = [_deal_evenly(slots, words, rng) for slots, words in pools.items()]
     casts: dict[tuple[str, ...], Cast] = {}
     while len(casts) < n:
         cast = {slot: word for stream in streams for slot, word in next(stream).items()}
@@ -32,8 +34,8 @@ def draw_casts(pools: Pools, n: int, seed: int) -> list[Cast]:
     return list(casts.values())
 
 
-def _deal(slots: Sequence[str], words: Sequence[str], rng: random.Random) -> Iterator[Cast]:
-    """In each round, every word takes every slot once."""
+def _deal_evenly(slots: Sequence[str], words: Sequence[str], rng: random.Random) -> Iterator[Cast]:
+    """Yield words for the slots of one list, in rounds in which each word takes each slot once."""
     while True:
         deck = rng.sample(list(words), len(words))
         shifts = dict(zip(slots, rng.sample(range(len(deck)), len(slots)), strict=True))
@@ -42,8 +44,8 @@ def _deal(slots: Sequence[str], words: Sequence[str], rng: random.Random) -> Ite
 
 
 def name_group(cast: Cast, pools: Pools) -> str:
-    """By content, so that a scenario is one group whichever seed or wording made it.
+    """Name a cast's group by its words, so that the seed and the wording do not change it.
 
-    Twins, in which the words of one list only change places, are one scenario.
+    Casts in which the words of one list only change places get the same name.
     """
     return "-".join(word for slots in pools for word in sorted(cast[slot] for slot in slots))

@@ -1,9 +1,9 @@
-"""The sentence frames of the default stories, all model-written.
+"""The sentence templates of the default, varied stories. All are model-written.
 
 A frame is one choice from each list below, so there are many thousands. `<x|y>` gives x in the
 present tense and y in the past. `[x|y]` gives x in the plain order of mention and y in the swapped
-one. Sentences that stand opposite each other in a pair have equally many tokens for GPT-2 and
-SmolLM2, except the question about a belief and the one about reality.
+one. Corresponding sentences of a pair's two prompts have equally many tokens for GPT-2 and SmolLM2,
+except the question about a belief and the one about reality.
 """
 
 import random
@@ -23,8 +23,8 @@ ROOMS = (
     *("attic", "library", "studio", "cellar", "bedroom", "barn"),
 )
 
-# Ways of coming to know, where _ is "not" or "indeed". Every second one is a way of not knowing,
-# so that neither a negation nor a verb alone says who knows.
+# Phrases for how somebody comes to know, where _ becomes "not" or "indeed". Every second verb means
+# not knowing, so that neither the negation nor the verb alone says who knows.
 WAYS = {
     "perceived": (
         *("<does|did> _ see {what}", "<does|did> _ miss {what}"),
@@ -45,14 +45,14 @@ WAYS = {
         *("<does|did> _ find out about {what}", "<does|did> _ fail to find out about {what}"),
     ),
 }
-# Not knowing, then knowing, with no negation.
+# Phrases with no negation: one for not knowing, and one for knowing.
 _PLAIN_WAYS = (
     ("<is|was> unaware of {what}", "<is|was> aware of {what}"),
     ("<is|was> ignorant of {what}", "<is|was> informed of {what}"),
     ("<is|was> unaware of {what}", "<is|was> told of {what}"),
 )
 
-_PUTS = (
+_OPENINGS = (
     "In the {room}, {who} [|<walk(s)|walked> past the {state2} and ]<put(s)|put> the {thing} in "
     "the {state1}.",
     "While tidying the {room}, {who} [|<skip(s)|skipped> the {state2} and ]<place(s)|placed> the "
@@ -66,7 +66,7 @@ _PUTS = (
     "After lunch in the {room}, {who} [|<glance(s)|glanced> at the {state2} and ]<lay(s)|laid> the "
     "{thing} in the {state1}.",
 )
-# Away, then present.
+# One sentence in which the protagonist is away, and one in which they are present.
 _PRESENCES = (
     ("{name1} <goes|went> outside.", "{name1} <stays|stayed> nearby."),
     (
@@ -81,23 +81,13 @@ _PRESENCES = (
         "Next, {name1} <works|worked> quietly in the {room}.",
     ),
 )
-# The verb in its plain form, in the present and the past, and as a participle; then the rest.
+# The verb's infinitive, present, past and participle, and then the rest of the sentence.
 _MOVES = (
-    ("move", "<moves|moved>", "moved", "the {thing} to the {state2}[| from the {state1}]"),
-    ("shift", "<shifts|shifted>", "shifted", "the {thing} to the {state2}[|, out of the {state1}]"),
-    (
-        "carry",
-        "<carries|carried>",
-        "carried",
-        "the {thing} over to the {state2}[| from the {state1}]",
-    ),
-    ("take", "<takes|took>", "taken", "the {thing} to the {state2}[|, away from the {state1}]"),
-    (
-        "transfer",
-        "<transfers|transferred>",
-        "transferred",
-        "the {thing} to the {state2}[| from the {state1}]",
-    ),
+    ("move moves moved moved", "to the {state2}[| from the {state1}]"),
+    ("shift shifts shifted shifted", "to the {state2}[|, out of the {state1}]"),
+    ("carry carries carried carried", "over to the {state2}[| from the {state1}]"),
+    ("take takes took taken", "to the {state2}[|, away from the {state1}]"),
+    ("transfer transfers transferred transferred", "to the {state2}[| from the {state1}]"),
 )
 _EVENTS = ("the move", "the change", "the switch")
 _OPINIONS = (
@@ -137,17 +127,17 @@ _FINDS = (
     "{name1}, a visitor, <reads|read> the label.",
 )
 _FILLINGS = (
-    "<is|was> full of",
-    "<contains|contained>",
-    "<holds|held>",
-    "<is|was> filled with",
-    "<is|was> packed with",
+    *("<is|was> full of", "<contains|contained>", "<holds|held>"),
+    *("<is|was> filled with", "<is|was> packed with"),
 )
 _INSIDES = ("what <is|was> inside", "the real contents", "what it really <holds|held>")
 
 
 class Frame(NamedTuple):
-    """Each field is a place in a list. The kind of way is the story's wording."""
+    """One way of phrasing a story: its tense, and an index into each list of sentences.
+
+    `way` is an index into one of the lists of `WAYS`. The story's `wording` says which.
+    """
 
     past: int = 0
     room: int = 0
@@ -163,25 +153,24 @@ class Frame(NamedTuple):
         return ".".join(map(str, self))
 
     @classmethod
-    def named(cls, name: object) -> "Frame | None":
+    def parse(cls, name: object) -> "Frame | None":
+        """Return the frame that `str` wrote as `name`, or None if it names no frame."""
         numbers = [int(part) for part in str(name).split(".") if part.isdigit()]
         fits = len(numbers) == len(_SIZES) and all(map(int.__lt__, numbers, _SIZES))
         return cls(*numbers) if fits else None
 
     def paraphrased(self) -> "Frame":
-        """Other sentences for the same room and tense."""
+        """Return a frame with other sentences, but the same room and tense."""
         following = Frame(*((place + 1) % size for place, size in zip(self, _SIZES, strict=True)))
         return following._replace(past=self.past, room=self.room)
 
 
-_SIZES = (
-    2,
-    *map(len, (ROOMS, _PUTS, _PRESENCES, _MOVES, _EVENTS, WAYS["stated"], _OPINIONS, _FACTS)),
-)
+_LISTS = ROOMS, _OPENINGS, _PRESENCES, _MOVES, _EVENTS, WAYS["stated"], _OPINIONS, _FACTS
+_SIZES = (2, *map(len, _LISTS))  # how many values each field of a frame has
 
 
 def draw_frames(n: int, seed: int) -> list[Frame]:
-    """All different, with each list dealt evenly."""
+    """Draw `n` different frames, which use the entries of each list about equally often."""
     rng = random.Random(f"frames {seed}")
 
     def deal(size: int) -> Iterator[int]:
@@ -195,13 +184,14 @@ def draw_frames(n: int, seed: int) -> list[Frame]:
 
 
 def transfer(frame: Frame, kind: str) -> Wording:
-    """The sentences of the stories in which a thing is moved."""
-    verb, moves, moved, rest = _MOVES[frame.change]
-    put, opinion, event = _PUTS[frame.opening], _OPINIONS[frame.opinion], _EVENTS[frame.event]
+    """Return the sentence of each beat for the stories in which a thing is moved."""
+    forms, rest = _MOVES[frame.change]
+    verb, present, past, participle = forms.split()
+    put, opinion, event = _OPENINGS[frame.opening], _OPINIONS[frame.opinion], _EVENTS[frame.event]
     peek = _PEEKS[frame.change].replace("{event}", event) + ", and {name2}"
-    known = _knowing(frame, kind, "{name1}", event)
-    mover = _knowing(frame, "stated", peek, "this")
-    onlooker = _knowing(frame, "stated", "{name3}", "this")
+    known = _knowledge_sentences(frame, kind, "{name1}", event)
+    mover = _knowledge_sentences(frame, "stated", peek, "this")
+    onlooker = _knowledge_sentences(frame, "stated", "{name3}", "this")
     where = "the {thing} <is|was> in the"
     still = opinion.replace("> ", "> still ") if opinion.startswith("<is") else f"still {opinion}"
     sentences = known | {
@@ -209,8 +199,8 @@ def transfer(frame: Frame, kind: str) -> Wording:
         "put_together": re.sub(r"\(e?s\)", "", put).replace("{who}", "{name1} and {name2}"),
         "leave": _PRESENCES[frame.presence][0],
         "stay": _PRESENCES[frame.presence][1],
-        "move": f"{{name2}} {moves} {rest}.",
-        "could_move": f"{{name2}} could <{verb}|have {moved}> {rest}.",
+        "move": f"{{name2}} <{present}|{past}> the {{thing}} {rest}.",
+        "could_move": f"{{name2}} could <{verb}|have {participle}> the {{thing}} {rest}.",
         "peek": mover["unseen"],
         "peek_noticed": mover["seen"],
         "peek_noticed_with_cue": mover["seen_with_cue"],
@@ -225,12 +215,15 @@ def transfer(frame: Frame, kind: str) -> Wording:
         "ask_nested": f"{{name2}} {opinion} {{name1}} <believes|believed> {where}",
         "ask_reality": f"{_FACTS[frame.fact]} {where}",
     }
-    return _finished(sentences, frame)
+    return _complete(sentences, frame)
 
 
 def contents(frame: Frame, kind: str) -> Wording:
-    """The sentences of the stories in which a container is mislabelled."""
-    holds, known = _FILLINGS[frame.change], _knowing(frame, kind, "{name1}", _INSIDES[frame.event])
+    """Return the sentence of each beat for the stories in which a container is mislabelled."""
+    holds, known = (
+        _FILLINGS[frame.change],
+        _knowledge_sentences(frame, kind, "{name1}", _INSIDES[frame.event]),
+    )
     names = {"unseen": "shut", "seen": "look", "seen_with_cue": "look_with_cue"}
     names |= {"unseen_no_cue": "shut_no_cue", "seen_no_cue": "look_no_cue"}
     sentences = {names.get(beat, f"{beat}_inside"): text for beat, text in known.items()} | {
@@ -244,11 +237,11 @@ def contents(frame: Frame, kind: str) -> Wording:
         "ask": f"{{name1}} {_OPINIONS[frame.opinion]} the {{thing}} {holds}",
         "ask_reality": f"{_FACTS[frame.fact]} the {{thing}} {holds}",
     }
-    return _finished(sentences, frame)
+    return _complete(sentences, frame)
 
 
-def _knowing(frame: Frame, kind: str, who: str, what: str) -> Wording:
-    """Each sentence that says whether somebody knows."""
+def _knowledge_sentences(frame: Frame, kind: str, who: str, what: str) -> Wording:
+    """Return the sentence of each beat that says whether `who` knows about `what`."""
 
     def said(kind: str, way: int, knows: bool) -> str:
         return WAYS[kind][way].replace("_", "indeed" if knows != way % 2 else "not")
@@ -258,12 +251,12 @@ def _knowing(frame: Frame, kind: str, who: str, what: str) -> Wording:
         ("unseen", "seen"): [said(kind, way, knows) for knows in (False, True)],
         ("untold", "told"): [said("reported", way, knows) for knows in (False, True)],
         ("unnoticed", "noticed"): [said("perceived", way, knows) for knows in (False, True)],
-        # Both have the same words, so that no word is a cue.
+        # The two sentences have the same words, so that no word gives the answer away.
         ("unseen_no_cue", "seen_no_cue"): [
             f"{own}, while {{name3}} {other.replace('{what}', 'it')}"
             for own, other in (plain, plain[::-1])
         ],
-        # Both of each two know: one by a negation, and one with none.
+        # The person knows in both sentences, but only the first has a negation.
         ("seen_with_cue", "seen_plainly"): [said(kind, w, True) for w in (way | 1, way & ~1)],
         ("told_with_cue", "told_plainly"): [said("reported", w, True) for w in (way | 1, way & ~1)],
     }
@@ -274,7 +267,8 @@ def _knowing(frame: Frame, kind: str, who: str, what: str) -> Wording:
     }
 
 
-def _finished(sentences: Wording, frame: Frame) -> Wording:
+def _complete(sentences: Wording, frame: Frame) -> Wording:
+    """Add the sentences that all stories share, and put all into the frame's tense."""
     sentences = sentences | {
         "not_done": "{name2} <does|did> not do this.",
         "done": "{name2} <does|did> indeed do this.",
@@ -284,6 +278,7 @@ def _finished(sentences: Wording, frame: Frame) -> Wording:
 
 
 def in_tense(sentences: Wording, frame: Frame) -> Wording:
+    """Return the sentences in the frame's tense, with its room filled in."""
     tense = r"\2" if frame.past else r"\1"
     return {
         beat: re.sub(r"<([^|>]*)\|([^>]*)>", tense, text).replace("{room}", ROOMS[frame.room])

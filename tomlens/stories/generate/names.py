@@ -1,4 +1,4 @@
-"""The characters' names in stories that nobody has marked up."""
+"""Finding the characters' names in any story, and choosing other names for them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,8 +7,8 @@ from tomlens.errors import TomlensError
 from tomlens.stories.baselines import find_words
 from tomlens.stories.sentences import is_english
 
-# These suit any pronoun.
-NEUTRAL = ("Alex", "Sam", "Robin", "Jordan", "Taylor", "Morgan", "Casey", "Jamie")
+# Names that suit any pronoun.
+NEUTRAL_NAMES = ("Alex", "Sam", "Robin", "Jordan", "Taylor", "Morgan", "Casey", "Jamie")
 _WORD = re.compile(r"[^\W\d_]+")
 # A capitalised word, or several in a row, that is the subject of a verb of seeing or thinking.
 _SUBJECT = re.compile(
@@ -30,7 +30,10 @@ _PRONOUN = re.compile(
 
 
 def find_names(texts: Sequence[str], given: Iterable[str] | None) -> set[str]:
-    """Words that act like people somewhere, and are never written in lower case."""
+    """Return the `given` names, or else guess the characters' names from the texts.
+
+    A name is the subject of a verb such as "thinks" somewhere, and is never written in lower case.
+    """
     if given is not None:
         names = [] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
         if not names or not all(isinstance(name, str) and name.strip() for name in names):
@@ -39,23 +42,19 @@ def find_names(texts: Sequence[str], given: Iterable[str] | None) -> set[str]:
     words = {word for text in texts for word in _WORD.findall(text)}
     excluded = _NOT_NAMES.split()
     subjects = (found.split() for text in texts for found in _SUBJECT.findall(text))
-    kept = (
-        [w for w in subject if w not in excluded and w.lower() not in words] for subject in subjects
-    )
+    kept = ([w for w in one if w not in excluded and w.lower() not in words] for one in subjects)
     return {" ".join(name) for name in kept if name}
 
 
 def swapped_names(text: str, known: Iterable[str]) -> dict[str, str]:
-    """The characters pass their names on; or take new ones, where a pronoun could then mislead.
+    """Return a new name for each of the `known` names in a text.
 
-    The new names are English, so a story in another language then keeps its own.
+    The characters exchange their names. If there is only one, or a pronoun could then mislead, they
+    take neutral names. Those are English, so a story in another language then keeps its own.
     """
     present = [name for name in known if name in text]
-    found = (
-        [match[0] for match in find_words(present, text) if match[0] in present] if present else []
-    )
-    names = list(dict.fromkeys(found))
+    names = list(dict.fromkeys(m[0] for m in find_words(present, text) if m[0] in present))
     if len(names) > 1 and not _PRONOUN.search(text):
         return dict(zip(names, names[1:] + names[:1], strict=True))
-    unused = [name for name in NEUTRAL if name not in text] if is_english(text) else []
+    unused = [name for name in NEUTRAL_NAMES if name not in text] if is_english(text) else []
     return dict(zip(names, unused, strict=False))

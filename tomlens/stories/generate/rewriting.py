@@ -1,21 +1,25 @@
-"""Replacing parts of a text, and following a range of it through that."""
+"""Replacing parts of a text, and finding where a span of it lies afterwards."""
 
 from collections.abc import Sequence
 
 from tomlens.stories.pair import Range
 
-# Start, end and the new text. A text's changes come in order, and do not overlap.
-TokenEdit = tuple[int, int, str]
+# Start, end and the new text. The replacements in a text come in order, and do not overlap.
+Replacement = tuple[int, int, str]
 
 
-def rewrite(text: str, changes: Sequence[TokenEdit]) -> str:
+def rewrite(text: str, changes: Sequence[Replacement]) -> str:
+    """Return the text with the replacements made."""
     for start, end, new in reversed(changes):
         text = text[:start] + new + text[end:]
     return text
 
 
-def moved(span: Range, changes: Sequence[TokenEdit]) -> Range:
-    """A range takes in all of a change that it touches, but no insertion at its edge."""
+def shift_span(span: Range, changes: Sequence[Replacement]) -> Range:
+    """Return a span's range after the replacements.
+
+    It grows to cover any replacement that overlaps it, but not an insertion at its edge.
+    """
     first, last = span
     for start, end, new in reversed(changes):
         growth = len(new) - (end - start)

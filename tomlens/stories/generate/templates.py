@@ -1,4 +1,4 @@
-"""Many pairs from one pair with slots."""
+"""Generating many pairs from a user's template, which is a pair whose texts have slots."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,16 +9,31 @@ from tomlens.errors import TomlensError
 from tomlens.stories.generate.casting import Cast, count_casts, draw_casts, name_group
 from tomlens.stories.pair import Pair, check_pairs
 
-MOST_BY_DEFAULT = 10_000
+MAX_WITHOUT_N = 10_000
 
 
 def from_template(
     template: Pair, words: Mapping[str, Sequence[str]], n: int | None = None, seed: int = 0
 ) -> list[Pair]:
-    """Fill the `{slots}` of a pair's texts, spans and controls from word lists.
+    """Generate pairs by filling the `{slots}` of a template from word lists.
 
-    `{place1}` and `{place2}` take different words of the list "place". Words are dealt evenly
-    over the slots, and no story comes twice. Without `n`, every combination is made.
+    Words are dealt evenly over the slots, and no story comes twice.
+
+    Args:
+        template: A pair with slots in its texts, and perhaps in its spans and controls.
+        words: The word list of each slot. `{place1}` and `{place2}` take different words of the
+            list "place".
+        n: The number of pairs. By default, every combination.
+        seed: The seed of the draw.
+
+    Returns:
+        The pairs, each with its words in `meta`.
+
+    Examples:
+        >>> texts = "It is in the {place1}. Look in the", "It is in the {place2}. Look in the"
+        >>> template = tomlens.Pair(*texts, "{place1}", "{place2}")
+        >>> len(tomlens.stories.from_template(template, {"place": ["box", "bag", "jar"]}))
+        6
     """
     if not isinstance(template, Pair):
         raise TomlensError("The template must be a tomlens.Pair whose texts hold {slots}.")
@@ -44,13 +59,14 @@ def from_template(
     pools = {tuple(names): words[source] for source, names in slots.items()}
     if n is None:
         n = count_casts(pools)
-        if n > MOST_BY_DEFAULT:
+        if n > MAX_WITHOUT_N:
             raise TomlensError(f"The word lists make {n:,} stories. Say how many with n=.")
     casts = draw_casts(pools, n, seed)
     return check_pairs(_fill(template, cast, name_group(cast, pools)) for cast in casts)
 
 
 def _slots(value: Any) -> Iterator[str]:
+    """Yield the name of each slot in a text, a list of texts, or a pair."""
     if isinstance(value, Pair):
         yield from _slots([value.clean, value.corrupt, value.answer, value.foil])
         yield from _slots([*(value.spans or {}).values(), *(value.controls or {}).values()])
@@ -65,6 +81,8 @@ def _slots(value: Any) -> Iterator[str]:
 
 
 def _fill(template: Pair, cast: Cast, group: str) -> Pair:
+    """Return the template with the cast's words in its slots."""
+
     def fill(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(map(fill, value))

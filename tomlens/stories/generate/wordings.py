@@ -1,8 +1,10 @@
-"""The words of the built-in stories, and the sentences of their named wordings.
+"""The word lists of the built-in stories, and the sentences of their named wordings.
 
-All are model-written. A wording maps each beat of a story to a sentence. `[x|y]` gives x in the
-plain order of mention and y in the swapped one. Beats that stand opposite each other in a pair have
-the same number of tokens for GPT-2 and SmolLM2, and so has every word of a list.
+All are model-written. A wording maps each beat of a story (see `beats.py`) to a sentence. `name1`
+is the protagonist. `state1` is where the thing was, or what it seems to hold, and `state2` is the
+truth. `[x|y]` gives x in the plain order of mention and y in the swapped one. Corresponding
+sentences of a pair's two prompts have equally many tokens for GPT-2 and SmolLM2, and so have all
+the words of a list.
 """
 
 Wording = dict[str, str]
@@ -24,7 +26,6 @@ CONTENTS_WORDS = {
 
 IN_THE_PAST = ("past", "shop")
 
-# name1 is the protagonist. state1 is what the thing was or seems to be; state2 is what it is.
 TRANSFER: dict[str, Wording] = {
     "sees": {
         "put": "{name1} [|walks past the {state2} and ]puts the {thing} in the {state1}.",

@@ -1,32 +1,23 @@
-"""Write a transformer's weights in terms of named features of its residual stream."""
+"""Writing the weights of a GPT-2 from named features. `features.py` explains the terms."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from jaxtyping import Float
 
-from tomlens.engine.model.building import build_gpt2, make_vocabulary, spell
+from tomlens.engine.model.building import build_gpt2
 from tomlens.engine.model.view import Model
+from tomlens.planted import features
+from tomlens.planted.features import CONTEXT, HEADS, NEURONS, ONE, Builder, Mix, Moves, Rule, Vector
 
-# A linear combination of features. ONE is a feature that is always 1.
-Mix = Mapping[str, float]
-# What attention scores: a sum of products of a query and a key.
-Rule = Sequence[tuple[Mix, Mix]]
-ONE = "one"
-HEADS, HEAD_SIZE, NEURONS, CONTEXT = 8, 16, 64, 1024
+HEAD_SIZE = 16
 WIDTH = HEADS * HEAD_SIZE
-# Two features hold ± this, which dwarfs all others and so makes each layer norm all but linear.
-BALLAST = 1000.0
-# The lead in score at which attention goes to one token alone, to float32's precision.
-DECISIVE = 32.0
-# No two positions of the context agree in all of these.
+# A position is encoded by its phase in each of these periods, which no other position shares.
 _PERIODS = (4, 5, 7, 9)
 
 
 def back(distance: int) -> Rule:
-    """Attend to the token so many before this one."""
-    strength, rule = DECISIVE / (1 - np.cos(2 * np.pi / max(_PERIODS))), []
+    """Return a rule that attends to the token `distance` places before the current one."""
+    strength, rule = features.DECISIVE / (1 - np.cos(2 * np.pi / max(_PERIODS))), []
     for period in _PERIODS:
         cos, sin = f"cos {period}", f"sin {period}"
         c, s = (strength * wave(2 * np.pi * distance / period) for wave in (np.cos, np.sin))
@@ -34,68 +25,61 @@ def back(distance: int) -> Rule:
     return rule
 
 
-def latest(flag: str, sign: float = 1.0) -> Rule:
-    """Attend to the last token with a flag, or else to the text's first token."""
-    return [({ONE: DECISIVE * CONTEXT}, {flag: 3.0, "first token": 1.5, "time": sign})]
+def constant_features(position: int) -> Mix:
+    """Return the features that every position has. With only these, a model cannot tell order."""
+    return {ONE: 1.0, "ballast": features.BALLAST, "counterweight": -features.BALLAST}
 
 
-def earliest(flag: str) -> Rule:
-    return latest(flag, -1.0)
+class Gpt2Builder(Builder):
+    """Collects embeddings, heads and neurons, and builds a GPT-2 with those weights.
 
+    Args:
+        words: The words that get a token of their own.
+        n_layers: The number of blocks.
+        rng: Draws the basis of each head's values.
+        encode_position: Gives the features of a position. By default, those that `back`, `latest`
+            and `earliest` need.
+        first: The features that take the lowest dimensions.
+    """
 
-def steady(position: int) -> Mix:
-    """What every position holds. A model with no more knows nothing of order."""
-    return {ONE: 1.0, "ballast": BALLAST, "counterweight": -BALLAST}
-
-
-class Circuit:
     def __init__(
         self,
         words: Iterable[str],
         n_layers: int,
         rng: np.random.Generator,
-        clock: Callable[[int], Mix] | None = None,
+        encode_position: Callable[[int], Mix] | None = None,
         first: Iterable[str] = (),
     ) -> None:
-        """`first` names the features that take the lowest dimensions."""
-        self.vocabulary, self._rng = make_vocabulary(words), rng
-        self._features: dict[str, int] = defaultdict(lambda: len(self._features))
-        self._tokens, self._logits = np.zeros((2, len(self.vocabulary), WIDTH))
+        super().__init__(words, WIDTH)
+        self._rng = rng
         self._qkv = np.zeros((n_layers, WIDTH, 3, HEADS, HEAD_SIZE))
         self._out = np.zeros((n_layers, HEADS, HEAD_SIZE, WIDTH))
         self._neurons: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in range(n_layers)]
         self._vector(dict.fromkeys(first, 0.0))
-        self._positions = np.array([self._write((clock or _clock)(n)) for n in range(CONTEXT)])
+        encode_position = encode_position or _position_features
+        self._positions = np.array([self._write(encode_position(n)) for n in range(CONTEXT)])
 
-    def index(self, feature: str) -> int:
-        return self._features[feature]
-
-    def embed(self, word: str, features: Mix) -> None:
-        """`word` is one token: with its space, where it has one."""
-        self._tokens[self.vocabulary[spell(word)]] += self._write(features)
-
-    def predict(self, word: str, features: Mix) -> None:
-        self._logits[self.vocabulary[spell(word)]] += self._read(features)
-
-    def head(self, layer: int, head: int, rule: Rule, moves: Sequence[tuple[Mix, Mix]]) -> None:
-        """Each move reads a mix at the attended token, and writes it to a mix at this one."""
+    def head(self, layer: int, head: int, rule: Rule, moves: Moves) -> None:
+        """Make a head attend by `rule`, and copy features by `moves`."""
         for unit, (query, key) in enumerate(rule):
             self._qkv[layer, :, 0, head, unit] = self._read(query) * HEAD_SIZE**0.5
             self._qkv[layer, :, 1, head, unit] = self._read(key)
-        # As in a trained model, no move lies along an axis of the head.
+        # Use a random basis: in a trained model, too, no feature lies along an axis of the head.
         axes = np.linalg.qr(self._rng.standard_normal((HEAD_SIZE, HEAD_SIZE))).Q
         for axis, (source, target) in zip(axes[: len(moves)], moves, strict=True):
             self._qkv[layer, :, 2, head] += np.outer(self._read(source), axis)
             self._out[layer, head] += np.outer(axis, self._write(target))
 
     def clear_heads(self, layer: int, heads: list[int]) -> None:
+        """Set these heads' weights back to zero."""
         self._qkv[layer, :, :, heads], self._out[layer, heads] = 0, 0
 
     def neuron(self, layer: int, source: Mix, target: Mix) -> None:
-        """Writes relu(source) to the target."""
+        """Add an MLP neuron that writes relu(source) to the target."""
         self._neurons[layer].append((self._read(source), self._write(target)))
 
     def build(self, name: str, device: str) -> Model:
+        """Return a model with these weights."""
         weights = {
             "transformer.wte.weight": self._tokens,
             "transformer.wpe.weight": self._positions,
@@ -118,29 +102,28 @@ class Circuit:
                 weights[f"{block}.{part}.bias"] = np.zeros(matrix.shape[1])
         return build_gpt2(name, weights, HEADS, self.vocabulary, device)
 
-    def _vector(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
-        vector = np.zeros(WIDTH)
-        for feature, weight in mix.items():
-            vector[self._features[feature]] = weight
-        return vector
+    def _read(self, mix: Mix) -> Vector:
+        """Return a vector that reads a mix, and that ignores any rounding in a layer norm's mean.
 
-    def _read(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
-        """Against a feature that stays 0, which cancels the rounding of a layer norm's mean."""
+        Its entries sum to zero, through a weight on a feature that is always 0.
+        """
         return self._vector({**mix, "zero": -sum(mix.values())})
 
-    def _write(self, mix: Mix) -> Float[np.ndarray, " d_model"]:
-        """With a mean of zero, which a layer norm then leaves as it is."""
+    def _write(self, mix: Mix) -> Vector:
+        """Return a vector that writes a mix. Its mean is zero, so no layer norm shifts it."""
         return self._vector({**mix, "balance": -sum(mix.values())})
 
 
-def _clock(position: int) -> Mix:
+def _position_features(position: int) -> Mix:
+    """Return a position's features: its time, whether it is first, and its phase in each period."""
     clock = {ONE: 1.0, "time": position / CONTEXT, "first token": float(position == 0)}
     for period in _PERIODS:
         angle = 2 * np.pi * position / period
         clock |= {f"cos {period}": np.cos(angle), f"sin {period}": np.sin(angle)}
-    return {**clock, **steady(position)}
+    return {**clock, **constant_features(position)}
 
 
 def _norm(name: str) -> dict[str, np.ndarray]:
-    gain = np.full(WIDTH, BALLAST * (2 / WIDTH) ** 0.5)
+    """Return the weights of a layer norm whose gain undoes its division by the ballast's size."""
+    gain = np.full(WIDTH, features.BALLAST * (2 / WIDTH) ** 0.5)
     return {f"{name}.weight": gain, f"{name}.bias": np.zeros(WIDTH)}
