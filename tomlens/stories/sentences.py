@@ -7,6 +7,7 @@ import unicodedata
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 # A word, a punctuation mark, or one character of a script with no spaces.
 WORD = re.compile(rf"[^\W{UNSPACED}]+(?:['’-][^\W{UNSPACED}]+)*|\S")
+# The end of a text that takes no space after it, such as an opening bracket.
 _OPEN_ENDED = re.compile(r"(\s|[(\[{“‘$£€¥]|\w[-/]|(^|\s)[\"'])\Z")
 _CLOSING = "\"'”’“»«)\\]}」』）*`"
 _FINISHED = re.compile(rf"[.!?…。！？؟।\n>{_CLOSING}] *\Z")
@@ -19,6 +20,7 @@ _SENTENCE_END = re.compile(
 _LIST_ITEM = re.compile(r" *(?:[-*•]|\(?\w{1,2}[.)]) +\S")
 # A full stop that may not end a sentence: after an initial in a name, or a German ordinal.
 _SHORT_FORM = re.compile(r"(\b[A-Z][a-z]+ [A-Z]|\b(?:[AaIi]m|vom|zum|de[mnr]) \d\d?)\.\Z")
+# An end that needs more words: an article, a preposition or a colon.
 _DANGLING = re.compile(
     r"(\b(the|an?|in|into|inside|on|under|at|to|of|that|his|her|their)|[:：]) *\Z"
 )

@@ -188,5 +188,6 @@ def _stories(pairs: list[Pair]) -> Iterator[_BeliefStory]:
 
 
 def _without_question(pair: Pair) -> tuple[str, str]:
+    """Return a built-in pair's clean and corrupt story, up to the span "question"."""
     (clean_start, _), (corrupt_start, _) = span_ranges(pair)["question"]
     return pair.clean[:clean_start].rstrip(), pair.corrupt[:corrupt_start].rstrip()

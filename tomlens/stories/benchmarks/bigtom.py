@@ -292,6 +292,7 @@ def _as_action(answer: str, compat: bool) -> str:
 
 
 def _parse(text: str) -> list[_BigToMRow]:
+    """Return the scenarios in the text of `bigtom.csv`."""
     scenarios: list[_BigToMRow] = []
     for number, line in enumerate(text.split("\n"), start=1):
         if any(map(str.strip, fields := _fields(line))):

@@ -68,6 +68,7 @@ def persuasions(
 def _generate(
     topic: Topic, n: int, seed: int, held_out: str | None, rounds: bool
 ) -> list[Dialogue]:
+    """Draw `n` conversations. Each has its own random stream, so none depends on `n`."""
     check_count("n", n)
     check_count("seed", seed, least=0)
     check_choice("value of held_out", held_out, ("wordings", "items", None))

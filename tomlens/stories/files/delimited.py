@@ -31,6 +31,7 @@ class Dialect(NamedTuple):
     separator: str = ","
 
     def reader(self, lines: Sequence[str], strict: bool = False) -> Any:
+        """Return a `csv.reader` of these lines."""
         skips = not self.keeps_spaces
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=skips, strict=strict)
 

@@ -8,7 +8,7 @@ from tomlens.errors import TomlensError, counted, warn
 from tomlens.stories.files.rows import FindMissing, Row
 from tomlens.stories.items import column_name
 
-# The header must be in one of this many first rows.
+# How many rows, from the top, are searched for the header.
 HEADER_ROWS = 50
 _MAX_LISTED = 500
 

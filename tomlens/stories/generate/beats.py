@@ -19,12 +19,14 @@ OLD, NEW = "state1", "state2"
 
 
 def _mislabel(world: World) -> None:
+    """Fill a container while the protagonist is away, and give it a misleading label."""
     world.leave(HERO)
     world.happen(NEW)
     world.happen(OLD, real=False)
 
 
 def _look(world: World) -> None:
+    """Let the protagonist see the true contents."""
     world.enter(HERO)
     world.happen(world.reality())
 

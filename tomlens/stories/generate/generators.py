@@ -343,6 +343,7 @@ def _next(names: Sequence[str], name: str) -> str:
 
 
 def _generate(task: str, n: int, seed: int, wording: str | None, order: str | None) -> list[Pair]:
+    """Draw `n` casts and frames, and make their pairs, taking the wordings and orders in turn."""
     theme = _theme(task)
     check_choice("wording", wording, [*theme.wordings, *frames.WAYS, None])
     check_choice("order", order, [*ORDERS, None])
