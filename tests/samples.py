@@ -65,9 +65,8 @@ def made_up(kind, clean, corrupt, pairs=None, record=None, parts=None, **variabl
         coords={"pair": range(n), "group": ("pair", [str(pair.group) for pair in pairs])},
     )
     base = {"model": "toy", "seed": 0, "engine": "fast", "metric": "logit_diff", "format": {}}
-    return kind(
-        data, pairs, base | {"rounding_noise": None, "arguments": {}} | (record or {}), parts
-    )
+    base |= {"rounding_noise": None, "arguments": {}, "notes": [], "edits": []}
+    return kind(data, pairs, base | (record or {}), parts)
 
 
 def made_up_sweep(changes, gaps, pairs=None, direction="denoise"):

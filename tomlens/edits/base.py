@@ -1,4 +1,8 @@
-"""Edits as users hold them: plain data that names no model object, and combines with `+`."""
+"""`Edits`: the changes that a user makes to a model's run, such as ablations and added vectors.
+
+They are plain data that refers to no model object, and they combine with `+`. The engine binds them
+to a model and to tokens when they are used.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +15,20 @@ from tomlens.errors import TomlensError, is_whole_number
 from tomlens.results.cells import label
 
 Kind = Literal["zero", "mean", "scale", "add", "project out", "transplant", "function"]
-# Scopes that go on through answer and generated tokens.
+# The values of `at` that also cover the tokens after the prompt: an answer, or generated text.
 ONWARD = ("reply", "everywhere")
+# The `down` and `up` matrices of each projection, by its layer and name, such as (0, "attn.q").
+Factors = Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]
 
 
 class Scope(NamedTuple):
-    """Where in a text an edit acts: a value of `at`, or token positions.
+    """The tokens of a text at which an edit acts.
 
-    A cell of a sweep also brings its column, and how that sweep counted columns.
+    Attributes:
+        at: A value of the argument `at`, or token positions.
+        column: For a cell of a sweep by token or by span, its column.
+        columns: How many columns that sweep had.
+        linked: Whether its columns held only tokens that have a partner in the other prompt.
     """
 
     at: str | tuple[int, ...]
@@ -33,6 +43,7 @@ class Scope(NamedTuple):
 
 
 def resolve_scope(at: Any) -> Scope:
+    """Check the `at` that a user gave to an edit, and make a scope of it."""
     if isinstance(at, str) and at in ("each", "spans"):
         raise TomlensError(f"at={at!r} names many columns. Use 'all', or one span's name.")
     if isinstance(at, str):
@@ -49,7 +60,14 @@ def resolve_scope(at: Any) -> Scope:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """One rule on one head, or on one layer's site. `value` is what its kind needs."""
+    """One change to the activations of one head, or of one layer's site.
+
+    Attributes:
+        value: What this kind of edit needs: a factor, a vector, a basis, a function, or the texts
+            that a mean or a transplant is read from.
+        detail: A short description of `value`, which tells two edits apart in a record.
+        units: A boolean mask of the units that it changes, or None for all.
+    """
 
     kind: Kind
     site: str
@@ -57,14 +75,13 @@ class Edit:
     head: int | None
     scope: Scope
     value: Any = None
-    # What sets this step's value apart, for the record.
     detail: str = ""
-    # Which numbers of the site's vector it changes, as booleans; None for all.
     units: Any = None
 
     @property
     def place(self) -> str:
-        return f"{self.site} {label(self.layer, self.head, None)}"
+        """The site with its layer and head, such as "head 9.6"."""
+        return f"{self.site} {label(self.layer, self.head)}"
 
     def __str__(self) -> str:
         return f"{self.kind}{f' ({self.detail})' if self.detail else ''}: {self.place} {self.scope}"
@@ -72,9 +89,9 @@ class Edit:
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """Adds `up @ down` to the weights of projections, by layer and name, such as (0, "attn.q")."""
+    """A LoRA's change to the weights: it adds `up @ down` to each of some projections."""
 
-    factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]  # down, up
+    factors: Factors
     detail: str
 
     def __str__(self) -> str:
@@ -82,7 +99,22 @@ class LowRank:
 
 
 class Edits:
-    """Steps that apply in order. `fitted_on` describes the models that they are tied to."""
+    """Changes to a model's run, for `edits=` or `tomlens.intervene`.
+
+    They are made by `ablate`, `scale`, `add_vector`, `project_out`, `transplant` and `transform`,
+    and combine with `+`. Steerings, masks and adapters are edits too.
+
+    Attributes:
+        steps: The changes to activations, each an `Edit`, in the order in which they apply.
+        low_rank: The changes to weights, one `LowRank` for each LoRA adapter.
+        fitted_on: The identities (sizes and samples of weights) of the models that these edits were
+            fitted on. The model that they are used on is checked against each.
+
+    Examples:
+        >>> tomlens.ablate([(1, 0)]) + tomlens.scale([2], 0.5, site="mlp", at="last")
+        zero: head 1.0 at 'everywhere'
+        scale (by 0.5): mlp layer 2 at 'last'
+    """
 
     def __init__(
         self,
@@ -97,17 +129,23 @@ class Edits:
     def __add__(self, other: "Edits") -> "Edits":
         if not isinstance(other, Edits):
             return NotImplemented
-        return Edits(
-            self.steps + other.steps,
-            self.fitted_on + other.fitted_on,
-            self.low_rank + other.low_rank,
-        )
+        steps, fitted_on = self.steps + other.steps, self.fitted_on + other.fitted_on
+        return Edits(steps, fitted_on, self.low_rank + other.low_rank)
 
     def __radd__(self, other: Literal[0]) -> "Edits":
-        """For `sum`."""
+        """Lets `sum` start from 0."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def save(self, path: Any, *, overwrite: bool = False) -> Any:
+        """Save a steering, a mask or an adapter. Any other edits raise an error.
+
+        Args:
+            path: Where to write the file, which `tomlens.load_result` opens.
+            overwrite: Replace a file at `path` that is not a saved result.
+
+        Returns:
+            The path of the file.
+        """
         raise TomlensError(
             "Only a steering, a mask or an adapter saves. Save it before you combine it with "
             "other edits."
@@ -115,6 +153,7 @@ class Edits:
 
     @property
     def descriptions(self) -> list[str]:
+        """One line for each change, as a result's record lists them."""
         return [*map(str, self.low_rank), *map(str, self.steps)]
 
     def __repr__(self) -> str:
@@ -125,6 +164,7 @@ GivenEdits: TypeAlias = "Edits | xr.DataArray | Iterable[GivenEdits] | None"
 
 
 def combine(edits: GivenEdits) -> Edits:
+    """Join whatever a user passed as `edits=` into one `Edits`, in order."""
     return sum(_flatten(edits), Edits())
 
 
@@ -137,7 +177,7 @@ def _flatten(edits: Any) -> Iterator[Edits]:
     elif isinstance(edits, xr.DataArray):
         from tomlens.edits.masks import Mask  # which builds on this module
 
-        yield Mask._of(edits)
+        yield Mask.from_array(edits)
     elif edits is not None:
         raise TomlensError(
             f"Expected edits, not a {type(edits).__name__}. Make them with tomlens.ablate and its "

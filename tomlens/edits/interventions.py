@@ -1,9 +1,4 @@
-"""The edits that users make by hand. None needs a model until it is used.
-
-All take `where` (`.top(k)`, a list of `(layer, head)`, or layers), `site` ("head" by default) and
-`at`: "last", "all", a span's name, token positions, "reply" (from the last prompt token on) or
-"everywhere". Cells bring their own site and positions.
-"""
+"""The functions with which users make edits. None needs a model until the edit is used."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -31,7 +26,24 @@ def ablate(
     site: str | None = None,
     at: At = None,
 ) -> Edits:
-    """Set to "zero", or to the "mean" that the `reference` items have in the same scope."""
+    """Set activations to zero, or to their mean over some reference texts.
+
+    Args:
+        where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+        to: "zero" or "mean".
+        reference: For "mean", the texts, statements or pairs to average over, at the same `at`.
+        site: Any site of `patch`. By default a cell's own, or else "head".
+        at: The tokens to edit: "last", "all" (of the prompt), a span's name, token positions,
+            "reply" (from the last prompt token on) or "everywhere". By default a cell's own, or
+            else "everywhere".
+
+    Returns:
+        Edits for `edits=` or `tomlens.intervene`.
+
+    Examples:
+        >>> ablation = tomlens.ablate([(1, 0), (2, 3)], "mean", reference=pairs, at="last")
+        >>> result = tomlens.evaluate(model, pairs, edits=ablation)
+    """
     check_choice("value of to", to, ("zero", "mean"))
     places = resolve_places(where, site, at, "everywhere")
     if (to == "mean") != (reference is not None):
@@ -44,14 +56,43 @@ def ablate(
 
 
 def scale(where: Where, factor: float, *, site: str | None = None, at: At = None) -> Edits:
-    """Multiply by a number."""
+    """Multiply activations by a number.
+
+    Args:
+        where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+        factor: The number.
+        site: Any site of `patch`. By default a cell's own, or else "head".
+        at: The tokens to edit, as in `ablate`. By default a cell's own, or else "everywhere".
+
+    Returns:
+        Edits for `edits=` or `tomlens.intervene`.
+
+    Examples:
+        >>> tomlens.scale([(1, 0)], 2, at="last")
+        scale (by 2): head 1.0 at 'last'
+    """
     check_number("factor", factor)
     places = resolve_places(where, site, at, "everywhere")
     return _edits("scale", places, float(factor), f"by {factor:g}")
 
 
 def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = None) -> Steering:
-    """Add one vector at every place, or a row of a matrix at each. By default from "reply" on."""
+    """Add a vector of your own to activations.
+
+    Args:
+        where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+        vector: One vector for all places, or a matrix with a row for each, as an array or a tensor.
+        site: Any site of `patch`. By default a cell's own, or else "head".
+        at: The tokens to edit, as in `ablate`. By default a cell's own, or else "reply".
+
+    Returns:
+        A steering, which is an edit that can also be scaled and saved.
+
+    Examples:
+        >>> steering = tomlens.add_vector([1], [0.1] * model.cfg.d_model, site="resid")
+        >>> list(steering.vectors)
+        [('resid', 1, None)]
+    """
     places, rows = resolve_places(where, site, at, "reply"), _rows("vector", vector)
     _refuse_patterns(places, "vector")
     if len(rows) not in (1, len(places)):
@@ -59,17 +100,27 @@ def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = N
             f"There are {len(rows)} vectors for {counted(len(places), 'place')}. Give one for "
             "all, or one for each."
         )
-    pushes = [
-        Push(*place, unit_length(row), float(np.linalg.norm(row)), 1.0)
-        for place, row in zip(
-            places, np.broadcast_to(rows, (len(places), rows.shape[1])), strict=True
-        )
-    ]
+    placed = zip(places, np.broadcast_to(rows, (len(places), rows.shape[1])), strict=True)
+    pushes = [Push(*to, unit_length(row), float(np.linalg.norm(row)), 1.0) for to, row in placed]
     return Steering(pushes, [], {"method": "add_vector"})
 
 
 def project_out(where: Where, direction: Any, *, site: str | None = None, at: At = None) -> Edits:
-    """Remove the component along a direction, or within the span of a matrix's rows."""
+    """Remove from activations their component along a direction, or within a subspace.
+
+    Args:
+        where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+        direction: A vector, or a matrix whose rows span the subspace.
+        site: Any site of `patch`. By default a cell's own, or else "head".
+        at: The tokens to edit, as in `ablate`. By default a cell's own, or else "everywhere".
+
+    Returns:
+        Edits for `edits=` or `tomlens.intervene`.
+
+    Examples:
+        >>> edits = tomlens.project_out([1, 2], [1.0] * model.cfg.d_model, site="resid")
+        >>> result = tomlens.evaluate(model, pairs, edits=edits)
+    """
     places, rows = resolve_places(where, site, at, "everywhere"), _rows("direction", direction)
     _refuse_patterns(places, "direction")
     if not rows.any(axis=1).all():
@@ -82,10 +133,24 @@ def project_out(where: Where, direction: Any, *, site: str | None = None, at: At
 def transplant(
     where: Where, source: str, *, source_at: At = None, site: str | None = None, at: At = None
 ) -> Edits:
-    """Write in the values that the unedited `source` prompt has. By default at the last token.
+    """Overwrite activations with those that the unedited model has on another prompt.
 
-    `source_at` is "last", "all", token positions, or a part of `source` that occurs once; by
-    default it is `at`. One token goes to every position of `at`; more are matched end to end.
+    Args:
+        where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+        source: The prompt to take the values from.
+        source_at: Which of its tokens: "last", "all", token positions, or a part of `source` that
+            occurs once. By default it is `at`. A single token is written to every position of `at`,
+            and several are matched to them from the end.
+        site: Any site of `patch`. By default a cell's own, or else "head".
+        at: The tokens to edit, as in `ablate`. By default a cell's own, or else "last".
+
+    Returns:
+        Edits for `edits=` or `tomlens.intervene`.
+
+    Examples:
+        >>> edits = tomlens.transplant([2], pairs[0].clean, site="resid_post")
+        >>> tomlens.generate(model, pairs[0].corrupt, edits=edits) == [f" {pairs[0].answer}."]
+        True
     """
     if not isinstance(source, str) or not source.strip():
         raise TomlensError(f"source is {source!r}. Give the prompt to take values from, as text.")
@@ -105,9 +170,21 @@ def transform(
     site: str | None = None,
     at: At = None,
 ) -> Edits:
-    """Apply your own function, from a `[token, unit]` tensor to another of that shape.
+    """Apply a function of your own to activations.
 
-    The rows are tokens of any texts, so it must treat each alone. It is first tried on random rows.
+    Args:
+        where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+        function: Maps a `[token, unit]` tensor to another of that shape. The rows may come from any
+            texts, so it must treat each on its own. It is first tried on random rows.
+        site: Any site of `patch`. By default a cell's own, or else "head".
+        at: The tokens to edit, as in `ablate`. By default a cell's own, or else "everywhere".
+
+    Returns:
+        Edits for `edits=` or `tomlens.intervene`.
+
+    Examples:
+        >>> edits = tomlens.transform([1], lambda values: values.relu(), site="mlp")
+        >>> result = tomlens.evaluate(model, pairs, edits=edits)
     """
     if not callable(function):
         raise TomlensError(f"function is {function!r}. Give one, such as lambda x: x.relu().")
@@ -120,6 +197,7 @@ def _edits(kind: Kind, places: list[Place], value: Any = None, detail: str = "")
 
 
 def _source_scope(target: Scope, source_at: At) -> Scope:
+    """The tokens of the source prompt that a transplant into `target` reads."""
     if source_at is not None:
         scope = resolve_scope(source_at)
     elif target.column is None and (isinstance(target.at, tuple) or target.at in ("last", "all")):
@@ -146,6 +224,8 @@ def _refuse_patterns(places: list[Place], what: str) -> None:
 
 
 def _rows(name: str, given: Any) -> Float[np.ndarray, "row unit"]:
+    """Check a user's vector or matrix, and return it as a float32 matrix."""
+
     def plain(one: Any) -> Any:
         return one.detach().float().cpu().numpy() if hasattr(one, "detach") else one
 
@@ -162,4 +242,5 @@ def _rows(name: str, given: Any) -> Float[np.ndarray, "row unit"]:
 
 
 def _digest(value: Any) -> str:
+    """A short hash, by which a record tells two edits apart."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

@@ -1,4 +1,4 @@
-"""A trained adapter: plain data that saves, and that goes wherever edits do."""
+"""`Lora`: a trained LoRA adapter, which can be saved and used wherever edits can."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,34 +10,38 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from tomlens.edits.base import Edits, LowRank
+from tomlens.edits.base import Edits, Factors, LowRank
 from tomlens.errors import counted
 from tomlens.plots.panels import line_panels
 from tomlens.plots.theme import Title
 from tomlens.results import storage
 from tomlens.results.display import as_text, html_table
-from tomlens.results.schema import read_record, write_record
 
 
 @dataclass(frozen=True, eq=False)
 class Learnt(LowRank):
-    """It knows where it was read in training: the layer, the decoder's layer and the site."""
+    """The weights of a trained adapter, with the route that it was trained through.
+
+    Attributes:
+        route: The layer that was read, the decoder's layer that it was written into, and the site.
+    """
 
     route: tuple[Any, ...]
 
 
 class Lora(storage.Storable, Edits):
-    """Made by `costom.align`. `record` says how, and `.to_frame()` has the losses."""
+    """A LoRA adapter that `costom.align` has trained. Pass it as `edits=` to run with it.
+
+    Attributes:
+        record: How it was trained, with the `losses` of each step and the `validation` losses.
+    """
 
     kind = "adapter"
 
     def __init__(
-        self,
-        factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]],
-        fitted_on: dict[str, Any],
-        record: dict[str, Any],
+        self, factors: Factors, fitted_on: dict[str, Any], record: Mapping[str, Any]
     ) -> None:
-        self.record, self._factors = deepcopy(record), dict(factors)
+        self.record, self._factors = deepcopy(dict(record)), dict(factors)
         digest = hashlib.sha256()
         for both in factors.values():
             digest.update(b"".join(factor.tobytes() for factor in both))
@@ -47,23 +51,23 @@ class Lora(storage.Storable, Edits):
 
     @property
     def layer(self) -> int:
-        """The last block that it changes, whose output the bridge reads."""
+        """The last block that it changes, whose output was passed to the decoder in training."""
         return self.record["arguments"]["layer"]
 
     @property
     def n_parameters(self) -> int:
+        """The number of trained weights."""
         return sum(down.size + up.size for down, up in self._factors.values())
 
     def to_frame(self) -> pd.DataFrame:
-        """The loss after so many steps: on the next dialogue, and each epoch on validation."""
-        columns = {
-            "training": enumerate(self.record["losses"]),
-            "validation": self.record["validation"],
-        }
-        series = {name: pd.Series(dict(pairs), dtype=float) for name, pairs in columns.items()}
-        return pd.DataFrame(series).sort_index().rename_axis("step").reset_index()
+        """The losses by step: `training` on the next dialogue, and `validation` once an epoch."""
+        training = pd.Series(dict(enumerate(self.record["losses"])), dtype=float)
+        validation = pd.Series(dict(self.record["validation"]), dtype=float)
+        frame = pd.DataFrame({"training": training, "validation": validation})
+        return frame.sort_index().rename_axis("step").reset_index()
 
     def plot(self) -> Figure:
+        """Draw the training and validation losses over the steps."""
         losses = self.to_frame().set_index("step").dropna(axis="columns", how="all")
         lines = {str(name): loss.dropna().to_frame("value") for name, loss in losses.items()}
         title = Title("Training", [self.headline()])
@@ -75,12 +79,8 @@ class Lora(storage.Storable, Edits):
             for (layer, name), both in self._factors.items()
             for side, factor in zip(("down", "up"), both, strict=True)
         }
-        described = {
-            "kind": self.kind,
-            "record": write_record(self.record),
-            "fitted_on": self.fitted_on[0],
-        }
-        return described | {"projections": list(self._factors)}
+        own = {"fitted_on": self.fitted_on[0], "projections": list(self._factors)}
+        return super().serialize(arrays) | own
 
     @classmethod
     def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Lora":
@@ -88,16 +88,17 @@ class Lora(storage.Storable, Edits):
             (layer, name): (arrays[f"{layer}.{name}.down"], arrays[f"{layer}.{name}.up"])
             for layer, name in described["projections"]
         }
-        return cls(factors, described["fitted_on"], read_record(described["record"], fill=False))
+        return cls(factors, described["fitted_on"], described["record"])
 
     def headline(self) -> str:
+        """One line on the adapter: its model, its size and how long it was trained."""
         checks, steps = dict(self.record["validation"]), len(self.record["losses"])
         best = min(checks, key=checks.__getitem__, default=steps)
-        kept = f"; it holds the weights of step {best}, the best on validation" * bool(checks)
+        kept = f"; it holds the weights of step {best}, the best on validation" if checks else ""
         return (
             f"Adapter for {self.record['model']}, read at layer {self.layer}: "
             f"{self.n_parameters:,} numbers, {counted(steps, 'step')}{kept}"
-            f"{', so it changes nothing' * (best == 0)}"
+            f"{', so it changes nothing' if best == 0 else ''}"
         )
 
     def _summary(self) -> pd.DataFrame:

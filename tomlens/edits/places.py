@@ -1,4 +1,4 @@
-"""What an edit is aimed at: cells of a result, `(layer, head)` tuples, or layers."""
+"""Turning what a user aims an edit at (cells, `(layer, head)` tuples or layers) into places."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ At = str | int | Iterable[int] | None
 
 
 class Place(NamedTuple):
+    """Where one edit acts: a site of one layer, perhaps one of its heads, and some tokens."""
+
     site: str
     layer: int
     head: int | None
@@ -20,7 +22,10 @@ class Place(NamedTuple):
 
 
 def resolve_places(where: Where, site: str | None, at: At, default: str) -> list[Place]:
-    """Without `at`, a cell keeps its own positions, and anything else takes the `default` scope."""
+    """Check the arguments `where`, `site` and `at` of an edit, and return its distinct places.
+
+    Without `at`, a cell keeps its own positions, and anything else gets the scope `default`.
+    """
     check_choice("site", site, [*HOOKS, None])
     scope = None if at is None else resolve_scope(at)
     is_head = (site or "head") in PER_HEAD and isinstance(where, tuple) and _is_head(where)
@@ -35,7 +40,7 @@ def _place(one: Any, site: str | None, scope: Scope | None, default: str) -> Pla
     if isinstance(one, Cell):
         if one.site not in HOOKS:
             raise TomlensError(f"{one!r} is not a head of the model. Use probes.steering.")
-        own = Scope(one.at, one.position, one._columns, one.linked)
+        own = Scope(one.at, one.position, one.columns, one.linked)
         if "last" in (one.at, one.position):
             # What is added at the last token goes on through the reply.
             own = Scope("reply" if default == "reply" else "last")
@@ -56,5 +61,6 @@ def _place(one: Any, site: str | None, scope: Scope | None, default: str) -> Pla
 
 
 def _is_head(one: Any) -> bool:
+    """Whether this looks like `(layer, head)`."""
     is_listed = hasattr(one, "__len__") and not isinstance(one, str | dict | set)
     return is_listed and len(one) == 2 and all(map(is_whole_number, one))

@@ -1,5 +1,6 @@
-"""The places in a block where an activation can be read or edited."""
+"""Sites: the places in a transformer block where an activation can be read or edited."""
 
+# The sites that users can name, with the TransformerLens hook of each.
 HOOKS = {
     "resid": "hook_resid_pre",
     "resid_post": "hook_resid_post",
@@ -14,15 +15,19 @@ HOOKS = {
 PER_HEAD = ("head", "q", "k", "v", "pattern")
 # Attention before the softmax. Only a knockout edits it.
 SCORES = "scores"
-# The MLP's hidden activations. Only masks and localizers go there.
+# The MLP's hidden activations. Only masks and localizers use them.
 NEURON = "neuron"
 ALL_HOOKS = HOOKS | {SCORES: "attn.hook_attn_scores", NEURON: "mlp.hook_post"}
 
 
 def hook_name(site: str, layer: int) -> str:
+    """The full TransformerLens name of a site's hook in one layer."""
     return f"blocks.{layer}.{ALL_HOOKS[site]}"
 
 
 def layer_axis(site: str, layers: list[int]) -> tuple[str, list[int], dict[str, str]]:
-    """An xarray coordinate that names its site: layer 3 of "resid" is layer 2 of "resid_post"."""
+    """The xarray coordinate `layer`, with its site and hook as attributes.
+
+    They are needed to read it: layer 3 of "resid" is the same stream as layer 2 of "resid_post".
+    """
     return "layer", layers, {"site": site, "hook": HOOKS[site].removeprefix("attn.")}

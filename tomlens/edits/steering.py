@@ -1,7 +1,7 @@
-"""A steering: vectors to add, as plain data that saves, scales and adds."""
+"""`Steering`: vectors that are added to a model's activations."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from numbers import Real
 from typing import Any, NamedTuple
@@ -17,11 +17,17 @@ from tomlens.plots.bars import plain_bars
 from tomlens.plots.theme import Title
 from tomlens.results import storage
 from tomlens.results.display import as_text, html_table
-from tomlens.results.schema import read_record, write_record
 
 
 class Push(NamedTuple):
-    """Adds alpha × sigma × theta, where theta has unit length."""
+    """One vector of a steering, alpha × sigma × theta, and the place where it is added.
+
+    Attributes:
+        theta: The direction, of unit length.
+        sigma: The natural scale along it: the spread of a probe's data, or a contrast's length.
+        alpha: The strength, in multiples of sigma.
+        parts: For a contrast, what each scenario adds to the vector, before alpha.
+    """
 
     site: str
     layer: int
@@ -30,38 +36,43 @@ class Push(NamedTuple):
     theta: Float[np.ndarray, " unit"]
     sigma: float
     alpha: float
-    # Of a contrast: what each scenario adds to the vector, before alpha.
     parts: Float[np.ndarray, "group unit"] | None = None
 
     @property
     def vector(self) -> Float[np.ndarray, " unit"]:
+        """The vector that is added."""
         return (self.alpha * self.sigma * self.theta).astype(np.float32)
 
 
 def unit_length(vector: Float[np.ndarray, " unit"]) -> Float[np.ndarray, " unit"]:
-    """A vector of zeros stays one."""
+    """Scale a vector to length 1. A vector of zeros stays as it is."""
     exact = vector.astype(np.float64)
     return (exact / (np.linalg.norm(exact) or 1)).astype(np.float32)
 
 
 class Steering(storage.Storable, Edits):
-    """Combine with `+` and `-`, and scale with `*`. `record` says how it was made."""
+    """An edit that adds vectors to activations. It combines with `+` and `-`, and scales with `*`.
+
+    It is made by `add_vector`, `contrast_steering` or `Probes.steering`.
+
+    Attributes:
+        pushes: The vectors, each with its place.
+        record: How the steering was made.
+    """
 
     kind = "steering"
 
     def __init__(
-        self, pushes: Iterable[Push], fitted_on: Iterable[dict[str, Any]], record: dict[str, Any]
+        self, pushes: Iterable[Push], fitted_on: Iterable[dict[str, Any]], record: Mapping[str, Any]
     ) -> None:
         self.pushes = tuple(pushes)
-        self.record = deepcopy(record)
-        steps = [
-            Edit("add", *push[:4], push.vector, _describe(push.vector)) for push in self.pushes
-        ]
+        self.record = deepcopy(dict(record))
+        steps = (Edit("add", *p[:4], p.vector, _describe(p.vector)) for p in self.pushes)
         super().__init__(steps, fitted_on)
 
     @property
     def vectors(self) -> dict[tuple[str, int, int | None], Float[np.ndarray, " unit"]]:
-        """What is added at each (site, layer, head), in all."""
+        """The total vector that is added at each `(site, layer, head)`."""
         totals: dict[tuple[str, int, int | None], np.ndarray] = {}
         for push in self.pushes:
             totals[push[:3]] = totals.get(push[:3], 0) + push.vector
@@ -93,6 +104,7 @@ class Steering(storage.Storable, Edits):
         return self + -other if isinstance(other, Steering) else NotImplemented
 
     def to_frame(self) -> pd.DataFrame:
+        """A table with a row for each vector: its place, strength and length."""
         rows = [
             {"site": p.site, "layer": p.layer, "head": p.head, "at": str(p.scope)[3:]}
             | {"alpha": p.alpha, "sigma": p.sigma, "length": np.linalg.norm(p.vector)}
@@ -101,7 +113,7 @@ class Steering(storage.Storable, Edits):
         return pd.DataFrame(rows).dropna(axis="columns", how="all")
 
     def plot(self) -> Figure:
-        """The length of each vector."""
+        """Draw the length of each vector."""
         names = [step.place for step in self.steps]
         title = Title("Steering vectors", [self.headline()])
         return plain_bars(names, self.to_frame()["length"].tolist(), title, "length")
@@ -112,12 +124,7 @@ class Steering(storage.Storable, Edits):
         for number, push in enumerate(pushes):
             if (parts := push.pop("parts")) is not None:
                 arrays[f"{number}.parts"] = np.ascontiguousarray(parts)
-        described = {
-            "kind": self.kind,
-            "record": write_record(self.record),
-            "fitted_on": self.fitted_on,
-        }
-        return described | {"pushes": pushes}
+        return super().serialize(arrays) | {"fitted_on": self.fitted_on, "pushes": pushes}
 
     @classmethod
     def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> "Steering":
@@ -127,16 +134,19 @@ class Steering(storage.Storable, Edits):
             scope = Scope(at if isinstance(at, str) else tuple(at), *column)
             stored = {"theta": arrays[fields["theta"]], "parts": arrays.get(f"{number}.parts")}
             pushes.append(Push(**fields | stored | {"scope": scope}))
-        return cls(pushes, described["fitted_on"], read_record(described["record"], fill=False))
+        return cls(pushes, described["fitted_on"], described["record"])
 
     def at_random(self, rng: np.random.Generator) -> "Steering":
-        """The same places and lengths, in random directions."""
+        """A control with the same places and lengths, but random directions."""
         thetas = (unit_length(rng.standard_normal(len(push.theta))) for push in self.pushes)
         pushes = [p._replace(theta=theta) for p, theta in zip(self.pushes, thetas, strict=True)]
         return Steering(pushes, (), {})
 
     def with_flipped_labels(self, n: int, rng: np.random.Generator) -> list["Steering"] | None:
-        """Up to n other contrasts, in which some scenarios change sides. None if this is none."""
+        """Up to n different controls, in each of which some scenarios have their sides swapped.
+
+        Returns None if this steering is not made from a contrast.
+        """
         parts = [push.parts for push in self.pushes if push.parts is not None]
         if len(parts) < len(self.pushes) or len(sizes := set(map(len, parts))) > 1:
             return None
@@ -154,6 +164,7 @@ class Steering(storage.Storable, Edits):
         ]
 
     def headline(self) -> str:
+        """One line that names the models that the steering was fitted on."""
         models = ", ".join(dict.fromkeys(str(model["model"]) for model in self.fitted_on))
         return f"Steering for {models or 'any model of this shape'}"
 
@@ -166,13 +177,15 @@ class Steering(storage.Storable, Edits):
 
 
 def fitted_scenarios(record: dict[str, Any]) -> frozenset[str]:
-    """From the record of a steering: a contrast's, a probe's, or a sum's."""
+    """The scenarios that a steering was fitted on, from its record.
+
+    The steering may come from a contrast or from probes, or be a sum of such steerings.
+    """
     groups = (f"group {g}" for groups in record.get("groups", {}).values() for g in groups)
     terms = map(fitted_scenarios, record.get("sum_of", ()))
     return frozenset(record.get("scenarios", ())).union(groups, *terms)
 
 
 def _describe(vector: np.ndarray) -> str:
-    return (
-        f"length {np.linalg.norm(vector):.3g}, {hashlib.sha256(vector.tobytes()).hexdigest()[:8]}"
-    )
+    digest = hashlib.sha256(vector.tobytes()).hexdigest()[:8]
+    return f"length {np.linalg.norm(vector):.3g}, {digest}"

@@ -1,1 +1,1 @@
-"""Plotly figures from labelled arrays."""
+"""The theme of all figures, and the plotly drawing that several results share."""

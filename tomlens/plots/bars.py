@@ -1,4 +1,4 @@
-"""Values with their intervals, as bars."""
+"""Bar charts, with and without intervals."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +17,16 @@ def interval_bars(
     *,
     overlay: bool = False,
 ) -> Figure:
-    """Each series has a row for each name, with the columns `value`, `low` and `high`."""
+    """Draw a bar with its 95% interval for each name in each series.
+
+    Args:
+        names: The labels along the x axis.
+        series: A table for each colour, with a row for each name and `value`, `low` and `high`.
+        title: The figure's title.
+        axis: The title of the x axis.
+        unit: The unit of the values.
+        overlay: Draw the series in the same places, where each name has a value in only one.
+    """
     figure, places = Figure(), list(range(len(names)))
     labels = [plain(name).replace("\n", "<br>") for name in names]
     for name, table in series.items():
@@ -35,13 +44,13 @@ def interval_bars(
     figure.update_xaxes(title=axis, tickvals=places, ticktext=labels, automargin=True)
     figure.update_xaxes(ticklabeloverflow="allow")
     figure.update_yaxes(title=f"{plain(unit)}, with 95% interval")
-    figure.update_layout(legend=legend_above())
-    figure.update_layout(barmode="overlay" if overlay else "group")
+    figure.update_layout(legend=legend_above(), barmode="overlay" if overlay else "group")
     width = 32 * len(names) * (1 if overlay else len(series))
     return finish(figure, title, max(780, width), 400, gap=30)
 
 
 def plain_bars(names: Sequence[str], values: Sequence[float], title: Title, unit: str) -> Figure:
+    """Draw one bar for each name, with no intervals."""
     places = list(range(len(names)))
     figure = Figure(Bar(x=places, y=list(values)))
     figure.update_xaxes(tickvals=places, ticktext=list(map(plain, names)), automargin=True)

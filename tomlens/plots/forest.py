@@ -1,4 +1,4 @@
-"""Estimates with their intervals, one to a row, in sections that each have their own scale."""
+"""Forest plots: an estimate with its interval on each row, in sections with their own scales."""
 
 from collections.abc import Mapping
 
@@ -7,23 +7,19 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import (
-    COLOURS,
-    Title,
-    error_bars,
-    finish,
-    legend_above,
-    plain,
-    with_interval,
-)
+from tomlens.plots import theme
+from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
 
+# The pixels between two sections, which hold the heading of the lower one.
 _HEADING = 58
+_UNDEFINED = {"text": "undefined", "font": {"size": 10, "color": "#777"}, "showarrow": False}
 
 
 def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
-    """Each table has `section`, `unit`, `name`, `value`, `low`, `high` and `chance`.
+    """Draw a forest plot, with one colour for each series.
 
-    The unit "share" runs from 0 to 1. `chance` is marked by a grey stroke.
+    Each table has the columns `section`, `unit`, `name`, `value`, `low`, `high` and `chance`. The
+    unit "share" gets an axis from 0 to 1. `chance` is marked by a grey stroke.
     """
     everything = pd.concat(series.values())
     sections = {
@@ -51,29 +47,22 @@ def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
                 is_first = bool(label) and trace.name not in {t.name for t in figure.data}
                 figure.add_trace(trace.update(showlegend=bool(trace.name) and is_first), row, 1)
             for place in places[rows["value"].isna().to_numpy()]:
-                note = {
-                    "text": "undefined",
-                    "font": {"size": 10, "color": "#777"},
-                    "showarrow": False,
-                }
-                figure.add_annotation(
-                    x=0, xref="x domain", xanchor="left", xshift=18, y=place, row=row, col=1, **note
-                )
+                left = {"x": 0, "xref": "x domain", "xanchor": "left", "xshift": 18}
+                figure.add_annotation(y=place, row=row, col=1, **left, **_UNDEFINED)
         ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(plain, names))}
-        figure.update_yaxes(
-            range=[len(names) - 0.3, -0.7], automargin=True, zeroline=False, row=row, **ticks
-        )
+        downwards = [len(names) - 0.3, -0.7]
+        figure.update_yaxes(range=downwards, automargin=True, zeroline=False, row=row, **ticks)
         scale = {"range": [-0.02, 1.02]} if unit == "share" else {"rangemode": "tozero"}
         figure.update_xaxes(zerolinecolor="#999", zerolinewidth=1, row=row, **scale)
     key = "; a grey stroke is chance" if everything["chance"].notna().any() else ""
     figure.update_xaxes(title=f"with 95% intervals{key}", row=len(sections))
-    figure.update_layout(legend=legend_above(1 + 22 / total))
-    return finish(
-        figure, title, 820, int(total) + 50, gap=30 + 25 * (len(series) + 1) // 3 * any(series)
-    )
+    figure.update_layout(legend=theme.legend_above(1 + 22 / total))
+    legend_height = 25 * (len(series) + 1) // 3 if any(series) else 0
+    return finish(figure, title, 820, int(total) + 50, gap=30 + legend_height)
 
 
 def _traces(rows: pd.DataFrame, places: np.ndarray, label: str, colour: str) -> list[Scatter]:
+    """The strokes at chance and the points with their intervals, for one series in one section."""
     value, low, high, chance = (rows[c].to_numpy(float) for c in ("value", "low", "high", "chance"))
     hover = zip(rows["name"], map(with_interval, value, low, high), strict=True)
     stroke = {"symbol": "line-ns", "size": 13, "line": {"width": 2, "color": "#aaa"}}

@@ -1,4 +1,4 @@
-"""Layers against tokens, spans or heads; several panels share one scale, centred on no effect."""
+"""Heatmaps of layers against tokens, spans or heads."""
 
 import math
 from collections.abc import Mapping
@@ -8,19 +8,11 @@ import xarray as xr
 from plotly.graph_objects import Figure, Heatmap, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import (
-    DIVERGING,
-    LONGEST_AXIS,
-    Title,
-    dot_size,
-    finish,
-    plain,
-    spaced,
-    token_label,
-    with_interval,
-)
+from tomlens.plots import theme
+from tomlens.plots.theme import LONGEST_AXIS, Title, finish, plain, token_label, with_interval
 
-_WIDEST = 1400
+# The most pixels that a row of panels may take.
+_MAX_WIDTH = 1400
 
 
 def heatmaps(
@@ -31,14 +23,24 @@ def heatmaps(
     centre: float = 0,
     dots: str = "Dots survive a family-wise test at 5%.",
 ) -> Figure:
-    """A panel holds `value`, `low`, `high` and `significant`, over `layer` and other axes."""
+    """Draw heatmaps side by side, on one diverging colour scale.
+
+    Args:
+        panels: For each heading, a dataset of `value`, `low`, `high` and `significant`, over
+            `layer` and up to two more axes. Its attribute `at` names the place where there is no
+            such axis.
+        title: The figure's title.
+        unit: The unit of the values.
+        centre: The value that is drawn white, because it means no effect.
+        dots: The sentence that explains the dots on significant cells.
+    """
     flat = {name: p for key, panel in panels.items() for name, p in _flatten(key, panel).items()}
     values = np.concatenate([panel["value"].values.ravel() for panel in flat.values()])
     limit = float(np.abs(values[np.isfinite(values)] - centre).max(initial=0)) or 1.0
 
     n_layers, n_columns = np.max([panel["value"].shape for panel in flat.values()], axis=0)
     panel_width = int(np.clip(17 * n_columns, 560 if len(flat) == 1 else 250, LONGEST_AXIS)) + 60
-    across = min(len(flat), max(1, _WIDEST // panel_width))
+    across = min(len(flat), max(1, _MAX_WIDTH // panel_width))
     down = math.ceil(len(flat) / across)
     across = math.ceil(len(flat) / down)
     row_height = int(np.clip(15 * n_layers, 220, 640)) + 150
@@ -65,18 +67,24 @@ def heatmaps(
 
 
 def column_labels(panel: xr.Dataset, dim: str) -> list[str]:
-    """Ready for plotly."""
+    """The labels along an axis of heads, spans or tokens, escaped for plotly."""
     if dim == "position" and "token" in panel.coords:
         return [token_label(token) for token in panel["token"].values.tolist()]
     return [plain(label) for label in panel[dim].values.tolist()]
 
 
 def layer_title(panel: xr.Dataset) -> str:
+    """The title of the layer axis, which names the hook."""
     return f"layer ({panel['layer'].attrs['hook']})"
 
 
+def _preposition(panel: xr.Dataset) -> str:
+    """The word before a position: an effect is "at" it, but attention goes "to" it."""
+    return panel.attrs.get("preposition", "at")
+
+
 def _flatten(name: str, panel: xr.Dataset) -> dict[str, xr.Dataset]:
-    """Two-dimensional panels: heads by position become one panel for each position."""
+    """Make a panel two-dimensional. Heads by position become one panel for each position."""
     if panel["value"].ndim == 1:
         return {name: panel.expand_dims(position=[panel.attrs["at"]], axis=1)}
     if panel["value"].ndim == 2:
@@ -85,14 +93,12 @@ def _flatten(name: str, panel: xr.Dataset) -> dict[str, xr.Dataset]:
     for index, position in enumerate(panel["position"].values.tolist()):
         part = panel.isel(position=index)
         at = f"{position} {part['token'].item()!r}" if "token" in part.coords else position
-        flat[f"{name}\n{panel.attrs.get('preposition', 'at')} {at}".strip()] = part.assign_attrs(
-            at=at
-        )
+        flat[f"{name}\n{_preposition(panel)} {at}".strip()] = part.assign_attrs(at=at)
     return flat
 
 
 def _frames(cells: list[list[int]]) -> Scatter:
-    # One line with gaps, since a shape for each cell is slow to draw.
+    """A frame around each (row, column), as one line, since a shape for each is slow to draw."""
     x = [at for _, n in cells for at in (n - 0.5, n + 0.5, n + 0.5, n - 0.5, n - 0.5, None)]
     y = [at for n, _ in cells for at in (n - 0.5, n - 0.5, n + 0.5, n + 0.5, n - 0.5, None)]
     line = {"color": "#333", "width": 1}
@@ -108,45 +114,37 @@ def _draw(
     unit: str,
     with_scale: bool,
 ) -> None:
+    """Draw one panel of this size in pixels. `colours` is the scale's centre and half-range."""
     dim = str(panel["value"].dims[1])
     axis = "head" if dim == "head" else "token" if "token" in panel.coords else "span"
     labels, layers = column_labels(panel, dim), panel["layer"].values.tolist()
     value, low, high, marked = (panel[n].values for n in ("value", "low", "high", "significant"))
-    at = (
-        f", {panel.attrs.get('preposition', 'at')} {plain(panel.attrs['at'])}"
-        if dim == "head"
-        else ""
-    )
-    is_screened = "estimated" in panel.coords
-    guessed = (
-        panel["estimated"].broadcast_like(panel["value"]).values if is_screened else marked & False
-    )
+    at = f", {_preposition(panel)} {plain(panel.attrs['at'])}" if dim == "head" else ""
+    estimated = panel.coords.get("estimated", xr.DataArray(False))
+    is_estimate = estimated.broadcast_like(panel["value"]).values
+    names = [f"{x} {label}" for x, label in enumerate(labels)] if axis == "token" else labels
     hover = [
         [
-            f"layer {layer}, {axis} {f'{x} ' * (axis == 'token')}{label}{at}<br>"
+            f"layer {layer}, {axis} {name}{at}<br>"
             f"{plain(unit)}: {with_interval(value[y, x], low[y, x], high[y, x])}"
-            f"{' (estimate)' * bool(guessed[y, x])}"
-            for x, label in enumerate(labels)
+            f"{' (estimate)' if is_estimate[y, x] else ''}"
+            for x, name in enumerate(names)
         ]
         for y, layer in enumerate(layers)
     ]
     # Numbers on both axes, with tick labels: as categories, repeated tokens would merge.
     columns, rows = list(range(len(labels))), list(range(len(layers)))
     centre, limit = colours
-    scale = {
-        "colorscale": DIVERGING,
-        "zmin": centre - limit,
-        "zmid": centre,
-        "zmax": centre + limit,
-    }
+    scale = {"zmin": centre - limit, "zmid": centre, "zmax": centre + limit}
     bar = {"title": {"text": plain(unit), "side": "right"}, "thickness": 14}
     cells = Heatmap(z=value.tolist(), x=columns, y=rows, hovertext=hover, hoverinfo="text")
-    figure.add_trace(cells.update(showscale=with_scale, colorbar=bar, **scale), **place)
-    if is_screened:
-        figure.add_trace(_frames(np.argwhere(~guessed).tolist()), **place)
+    cells.update(colorscale=theme.DIVERGING, showscale=with_scale, colorbar=bar, **scale)
+    figure.add_trace(cells, **place)
+    if "estimated" in panel.coords:
+        figure.add_trace(_frames(np.argwhere(~is_estimate).tolist()), **place)
     if marked.any():
         y, x = np.nonzero(marked)
-        size = dot_size(min(np.divide(pixels, value.T.shape)))
+        size = theme.dot_size(min(np.divide(pixels, value.T.shape)))
         dot = {"color": "black", "size": size, "line": {"color": "white", "width": size / 5}}
         marks = Scatter(x=x.tolist(), y=y.tolist(), mode="markers", marker=dot, hoverinfo="skip")
         figure.add_trace(marks.update(showlegend=False), **place)
@@ -154,12 +152,12 @@ def _draw(
     if dim == "head":
         named = columns[:: math.ceil(len(labels) / 16)]
     else:
-        named = spaced(np.nan_to_num(abs(value - centre)).max(0), pixels[0])
+        named = theme.spaced(np.nan_to_num(abs(value - centre)).max(0), pixels[0])
     is_thinned = dim != "head" and len(named) < len(labels)
     common = {"showgrid": False, "zeroline": False, "automargin": True, **place}
     figure.update_xaxes(
         title=("token (of one pair; clean / corrupt)" if axis == "token" else axis)
-        + ", the strongest labelled" * is_thinned,
+        + (", the strongest labelled" if is_thinned else ""),
         tickvals=named,
         ticktext=[labels[column] for column in named],
         ticks="outside" if is_thinned else "",

@@ -1,4 +1,4 @@
-"""Effects along the layers, with their bands."""
+"""Line plots of an effect along the layers, with its interval as a band."""
 
 from itertools import product
 
@@ -11,13 +11,12 @@ from tomlens.plots.theme import COLOURS, Title, band, finish, plain, with_interv
 
 
 def layer_lines(panel: xr.Dataset, title: Title, unit: str) -> Figure:
-    """A line for each head or position. The strongest show; the legend turns on the rest."""
+    """Draw a line for each head or position. Only the strongest show until the legend is used."""
     layers = panel["layer"].values.tolist()
     axes = [_names(panel, str(dim)) for dim in panel["value"].dims[1:]]
     names = [", ".join(parts) or plain(panel.attrs["at"]) for parts in product(*axes)]
-    value, low, high = (
-        panel[n].values.reshape(len(layers), -1).T for n in ("value", "low", "high")
-    )
+    shape = len(layers), len(names)
+    value, low, high = (panel[n].values.reshape(shape).T for n in ("value", "low", "high"))
     strongest = sorted(np.argsort(-np.abs(value).max(1), kind="stable")[: len(COLOURS)].tolist())
 
     figure = Figure()
@@ -36,6 +35,7 @@ def layer_lines(panel: xr.Dataset, title: Title, unit: str) -> Figure:
 
 
 def _names(panel: xr.Dataset, dim: str) -> list[str]:
+    """The names that the legend gives to the entries of an axis."""
     labels = column_labels(panel, dim)
     if dim == "head":
         return [f"head {label}" for label in labels]

@@ -1,4 +1,4 @@
-"""Small panels of lines on shared axes."""
+"""A grid of small line plots on shared axes."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,9 +21,17 @@ def line_panels(
     banded: int,
     limits: tuple[float, float] | None = None,
 ) -> Figure:
-    """Panels by (column, heading). A line has `value`, and may have `low` and `high`.
+    """Draw columns of small panels, each with some lines.
 
-    The first `banded` lines of each are solid, with their intervals. The rest are references.
+    Args:
+        panels: The named lines of each panel, by its (column, heading). A line is a table whose
+            index is x, with `value` and perhaps `low` and `high`.
+        title: The figure's title.
+        axis: The title of the x axis.
+        unit: The title of the y axis.
+        banded: How many of a panel's first lines are solid, with their intervals as bands. The
+            others are dashed, for reference.
+        limits: A fixed range for the y axis.
     """
     columns = defaultdict(list)
     for column, heading in panels:
@@ -51,8 +59,9 @@ def line_panels(
                 figure.add_trace(band(x, low, high, colour, **common), **place)
             dash = "solid" if number < banded else _DASHES[(number - banded) % len(_DASHES)]
             is_marked = len(x) == 1 or (number < banded and len(x) < 40)
-            trace = Scatter(x=x, y=value.tolist(), mode="lines" + "+markers" * is_marked, **common)
-            trace.update(line={"color": colour, "dash": dash, "width": 1.6}, marker_size=5)
+            trace = Scatter(x=x, y=value.tolist(), marker_size=5, **common)
+            trace.mode = "lines+markers" if is_marked else "lines"
+            trace.line = {"color": colour, "dash": dash, "width": 1.6}
             trace.update(hovertext=list(map(with_interval, value, low, high)), showlegend=not index)
             figure.add_trace(trace.update(hoverinfo="x+text+name"), **place)
     figure.update_xaxes(zeroline=False)

@@ -1,4 +1,4 @@
-"""`save_figure`: a figure of tomlens at the width of a column, with its title as a caption."""
+"""`save_figure`: export a figure at the width of a paper's column, with its title as a caption."""
 
 import math
 from pathlib import Path
@@ -16,6 +16,7 @@ from tomlens.plots.theme import dot_size, spaced, title_lines, unmarked, wrapped
 # The theme's 12-pixel text then prints at 7 points.
 _PIXELS_PER_INCH = 125
 _DOTS_PER_INCH = {"pdf": 96, "svg": 96, "png": 300}
+# In pixels: the width of a character, the height of a line, and the space between two panels.
 _CHARACTER, _LINE, _GAP = 6.6, 15, 46
 
 
@@ -29,13 +30,23 @@ def save_figure(
     caption: bool = True,
     overwrite: bool = False,
 ) -> str:
-    """Write a PDF, SVG or PNG for a paper, and give the caption. `figure` stays as it is.
+    """Write a figure as a PDF, SVG or PNG for a paper. This needs Chrome or Chromium.
 
     Args:
-        width: In inches; 3.3 is one column of two. `height` is that of the plot alone.
+        figure: A figure from any `.plot()`. It is not changed.
+        path: Where to write. Its ending chooses the format: ".pdf", ".svg" or ".png".
+        width: The width in inches. 3.3 is one column of two.
+        height: The height of the plot alone, in inches. By default it follows the figure's own.
         colour_range: A fixed `(low, high)` for heatmaps. The caption counts the cells beyond it.
         caption: Whether to draw the caption under the figure, or leave it to your manuscript.
         overwrite: Replace a file that tomlens did not write, or that has been changed since.
+
+    Returns:
+        The caption, as plain text.
+
+    Examples:
+        >>> figure = tomlens.patch(model, pairs, "head").plot()
+        >>> caption = tomlens.save_figure(figure, "heads.pdf", width=3.3)  # doctest: +SKIP
     """
     if not isinstance(figure, Figure):
         raise TomlensError(f"Expected a figure, not a {type(figure).__name__}. Call its .plot().")
@@ -63,6 +74,7 @@ def save_figure(
 def fit_to_column(
     original: Figure, inches: float, height: float | None, colour_range: Any, caption: bool
 ) -> tuple[Figure, str]:
+    """Lay a copy of a figure out again for a width in inches. Return it and its caption."""
     figure, width = Figure(original), round(inches * _PIXELS_PER_INCH)
     layout, lines = figure.layout, title_lines(figure)
     if colour_range is not None:
@@ -84,13 +96,13 @@ def fit_to_column(
     lines += _thin_labels(figure, across, down)
     below = 34 + max((_label_depth(axis) for axis in figure.select_xaxes()), default=0)
     _respace(figure, "y", below + 40, down)
-    text = " ".join(line + "." * (line[-1] not in ".?!") for line in lines)
+    text = " ".join(line if line[-1] in ".?!" else f"{line}." for line in lines)
     drawn = wrapped(text, width * 1.25) if caption else ""
     depth = _LINE * (drawn.count("<br>") + 1) + 16 if drawn else 0
 
     headings = [note.text for note in layout.annotations if note.yref == "paper"]
     top = 10 + _LINE * max((heading.count("<br>") + 1 for heading in headings), default=0)
-    top += _LINE * (layout.xaxis.side == "top")
+    top += _LINE if layout.xaxis.side == "top" else 0
     names = [unmarked(t.name) for t in figure.data if t.name and t.showlegend is not False]
     if len(names) > 1 or layout.showlegend:
         legend = {"orientation": "h", "x": 0, "y": 1 + (top - 8) / down, "yanchor": "bottom"}
@@ -105,6 +117,7 @@ def fit_to_column(
 
 
 def _fix_colours(figure: Figure, limits: Any) -> list[str]:
+    """Set the colour range of all heatmaps. Return a caption line if it clips any cell."""
     if not isinstance(limits, tuple | list) or len(limits) != 2:
         raise TomlensError(f"colour_range must be (low, high), not {limits!r}.")
     for limit in limits:
@@ -123,13 +136,12 @@ def _fix_colours(figure: Figure, limits: Any) -> list[str]:
         panel.update(zmin=low, zmax=high)
         values = np.array(panel.z, float)
         outside += int(((values < low) | (values > high)).sum())
-    return [f"The colours, from {low:g} to {high:g}, clip {counted(outside, 'cell')}."] * bool(
-        outside
-    )
+    note = f"The colours, from {low:g} to {high:g}, clip {counted(outside, 'cell')}."
+    return [note] if outside else []
 
 
 def _respace(figure: Figure, letter: str, gap: float, pixels: int) -> None:
-    """Panels keep their proportions, and the space between them stays enough for their labels."""
+    """Along "x" or "y", put `gap` pixels between panels, which keep their proportions."""
     axes = list(getattr(figure, f"select_{letter}axes")())
     old = np.array(sorted({axis.domain for axis in axes if axis.domain}), float).ravel()
     if len(old) < 4 or (np.diff(old) < 0).any():
@@ -151,6 +163,7 @@ def _respace(figure: Figure, letter: str, gap: float, pixels: int) -> None:
 
 
 def _thin_labels(figure: Figure, across: int, down: int) -> list[str]:
+    """Drop or turn the tick labels that no longer fit. Return a caption line if words went."""
     panels = {trace.xaxis or "x": trace for trace in figure.select_traces({"type": "heatmap"})}
     is_thinned = False
     for axis in figure.select_xaxes():
@@ -162,23 +175,23 @@ def _thin_labels(figure: Figure, across: int, down: int) -> list[str]:
             continue
         if name in panels:
             other = figure.layout[f"yaxis{name[1:]}"]
-            values = np.nan_to_num(
-                np.abs(np.array(panels[name].z, float) - (panels[name].zmid or 0))
-            )
+            values = np.nan_to_num(abs(np.array(panels[name].z, float) - (panels[name].zmid or 0)))
             heights = down * np.ptp(other.domain or (0, 1))
             is_thinned |= _thin(axis, values.max(0), pixels) | _thin(other, values.max(1), heights)
             size = dot_size(min(pixels / values.shape[1], heights / len(values)))
             dots = {"size": size, "line": {"width": size / 5}}
             figure.update_traces(marker=dots, selector={"mode": "markers", "xaxis": name})
         if _label_length(axis) > pixels / len(axis.ticktext):
-            axis.update(
-                tickangle=-90, ticktext=[str(t).replace("<br>", " ") for t in axis.ticktext]
-            )
-    return ["Only the strongest tokens are labelled."] * is_thinned
+            one_line = [str(label).replace("<br>", " ") for label in axis.ticktext]
+            axis.update(tickangle=-90, ticktext=one_line)
+    return ["Only the strongest tokens are labelled."] if is_thinned else []
 
 
 def _thin(axis: Any, strengths: np.ndarray, pixels: float) -> bool:
-    """Numbers keep an even step. Gives whether any word lost its label."""
+    """Keep the labels of an axis that fit: numbers at an even step, or the strongest words.
+
+    Returns whether any word is left without a label.
+    """
     labels = dict(zip(axis.tickvals or (), axis.ticktext or (), strict=True))
     if are_numbers := all(str(label).isdigit() for label in labels.values()):
         kept = list(labels)[:: max(1, math.ceil(len(labels) * 22 / pixels))]
@@ -191,11 +204,13 @@ def _thin(axis: Any, strengths: np.ndarray, pixels: float) -> bool:
 
 
 def _label_length(axis: Any) -> int:
+    """The length in pixels of an axis's longest tick label."""
     lines = [line for label in axis.ticktext or ["0.00"] for line in str(label).split("<br>")]
     return round(_CHARACTER * max(len(unmarked(line)) for line in lines))
 
 
 def _label_depth(axis: Any) -> int:
+    """How many pixels an x axis's tick labels reach down, at their angle."""
     lines = max(str(label).count("<br>") + 1 for label in axis.ticktext or [""])
     slant = abs(math.sin(math.radians(axis.tickangle or 0)))
     return round(max(_LINE * lines, slant * _label_length(axis) + 8))

@@ -1,1 +1,1 @@
-"""Results, their intervals and tests, and their files. Nothing here needs torch."""
+"""What all results share: base classes, the record, statistics and files. No torch is needed."""

@@ -1,4 +1,4 @@
-"""The result of `.by(key)` and of `compare`."""
+"""`Breakdown`: several results of one kind, as `.by(key)` and `compare` return them."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -19,7 +19,10 @@ R = TypeVar("R", bound="Result")
 
 
 def shared_notes(results: Mapping[str, "Result"]) -> list[str]:
-    """The models of several results, then each note once, with the results that it is about."""
+    """Title lines for several results: first their models, and then each of their notes once.
+
+    A note that only some of the results have begins with their names.
+    """
     noted = defaultdict(list)
     for name, result in results.items():
         for note in result.notes:
@@ -30,7 +33,7 @@ def shared_notes(results: Mapping[str, "Result"]) -> list[str]:
 
 
 class Breakdown(Mapping[Hashable, R], Generic[R]):
-    """A result for each value of a key, with one table and one figure for them all."""
+    """A mapping from the values of a key to results, with one table and one figure for all."""
 
     def __init__(self, key: str, results: Mapping[Hashable, R]) -> None:
         self._key, self._results = key, results
@@ -46,31 +49,41 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
 
     @property
     def notes(self) -> list[str]:
-        """Each note once, with the results that it is about."""
+        """The notes of all results, each once, with the names of the results that it is about."""
         return shared_notes(self._named)[1:]
 
     @property
     def _named(self) -> dict[str, R]:
-        return {self._name(value): result for value, result in self.items()}
+        """The results under the names that figures and notes give them."""
+        prefix = "" if self._key in ("model", "run") else f"{self._key} = "
+        return {f"{prefix}{value!s}": result for value, result in self.items()}
 
     def to_frame(self) -> pd.DataFrame:
+        """The tables of all results, one under the other, with a first column for the key."""
         return self._stack([result.to_frame() for result in self.values()])
 
     def plot(self) -> Figure:
+        """Draw all results in one figure."""
         return type(next(iter(self.values()))).plot_together(self._named)
 
     def __repr__(self) -> str:
         return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())
 
     def to_csv(self, path: FilePath, *, overwrite: bool = False) -> Path:
-        return write_csv(path, [self.to_frame()], overwrite)
+        """Write `to_frame()` as CSV.
 
-    def _name(self, value: Hashable) -> str:
-        return str(value) if self._key in ("model", "run") else f"{self._key} = {value}"
+        Args:
+            path: Where to write. An earlier export is replaced, unless it has been changed since.
+            overwrite: Replace any other file at `path` too.
+
+        Returns:
+            The path of the file.
+        """
+        return write_csv(path, [self.to_frame()], overwrite)
 
     def _repr_html_(self) -> str:
         rows = max(3, 60 // len(self))
-        table = html_table(self._stack([r._shown().head(rows) for r in self.values()]))
+        table = html_table(self._stack([r.display_table().head(rows) for r in self.values()]))
         return as_text(table + html_notes(self.notes))
 
     def _stack(self, frames: list[pd.DataFrame]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Cells picked from a sweep, or from probes."""
+"""The cells that `.top(k)` picks from a sweep or from probes."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,27 +9,37 @@ from tomlens.results.display import as_text, html_table
 
 
 class Cell(tuple[int | str, ...]):
-    """A cell's index on the swept axes, such as `(layer, head)`, with what was found there.
+    """One cell of a grid: a tuple such as `(layer, head)`, with what was found there.
 
-    `head` and `position` are None where the sweep has no such axis; `at` is the sweep's.
+    Attributes:
+        site: The site that was swept or probed.
+        at: The value of `at` that the sweep or the probes were run with.
+        layer: The layer.
+        head: The head, or None if the grid has no axis of heads.
+        position: The token column or the span, or None if the grid has no axis of positions.
+        effect: In a sweep, the effect as a share of the gap.
+        raw: In a sweep, the effect in the metric's own units.
+        held_out: In a sweep, the effect of the cell of this rank on scenarios that did not rank it.
+        accuracy: For a probe, its test accuracy.
+        chosen_on: The scenarios that the cell was chosen on, by which a later test notices a leak.
+        columns: How many token columns the sweep had. `position` fits only prompts with as many.
+        linked: Whether those columns held only tokens that have a partner in the other prompt.
+        shown: The name of the number that the cell is printed with.
     """
 
     site: str
     at: str
     layer: int
-    head: int | None
-    position: int | str | None
+    head: int | None = None
+    position: int | str | None = None
     effect: float
     raw: float
-    # What the cell of this rank gives on scenarios that did not rank it.
     held_out: float
-    # A probe's cell has its test accuracy instead.
     accuracy: float
-    # For validate: the scenarios that the cell was chosen on, and how its sweep counted columns.
     chosen_on: frozenset[str]
-    _columns: int
-    linked: bool
-    _shown: str = "accuracy"
+    columns: int = 1
+    linked: bool = True
+    shown: str = "accuracy"
 
     def __new__(cls, index: tuple[int | str, ...], **found: Any) -> Self:
         cell = super().__new__(cls, index)
@@ -37,24 +47,31 @@ class Cell(tuple[int | str, ...]):
         return cell
 
     def __repr__(self) -> str:
-        found = getattr(self, self._shown)
+        found = getattr(self, self.shown)
         return f"<{self.site} {label(self.layer, self.head, self.position)}: {found:.3f}>"
 
 
 class Cells(list[Cell]):
-    """A list of cells that shows as a table."""
+    """A list of cells, as `.top(k)` returns it. A notebook shows it as a table."""
 
     def __init__(self, cells: list[Cell], table: pd.DataFrame, hidden: Sequence[str] = ()) -> None:
         super().__init__(cells)
         self._table, self._hidden = table, list(hidden)
 
     def to_frame(self) -> pd.DataFrame:
+        """A table with a row for each cell."""
         return self._table.copy()
 
     def _repr_html_(self) -> str:
         return as_text(html_table(self._table.drop(columns=self._hidden)))
 
 
-def label(layer: int, head: int | None, position: int | str | None) -> str:
+def label(layer: int, head: int | None, position: int | str | None = None) -> str:
+    """The name of a cell in tables and figures, such as "layer 3", "9.6" or "9.6 at cue"."""
     name = f"layer {layer}" if head is None else f"{layer}.{head}"
     return name if position is None else f"{name} at {position}"
+
+
+def labels(table: pd.DataFrame) -> list[str]:
+    """The label of each row of a table with a column `layer`, and perhaps `head` and `position`."""
+    return [label(r["layer"], r.get("head"), r.get("position")) for r in table.to_dict("records")]

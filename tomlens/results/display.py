@@ -1,4 +1,4 @@
-"""HTML for notebooks."""
+"""The HTML in which a notebook shows tables and notes."""
 
 import html
 
@@ -6,14 +6,16 @@ import pandas as pd
 
 
 def html_table(frame: pd.DataFrame, heading: str = "") -> str:
+    """A table with numbers to two decimals, under an optional heading."""
     lead = f"<p>{html.escape(heading)}</p>" if heading else ""
     return lead + frame.to_html(index=False, float_format="{:.2f}".format, na_rep="", border=0)
 
 
 def html_notes(notes: list[str]) -> str:
+    """The notes as a bulleted list."""
     return f"<ul>{''.join(f'<li>{html.escape(note)}</li>' for note in notes)}</ul>"
 
 
 def as_text(markup: str) -> str:
-    """Keep a notebook from typesetting users' text between dollar signs."""
+    """Wrap HTML so that a notebook does not typeset text between dollar signs as mathematics."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'

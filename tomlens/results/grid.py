@@ -1,9 +1,9 @@
-"""Effects over a grid of cells: intervals, the family-wise test, rankings and figures."""
+"""`Grid`, the base class of results that have an effect in each cell of a grid."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,58 +15,63 @@ from tomlens.plots.bars import interval_bars
 from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.theme import Title
-from tomlens.results import statistics
+from tomlens.results import rankings, statistics
 from tomlens.results.breakdown import shared_notes
-from tomlens.results.cells import Cell, Cells, label
+from tomlens.results.cells import Cell, Cells, label, labels
 from tomlens.results.pair_result import PairResult
-from tomlens.results.statistics import FEWEST_TO_FLIP, Estimate, Ratio
+from tomlens.results.rankings import Agreement, Stability
+from tomlens.results.statistics import FEWEST_TO_FLIP, Estimate, Ratio, group_sums
 from tomlens.stories.pair import scenarios
 
-_FOLDS = 10
 
+class GridArguments(TypedDict):
+    """The stored arguments that every grid has."""
 
-class Stability(NamedTuple):
-    """The mean share of their top k cells that two halves agree on, and what chance gives."""
-
-    overlap: float
-    chance: float
-    k: int
-
-
-class Agreement(NamedTuple):
-    """The share of their top k cells that two sweeps agree on, and the correlation of all cells."""
-
-    overlap: Estimate
-    chance: float
-    correlation: float
-    k: int
+    site: str
+    at: str
+    layers: list[int]
+    direction: str
+    ablation: str | None
 
 
 class Grid(PairResult):
-    """What a sweep and a difference of sweeps have in common."""
+    """An effect for each cell of a grid of layers, and perhaps heads and positions.
+
+    It gives intervals, a family-wise test, rankings and figures. A subclass supplies `kind`,
+    `ratios`, `layout`, `full_name` and `short_name`, and its stored arguments include those of
+    `GridArguments`. It overrides `_test_terms` if its effect is more than one ratio.
+    """
 
     @abstractmethod
     def ratios(self, shares: bool) -> list[Ratio]:
-        """The terms that sum to `effect`, or without `shares` to `raw`."""
+        """The terms whose sum is `effect`, or without `shares` `raw`. See `_ratios_of`."""
 
     @property
     @abstractmethod
     def layout(self) -> xr.DataArray:
-        """Any array over the cells, for its labels."""
+        """An array over the cells. Only its shape and labels are used, and not its values."""
 
     @abstractmethod
-    def _name(self) -> str: ...
+    def full_name(self) -> str:
+        """What was measured, as the heading of a figure."""
 
     @abstractmethod
-    def short_name(self) -> str: ...
+    def short_name(self) -> str:
+        """A few words that tell this grid's panel from others."""
 
-    @abstractmethod
     def _test_terms(self) -> np.ndarray:
-        """What each group adds to each cell; its sign is arbitrary where there is no effect."""
+        """What each group adds to each cell. Where there is no effect, its sign is arbitrary."""
+        return self.ratios(shares=False)[0].numerator
+
+    def _ratios_of(self, values: np.ndarray, shares: bool) -> list[Ratio]:
+        """The mean of values over pair and cell, or with `shares` their share of the gap."""
+        flat = values.astype(float).reshape(len(self.pairs), -1)
+        denominator = self._gaps if shares else np.ones(len(self.pairs))
+        return [Ratio(group_sums(flat, self.groups), group_sums(denominator, self.groups))]
 
     @cached_property
     def raw(self) -> xr.DataArray:
-        """The mean change of the metric: patched − corrupt when denoising, else clean − patched."""
+        """The mean change in the metric: patched − corrupt when denoising, else clean − patched."""
         return self._over_cells("raw", statistics.point(self.ratios(shares=False)))
 
     @cached_property
@@ -81,101 +86,117 @@ class Grid(PairResult):
 
     @cached_property
     def raw_interval(self) -> xr.DataArray:
+        """The 95% interval of `raw` over groups, along `bound`: "low", "high"."""
         return self._bounds("raw_interval", shares=False)
 
     @cached_property
     def p_value(self) -> xr.DataArray:
-        """Sign-flip p-values, corrected for all cells of this grid."""
+        """The p-value of each cell from a sign-flip test, corrected for testing all cells."""
         if self.why_untested:
             return self._over_cells("p_value", np.full(self.layout.size, np.nan))
         return self._over_cells("p_value", statistics.familywise_p(self._test_terms(), self.seed))
 
     @cached_property
     def significant(self) -> xr.DataArray:
-        """The cells that survive the family-wise test at 5%, with over 0.1% of the gap."""
+        """Whether each cell passes the family-wise test at 5%, and exceeds 0.1% of the gap."""
         size = abs(self.effect * self.gap.value if self.can_normalize else self.raw)
         is_found = (self.p_value <= statistics.ALPHA) & (size > self.noise_floor)
         return (is_found & ~self.estimated).rename("significant")
 
     @property
     def estimated(self) -> xr.DataArray:
-        """The cells that screening did not verify. They never count as significant."""
+        """Whether each cell is only an estimate from screening. Those are never significant."""
         marks = self.layout.coords.get("estimated", np.zeros(self.layout.shape, bool))
         return self._over_cells("estimated", np.asarray(marks))
 
     @property
     def notes(self) -> list[str]:
+        """What a reader should know before trusting the numbers, warnings first."""
         note = f"Not tested: the family-wise test needs {FEWEST_TO_FLIP} groups to mark any cell."
-        return super().notes + [note] * (self.counted_groups < FEWEST_TO_FLIP)
+        return [*super().notes, note] if self.counted_groups < FEWEST_TO_FLIP else super().notes
 
     def top(self, k: int | None = None) -> Cells:
-        """The k cells (10 by default) of largest signed effect, or raw where shares mean nothing.
+        """The cells with the largest signed effect, or raw effect if the gap may be zero.
 
-        A cell that is chosen for being large is overstated. `held_out` is not: it is what the cell
-        of that rank gives on scenarios that had no part in the ranking.
+        Choosing a cell for its size overstates it. Its `held_out` is free of that bias: it is the
+        effect of the cell of that rank on scenarios that had no part in the ranking.
+
+        Args:
+            k: How many cells. By default 10.
+
+        Returns:
+            The cells, strongest first. `validate` and edits such as `ablate` accept them.
         """
         table = self._table().iloc[self.ranking(k)].reset_index(drop=True)
-        table["held_out"] = self._held_out(len(table))
-        arguments, dims = self.record["arguments"], list(self.layout.dims)
-        shared = {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
-        shared["chosen_on"] = frozenset().union(*map(scenarios, self.pairs))
-        shared["_columns"] = self.layout.sizes.get("position", 1)
-        shared["linked"] = arguments["ablation"] is None
-        shared["_shown"] = "effect" if self.can_normalize else "raw"
+        table["held_out"] = rankings.held_out(self.ratios(self.can_normalize), len(table))
+        arguments: GridArguments = self.record["arguments"]
+        make = partial(
+            Cell,
+            site=arguments["site"],
+            at=arguments["at"],
+            chosen_on=frozenset().union(*map(scenarios, self.pairs)),
+            columns=self.layout.sizes.get("position", 1),
+            linked=arguments["ablation"] is None,
+            shown="effect" if self.can_normalize else "raw",
+        )
+        dims = self.layout.dims
         rows: list[Any] = table[[*dims, "effect", "raw", "held_out"]].to_dict("records")
-        cells = [Cell(tuple(row[dim] for dim in dims), **(shared | row)) for row in rows]
+        cells = [make(tuple(row[dim] for dim in dims), **row) for row in rows]
         return Cells(cells, table, self._hidden)
 
     def stability(self, k: int | None = None) -> Stability:
-        """Whether random halves of the groups find the same top k cells."""
+        """Check whether random halves of the groups find the same top cells.
+
+        Args:
+            k: How many top cells to compare. By default 10.
+
+        Returns:
+            The mean `overlap` of the halves' top cells, the overlap by `chance`, and `k`.
+        """
         k = len(self.ranking(k))
         ratios = self.ratios(self.can_normalize)
-        if (groups := len(ratios[0].denominator)) < 2:
+        if len(ratios[0].denominator) < 2:
             raise TomlensError("A split-half check needs at least 2 groups. Add pairs.")
-        overlaps = statistics.split_halves(
-            partial(statistics.weighted, ratios), groups, k, self.seed
-        )
-        return Stability(float(overlaps.mean()), k / self.layout.size, k)
+        return Stability(rankings.split_half_overlap(ratios, k, self.seed), k / self.layout.size, k)
 
     def agreement(self, other: "Grid", k: int | None = None) -> Agreement:
-        """Whether another sweep, as on another wording, finds the same top k cells."""
+        """Check whether another sweep, such as one on another wording, finds the same top cells.
+
+        Args:
+            other: A sweep over the same cells.
+            k: How many top cells to compare. By default 10.
+
+        Returns:
+            The `overlap` of the top cells with its interval, the overlap by `chance`, the
+            `correlation` over all cells, and `k`.
+        """
         self._check_same_cells(other)
-        ours, theirs = self.ranking(k), other.ranking(k)
-        groups = np.union1d(self.groups, other.groups)
-        draws = statistics.resamples(len(groups), self.seed, 500)
-        tops = []
+        k, groups = len(self.ranking(k)), np.union1d(self.groups, other.groups)
+        draws, tops = statistics.resamples(len(groups), self.seed, 500), []
         for grid in (self, other):
             weights = draws[:, np.isin(groups, grid.groups)]
-            values = statistics.weighted(grid.ratios(grid.can_normalize), weights)
-            tops.append(np.argsort(-values, axis=1, kind="stable")[:, : len(ours)])
-        value = len(np.intersect1d(ours, theirs)) / len(ours)
-        overlaps = [len(np.intersect1d(*both)) / len(ours) for both in zip(*tops, strict=True)]
-        # Noise in the rankings lowers their overlap, and resampling lowers it again. So the
-        # interval reaches as far above the value as the draws fall below it.
-        _, low, high = statistics.from_draws(np.array([value, *overlaps]))
-        half = np.max([value - low, high - value])
-        overlap = statistics.within(
-            Estimate(value, value - half, value + half), len(groups), statistics.SHARE
-        )
-        overlap = overlap._replace(
-            low=float(np.minimum(low, overlap.low)),
-            high=float(np.clip(value + half, overlap.high, 1)),
-        )
+            resampled = rankings.top_cells(grid.ratios(grid.can_normalize), weights, k)
+            tops.append([grid.ranking(k), *resampled])
+        overlaps = [len(np.intersect1d(*both)) / k for both in zip(*tops, strict=True)]
+        overlap = rankings.overlap_estimate(np.array(overlaps), len(groups))
         with np.errstate(divide="ignore", invalid="ignore"):
-            correlation = float(
-                np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1]
-            )
-        return Agreement(overlap, len(ours) / self.layout.size, correlation, len(ours))
+            correlation = np.corrcoef(self.raw.values.ravel(), other.raw.values.ravel())[0, 1]
+        return Agreement(overlap, k / self.layout.size, float(correlation), k)
 
     def plot(
         self, kind: str | None = None, *, k: int | None = None, control: "Grid | None" = None
     ) -> Figure:
-        """A plotly figure. It shows `raw` where the gap's interval includes zero.
+        """Draw the effects. The figure shows `raw` where the gap's interval includes zero.
 
         Args:
-            kind: "heatmap", the default where heads or positions were swept; "layers", a line
-                with its band; or "top", the top `k` cells (10) as bars, beside `control`. A
-                screened sweep also has "estimates", set against the exact cells.
+            kind: "heatmap" is the default where heads or positions were swept. "layers" is a line
+                with its band, and "top" has the strongest cells as bars. A screened sweep also has
+                "estimates", which sets them against the exact values.
+            k: For "top", how many cells. By default 10.
+            control: For "top", a sweep over the same cells, whose bars stand beside these.
+
+        Returns:
+            A plotly figure.
         """
         has_bars = k is not None or control is not None
         kind = kind or ("top" if has_bars else "heatmap" if self.layout.ndim > 1 else "layers")
@@ -198,21 +219,16 @@ class Grid(PairResult):
             grids[f"control: {name}" if name else "control"] = control
             title.lines.append(f"Control: {control.task_summary()}")
         shares = all(grid.can_normalize for grid in grids.values())
-        rows: list[Any] = self.top(k).to_frame().to_dict("records")
-        names = [label(row["layer"], row.get("head"), row.get("position")) for row in rows]
-        series = {
-            name: grid.panel(shares).to_dataframe(grid.layout.dims).iloc[self.ranking(k)]
-            for name, grid in grids.items()
-        }
-        is_estimated = self.estimated.values.ravel()[self.ranking(k)]
-        names = [
-            name + "\n(estimate)" * bool(e) for name, e in zip(names, is_estimated, strict=True)
-        ]
+        top, dims = self.ranking(k), self.layout.dims
+        series = {n: grid.panel(shares).to_dataframe(dims).iloc[top] for n, grid in grids.items()}
+        names, is_estimate = labels(self._table()), self.estimated.values.ravel()
+        names = [f"{names[n]}\n(estimate)" if is_estimate[n] else names[n] for n in top]
         axis = "layer.head" if "head" in self.layout.dims else "cell"
         return interval_bars(names, series, title, axis, self.unit(shares))
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        """Draw a heatmap for each grid, all on one colour scale."""
         first = next(iter(results.values()))
         shares = all(grid.can_normalize for grid in results.values())
         title, names = first.title(), list(results)
@@ -221,22 +237,21 @@ class Grid(PairResult):
             title.lines[0] = ", ".join(models)
             names = [
                 f"{name}\n{len(grid.pairs)} pairs"
-                + f", both right {grid.both_right:.0%}" * (not grid.is_part_of_kept)
+                + ("" if grid.is_part_of_kept else f", both right {grid.both_right:.0%}")
                 for name, grid in results.items()
             ]
-        title.heading = " | ".join(dict.fromkeys(grid._name() for grid in results.values()))
+        title.heading = " | ".join(dict.fromkeys(grid.full_name() for grid in results.values()))
         title.lines[1:] = shared_notes(results)[1:]
         metrics = dict.fromkeys(grid.record["metric"] for grid in results.values())
-        title.lines += [f"One scale, but different metrics: {', '.join(metrics)}."] * (
-            len(metrics) > 1
-        )
+        if len(metrics) > 1:
+            title.lines.append(f"One scale, but different metrics: {', '.join(metrics)}.")
         panels = [grid.panel(shares) for grid in results.values()]
         return heatmaps(dict(zip(names, panels, strict=True)), title, first.unit(shares))
 
     def _check_same_cells(self, other: "Grid") -> None:
         if not isinstance(other, Grid):
             raise TomlensError(f"The control must be a sweep, not a {type(other).__name__}.")
-        ours, theirs = self._settings(), other._settings()
+        ours, theirs = _cell_settings(self), _cell_settings(other)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise TomlensError(
@@ -245,41 +260,22 @@ class Grid(PairResult):
                     "spans that both have."
                 )
 
-    def _settings(self) -> dict[str, Any]:
-        """What two sweeps must agree on for their cells to correspond."""
-        arguments = self.record["arguments"]
-        settings = {name: arguments[name] for name in ("site", "at", "ablation", "direction")}
-        settings |= {
-            name: arguments.get(name) for name in ("receivers", "into", "hold_mlps", "noise")
-        }
-        axes = {str(dim): self.layout[dim].values.tolist() for dim in self.layout.dims}
-        return settings | {"metric": self.record["metric"]} | axes
-
     @property
     def control_name(self) -> str | None:
+        """The name of the control that these pairs belong to, if they are control stories."""
         return (self.pairs[0].meta or {}).get("control")
 
     def scored_like(self, other: "Grid") -> Self:
-        """This grid as a control of the other."""
+        """This grid, with its metric signed like that of the grid that it is a control of."""
         return self
 
     @property
     def _hidden(self) -> list[str]:
-        """The columns that a display leaves out: shares where they mean nothing."""
+        """The columns that a printed table leaves out, such as shares where the gap may be 0."""
         return ["raw_low", "raw_high"] if self.can_normalize else ["effect", "low", "high"]
 
-    def _held_out(self, k: int) -> np.ndarray:
-        """For each rank, the effect with each fold's cell chosen on the other folds."""
-        ratios = self.ratios(self.can_normalize)
-        if (groups := len(ratios[0].denominator)) < 2:
-            return np.full(k, np.nan)
-        folds = np.arange(groups) % _FOLDS
-        others = (folds != np.unique(folds)[:, None]).astype(float)
-        chosen = np.argsort(-statistics.weighted(ratios, others), axis=1, kind="stable")[folds, :k]
-        tested = [Ratio(np.take_along_axis(top, chosen, 1), bottom) for top, bottom in ratios]
-        return statistics.point(tested)
-
     def ranking(self, k: int | None) -> np.ndarray:
+        """The flat indices of the k strongest cells, strongest first."""
         k = min(10, self.layout.size) if k is None else k
         check_count("k", k)
         if k > self.layout.size:
@@ -288,6 +284,7 @@ class Grid(PairResult):
         return np.argsort(-values.values.ravel(), kind="stable")[:k]
 
     def _over_cells(self, name: str, values: np.ndarray) -> xr.DataArray:
+        """Shape and label flat values like the grid."""
         return self.layout.copy(data=values.reshape(self.layout.shape)).rename(name)
 
     def _bounds(self, name: str, shares: bool) -> xr.DataArray:
@@ -297,14 +294,15 @@ class Grid(PairResult):
         return both.assign_coords(bound=["low", "high"]).transpose(..., "bound")
 
     def panel(self, shares: bool) -> xr.Dataset:
+        """What figures draw: `value`, `low`, `high` and `significant`, as shares or raw."""
         value, bounds = (self.effect, self.interval) if shares else (self.raw, self.raw_interval)
         low, high = (bounds.sel(bound=bound, drop=True) for bound in ("low", "high"))
         panel = {"value": value, "low": low, "high": high, "significant": self.significant}
         return xr.Dataset(panel, attrs={"at": self.record["arguments"]["at"]})
 
-    def descriptions(self, labels: Iterable[Any]) -> str:
-        """A cell, given by its label on each axis, with its value and interval."""
-        cell = dict(zip(self.layout.dims, labels, strict=True))
+    def descriptions(self, index: Iterable[Any]) -> str:
+        """Describe one cell, given by its label on each axis: its name, value and interval."""
+        cell = dict(zip(self.layout.dims, index, strict=True))
         here = self.panel(self.can_normalize).sel(cell)
         value = Estimate(*(here[name].item() for name in ("value", "low", "high")))
         return f"{label(cell['layer'], cell.get('head'), cell.get('position'))}, {value}"
@@ -313,12 +311,12 @@ class Grid(PairResult):
         shares = self.panel(True).rename(value="effect")
         raw = self.panel(False).rename(value="raw", low="raw_low", high="raw_high")
         columns = {**shares.drop_vars("significant"), **raw, "p_value": self.p_value}
-        labels = [name for name in self.layout.coords if name not in self.layout.dims]
+        coords = [name for name in self.layout.coords if name not in self.layout.dims]
         frame = xr.Dataset(columns).to_dataframe(self.layout.dims)
-        return frame[[*labels, *columns]].reset_index()
+        return frame[[*coords, *columns]].reset_index()
 
     def _shown(self) -> pd.DataFrame:
-        """The top five, and those of the bottom three that are stronger than the fifth."""
+        """The top five cells, and up to three of opposite sign that outweigh one of them."""
         ranked = self._table().iloc[self.ranking(self.layout.size)]
         values = ranked["effect" if self.can_normalize else "raw"]
         opposed = ranked[5:][-values[5:] > abs(values[:5]).min()]
@@ -326,20 +324,38 @@ class Grid(PairResult):
         return top.drop(columns=self._hidden)
 
     def unit(self, shares: bool) -> str:
+        """The unit of `panel(shares)`, for an axis or a colour bar."""
         return "share of the gap" if shares else f"raw change in {self.record['metric']}"
 
     def headline(self) -> list[str]:
-        return [
-            f"{self._name()} ({self.engine} engine): the strongest cells",
-            self.title().lines[0],
-        ]
+        return [f"{self.full_name()} ({self.engine} engine): the strongest cells", self.subtitle()]
 
     def title(self) -> Title:
-        return Title(self._name(), [f"{self.record['model']}: {self.task_summary()}", *self.notes])
+        """The title of this grid's figures, with its notes."""
+        return Title(self.full_name(), [self.subtitle(), *self.notes])
+
+
+def _cell_settings(grid: Grid) -> dict[str, Any]:
+    """What two grids must agree on for their cells to correspond."""
+    names = "site", "at", "ablation", "direction", "receivers", "into", "hold_mlps", "noise"
+    settings = {name: grid.record["arguments"].get(name) for name in names}
+    axes = {str(dim): grid.layout[dim].values.tolist() for dim in grid.layout.dims}
+    return settings | {"metric": grid.record["metric"]} | axes
 
 
 def plot_sweeps(sweeps: Iterable[Grid] | Mapping[str, Grid]) -> Figure:
-    """Heatmaps side by side on one colour scale, named by site or by the keys of a dict."""
+    """Draw the heatmaps of several sweeps side by side, on one colour scale.
+
+    Args:
+        sweeps: A list of sweeps, which are named by their sites, or a dict that names them.
+
+    Returns:
+        A plotly figure.
+
+    Examples:
+        >>> sweeps = [tomlens.patch(model, pairs, site, at="last") for site in ("attn", "mlp")]
+        >>> figure = tomlens.plot_sweeps(sweeps)
+    """
     listed = list(sweeps.values() if isinstance(sweeps, Mapping) else sweeps)
     if not listed or not all(isinstance(sweep, Grid) for sweep in listed):
         raise TomlensError("plot_sweeps takes a list or a dict of results of tomlens.patch.")

@@ -36,7 +36,7 @@ def load_result(path: storage.FilePath) -> Any:
             f"{str(path)!r} holds a {kind!r} result, which this tomlens does not know. Upgrade "
             "tomlens."
         )
-    return storage.KINDS[kind].deserialize(description, arrays)
+    return storage.restore(description, arrays)
 
 
 @cache

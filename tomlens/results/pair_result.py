@@ -1,7 +1,7 @@
-"""What results on pairs share: the model's behaviour on both prompts, and doubts about it."""
+"""`PairResult`, the base class of results on pairs of a clean and a corrupt prompt."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -20,11 +20,14 @@ from tomlens.results.statistics import FLOAT32_NOISE, NOTHING, Estimate, ratio_e
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, from_json
 
-# Guessing gets both sides right this often.
+# How often a model that guesses gets both sides of a pair right.
 CHANCE = 0.25
 # An effect below this share of the gap counts as none, however steady it is.
-LEAST_EFFECT = 1e-3
+MIN_EFFECT = 1e-3
+# The table of scores per pair is made in pieces of about this many rows.
 _ROWS_AT_ONCE = 20_000
+_RUN_TOGETHER = "Run all the pairs in one call."
+PerPair = Float[np.ndarray, " pair"]
 
 
 def right_sides(
@@ -32,18 +35,36 @@ def right_sides(
     clean: Float[np.ndarray, "pair *x"],
     corrupt: Float[np.ndarray, "pair *x"],
 ) -> dict[str, Bool[np.ndarray, "pair *x"]]:
-    """From margins of the answer over the foil. A tie is wrong."""
+    """Whether the model is right on "clean", on "corrupt" and on "both". A tie is wrong.
+
+    Args:
+        pairs: The pairs, which say whether the right answer changes between their prompts.
+        clean: On the clean prompts, the logit difference between the answer and the foil.
+        corrupt: The same on the corrupt prompts.
+    """
     sign = np.array([1 if pair.same_answer else -1 for pair in pairs])
     right = {"clean": clean > 0, "corrupt": (corrupt.T * sign).T > 0}
     return right | {"both": right["clean"] & right["corrupt"]}
 
 
 class PairResult(Result):
+    """A result on pairs. It knows how the unedited model does on both prompts of each.
+
+    The gap is the mean difference in the metric between the clean and the corrupt prompts. Effects
+    are given as shares of it, or raw (in the metric's units) where it may be zero.
+
+    A subclass supplies what `Result` asks for, except `item_axis` and `read_item`. Its `data` holds
+    the variables of `engine.run.scoring.unedited_data`. It can call `_estimate` for the interval of
+    an effect, and may override `_doubts` to add warnings, `_poolable` to change what `+` accepts,
+    and `_pair_parts` to export the scores of its parts.
+    """
+
     item_axis = "pair"
     read_item = staticmethod(from_json)
 
     @property
     def pairs(self) -> list[Pair]:
+        """The pairs that were scored."""
         return self.items
 
     @property
@@ -58,16 +79,16 @@ class PairResult(Result):
 
     @cached_property
     def accuracy(self) -> dict[str, Estimate]:
-        """The unedited model's share right on "clean", on "corrupt", and on "both"."""
+        """The unedited model's accuracy on the "clean" prompts, the "corrupt" ones, and "both"."""
         return {side: share(right, self.groups) for side, right in self.correct.items()}
 
     @cached_property
     def gap(self) -> Estimate:
-        """The mean of clean − corrupt."""
+        """The mean of the metric on the clean prompts minus that on the corrupt ones."""
         return self._ratio(self._gaps, np.ones(len(self.pairs)))
 
     def __add__(self, other: Self) -> Self:
-        """One result on the pairs of both, which must have been run in the same way.
+        """Pool two results that were run in the same way into one on the pairs of both.
 
         A function of your own, as a metric or an edit, is compared by its name alone.
         """
@@ -79,38 +100,36 @@ class PairResult(Result):
             raise TomlensError("Two lambdas cannot be shown to be one metric. Define it with def.")
         for name in ("model", "format", "metric", "edits"):
             if self.record.get(name) != other.record.get(name):
-                raise TomlensError(f"The results differ in {name}. Run all the pairs in one call.")
+                raise TomlensError(f"The results differ in {name}. {_RUN_TOGETHER}")
         ours, theirs = self._poolable(other), other._poolable(self)
         pairs = [*self.pairs, *other.pairs]
         try:
             data = xr.concat([ours, theirs], "pair", "minimal", "minimal", "override", join="exact")
         except ValueError as error:
-            raise TomlensError(
-                "The results have other cells. Run all the pairs in one call."
-            ) from error
+            raise TomlensError(f"The results have other cells. {_RUN_TOGETHER}") from error
         data = data.assign_coords(pair=range(len(pairs)), group=("pair", group_labels(pairs)))
         records = self.record, other.record
         record = self.record | {
             "stimuli_hash": hash_stimuli(pairs),
-            "notes": list(dict.fromkeys(note for one in records for note in one.get("notes", []))),
+            "notes": list(dict.fromkeys(note for one in records for note in one["notes"])),
             "rounding_noise": max(one["rounding_noise"] or 0 for one in records) or None,
         }
         return type(self)(data, pairs, record)
 
     def _poolable(self, other: Self) -> xr.Dataset:
-        """This result's scores, if they can stand beside the other's."""
+        """Check that this result can be pooled with the other, and return the data to pool."""
         arguments = self.record["arguments"]
-        if (
-            arguments != other.record["arguments"]
-            or "screen" in arguments
-            or set(self.data) != set(other.data)
-        ):
-            raise TomlensError("The results were run in other ways. Run all the pairs in one call.")
+        is_alike = arguments == other.record["arguments"] and set(self.data) == set(other.data)
+        if not is_alike or "screen" in arguments:
+            raise TomlensError(f"The results were run in other ways. {_RUN_TOGETHER}")
         return self.data
 
-    @property
+    @cached_property
     def why_untested(self) -> str:
-        """Why no interval or test can be given, if only right answers were kept of a guesser."""
+        """The reason why no interval or test can be given, or "" if they can.
+
+        With only="correct", the pairs kept from a model that guesses would show a spurious gap.
+        """
         if not (kept := self.record.get("kept")):
             return ""
         groups = self.record.get("groups_given", kept["of"])
@@ -118,26 +137,23 @@ class PairResult(Result):
         # A model that follows the wrong cue is wrong on both sides as often as it is right on both.
         decided = kept["pairs"] + self.record.get("both_wrong", kept["of"] - kept["pairs"])
         count = math.ceil(groups * decided / kept["of"])
-        if accuracy.low > CHANCE and (
-            share(np.array([kept["pairs"] / decided]), np.arange(count)).low > 1 / 2
-        ):
+        of_decided = share(np.array([kept["pairs"] / decided]), np.arange(count))
+        if accuracy.low > CHANCE and of_decided.low > 1 / 2:
             return ""
         return (
             f"Not tested: the model's accuracy, {accuracy:.0%}, is not shown to beat guessing, so "
             "only='correct' may have kept its lucky guesses. Use more pairs, or all of them."
         )
 
-    def _ratio(
-        self, top: Float[np.ndarray, " pair"], bottom: Float[np.ndarray, " pair"]
-    ) -> Estimate:
-        estimate = ratio_estimate(top, bottom, self.groups, self.seed)
+    def _ratio(self, numerator: PerPair, denominator: PerPair) -> Estimate:
+        """The ratio of two sums over the pairs, with its interval unless none can be given."""
+        estimate = ratio_estimate(numerator, denominator, self.groups, self.seed)
         return NOTHING._replace(value=estimate.value) if self.why_untested else estimate
 
     def _remarks(self) -> list[str]:
         notes = super()._remarks()
-        if len({(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}) < len(
-            self.pairs
-        ):
+        distinct = {(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}
+        if len(distinct) < len(self.pairs):
             notes.append("Some pairs repeat. Copies count as one scenario.")
         options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
         if any(longer[: len(shorter)] == shorter for shorter, longer in options):
@@ -146,16 +162,32 @@ class PairResult(Result):
         return notes
 
     def to_frame(self, *, per_pair: bool = False) -> pd.DataFrame:
-        """The summary as a table, or with `per_pair` the scores behind it."""
+        """The result as a tidy table.
+
+        Args:
+            per_pair: Give the score of every pair, with its texts, in place of the summary.
+
+        Returns:
+            A pandas table.
+        """
         return pd.concat(self._pair_tables(), ignore_index=True) if per_pair else self._table()
 
     def to_csv(self, path: FilePath, *, per_pair: bool = False, overwrite: bool = False) -> Path:
-        """Write `to_frame(per_pair=...)`. Only an unchanged export is replaced unasked."""
+        """Write `to_frame()` as CSV.
+
+        Args:
+            path: Where to write. An earlier export is replaced, unless it has been changed since.
+            per_pair: Write the score of every pair, with its texts, in place of the summary.
+            overwrite: Replace any other file at `path` too.
+
+        Returns:
+            The path of the file.
+        """
         tables = self._pair_tables() if per_pair else [self._table()]
         return storage.write_csv(path, tables, overwrite)
 
     def _doubts(self) -> list[str]:
-        """What the model's behaviour says against reading edits at face value."""
+        """Warnings about the unedited model's behaviour, such as that it fails the task."""
         doubts = [self.why_untested] if self.why_untested else []
         if (both := self.both_right) < 0.5:
             doubts.append(
@@ -178,93 +210,111 @@ class PairResult(Result):
 
     @property
     def can_normalize(self) -> bool:
+        """Whether effects can be given as shares of the gap. If not, they are given raw."""
         return self.gap.excludes_zero and not self.answers_stay
 
     @property
-    def _gaps(self) -> Float[np.ndarray, " pair"]:
+    def _gaps(self) -> PerPair:
+        """For each pair, the metric on the clean prompt minus that on the corrupt one."""
         return self.clean.values.astype(float) - self.corrupt.values
 
     @property
     def correct(self) -> dict[str, Bool[np.ndarray, " pair"]]:
+        """For each pair, whether the unedited model is right on "clean", "corrupt" and "both"."""
         margins = self.data["clean_margin"].values, self.data["corrupt_margin"].values
         right = right_sides(self.pairs, *margins)
-        # Noise has no right answer of its own.
+        # A prompt that was corrupted by noise has no right answer of its own.
         return right | {"both": right["clean"]} if self._noise else right
 
     @property
     def _noise(self) -> float | None:
+        """The size of the noise, if the corrupt runs were made by adding it to the clean ones."""
         return self.record["arguments"].get("noise")
 
     @property
     def hits(self) -> Bool[np.ndarray, " pair"]:
+        """For each pair, whether the unedited model is right on both prompts."""
         return self.correct["both"]
 
     @property
     def answers_stay(self) -> bool:
+        """Whether both prompts of every pair have the same answer, as in some controls."""
         return all(pair.same_answer for pair in self.pairs)
 
     @property
     def both_right(self) -> float:
-        """The model's accuracy, before any choice of the pairs that it gets right."""
+        """The share of pairs that were right on both sides, before only="correct" dropped any."""
         kept = self.record.get("kept")
         return kept["pairs"] / kept["of"] if kept else self.accuracy["both"].value
 
     @property
     def is_part_of_kept(self) -> bool:
-        """Then its own accuracy is unknown: the pairs that were left out are not stored."""
+        """Whether this is a subset, as from `by`, of the pairs that only="correct" kept.
+
+        The accuracy of such a subset is unknown, since the dropped pairs are not stored.
+        """
         return "kept" in self.record and self.record["kept"]["pairs"] != len(self.pairs)
 
     @property
     def noise_floor(self) -> float:
-        """The largest raw effect that counts as none: rounding, or next to nothing of the gap."""
+        """The largest raw effect that counts as none: rounding noise, or 0.1% of the gap."""
         rounding = FLOAT32_NOISE * max(1, float(abs(self.clean).mean()))
-        return max(self.record["rounding_noise"] or rounding, LEAST_EFFECT * abs(self._gaps).mean())
+        return max(self.record["rounding_noise"] or rounding, MIN_EFFECT * abs(self._gaps).mean())
 
     @property
-    def _scale(self) -> Float[np.ndarray, " pair"]:
+    def _scale(self) -> PerPair:
+        """What effects are divided by: the gaps, or ones where effects are given raw."""
         return self._gaps if self.can_normalize else np.ones(len(self.pairs))
 
     @property
     def scale_name(self) -> str:
+        """The unit of `_estimate`'s effects, for labels."""
         return "share of the gap" if self.can_normalize else f"raw {self.record['metric']}"
 
-    def _estimate(self, changes: Float[np.ndarray, " pair"]) -> Estimate:
+    def _estimate(self, changes: PerPair) -> Estimate:
+        """The mean of raw changes with its interval, as a share of the gap if that is possible."""
         return self._ratio(changes, self._scale)
 
     def task_summary(self) -> str:
+        """One line on the unedited model: the number of pairs, its accuracy and the gap."""
         count, right = counted(len(self.pairs), "pair"), f"both sides right {self.both_right:.0%}"
         if self._noise:
             right = f"{self.both_right:.0%} right before noise of {self._noise:g} deviations"
         if kept := self.record.get("kept"):
             count, right = f"{count} (only those right)", f"{right} of {kept['of']}"
-            right += " in the whole run" * self.is_part_of_kept
+            right += " in the whole run" if self.is_part_of_kept else ""
         return f"{count}, {right}, gap {self.gap}"
 
+    def subtitle(self) -> str:
+        """The model's name and `task_summary`, as the first line under a title."""
+        return f"{self.record['model']}: {self.task_summary()}"
+
     def _pair_parts(self) -> list[tuple["PairResult", dict[str, str]]]:
-        """The results whose scores make the table per pair, each with columns that name it."""
+        """The results whose scores make up the table per pair, each with columns to label it."""
         return [(self, {})]
 
     def _pair_tables(self) -> Iterator[pd.DataFrame]:
-        """The table per pair in pieces with the same columns, since it can outgrow memory."""
+        """The table per pair, in pieces with the same columns, since it can outgrow memory."""
         parts = self._pair_parts()
-        first_rows = (next(part._own_pair_tables(1)).assign(**more) for part, more in parts)
+        first_rows = (next(_score_tables(part, 1)).assign(**more) for part, more in parts)
         columns = list(dict.fromkeys(column for table in first_rows for column in table))
         for part, more in parts:
-            for table in part._own_pair_tables(_ROWS_AT_ONCE):
+            for table in _score_tables(part, _ROWS_AT_ONCE):
                 yield table.assign(**more).reindex(columns=columns)
 
-    def _own_pair_tables(self, rows: int) -> Iterator[pd.DataFrame]:
-        columns = [*sorted(set(self.data.coords) - set(self.data.dims), key=str), *self.data]
-        texts = [
-            {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
-            | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
-            for p in self.pairs
-        ]
-        of_pairs, dims = pd.DataFrame(texts, index=self.data["pair"].values), self._dims()
-        step = max(1, rows * len(texts) // math.prod(self.data.sizes[dim] for dim in dims))
-        for start in range(0, len(texts), step):
-            some = self.data.isel(pair=slice(start, start + step))
-            yield some.to_dataframe(dims)[columns].reset_index().join(of_pairs, on="pair")
 
-    def _dims(self) -> list[Hashable]:
-        return list(max(self.data.values(), key=lambda variable: variable.ndim).dims)
+def _score_tables(result: PairResult, rows: int) -> Iterator[pd.DataFrame]:
+    """One result's scores beside the texts of their pairs, in pieces of about `rows` rows."""
+    data = result.data
+    columns = [*sorted(set(data.coords) - set(data.dims), key=str), *data]
+    texts = [
+        {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
+        | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
+        for p in result.pairs
+    ]
+    of_pairs = pd.DataFrame(texts, index=data["pair"].values)
+    widest = max(data.values(), key=lambda variable: variable.ndim)
+    step = max(1, rows * len(texts) // widest.size)
+    for start in range(0, len(texts), step):
+        some = data.isel(pair=slice(start, start + step))
+        yield some.to_dataframe(widest.dims)[columns].reset_index().join(of_pairs, on="pair")

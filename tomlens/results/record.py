@@ -10,6 +10,13 @@ from tomlens.stories.items import to_json
 Arguments = TypeVar("Arguments")
 
 
+class Kept(TypedDict):
+    """How many `pairs` the option only="correct" kept, `of` how many that were given."""
+
+    pairs: int
+    of: int
+
+
 class Record(TypedDict, Generic[Arguments]):
     """How a result was made. Each kind of result declares its `Arguments`, and may add fields.
 
@@ -23,6 +30,9 @@ class Record(TypedDict, Generic[Arguments]):
         rounding_noise: In half precision, the most that rounding alone was seen to move a score.
         edits: A description of each edit that held in every run.
         left_out: A sentence on the layers that lack the site, in a hybrid model.
+        kept: With only="correct", how many pairs the model got right on both sides.
+        both_wrong: With only="correct", how many pairs it got wrong on both sides.
+        groups_given: With only="correct", how many groups there were before any pair was dropped.
     """
 
     stimuli_hash: str
@@ -43,6 +53,9 @@ class Record(TypedDict, Generic[Arguments]):
     engine: NotRequired[str]
     metric: NotRequired[str]
     left_out: NotRequired[str]
+    kept: NotRequired[Kept]
+    both_wrong: NotRequired[int]
+    groups_given: NotRequired[int]
 
 
 def new_record(
@@ -62,4 +75,5 @@ def new_record(
 
 
 def hash_stimuli(items: Sequence[Any]) -> str:
+    """A SHA-256 of the stimuli, in their order."""
     return hashlib.sha256("\n".join(map(to_json, items)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""What all results share: their stimuli, a record, a display, and files."""
+"""`Result`, the base class of what every method returns, and `compare`."""
 
 import html
 from abc import abstractmethod
@@ -16,7 +16,6 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
-from tomlens.results.schema import read_record, write_record
 from tomlens.stories.generate.generators import named_wordings
 from tomlens.stories.items import (
     has_key,
@@ -27,15 +26,38 @@ from tomlens.stories.items import (
     to_json,
 )
 
-# The probability that the answers must have together, for the choice among them to mean anything.
-LEAST_ANSWER_MASS = 1e-3
+# The least probability that the answers need together, for the choice among them to mean anything.
+MIN_ANSWER_MASS = 1e-3
 
 
 class Result(storage.Storable):
-    """`record` says how the result was made."""
+    """The base class of all results: the scores of a run, its stimuli, and how it was made.
 
-    # The axis of the data along which the stimuli lie.
+    A result stores the scores of each stimulus, and computes intervals and tests from them when
+    they are asked for. So it can be saved, loaded and split by `by` without the model.
+
+    A new result class lives in its method's `result.py`, where `load_result` finds it, and keeps
+    this constructor. It annotates `record` with the type of its arguments, and supplies:
+
+    - `kind`, its name in saved files, and `item_axis`;
+    - `read_item`, which reads one stimulus back from JSON;
+    - `_table`, the whole result as a tidy table, and `headline`, the lines printed above it;
+    - `plot`, and `plot_together` for several results of its class.
+
+    It may override `_shown` to print a shorter table, `warnings` and `_remarks` to add notes, and
+    `_where` to change how `by` splits it. For a result on pairs, start from `PairResult`.
+
+    Attributes:
+        item_axis: The axis of `data` along which the stimuli lie, such as "pair".
+        data: The scores. Its coordinate `group`, along `item_axis`, names each stimulus's scenario.
+        items: The stimuli.
+        record: How the result was made: model, versions, seed, arguments and notes.
+        parts: Results that belong to this one, such as its controls, by name. They are saved and
+            split with it.
+    """
+
     item_axis: ClassVar[str]
+    has_full_record = True
 
     def __init__(
         self,
@@ -44,39 +66,44 @@ class Result(storage.Storable):
         record: Mapping[str, Any],
         parts: Mapping[str, "Result"] | None = None,
     ) -> None:
-        if (scored := data.sizes[self.item_axis]) != len(items):
-            raise TomlensError(
-                f"There are {len(items)} {self.item_axis}s, but scores for {scored}."
-            )
+        axis = self.item_axis
+        if (scored := data.sizes[axis]) != len(items):
+            raise TomlensError(f"There are {len(items)} {axis}s, but scores for {scored}.")
         self.data = data
         self.items = list(items)
         self.record: Any = deepcopy(record)
         self.parts: dict[str, Any] = dict(parts or {})
 
     @abstractmethod
-    def plot(self) -> Figure: ...
+    def plot(self) -> Figure:
+        """Draw the result as a plotly figure."""
 
     @abstractmethod
-    def _table(self) -> pd.DataFrame: ...
+    def _table(self) -> pd.DataFrame:
+        """The whole result as a tidy table."""
 
     @abstractmethod
-    def headline(self) -> list[str]: ...
+    def headline(self) -> list[str]:
+        """The lines that are printed above the table: what was run, and what was found."""
 
     @classmethod
     @abstractmethod
-    def plot_together(cls, results: Mapping[str, Self]) -> Figure: ...
+    def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        """Draw several results of this class in one figure, each under its name."""
 
     @staticmethod
     @abstractmethod
-    def read_item(text: str) -> Any: ...
+    def read_item(text: str) -> Any:
+        """Read one stimulus from the JSON that `stories.items.to_json` wrote."""
 
     @property
     def engine(self) -> str:
+        """The engine that computed the scores: "fast" or "reference"."""
         return self.record["engine"]
 
     @property
     def notes(self) -> list[str]:
-        """What to know before trusting the numbers."""
+        """What a reader should know before trusting the numbers, warnings first."""
         return [*self.warnings(), *self._remarks()]
 
     def to_frame(self) -> pd.DataFrame:
@@ -84,28 +111,38 @@ class Result(storage.Storable):
         return self._table()
 
     def by(self, key: str) -> Breakdown[Self]:
-        """The same result for each value of a key of the stimuli's `meta`, such as "wording"."""
-        places = self._places(key)
+        """Split the result by a property of its stimuli.
+
+        Args:
+            key: A key of the stimuli's `meta`, such as "wording".
+
+        Returns:
+            A mapping from each value of the key to the result on the stimuli that have it.
+        """
+        places = _places_by(self.items, key)
         # A part that lacks the key, as a control may, goes with the groups of this result.
-        indexed = {
-            name: part._places(key) if all(has_key(item, key) for item in part.items) else None
+        with_key = {
+            name: _places_by(part.items, key)
             for name, part in self.parts.items()
+            if all(has_key(item, key) for item in part.items)
         }
         by_group = {name: places_of(part.groups) for name, part in self.parts.items()}
 
         def in_part(name: str, value: Hashable) -> list[int]:
-            if (own := indexed[name]) is not None:
-                return own.get(value, [])
+            if name in with_key:
+                return with_key[name].get(value, [])
             groups = set(self.groups[places[value]])
             return sorted(n for group in groups for n in by_group[name].get(group, ()))
 
-        return Breakdown(
-            key,
-            {
-                value: self._where(key, value, keep, {n: in_part(n, value) for n in self.parts})
-                for value, keep in places.items()
-            },
-        )
+        results = {
+            value: self._where(key, value, keep, {n: in_part(n, value) for n in self.parts})
+            for value, keep in places.items()
+        }
+        return Breakdown(key, results)
+
+    def display_table(self) -> pd.DataFrame:
+        """The table that is shown when the result is printed."""
+        return self._shown()
 
     def __repr__(self) -> str:
         table = self._shown().to_string(index=False, float_format="{:.2f}".format, na_rep="")
@@ -116,18 +153,19 @@ class Result(storage.Storable):
         return as_text(f"<p>{lines}</p>{html_table(self._shown())}{html_notes(self.notes)}")
 
     def _shown(self) -> pd.DataFrame:
+        """The table to print. Override it where the whole table is too long to read."""
         return self._table()
 
     def warnings(self) -> list[str]:
-        """The notes that are also warnings."""
-        return list(self.record.get("notes", []))
+        """The notes that cast doubt on the result. A method also issues them as warnings."""
+        return list(self.record["notes"])
 
     @property
     def _no_verdict(self) -> str:
-        """Why no verdict can be given, if the model would go on with none of the answers."""
+        """The text that replaces a verdict if the model is not answering at all, or else ""."""
         if "answer_mass" not in self.data:
             return ""
-        if (mass := float(self.data["answer_mass"].median())) >= LEAST_ANSWER_MASS:
+        if (mass := float(self.data["answer_mass"].median())) >= MIN_ANSWER_MASS:
             return ""
         return (
             f"No verdict: the model gives the answers almost no probability (typically {mass:.0e} "
@@ -136,8 +174,9 @@ class Result(storage.Storable):
         )
 
     def _remarks(self) -> list[str]:
-        notes, groups = [], self.counted_groups
-        if edits := self.record.get("edits"):
+        """The notes that only inform, and are not issued as warnings."""
+        notes = []
+        if edits := self.record["edits"]:
             more = f"; and {len(edits) - 3} more" if len(edits) > 3 else ""
             notes.append(f"Run under edits: {'; '.join(edits[:3])}{more}.")
         if wordings := named_wordings(self.items):
@@ -147,7 +186,7 @@ class Result(storage.Storable):
             )
         if left_out := self.record.get("left_out"):
             notes.append(left_out)
-        if groups == 1:
+        if self.counted_groups == 1:
             notes.append("With only one group there are no intervals over groups.")
         if (noise := self.record["rounding_noise"]) is not None:
             notes.append(
@@ -158,43 +197,41 @@ class Result(storage.Storable):
 
     @property
     def counted_groups(self) -> int:
+        """The number of groups, which is the sample size of every interval and test."""
         return len(set(self.groups))
 
     def issue_warnings(self) -> Self:
-        for caution in self.warnings():
-            warn(caution)
+        """Issue `warnings()` and return the result. A method calls this last."""
+        for warning in self.warnings():
+            warn(warning)
         return self
 
     @cached_property
     def groups(self) -> np.ndarray:
+        """The group of each stimulus. Groups that hold copies of one stimulus are merged."""
         return np.array(merge_copies(self.items, self.data["group"].values.tolist()))
 
     @property
     def seed(self) -> int:
+        """The seed of the run, which resampled intervals and tests use too."""
         return self.record["seed"]
 
     def take(self, keep: np.ndarray | list[int], parts: Mapping[str, Self] | None) -> Self:
-        """The result on some of its items, given as booleans or as their places."""
+        """The result on some of its stimuli, given as a boolean mask or as indices."""
         is_mask = isinstance(keep, np.ndarray) and keep.dtype == bool
         places = np.flatnonzero(keep) if is_mask else keep
         items = [self.items[place] for place in places]
         return type(self)(self.data.isel({self.item_axis: places}), items, self.record, parts)
 
-    def _places(self, key: str) -> dict[Hashable, list[int]]:
-        """For each value of a key of `meta`, the places of the items that have it."""
-        return places_of(merge_spellings(meta_values(self.items, key), repr(key)))
-
     def _where(
         self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
     ) -> Self:
-        """One result of `by`: the items at these places, and those of each part."""
+        """Make one result of `by`, from the indices of its stimuli here and in each part."""
         parts = {name: self.parts[name].take(at, None) for name, at in in_parts.items() if at}
         return self.take(keep, parts)
 
     def serialize(self, arrays: storage.Arrays) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "record": write_record(self.record),
+        return super().serialize(arrays) | {
             f"{self.item_axis}s": [to_json(item, with_controls=True) for item in self.items],
             "data": storage.pack(self.data, arrays),
             "parts": {name: part.serialize(arrays) for name, part in self.parts.items()},
@@ -202,21 +239,30 @@ class Result(storage.Storable):
 
     @classmethod
     def deserialize(cls, described: dict[str, Any], arrays: storage.Arrays) -> Self:
-        parts: dict[str, Any] = {
-            name: storage.KINDS[part["kind"]].deserialize(part, arrays)
-            for name, part in described["parts"].items()
-        }
+        parts = {name: storage.restore(part, arrays) for name, part in described["parts"].items()}
         items = [cls.read_item(item) for item in described[f"{cls.item_axis}s"]]
-        return cls(
-            storage.unpack(described["data"], arrays),
-            items,
-            read_record(described["record"]),
-            parts,
-        )
+        return cls(storage.unpack(described["data"], arrays), items, described["record"], parts)
+
+
+def _places_by(items: Sequence[Any], key: str) -> dict[Hashable, list[int]]:
+    """For each value of a key of `meta`, the indices of the items that have it."""
+    return places_of(merge_spellings(meta_values(items, key), repr(key)))
 
 
 def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:
-    """Results of one kind in one table and one figure: by model, or under the keys of a dict."""
+    """Put results of one kind into one table and one figure.
+
+    Args:
+        results: A list of results, which are named by their models, or a dict that names them.
+
+    Returns:
+        A mapping from the names to the results, with `to_frame` and `plot`.
+
+    Examples:
+        >>> runs = {site: tomlens.patch(model, pairs, site, at="last") for site in ("attn", "mlp")}
+        >>> list(tomlens.compare(runs))
+        ['attn', 'mlp']
+    """
     given = results.values() if isinstance(results, Mapping) else results
     listed = list(given) if isinstance(given, Iterable) else []
     if len({type(result) for result in listed}) != 1 or not isinstance(listed[0], Result):

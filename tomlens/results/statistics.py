@@ -1,10 +1,11 @@
-"""Intervals and tests in which the unit is the group, since pairs of one scenario move together.
+"""The intervals and tests that all results use.
 
-An interval comes from the jackknife: the estimate is computed again with each group left out.
-`benchmarks/calibration.py` measures how often each covers the truth.
+The unit of sampling is the group: the stimuli made from one scenario, whose scores are not
+independent. Most intervals come from the jackknife, which computes the estimate again with each
+group left out. `benchmarks/calibration` measures how often each interval covers the truth.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -15,24 +16,33 @@ from tomlens.stories.replies import INVALID
 
 RESAMPLES = 2000
 ALPHA = 0.05
-# The smallest two-sided p-value of n sign flips is 2 / 2 ** n.
+# The fewest groups with which a sign-flip test can reach ALPHA: its smallest p is 2 / 2 ** n.
 FEWEST_TO_FLIP = 6
+# The normal quantile of a 95% interval.
 _Z = 1.959964
 # Cells resampled at a time, which bounds memory whatever the size of the sweep.
 _BLOCK = 1024
 # With more groups than this, several are left out at a time.
-_MOST_LEFT_OUT = 400
+_MAX_LEAVE_OUTS = 400
 # Below this, a difference between two float32 scores is rounding, so no interval is narrower.
 FLOAT32_NOISE = 1e-5
-# Few resamples of few groups can be all but constant, which would stretch an interval without end.
-_MOST_STRETCH = 3
+# The bootstrap may widen Student's interval by this factor at most. A resample of few groups can
+# be nearly constant, which would otherwise stretch the interval without end.
+_MAX_STRETCH = 3
+# The lowest and the highest value that an estimate can take.
 Limits = tuple[float, float]
 SHARE: Limits = 0, 1
 CHANGE_OF_SHARE: Limits = -1, 1
 
 
 class Estimate(NamedTuple):
-    """A value with its 95% interval, which is NaN where there is only one group."""
+    """A value with its 95% interval. It can be formatted like a number: `f"{estimate:.0%}"`.
+
+    Attributes:
+        value: The estimate itself.
+        low: The lower bound, or NaN where no interval can be given, as with only one group.
+        high: The upper bound, likewise.
+    """
 
     value: float
     low: float
@@ -40,6 +50,7 @@ class Estimate(NamedTuple):
 
     @property
     def excludes_zero(self) -> bool:
+        """Whether the interval lies wholly above or wholly below zero."""
         return self.low > 0 or self.high < 0
 
     def __format__(self, spec: str) -> str:
@@ -48,11 +59,15 @@ class Estimate(NamedTuple):
         return f"{self.value:{spec}} [{interval}]"
 
 
+# The estimate where there are no data.
 NOTHING = Estimate(np.nan, np.nan, np.nan)
 
 
 class Ratio(NamedTuple):
-    """Sums within each group. A mean is the ratio whose denominator counts the pairs."""
+    """An estimate of the form sum / sum, with both sums kept apart by group for resampling.
+
+    A mean is the ratio whose denominator counts the pairs. A list of ratios stands for their sum.
+    """
 
     numerator: Float[np.ndarray, "group cell"]
     denominator: Float[np.ndarray, " group"]
@@ -61,7 +76,7 @@ class Ratio(NamedTuple):
 def group_sums(
     values: Float[np.ndarray, "pair *cell"], groups: Sequence[str] | np.ndarray
 ) -> Float[np.ndarray, "group *cell"]:
-    """Rows are in the sorted order of the groups' names, so two results' rows correspond."""
+    """Sum the values within each group. Rows are sorted by group name, so two results align."""
     names, index = np.unique(groups, return_inverse=True)
     sums = np.zeros((len(names), *values.shape[1:]))
     np.add.at(sums, index, values)
@@ -78,25 +93,29 @@ def weighted(
 
 
 def point(ratios: Sequence[Ratio]) -> Float[np.ndarray, " cell"]:
+    """The sum of the ratios on the whole sample: the point estimate."""
     return weighted(ratios, np.ones((1, len(ratios[0].denominator))))[0]
 
 
 def resamples(groups: int, seed: int, draws: int = RESAMPLES) -> Float[np.ndarray, "draw group"]:
-    """How often each group comes in each draw. One group allows none."""
+    """Bootstrap weights: how often each group is taken in each draw. One group gives no draws."""
     weights = np.random.default_rng(seed).multinomial(groups, [1 / groups] * groups, draws)
     return weights if groups > 1 else weights[:0]
 
 
 def leave_outs(groups: int, seed: int) -> Float[np.ndarray, "row group"]:
-    """Weights: for the whole sample, and then with each group left out. One group allows none."""
-    rows = min(groups, _MOST_LEFT_OUT) if groups > 1 else 0
-    places = (
-        np.arange(groups) if rows == groups else np.random.default_rng(seed).permutation(groups)
-    )
+    """Jackknife weights: a row for the whole sample, then one with each group left out.
+
+    With only one group there is just the first row.
+    """
+    rows = min(groups, _MAX_LEAVE_OUTS) if groups > 1 else 0
+    rng = np.random.default_rng(seed)
+    places = np.arange(groups) if rows == groups else rng.permutation(groups)
     return np.vstack([np.ones(groups), places % max(rows, 1) != np.arange(rows)[:, None]])
 
 
 def t_quantile(freedom: float, alpha: float = ALPHA) -> float:
+    """The critical value of Student's t for a two-sided interval."""
     from scipy.special import stdtrit  # here, since opening a result needs no SciPy
 
     return float(stdtrit(freedom, 1 - alpha / 2))
@@ -109,11 +128,17 @@ def jackknife_bounds(
     alpha: float = ALPHA,
     sizes: Float[np.ndarray, " group"] | None = None,
 ) -> Float[np.ndarray, "cell bound"]:
-    """From an estimate under `leave_outs`: Student's interval, which is then widened.
+    """Jackknife intervals: Student's, widened where that would cover the truth too rarely.
 
-    An estimate with `limits`, such as a share, is widened for outcomes that few groups have not
-    shown. Any other is widened to the studentised bootstrap's bounds, which follow a skew.
-    Groups of unequal `sizes` leave fewer degrees of freedom, by Satterthwaite's rule.
+    Args:
+        values: The estimate under each row of `leave_outs`.
+        seed: The seed of the bootstrap.
+        limits: The range of a bounded estimate, such as a share. Its interval is widened for
+            outcomes that a small sample may have missed. Without limits, the interval is widened to
+            the bounds of the studentised bootstrap, which follow a skew.
+        alpha: One minus the confidence level.
+        sizes: The sizes of the groups. Unequal ones leave fewer degrees of freedom, by
+            Satterthwaite's rule.
     """
     value, n = values[0], len(values) - 1
     if n < 2:
@@ -130,7 +155,7 @@ def jackknife_bounds(
             block = parts[:, start : start + _BLOCK]
             means = weights @ block
             ts = means / np.sqrt((weights @ block**2 - means**2).clip(0) / (n - 1))
-            ts = np.nan_to_num(ts).clip(-_MOST_STRETCH * t, _MOST_STRETCH * t)
+            ts = np.nan_to_num(ts).clip(-_MAX_STRETCH * t, _MAX_STRETCH * t)
             # With tails of alpha / 2, strongly skewed scores are covered under 90% of the time.
             reach[start : start + _BLOCK] = np.quantile(ts, [1 - alpha / 3, alpha / 3], axis=0).T
         reach *= [t / t_quantile(n - 1, alpha), -t / t_quantile(n - 1, alpha)]
@@ -141,7 +166,7 @@ def jackknife_bounds(
 def _within(
     value: np.ndarray, half: np.ndarray, n: int, limits: Limits, alpha: float = ALPHA
 ) -> Float[np.ndarray, "cell bound"]:
-    """Wilson's argument, for any scores between limits.
+    """Widen intervals of half-width `half`, as Wilson's does, for `n` scores between limits.
 
     A bound is the mean that the groups would have if a share of them lay at that limit, for the
     largest share that these data do not rule out. So 8 right out of 8 is no certainty.
@@ -158,7 +183,7 @@ def _within(
 def jackknife(
     values: Float[np.ndarray, " row"], seed: int, limits: Limits | None = None, alpha: float = ALPHA
 ) -> Estimate:
-    """`jackknife_bounds` for one number."""
+    """One number with its interval, from its value under each row of `leave_outs`."""
     (bounds,) = jackknife_bounds(values[:, None], seed, limits, alpha)
     return Estimate(float(values[0]), *bounds.tolist())
 
@@ -166,11 +191,10 @@ def jackknife(
 def ratio_bounds(
     ratios: Sequence[Ratio], seed: int, limits: Limits | None = None
 ) -> Float[np.ndarray, "cell bound"]:
-    """A group is left out of all numerators and denominators at once."""
+    """The jackknife interval of a sum of ratios. A group is left out of all of them at once."""
     sizes = ratios[0].denominator
-    return jackknife_bounds(
-        weighted(ratios, leave_outs(len(sizes), seed)), seed, limits, sizes=sizes
-    )
+    values = weighted(ratios, leave_outs(len(sizes), seed))
+    return jackknife_bounds(values, seed, limits, sizes=sizes)
 
 
 def ratio_estimate(
@@ -180,6 +204,7 @@ def ratio_estimate(
     seed: int,
     limits: Limits | None = None,
 ) -> Estimate:
+    """The ratio of two sums over items, with its interval over groups."""
     ratios = [Ratio(group_sums(numerator[:, None], groups), group_sums(denominator, groups))]
     return Estimate(float(point(ratios)[0]), *ratio_bounds(ratios, seed, limits)[0].tolist())
 
@@ -187,13 +212,14 @@ def ratio_estimate(
 def mean_estimate(
     values: Float[np.ndarray, " item"], groups: np.ndarray, seed: int, limits: Limits | None = None
 ) -> Estimate:
+    """The mean over items, with its interval over groups."""
     if not len(values):
         return NOTHING
     return ratio_estimate(values, np.ones(len(values)), groups, seed, limits)
 
 
 def as_draws(values: Float[np.ndarray, "row *cell"], seed: Any) -> Float[np.ndarray, "draw *cell"]:
-    """From an estimate under `leave_outs`: itself, and then draws from its Student's distribution.
+    """Turn an estimate under `leave_outs` into its value, then draws from its t distribution.
 
     Where several things are sampled, such as items and trainings, each gives draws, and their
     deviations add. `from_draws` then gives the interval.
@@ -201,18 +227,14 @@ def as_draws(values: Float[np.ndarray, "row *cell"], seed: Any) -> Float[np.ndar
     n, rng = len(values) - 1, np.random.default_rng(seed)
     if n < 2:
         return np.concatenate([values[:1], np.full((RESAMPLES, *values.shape[1:]), np.nan)])
-    mixes = (
-        rng.standard_normal((RESAMPLES, n))
-        * (n - 1)
-        / np.sqrt(n * rng.chisquare(n - 1, (RESAMPLES, 1)))
-    )
-    return np.concatenate(
-        [values[:1], values[0] + np.tensordot(mixes, values[1:] - values[1:].mean(0), 1)]
-    )
+    normal, chi_square = rng.standard_normal((RESAMPLES, n)), rng.chisquare(n - 1, (RESAMPLES, 1))
+    mixes = normal * (n - 1) / np.sqrt(n * chi_square)
+    draws = values[0] + np.tensordot(mixes, values[1:] - values[1:].mean(0), 1)
+    return np.concatenate([values[:1], draws])
 
 
 def from_draws(values: Float[np.ndarray, " draw"]) -> Estimate:
-    """The first is the value. Draws in which it is undefined say nothing of its interval."""
+    """The first of the values, with the percentile interval of the rest. NaN draws are ignored."""
     drawn = values[1:][~np.isnan(values[1:])]
     if np.isnan(values[0]) or not len(drawn):
         return NOTHING._replace(value=float(values[0]))
@@ -220,20 +242,22 @@ def from_draws(values: Float[np.ndarray, " draw"]) -> Estimate:
 
 
 def within(estimate: Estimate, groups: int, limits: Limits) -> Estimate:
-    """An interval from elsewhere, widened for outcomes that so many groups have not shown."""
+    """Widen the interval of a bounded estimate for outcomes that so few groups may have missed."""
     half = np.array([(estimate.high - estimate.low) / 2])
-    return Estimate(
-        estimate.value, *_within(np.array(estimate[:1]), half, groups, limits)[0].tolist()
-    )
+    (bounds,) = _within(np.array(estimate[:1]), half, groups, limits)
+    return Estimate(estimate.value, *bounds.tolist())
 
 
 def groups_to_beat(chance: float) -> int:
-    """How many groups must all be right for `share`'s interval to lie above this."""
+    """How many groups must all be right for the interval of `share` to lie above `chance`."""
     return int(_Z**2 * chance / (1 - chance)) + 1
 
 
 def share(hits: Bool[np.ndarray, " pair"], groups: np.ndarray) -> Estimate:
-    """Wilson's interval, counting groups. Unequal ones count for fewer, by Kish's formula."""
+    """The share of hits, with Wilson's interval over groups.
+
+    Groups of unequal size count as fewer, by Kish's formula.
+    """
     if not len(hits):
         return NOTHING
     sizes = np.unique(groups, return_counts=True)[1]
@@ -244,20 +268,26 @@ def share(hits: Bool[np.ndarray, " pair"], groups: np.ndarray) -> Estimate:
 
 
 def fold_estimate(shares: Sequence[float], groups: int) -> Estimate:
-    """Folds share their training items, hence the correction of Nadeau and Bengio (2003)."""
+    """The mean share over the folds of a cross-validation, with its interval.
+
+    Folds have training items in common, hence the correction of Nadeau and Bengio (2003).
+    """
     folds, value = len(shares), float(np.mean(shares))
     half = t_quantile(folds - 1) * np.std(shares, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
     return within(Estimate(value, value - half, value + half), groups, SHARE)
 
 
 def best_options(scores: Float[np.ndarray, "item option"]) -> Int[np.ndarray, " item"]:
-    """A tie is no answer, and so is wrong."""
+    """The index of each item's best option. A tie gives `INVALID`, and so counts as wrong."""
     is_tied = (scores == scores.max(1, keepdims=True)).sum(1) > 1
     return np.where(is_tied, INVALID, scores.argmax(1))
 
 
 def contributions(ratios: Sequence[Ratio]) -> Float[np.ndarray, "group cell"]:
-    """Each group's part in the estimate, to first order, so that a noisy denominator counts."""
+    """What each group adds to a sum of ratios, to first order, through both of its sums.
+
+    Testing these takes account of the noise in the denominators.
+    """
     parts = []
     for top, bottom in ratios:
         value = top.sum(0) / bottom.sum()
@@ -266,10 +296,11 @@ def contributions(ratios: Sequence[Ratio]) -> Float[np.ndarray, "group cell"]:
 
 
 def familywise_p(parts: Float[np.ndarray, "group cell"], seed: int) -> Float[np.ndarray, " cell"]:
-    """Two-sided sign-flip test of each cell's sum, with Westfall and Young's step-down maximum.
+    """Two-sided sign-flip p-values of each cell's sum, corrected for testing all cells.
 
-    The statistic is not studentised: with few groups, a t statistic's maximum over hundreds of
-    cells belongs to cells with next to no effect, and hides the ones that matter.
+    The correction is Westfall and Young's step-down maximum. The statistic is not studentised: with
+    few groups, the largest t among hundreds of cells belongs to cells with next to no effect, and
+    hides the ones that matter.
     """
     groups, cells = parts.shape
     if 2 ** (groups - 1) <= RESAMPLES:
@@ -289,21 +320,3 @@ def familywise_p(parts: Float[np.ndarray, "group cell"], seed: int) -> Float[np.
     strongest_first = weakest_first[::-1]
     p[strongest_first] = np.maximum.accumulate(p[strongest_first])
     return p
-
-
-def split_halves(
-    estimate: Callable[[Float[np.ndarray, "2 group"]], Float[np.ndarray, "2 cell"]],
-    groups: int,
-    k: int,
-    seed: int,
-    splits: int = 200,
-) -> Float[np.ndarray, " split"]:
-    """For random halves of the groups, the share of their top k cells that they agree on."""
-    rng, overlaps = np.random.default_rng(seed), []
-    for _ in range(splits):
-        half = rng.permutation(groups) < groups // 2
-        values = estimate(np.array([half, ~half], dtype=float))
-        # Ties are broken at random, or a grid of zeros would look perfectly stable.
-        first, second = (np.lexsort((rng.random(len(row)), -row))[:k] for row in values)
-        overlaps.append(len(set(first) & set(second)) / k)
-    return np.array(overlaps)

@@ -1,4 +1,8 @@
-"""Result files: safetensors, with the description as JSON in one more tensor. Never pickle."""
+"""Reading and writing the files of results.
+
+A saved result is a safetensors file. Its numbers are tensors, and everything else is JSON in one
+more tensor. Nothing is pickled, so opening a file runs no code. Tables are exported as CSV.
+"""
 
 import hashlib
 import json
@@ -16,6 +20,7 @@ from safetensors.numpy import save
 from tomlens import disk
 from tomlens.disk import FilePath
 from tomlens.errors import TomlensError
+from tomlens.results.schema import read_record, write_record
 from tomlens.stories.files.delimited import guard
 from tomlens.stories.items import plain
 
@@ -27,9 +32,20 @@ KINDS: dict[str, type["Storable"]] = {}
 
 
 class Storable(ABC):
-    """What can be saved and exported: a result, a steering, a mask or an adapter."""
+    """The base class of all that can be saved: a result, a steering, a mask or an adapter.
+
+    A subclass sets `kind` and `record`, supplies `to_frame` and `deserialize`, and extends
+    `serialize` with its own contents. `Result` does the last two for all results.
+
+    Attributes:
+        kind: The name by which files refer to the class. It must be unique, and never change.
+        record: How the object was made.
+    """
 
     kind: ClassVar[str]
+    # Whether `record` is a whole `Record`, which is completed when an older file is read.
+    has_full_record: ClassVar[bool] = False
+    record: Any
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -38,42 +54,63 @@ class Storable(ABC):
     @classmethod
     @abstractmethod
     def deserialize(cls, described: dict[str, Any], arrays: Arrays) -> Self:
-        """The inverse of `serialize`."""
+        """Rebuild the object from what `serialize` gave."""
 
     @abstractmethod
-    def to_frame(self) -> pd.DataFrame: ...
+    def to_frame(self) -> pd.DataFrame:
+        """The contents as a tidy table."""
 
-    @abstractmethod
     def serialize(self, arrays: Arrays) -> dict[str, Any]:
-        """All that a file holds but the numbers, which become new entries of `arrays`."""
+        """Describe this object as JSON data. Its numbers become new entries of `arrays`."""
+        return {"kind": self.kind, "record": write_record(self.record)}
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> Path:
-        """Write a file that `tomlens.load_result` opens with no model.
+        """Write a file that `tomlens.load_result` can open without the model.
 
-        It replaces an earlier saved result. Any other file needs `overwrite=True`.
+        Args:
+            path: Where to write. A result that was saved there earlier is replaced.
+            overwrite: Replace any other file at `path` too.
+
+        Returns:
+            The path of the file.
         """
         return disk.write(path, encode(self), "result", overwrite=overwrite)
 
     def to_csv(self, path: FilePath, *, overwrite: bool = False) -> Path:
-        """Write `to_frame()`, with text that a spreadsheet keeps as text.
+        """Write `to_frame()` as CSV. Text is guarded, so that no spreadsheet reads it as a formula.
 
-        It replaces an earlier export that is unchanged. Any other file needs `overwrite=True`.
+        Args:
+            path: Where to write. An earlier export is replaced, unless it has been changed since.
+            overwrite: Replace any other file at `path` too.
+
+        Returns:
+            The path of the file.
         """
         return write_csv(path, [self.to_frame()], overwrite)
 
 
+def restore(described: dict[str, Any], arrays: Arrays) -> Any:
+    """Rebuild an object of any kind from what its `serialize` gave."""
+    kind = KINDS[described["kind"]]
+    record = read_record(described["record"], fill=kind.has_full_record)
+    return kind.deserialize(described | {"record": record}, arrays)
+
+
 def encode(stored: Storable) -> bytes:
+    """The bytes of the file that holds this object."""
     arrays: Arrays = {}
     return encode_described(stored.serialize(arrays), arrays)
 
 
 def encode_described(description: dict[str, Any], arrays: Arrays) -> bytes:
+    """The bytes of a file that holds this description and these arrays, with a checksum."""
     text = json.dumps(description, default=plain)
     tensors = arrays | {_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)}
     return save(tensors, {"tomlens_format": str(FORMAT_VERSION), "sha256": _checksum(tensors)})
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], Arrays]:
+    """Read a file's description and arrays, after checking its format version and checksum."""
     source = Path(path).expanduser()
     if not source.is_file():
         raise TomlensError(f"There is no file {str(path)!r}. Give the path of a saved result.")
@@ -85,18 +122,18 @@ def read(path: FilePath) -> tuple[dict[str, Any], Arrays]:
             version = int(metadata["tomlens_format"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, KeyError, TypeError, ValueError):
-        raise damaged(path) from None
+        raise _damaged(path) from None
     if version > FORMAT_VERSION:
         raise TomlensError(
             f"{str(path)!r} has format version {version}, and this tomlens reads up to "
             f"{FORMAT_VERSION}. Upgrade tomlens."
         )
     if metadata.get("sha256") != _checksum(tensors):
-        raise damaged(path)
+        raise _damaged(path)
     return json.loads(tensors.pop(_DESCRIPTION).tobytes()), tensors
 
 
-def damaged(path: FilePath) -> TomlensError:
+def _damaged(path: FilePath) -> TomlensError:
     return TomlensError(
         f"{str(path)!r} is damaged, or is not a tomlens result. Copy it again from its source, "
         "or repeat the run."
@@ -126,6 +163,7 @@ def pack(data: xr.Dataset, arrays: Arrays) -> dict[str, Any]:
 
 
 def unpack(packed: dict[str, Any], arrays: Arrays) -> xr.Dataset:
+    """Rebuild the dataset that `pack` described."""
     return xr.Dataset(
         {name: (v["dims"], arrays[v["tensor"]]) for name, v in packed["variables"].items()},
         {name: (c["dims"], c["values"], c["attrs"]) for name, c in packed["coords"].items()},
@@ -133,11 +171,12 @@ def unpack(packed: dict[str, Any], arrays: Arrays) -> xr.Dataset:
 
 
 def write_csv(path: FilePath, frames: Iterable[pd.DataFrame], overwrite: bool) -> Path:
+    """Write frames that have the same columns as one CSV table."""
     return disk.write(path, encode_csv(frames), "table", overwrite=overwrite)
 
 
 def encode_csv(frames: Iterable[pd.DataFrame]) -> Iterator[bytes]:
-    """One table from frames that have the same columns, a frame at a time."""
+    """The bytes of one CSV table, made a frame at a time from frames with the same columns."""
 
     def as_text(value: Any) -> Any:
         return guard(value) if isinstance(value, str) else value

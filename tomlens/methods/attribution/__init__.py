@@ -1,1 +1,1 @@
-"""What unedited runs hold: the logit lens, direct logit attribution and attention."""
+"""Methods that read unpatched runs: the logit lens, direct logit attribution and attention."""

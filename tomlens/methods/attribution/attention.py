@@ -1,4 +1,4 @@
-"""Attention from span to span, and one head's whole pattern."""
+"""`attention`, from one span to others for every head, and `show_attention` for one head."""
 
 import math
 from collections.abc import Iterable
@@ -22,13 +22,15 @@ from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.methods.attribution.plots import draw_patterns
 from tomlens.methods.attribution.reader import Reader
-from tomlens.methods.attribution.result import SIDES, Readings
+from tomlens.methods.attribution.result import SIDES, Reading, Readings
 from tomlens.plots.theme import Title
 from tomlens.results.cells import Cell
 from tomlens.stories.pair import Pair
 
 # A figure has at most so many rows and columns, since each needs a few pixels.
-_MOST_CELLS = 256
+_MAX_CELLS = 256
+# What an error calls a number that is not finite.
+_WHAT = "an attention weight"
 
 
 @public_method(without=["metric"])
@@ -41,34 +43,46 @@ def attention(
     layers: int | Iterable[int] | None = None,
     **options: Unpack[RunOptions],
 ) -> Readings:
-    """Each head's attention from the tokens `at` (their mean) to the tokens `to` (their sum).
+    """Measure how much each head attends from some tokens to others.
 
-    Both are as `at` in `patch`; only `to` may be "spans" or "each". What is missing from 1 goes to
-    tokens in no column: those in no span, such as BOS, or with "each" those with no partner.
+    The weights need not sum to 1. The rest goes to tokens in no column: those in no span, such as
+    BOS, or with to="each" those that have no partner in the other prompt.
+
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pairs: The pairs, of which both prompts are read.
+        at: The attending tokens, which are averaged: "last", "all" or a span's name.
+        to: The attended tokens, which are summed within a column: any value of `at` in `patch`.
+        layers: By default all.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        Each head's attention to each column, on each prompt.
+
+    Examples:
+        >>> tomlens.attention(model, pairs).values.dims
+        ('pair', 'side', 'layer', 'head', 'position')
     """
     if at in ("each", "spans", None):
         raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
     if not isinstance(to, str):
         raise TomlensError(f"to is {to!r}. Use 'spans', 'each', 'last', 'all' or one span's name.")
     reader = Reader(model, pairs, options)
-    layers = reader.experiment.layers(layers, "pattern")
+    experiment = reader.experiment
+    layers = experiment.layers(layers, "pattern")
     queries = reader.tokens(choose_columns(reader.encoded, at), allow_empty=False)
     columns = choose_columns(reader.encoded, to)
     keys = reader.tokens(columns, allow_empty=True)
 
-    data = reader.behaviour()
+    data = reader.unedited()
 
     def attend(index: int) -> np.ndarray:
-        mean = mean_attention(
-            reader.experiment, reader.prompts[index].item, layers, *queries[index]
-        )
+        mean = mean_attention(experiment, reader.prompts[index].item, layers, *queries[index])
         sums = np.stack([mean.numpy()[..., list(column)].sum(-1) for column in keys[index]], -1)
         return sums if columns.swept else sums[..., 0]
 
-    values = reader.experiment.loop.map(
-        "read pattern", reader.pieces, attend, unit="prompts", what="an attention weight"
-    )
-    arguments = {"reading": "attention", "site": "head", "at": at, "to": columns.at}
+    values = experiment.loop.map("read pattern", reader.pieces, attend, unit="prompts", what=_WHAT)
+    arguments = Reading(reading="attention", site="head", at=at, to=columns.at)
     return reader.result(Readings, data, np.stack(values), "pattern", layers, columns, **arguments)
 
 
@@ -81,9 +95,23 @@ def show_attention(
     format: Format | None = None,
     engine: str = "auto",
 ) -> Figure:
-    """Draw a head's attention pattern on a pair, clean beside corrupt.
+    """Draw one head's attention pattern on a pair, clean beside corrupt.
 
     In a prompt of over 256 tokens, a cell shows the strongest weight in a square of tokens.
+
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pair: One pair.
+        head: `(layer, head)`, or a cell of `.top(k)`.
+        edits: Edits that hold in both runs.
+        format: How a story becomes the text that the model reads.
+        engine: "auto", "fast" or "reference", as in `tomlens.RunOptions`.
+
+    Returns:
+        A plotly figure.
+
+    Examples:
+        >>> figure = tomlens.show_attention(model, pairs[0], (1, 0))
     """
     if not isinstance(pair, Pair):
         raise TomlensError("show_attention draws one pair, such as pairs[0].")
@@ -92,18 +120,17 @@ def show_attention(
     if is_other_cell or len(index) != 2 or not all(map(is_whole_number, index)):
         raise TomlensError(f"{head!r} is not a head. Give (layer, head).")
     layer, number = map(int, index)
-    reader = Reader(
-        model, [pair], RunOptions(edits=edits, format=format, engine=engine, progress=False)
-    )
+    options = RunOptions(edits=edits, format=format, engine=engine, progress=False)
+    reader = Reader(model, [pair], options)
     experiment, view = reader.experiment, reader.experiment.view
     if isinstance(head, Cell) and view.heads(head.site) != view.n_heads:
         raise TomlensError(f"{head!r} serves several query heads. Name one as (layer, head).")
     view.check_place("pattern", layer, number)
 
-    step, patterns = math.ceil(max(map(len, reader.prompts)) / _MOST_CELLS), {}
+    step, patterns = math.ceil(max(map(len, reader.prompts)) / _MAX_CELLS), {}
     for side, prompt in zip(SIDES, reader.prompts, strict=True):
         weights = _pooled_pattern(experiment, prompt.item, layer, number, step)
-        check_finite(reader.encoded[0].name, weights, "an attention weight")
+        check_finite(reader.encoded[0].name, weights, _WHAT)
         patterns[side] = experiment.encoder.words(prompt), weights.numpy()
     lines = [str(view.cfg.model_name)]
     if step > 1:

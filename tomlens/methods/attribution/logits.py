@@ -1,4 +1,4 @@
-"""`attribute` and `logit_lens`: the answer's lead over the foil, read from the residual stream."""
+"""`attribute` and `logit_lens`: reading the logit difference from the residual stream."""
 
 from collections.abc import Iterable
 from typing import Unpack
@@ -11,16 +11,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.model.view import Model
+from tomlens.engine.run.activations import read_prompts
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.run.unembedding import NO_ATTENTION, Unembedding
 from tomlens.engine.runners.jobs import Pass
 from tomlens.engine.text.columns import choose_columns
 from tomlens.errors import TomlensError, check_choice
 from tomlens.methods.attribution.reader import Reader
-from tomlens.methods.attribution.result import Attribution, Readings
+from tomlens.methods.attribution.result import Attribution, Reading, Readings
 from tomlens.stories.pair import Pair
 
-# The parts of the decomposition that make up each site. The others are the rest.
+# The parts of the decomposition that make up each site. All others go into `rest`.
 _SITES = {
     "head": ["head"],
     "attn": ["head", "attention biases"],
@@ -31,14 +32,24 @@ _SITES = {
 
 @public_method(without=["metric"])
 def attribute(
-    model: Model,
-    pairs: Iterable[Pair],
-    site: str = "head",
-    **options: Unpack[RunOptions],
+    model: Model, pairs: Iterable[Pair], site: str = "head", **options: Unpack[RunOptions]
 ) -> Attribution:
-    """Direct logit attribution: what each "head", "attn", "mlp" or "layer" writes to the logits.
+    """Direct logit attribution: split the logit difference into what each part writes to it.
 
-    It splits the logit difference between the first tokens of the answer and the foil.
+    The difference is that between the first tokens of the answer and the foil.
+
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pairs: The pairs, of which both prompts are read.
+        site: The parts to split it into: each "head", "attn", "mlp" or whole "layer".
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        What each part adds on each prompt, and the `rest`.
+
+    Examples:
+        >>> tomlens.attribute(model, pairs).values.dims
+        ('pair', 'side', 'layer', 'head')
     """
     check_choice("site", site, _SITES)
     reader = Reader(model, pairs, options)
@@ -48,7 +59,7 @@ def attribute(
     experiment, unembedding = reader.experiment, Unembedding(reader.experiment.view)
     axis = "resid_post" if site == "layer" else site
     layers = experiment.layers(None, axis)
-    data = reader.behaviour()
+    data = reader.unedited()
 
     def decompose(index: int) -> dict[str, Tensor]:
         item = reader.prompts[index].item
@@ -70,10 +81,8 @@ def attribute(
     rest = {name: total for name, total in totals.items() if name not in _SITES[site]}
     data["rest"] = ("pair", "side", "source"), reader.by_side(np.stack(list(rest.values()), 1))
     data = data.assign_coords(source=list(rest))
-    values = values[:, layers]
-    return reader.result(
-        Attribution, data, values, axis, layers, reading="direct", part=site, site=axis, at="last"
-    )
+    direct = Reading(reading="direct", part=site, site=axis, at="last")
+    return reader.result(Attribution, data, values[:, layers], axis, layers, **direct)
 
 
 @public_method(without=["metric"])
@@ -85,9 +94,22 @@ def logit_lens(
     layers: int | Iterable[int] | None = None,
     **options: Unpack[RunOptions],
 ) -> Readings:
-    """The first tokens' logit difference after each block, through the model's own unembedding.
+    """Read the logit difference after each block, through the model's own unembedding.
 
-    `at` is as in `patch`. A column of several tokens is read at its last.
+    The difference is that between the first tokens of the answer and the foil.
+
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pairs: The pairs, of which both prompts are read.
+        at: Which tokens, as in `patch`. A column of several tokens is read at its last.
+        layers: By default all.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The logit difference on each prompt in each cell.
+
+    Examples:
+        >>> figure = tomlens.logit_lens(model, pairs).plot(side="clean")
     """
     reader = Reader(model, pairs, options)
     reader.check_first_tokens()
@@ -96,17 +118,18 @@ def logit_lens(
     tokens = reader.tokens(columns, allow_empty=False)
 
     def read(index: int, resid: Float[Tensor, "layer pos d_model"]) -> Tensor:
-        lens = unembedding.lens(
-            reader.prompts[index].item, resid[:, [t[-1] for t in tokens[index]]]
-        )
+        ends = [column[-1] for column in tokens[index]]
+        lens = unembedding.lens(reader.prompts[index].item, resid[:, ends])
         return lens if columns.swept else lens[:, 0]
 
-    data, values = reader.behaviour(), reader.read("resid_post", layers, read)
-    arguments = {"reading": "lens", "site": "resid_post", "at": columns.at}
-    return reader.result(Readings, data, values, "resid_post", layers, columns, **arguments)
+    data, site = reader.unedited(), "resid_post"
+    values = read_prompts(reader.experiment, f"read {site}", reader.pieces, site, layers, read)
+    lens = Reading(reading="lens", site=site, at=columns.at)
+    return reader.result(Readings, data, np.stack(values), site, layers, columns, **lens)
 
 
 def _check_sum(total: np.ndarray, data: xr.Dataset, tolerance: float) -> None:
+    """Refuse an attribution whose parts do not add up to the measured logit difference."""
     measured = np.stack([data["clean"], data["corrupt"]], axis=1).ravel()
     error = np.abs(total - measured).max()
     if not error <= tolerance * (1 + np.abs(measured).max()):

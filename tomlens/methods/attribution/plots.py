@@ -1,21 +1,25 @@
-"""One head's attention on both prompts of a pair."""
+"""The figures of one head's attention pattern, and of direct against patched effects."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from plotly.graph_objects import Figure, Heatmap
+import pandas as pd
+from plotly.graph_objects import Figure, Heatmap, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import LONGEST_AXIS, SEQUENTIAL, Title, finish, spaced, token_label
+from tomlens.plots import theme
+from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, spaced, token_label
 
 
 def draw_patterns(
     sides: Mapping[str, tuple[Sequence[str], np.ndarray]], step: int, title: Title
 ) -> Figure:
-    """Each side has its tokens, and its weights over query and key, for `step` tokens a cell."""
-    size = (
-        int(np.clip(12 * max(len(tokens) for tokens, _ in sides.values()), 340, LONGEST_AXIS)) + 110
-    )
+    """Draw an attention pattern for each prompt, from its tokens and its [query, key] weights.
+
+    One row or column of the weights stands for `step` tokens.
+    """
+    longest = max(len(tokens) for tokens, _ in sides.values())
+    size = int(np.clip(12 * longest, 340, theme.LONGEST_AXIS)) + 110
     spacing = 110 / (size * len(sides))
     figure = make_subplots(cols=len(sides), subplot_titles=list(sides), horizontal_spacing=spacing)
     for column, (tokens, weights) in enumerate(sides.values(), start=1):
@@ -24,20 +28,42 @@ def draw_patterns(
         # Named once for each row and column. A text for each cell would be most of the figure.
         names = [f"{start} {label}" for start, label in zip(starts, labels, strict=True)]
         cells = Heatmap(z=weights.astype(float).round(6).tolist(), x=names, y=names)
-        cells.update(hovertemplate="%{y} → %{x}: %{z:.3f}<extra></extra>")
-        cells.update(
-            colorscale=SEQUENTIAL, zmin=0, zmax=1, showscale=column == 1, colorbar_thickness=14
-        )
+        cells.update(hovertemplate="%{y} → %{x}: %{z:.3f}<extra></extra>", colorbar_thickness=14)
+        cells.update(colorscale=theme.SEQUENTIAL, zmin=0, zmax=1, showscale=column == 1)
         figure.add_trace(cells, row=1, col=column)
         named = spaced(weights.sum(0), size - 110)
-        ticks = {
-            "type": "category",
-            "tickvals": named,
-            "ticktext": [labels[place] for place in named],
-            "tickfont": {"size": 10},
-            "automargin": True,
-        }
-        figure.update_xaxes(title="attended token", tickangle=-90, **ticks, col=column)
-        figure.update_yaxes(autorange="reversed", **ticks, col=column)
+        ticks = {"type": "category", "tickvals": named, "ticktext": [labels[n] for n in named]}
+        axis = {**ticks, "tickfont": {"size": 10}, "automargin": True}
+        figure.update_xaxes(title="attended token", tickangle=-90, **axis, col=column)
+        figure.update_yaxes(autorange="reversed", **axis, col=column)
     figure.update_yaxes(title="attending token", col=1).update_annotations(font={"size": 12})
     return finish(figure, title, size * len(sides) + 60, size, gap=26)
+
+
+def draw_direct(
+    direct: pd.DataFrame, patched: pd.DataFrame, names: Sequence[str], title: Title, unit: str
+) -> Figure:
+    """Draw each cell's patched effect against its direct one, and name the largest cells.
+
+    Each table has the columns `value`, `low` and `high`.
+    """
+    x, y = direct["value"].to_numpy(), patched["value"].to_numpy()
+    largest = np.argsort(-np.maximum(abs(x), abs(y)), kind="stable")[:8]
+    hover = [
+        f"{n}<br>direct {a:.3f}<br>patched {b:.3f}" for n, a, b in zip(names, x, y, strict=True)
+    ]
+    ends = [min(x.min(), y.min(), 0), max(x.max(), y.max(), 0)]
+    dashed = {"color": "grey", "dash": "dash", "width": 1}
+    figure = Figure(Scatter(x=ends, y=ends, mode="lines", line=dashed))
+    points = Scatter(x=x.tolist(), y=y.tolist(), mode="markers", marker_color=COLOURS[0])
+    figure.add_trace(points.update(hovertext=hover, hoverinfo="text"))
+    bars = {
+        f"error_{axis}": error_bars(*(frame[c].iloc[largest] for c in ("value", "low", "high")))
+        for axis, frame in (("x", direct), ("y", patched))
+    }
+    named = Scatter(x=x[largest].tolist(), y=y[largest].tolist(), text=[names[n] for n in largest])
+    named.update(mode="markers+text", textposition="top right", marker_color=COLOURS[0], **bars)
+    figure.add_trace(named.update(hoverinfo="skip"))
+    figure.update_xaxes(title=f"direct effect ({plain(unit)})")
+    figure.update_yaxes(title=f"patched effect ({plain(unit)})")
+    return finish(figure.update_layout(showlegend=False), title, 700, 540)

@@ -1,29 +1,34 @@
-"""What the readings of unedited runs share: both prompts of each pair, and a labelled result."""
+"""`Reader`: the steps that `logit_lens`, `attention` and `attribute` have in common."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 import xarray as xr
-from torch import Tensor
 
 from tomlens.edits.sites import layer_axis
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.activations import prompt_pieces, read_prompts
+from tomlens.engine.run.activations import prompt_pieces
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions
 from tomlens.engine.run.scoring import score_pairs, unedited_data
 from tomlens.engine.runners.jobs import Positions
 from tomlens.engine.text.columns import Columns, column_tokens
 from tomlens.errors import TomlensError
-from tomlens.methods.attribution.result import SIDES, Readings
+from tomlens.methods.attribution.result import SIDES, Reading, Readings, ReadingsArguments
 from tomlens.stories.pair import Pair, check_pairs
 
 R = TypeVar("R", bound=Readings)
 
 
 class Reader:
-    """`prompts` has clean, then corrupt, for each pair."""
+    """Prepares both prompts of each pair for reading, and makes a result of what was read.
+
+    Attributes:
+        encoded: The tokenized pairs.
+        prompts: The clean and then the corrupt prompt of each pair, in one list.
+        pieces: The scoring loop's piece of work for each of those prompts.
+    """
 
     def __init__(self, model: Model, pairs: Iterable[Pair], options: RunOptions) -> None:
         self.pairs = check_pairs(pairs)
@@ -33,6 +38,7 @@ class Reader:
         self.pieces = prompt_pieces(self.encoded)
 
     def check_first_tokens(self) -> None:
+        """Refuse a pair whose answer and foil begin with the same token."""
         for pair in self.encoded:
             if len({answer[0] for answer in pair.clean.item.answers}) == 1:
                 raise TomlensError(
@@ -41,10 +47,8 @@ class Reader:
                 )
 
     def tokens(self, columns: Columns, *, allow_empty: bool) -> list[list[Positions]]:
-        """For each prompt, the positions of each column."""
-        found = [
-            [getattr(c, side) for c in of_pair] for of_pair in columns.by_pair for side in SIDES
-        ]
+        """For each prompt, the token positions of each column."""
+        found = [[getattr(c, side) for c in own] for own in columns.by_pair for side in SIDES]
         for index, of_prompt in enumerate(found):
             if not allow_empty and not all(of_prompt):
                 raise TomlensError(
@@ -53,17 +57,12 @@ class Reader:
                 )
         return found
 
-    def behaviour(self) -> xr.Dataset:
+    def unedited(self) -> xr.Dataset:
+        """Score both prompts of each pair, as every result on pairs needs."""
         return unedited_data(self.pairs, score_pairs(self.experiment, "evaluate", self.encoded))
 
-    def read(
-        self, site: str, layers: list[int], keep: Callable[[int, Tensor], Tensor]
-    ) -> np.ndarray:
-        return np.stack(
-            read_prompts(self.experiment, f"read {site}", self.pieces, site, layers, keep)
-        )
-
     def by_side(self, values: np.ndarray) -> np.ndarray:
+        """Split the first axis, over prompts, into pair and side."""
         return values.reshape(len(self.pairs), len(SIDES), *values.shape[1:])
 
     def result(
@@ -74,9 +73,12 @@ class Reader:
         axis: str,
         layers: list[int],
         columns: Columns | None = None,
-        **arguments: Any,
+        **read: Unpack[Reading],
     ) -> R:
-        """`values` is over prompt, layer, then head and position where they apply."""
+        """Label `values`, which are over prompt, layer, and any head and position, as a result.
+
+        `data` is what `unedited` gave, and `axis` is the site that the layer axis is named after.
+        """
         coords: dict[str, Any] = {"side": list(SIDES), "layer": layer_axis(axis, layers)}
         if heads := self.experiment.view.heads(axis):
             coords["head"] = range(heads)
@@ -84,12 +86,8 @@ class Reader:
             coords["position"] = columns.names
         data = data.assign(values=(("pair", *coords), self.by_side(values))).assign_coords(coords)
         if columns and columns.at == "each":
-            data.coords["token"] = (
-                "position",
-                column_tokens(self.experiment.encoder, self.encoded, columns),
-            )
-        arguments |= {"layers": layers, "ablation": None, "direction": arguments["reading"]}
-        record = self.experiment.record(self.pairs, arguments)
-        return kind(
-            data, self.pairs, record | {"notes": columns.notes if columns else []}
-        ).issue_warnings()
+            words = column_tokens(self.experiment.encoder, self.encoded, columns)
+            data.coords["token"] = "position", words
+        stored = ReadingsArguments(**read, layers=layers, ablation=None, direction=read["reading"])
+        record = self.experiment.record(self.pairs, stored, columns.notes if columns else [])
+        return kind(data, self.pairs, record).issue_warnings()

@@ -1,42 +1,66 @@
-"""The results of `logit_lens`, `attention` and `attribute`: what unpatched runs hold."""
+"""`Readings` and `Attribution`: the results of `logit_lens`, `attention` and `attribute`."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-import numpy as np
 import xarray as xr
 from plotly.graph_objects import Figure
 
 from tomlens.errors import TomlensError, check_choice
-from tomlens.methods.circuits.plots import draw_direct
+from tomlens.methods.attribution.plots import draw_direct
 from tomlens.methods.patching.result import Sweep
 from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
-from tomlens.results.cells import Cells, label
-from tomlens.results.grid import Grid
+from tomlens.results.cells import Cells, labels
+from tomlens.results.grid import Grid, GridArguments
 from tomlens.results.pair_result import PairResult
-from tomlens.results.statistics import Ratio, group_sums
+from tomlens.results.record import Record
+from tomlens.results.statistics import Ratio
 from tomlens.stories.items import to_json
 
 SIDES = ("clean", "corrupt")
 
 
-class Readings(Grid):
-    """`raw` is the mean of clean − corrupt, and `effect` that as a share of the gap.
+class Reading(TypedDict):
+    """What was read: "lens", "attention" (from `at`, `to` tokens) or "direct" (of a `part`)."""
 
-    For attention, which is no part of the gap, both are the plain difference.
+    reading: str
+    part: NotRequired[str]
+    site: str
+    at: str
+    to: NotRequired[str]
+
+
+class ReadingsArguments(Reading, GridArguments):
+    """The stored arguments of `logit_lens`, `attention` and `attribute`."""
+
+
+class Readings(Grid):
+    """Values that were read from the unpatched runs of both prompts, over a grid of cells.
+
+    `raw` is the mean of clean − corrupt, and `effect` is that as a share of the gap. Attention
+    weights are not in the gap's units, so for them both are the plain difference.
     """
 
     kind = "readings"
+    record: Record[ReadingsArguments]
 
     @property
     def values(self) -> xr.DataArray:
-        """Over `pair`, `side`, `layer`, then `head` and `position` where they apply."""
+        """The values over `pair`, `side`, `layer`, then `head` and `position` where they apply."""
         return self.data["values"]
 
     def top(self, k: int | None = None) -> Cells:
+        """The cells whose values differ most from corrupt to clean, as in `Grid.top`.
+
+        Args:
+            k: How many cells. By default 10.
+
+        Returns:
+            The cells, strongest first. Those of attention keep the tokens that a head attends from.
+        """
         cells = super().top(k)
         for cell in cells if self._is_attention else ():
             # An edit of such a head belongs where it attends from, not where it attends to.
@@ -44,18 +68,25 @@ class Readings(Grid):
         return cells
 
     def plot(self, kind: str | None = None, *, side: str | None = None, **options: Any) -> Figure:
-        """As a sweep's. With `side`, "clean" or "corrupt", it shows that side's own values."""
+        """Draw the difference between the prompts, or one prompt's own values.
+
+        Args:
+            kind: "heatmap", "layers" or "top", as for a sweep.
+            side: "clean" or "corrupt" draws that prompt's values, as "heatmap" or "layers".
+            **options: `k` and `control`, as for a sweep. They do not go with `side`.
+
+        Returns:
+            A plotly figure.
+        """
         if side is None:
             return super().plot(kind, **options)
         if options:
             raise TomlensError(f"{', '.join(options)} cannot be combined with side.")
         check_choice("side", side, SIDES)
         check_choice("kind of plot with a side", kind, ("heatmap", "layers", None))
-        ratios = self._mean(self.values.sel(side=side).values, np.ones(len(self.pairs)))
-        bounds = statistics.ratio_bounds(ratios, self.seed).T
-        found = dict(
-            zip(("value", "low", "high"), (statistics.point(ratios), *bounds), strict=True)
-        )
+        ratios = self._ratios_of(self.values.sel(side=side).values, shares=False)
+        low, high = statistics.ratio_bounds(ratios, self.seed).T
+        found = {"value": statistics.point(ratios), "low": low, "high": high}
         panel = xr.Dataset({name: self._over_cells(name, values) for name, values in found.items()})
         panel = panel.assign(significant=xr.zeros_like(self.layout, bool))
         panel.attrs = self.panel(False).attrs
@@ -81,16 +112,9 @@ class Readings(Grid):
         panel, to = super().panel(shares), self.record["arguments"].get("to")
         return panel.assign_attrs(at=to, preposition="to") if to else panel
 
-    def _mean(self, values: np.ndarray, denominator: np.ndarray) -> list[Ratio]:
-        flat = values.astype(float).reshape(len(self.pairs), -1)
-        return [Ratio(group_sums(flat, self.groups), group_sums(denominator, self.groups))]
-
     def ratios(self, shares: bool) -> list[Ratio]:
-        denominator = self._gaps if shares and not self._is_attention else np.ones(len(self.pairs))
-        return self._mean(self.values.values[:, 0] - self.values.values[:, 1], denominator)
-
-    def _test_terms(self) -> np.ndarray:
-        return self.ratios(shares=False)[0].numerator
+        differences = self.values.values[:, 0] - self.values.values[:, 1]
+        return self._ratios_of(differences, shares and not self._is_attention)
 
     def unit(self, shares: bool) -> str:
         return "change in attention" if self._is_attention else super().unit(shares)
@@ -99,13 +123,10 @@ class Readings(Grid):
         arguments = self.record["arguments"]
         if self._is_attention:
             return f"attention from {arguments['at']!r} to {arguments['to']!r}"
-        return (
-            "logit lens"
-            if arguments["reading"] == "lens"
-            else f"direct effect of {arguments['part']}"
-        )
+        is_lens = arguments["reading"] == "lens"
+        return "logit lens" if is_lens else f"direct effect of {arguments['part']}"
 
-    def _name(self) -> str:
+    def full_name(self) -> str:
         return f"{self.short_name()}, clean − corrupt"
 
 
@@ -116,21 +137,27 @@ class Attribution(Readings):
 
     @property
     def rest(self) -> xr.DataArray:
-        """What all else adds, by `source`. With `values`, it sums to `clean` and `corrupt`."""
+        """What all other parts add, by `source`. With `values` it sums to `clean` and `corrupt`."""
         return self.data["rest"]
 
     def plot_against(self, sweep: Sweep) -> Figure:
-        """Each cell's direct effect against its patched one. The rest goes through other parts."""
+        """Draw each cell's direct effect against its effect when patched.
+
+        Where the two differ, the rest of the effect passes through later parts of the model.
+
+        Args:
+            sweep: The result of `patch` on the same pairs and site, at one place.
+
+        Returns:
+            A plotly figure.
+        """
         site = self.record["arguments"]["part"]
         if site == "layer":
             raise TomlensError(
                 "No sweep patches one block's write alone. Attribute 'attn' or 'mlp'."
             )
-        if (
-            not isinstance(sweep, Sweep)
-            or sweep.record["arguments"]["site"] != site
-            or "position" in sweep.effect.dims
-        ):
+        is_of_site = isinstance(sweep, Sweep) and sweep.record["arguments"]["site"] == site
+        if not is_of_site or "position" in sweep.effect.dims:
             raise TomlensError(f"Give the result of tomlens.patch on site {site!r}, at one place.")
         if sweep.record["metric"] not in ("logit_diff", "first_token"):
             raise TomlensError(
@@ -141,15 +168,10 @@ class Attribution(Readings):
         shares = self.can_normalize and sweep.can_normalize
         dims, layers = list(self.layout.dims), sweep.effect["layer"].values
         direct = self.panel(shares).sel(layer=layers).to_dataframe(dims).reset_index()
-        heads = direct["head"] if "head" in direct else [None] * len(direct)
-        names = [
-            label(layer, head, None) for layer, head in zip(direct["layer"], heads, strict=True)
-        ]
-        lines = [self.title().lines[0], f"Patched: {sweep._name()}.", *sweep.warnings()]
+        patched = sweep.panel(shares).to_dataframe(dims)
+        lines = [self.subtitle(), f"Patched: {sweep.full_name()}.", *sweep.warnings()]
         title = Title("Direct against patched effect", lines)
-        return draw_direct(
-            direct, sweep.panel(shares).to_dataframe(dims), names, title, sweep.unit(shares)
-        )
+        return draw_direct(direct, patched, labels(direct), title, sweep.unit(shares))
 
     def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
         return [(Readings(self.data.drop_dims("source"), self.pairs, self.record), {})]

@@ -14,8 +14,8 @@ from tomlens.engine.runners.jobs import Copy, Pass, Patch
 from tomlens.engine.text.columns import check_strict, choose_columns, count_unpatched
 from tomlens.errors import TomlensError, check_choice
 from tomlens.methods.patching.heads import list_heads, query_head
-from tomlens.methods.patching.replacement import Side, swap
-from tomlens.methods.patching.result import Sweep
+from tomlens.methods.patching.replacement import UNPATCHED, Side, swap
+from tomlens.methods.patching.result import Sweep, SweepArguments
 from tomlens.results.cells import Cell
 from tomlens.stories.pair import Pair, check_pairs
 
@@ -39,11 +39,23 @@ def path_patch(
     """Patch each sender head with all other heads held fixed, and let only the receivers see it.
 
     Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pairs: The pairs of a clean and a corrupt prompt.
         receivers: "logits", or heads: `.top(k)` or a list of `(layer, head)`.
-        into: The receivers' "q", "k" or "v".
+        into: Which input of the receiving heads: "q", "k" or "v".
         at: The tokens at which senders write and receivers read: "last", "all" or a span's name.
-        layers: Of the senders; by default all below the highest receiver.
-        hold_mlps: Hold the MLPs on the path fixed too. The other arguments are those of `patch`.
+        layers: The layers of the senders. By default all below the highest receiver.
+        hold_mlps: Hold the MLPs on the path fixed too.
+        direction: As in `patch`.
+        align: As in `patch`.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        A sweep over the sender heads.
+
+    Examples:
+        >>> to_logits = tomlens.path_patch(model, pairs[:6])
+        >>> to_values = tomlens.path_patch(model, pairs[:6], to_logits.top(1), "v")
     """
     pairs = check_pairs(pairs)
     check_choice("direction", direction, ("denoise", "noise"))
@@ -76,33 +88,28 @@ def path_patch(
     if align == "strict":
         check_strict(encoded, columns, same_positions=False)
     if count_unpatched(encoded, columns):
-        columns.notes.append("Prompts differ in length, so some tokens are left unpatched.")
+        columns.notes.append(UNPATCHED)
 
     side: Side = "corrupt" if direction == "denoise" else "clean"
     # A head is named by its queries; with grouped queries it shares its keys and values.
     group = view.n_heads // (view.heads(str(into)) or 1)
-    targets: list[tuple[str, int, int | None]] = [
-        *{(str(into), n, h // group): 0 for n, h in heads}
-    ]
-    targets = targets or [("resid_post", top - 1, None)]
+    inputs = dict.fromkeys((str(into), layer, head // group) for layer, head in heads)
+    targets: list[tuple[str, int, int | None]] = [*inputs] or [("resid_post", top - 1, None)]
     keys = list(dict.fromkeys(target[:2] for target in targets))
     cells = [(layer, head) for layer in senders for head in range(view.n_heads)]
 
     def passes(index: int) -> list[Pass]:
-        """First what the receivers would read along the path alone; then a run with that."""
+        """Record what the receivers read along each path alone, and make passes with that."""
         item = getattr(encoded[index], side).item
         positions, other = swap(encoded[index], columns.by_pair[index][0], side)
         own, held = Copy(item, positions), {}
         for layer in senders:
             held[layer] = [Patch("head", n, None, positions, own) for n in below if n > layer]
-            held[layer] += [
-                Patch("mlp", n, None, positions, own) for n in range(layer, top) if hold_mlps
-            ]
+            if hold_mlps:
+                held[layer] += [Patch("mlp", n, None, positions, own) for n in range(layer, top)]
         first = [Pass(item, (Patch("head", n, h, positions, other), *held[n])) for n, h in cells]
-        runs = []
-        for (sender, _), read in zip(
-            cells, experiment.runner.record(first, keys, positions), strict=True
-        ):
+        recorded, runs = experiment.runner.record(first, keys, positions), []
+        for (sender, _), read in zip(cells, recorded, strict=True):
             above = [t for t in targets if t[1] > sender or not heads]
             runs.append(Pass(item, tuple(Patch(*t, positions, read[t[:2]]) for t in above)))
         return runs
@@ -115,22 +122,29 @@ def path_patch(
         {"layer": layer_axis("head", senders), "head": range(view.n_heads)},
         ("pair", "layer", "head"),
     )
-    arguments: dict[str, Any] = {"site": "head", "at": at, "layers": senders, "ablation": None}
-    arguments |= {"receivers": list(map(list, heads)), "into": into, "hold_mlps": hold_mlps}
-    record = experiment.record(pairs, {**arguments, "direction": direction, "align": align})
+    arguments = SweepArguments(
+        site="head",
+        at=at,
+        layers=senders,
+        ablation=None,
+        receivers=list(map(list, heads)),
+        into=into,
+        hold_mlps=hold_mlps,
+        direction=direction,
+        align=align,
+    )
     data = unedited_data(pairs, scores).assign(scores=grid)
-    return Sweep(data, pairs, record | {"notes": columns.notes}).issue_warnings()
+    return Sweep(data, pairs, experiment.record(pairs, arguments, columns.notes)).issue_warnings()
 
 
 def _receivers(given: Any, into: str | None, view: ModelView) -> list[tuple[int, int]]:
+    """Check the receivers, and return them as `(layer, head)`. For the logits the list is empty."""
     if isinstance(given, str):
         check_choice("receiver", given, [LOGITS])
         if into is not None:
             raise TomlensError("into names an input of heads. Leave it out for the logits.")
         return []
     check_choice("value of into", into, ("q", "k", "v"))
-    listed = list_heads(given)
-    if not listed:
-        raise TomlensError("There are no receivers. Give .top(k), or a list of (layer, head).")
+    listed = list_heads(given, "There are no receivers. Give .top(k), or a list of (layer, head).")
     heads = (query_head(one, "last", view) for one in listed)
     return list(dict.fromkeys((head.layer, head.head) for head in heads))

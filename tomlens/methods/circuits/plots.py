@@ -1,4 +1,4 @@
-"""Figures of circuits: curves over a set's size, a wiring diagram, direct against total effect."""
+"""The figures of circuits: curves over the size of a set of heads, and a wiring diagram."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,17 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import (
-    COLOURS,
-    Title,
-    error_bars,
-    finish,
-    plain,
-    random_band,
-    with_interval,
-)
+from tomlens.plots import theme
+from tomlens.plots.theme import COLOURS, Title, error_bars, finish, plain, with_interval
 
 _POSITIVE, _NEGATIVE = "#2166AC", "#B2182B"
 
 
 def draw_curves(table: pd.DataFrame, floor: float, title: Title, unit: str) -> Figure:
+    """Draw each measure of a `Circuit`'s table over the set's size, beside the random sets.
+
+    `floor` is the faithfulness of no heads, at which that curve starts.
+    """
     measures = list(dict.fromkeys(table["measure"]))
     figure = make_subplots(cols=len(measures), subplot_titles=measures, shared_yaxes=True)
     figure.update_annotations(font={"size": 12})
@@ -30,7 +27,7 @@ def draw_curves(table: pd.DataFrame, floor: float, title: Title, unit: str) -> F
         start = dict.fromkeys(rows.columns[2:], floor if measure == "faithfulness" else 0)
         rows = pd.DataFrame([start | {"size": 0}, *rows.to_dict("records")])
         sizes, shown = rows["size"].tolist(), {"showlegend": column == 1}
-        band = random_band(sizes, rows, name="random sets (range)", **shown)
+        band = theme.random_band(sizes, rows, name="random sets (range)", **shown)
         line = Scatter(x=sizes, y=rows["value"].tolist(), name="chosen", mode="lines+markers")
         line.update(error_y=error_bars(rows["value"], rows["low"], rows["high"]), **shown)
         figure.add_trace(band, row=1, col=column)
@@ -41,7 +38,11 @@ def draw_curves(table: pd.DataFrame, floor: float, title: Title, unit: str) -> F
 
 
 def draw_circuit(edges: Sequence[Mapping[str, Any]], title: Title) -> Figure:
-    """An edge has a `sender`, a `receiver` (None for the logits), `into`, `joint` and a value."""
+    """Draw heads as nodes, layer above layer, with a line for each path between them.
+
+    An edge has a `sender`, a `receiver` (None for the logits), the input that it goes `into`, its
+    `value`, `low` and `high`, and `joint`: whether that value is for several receivers at once.
+    """
     by_layer = defaultdict(list)
     for head in sorted({e[end] for e in edges for end in ("sender", "receiver")} - {None}):
         by_layer[head[0]].append(head)
@@ -68,37 +69,8 @@ def draw_circuit(edges: Sequence[Mapping[str, Any]], title: Title) -> Figure:
             figure.add_annotation(x=x[1], y=y[1], text=text, showarrow=False, bgcolor="white")
     x, y = zip(*places.values(), strict=True)
     marker = {"size": 44, "color": "white", "line": {"color": "#333", "width": 1.5}}
-    figure.add_trace(
-        Scatter(x=x, y=y, text=names, mode="markers+text", marker=marker, hoverinfo="skip")
-    )
+    figure.add_scatter(x=x, y=y, text=names, mode="markers+text", marker=marker, hoverinfo="skip")
     figure.update_xaxes(visible=False, range=[-0.05, 1.05])
     figure.update_yaxes(visible=False, range=[-0.5, max(y) + 0.5])
     width = max(780, 70 * max(map(len, by_layer.values())))
     return finish(figure.update_layout(showlegend=False), title, width, 95 * int(max(y) + 1) + 50)
-
-
-def draw_direct(
-    direct: pd.DataFrame, patched: pd.DataFrame, names: Sequence[str], title: Title, unit: str
-) -> Figure:
-    """Each frame has `value`, `low` and `high`. The largest cells get their names and intervals."""
-    x, y = direct["value"].to_numpy(), patched["value"].to_numpy()
-    largest = np.argsort(-np.maximum(abs(x), abs(y)), kind="stable")[:8]
-    hover = [
-        f"{n}<br>direct {a:.3f}<br>patched {b:.3f}" for n, a, b in zip(names, x, y, strict=True)
-    ]
-    ends = [min(x.min(), y.min(), 0), max(x.max(), y.max(), 0)]
-    figure = Figure(
-        Scatter(x=ends, y=ends, mode="lines", line={"color": "grey", "dash": "dash", "width": 1})
-    )
-    points = Scatter(x=x.tolist(), y=y.tolist(), mode="markers", marker_color=COLOURS[0])
-    figure.add_trace(points.update(hovertext=hover, hoverinfo="text"))
-    bars = {
-        f"error_{axis}": error_bars(*(frame[c].iloc[largest] for c in ("value", "low", "high")))
-        for axis, frame in (("x", direct), ("y", patched))
-    }
-    named = Scatter(x=x[largest].tolist(), y=y[largest].tolist(), text=[names[n] for n in largest])
-    named.update(mode="markers+text", textposition="top right", marker_color=COLOURS[0], **bars)
-    figure.add_trace(named.update(hoverinfo="skip"))
-    figure.update_xaxes(title=f"direct effect ({plain(unit)})")
-    figure.update_yaxes(title=f"patched effect ({plain(unit)})")
-    return finish(figure.update_layout(showlegend=False), title, 700, 540)

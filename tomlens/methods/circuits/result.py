@@ -1,8 +1,8 @@
-"""The result of `evaluate_circuit`, and the diagram of path sweeps."""
+"""`Circuit`, the result of `evaluate_circuit`, and `plot_circuit`, a diagram of path sweeps."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,36 +15,47 @@ from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult
+from tomlens.results.record import Record
 from tomlens.results.statistics import Estimate
 
 MEASURES = ("faithfulness", "necessity")
 
 
-class Circuit(PairResult):
-    """Faithfulness is the share of the gap that is left when all other heads are ablated.
+class CircuitArguments(TypedDict):
+    """The stored arguments of `evaluate_circuit`."""
 
-    Necessity is the share that is lost when the set is. Both are raw where shares mean nothing.
+    heads: list[list[int]]
+    at: str
+    n_random: int
+
+
+class Circuit(PairResult):
+    """How far a set of heads accounts for the model's behaviour, compared with random sets.
+
+    Faithfulness is the share of the gap that is left when all other heads are ablated. Necessity is
+    the share that is lost when the set itself is ablated. Both are raw where the gap may be zero.
     """
 
     kind = "circuit"
+    record: Record[CircuitArguments]
 
     @property
     def faithfulness(self) -> Estimate:
-        """Of the largest set."""
+        """The share of the gap that is left with only the heads of the largest set."""
         return self._estimate(self._values("faithfulness")[:, 0, -1])
 
     @property
     def necessity(self) -> Estimate:
-        """Of the largest set."""
+        """The share of the gap that is lost without the heads of the largest set."""
         return self._estimate(self._values("necessity")[:, 0, -1])
 
     @cached_property
     def floor(self) -> Estimate:
-        """The faithfulness of no heads at all."""
+        """The faithfulness of the empty set: the share that is left with every head ablated."""
         return self._estimate(self.data["gap_with_none"].values.astype(float))
 
     def plot(self) -> Figure:
-        """Both measures over the set's size, beside the range of the random sets."""
+        """Draw both measures over the set's size, beside the range of the random sets."""
         heading = f"Heads {self.data['heads'].values[0]} as a circuit"
         title = Title(heading, [*self.headline(), *self.notes])
         return draw_curves(self._table(), self.floor.value, title, self.scale_name)
@@ -57,6 +68,7 @@ class Circuit(PairResult):
         return interval_bars(names, series, title, "", "value")
 
     def _values(self, measure: str) -> np.ndarray:
+        """A measure's raw values, over pair, set and size."""
         gaps = self.data["gaps"].sel(measure=measure).values.astype(float)
         return gaps if measure == "faithfulness" else self._gaps[:, None, None] - gaps
 
@@ -75,7 +87,7 @@ class Circuit(PairResult):
     def headline(self) -> list[str]:
         heads = counted(self.data["size"].values[-1], "head")
         return [
-            f"{self.record['model']}: {self.task_summary()}",
+            self.subtitle(),
             f"With {heads} at {self.record['arguments']['at']!r} ({self.scale_name}): "
             f"faithfulness {self.faithfulness}, necessity {self.necessity}. "
             f"With none: {self.floor}.",
@@ -83,14 +95,23 @@ class Circuit(PairResult):
 
 
 def plot_circuit(sweeps: Iterable[Sweep], threshold: float = 0.05) -> Figure:
-    """A diagram of `path_patch` results: the paths whose effect is at least `threshold` in size.
+    """Draw the results of `path_patch` as a diagram of heads and the paths between them.
 
-    A path whose interval includes zero is left out. One into several receivers is drawn to each.
+    A path whose interval includes zero is left out. A path into several receivers is drawn to each.
+
+    Args:
+        sweeps: Results of `path_patch`.
+        threshold: The smallest size of effect that is drawn.
+
+    Returns:
+        A plotly figure.
+
+    Examples:
+        >>> figure = tomlens.plot_circuit([tomlens.path_patch(model, pairs)])
     """
     listed = list(sweeps) if isinstance(sweeps, Iterable) else [sweeps]
-    if not listed or not all(
-        isinstance(s, Sweep) and "receivers" in s.record["arguments"] for s in listed
-    ):
+    are_paths = all(isinstance(s, Sweep) and "receivers" in s.record["arguments"] for s in listed)
+    if not listed or not are_paths:
         raise TomlensError("plot_circuit takes a list of results of tomlens.path_patch.")
     check_number("threshold", threshold)
     shares, edges = all(sweep.can_normalize for sweep in listed), []
@@ -101,10 +122,8 @@ def plot_circuit(sweeps: Iterable[Sweep], threshold: float = 0.05) -> Figure:
         for row in table[shown].to_dict("records"):
             above: list[Any] = [tuple(r) for r in arguments["receivers"] if r[0] > row["layer"]]
             found = {"sender": (row["layer"], row["head"]), "into": arguments["into"] or "logits"}
-            found |= {name: row[name] for name in ("value", "low", "high")} | {
-                "joint": len(above) > 1
-            }
-            edges += [found | {"receiver": receiver} for receiver in above or [None]]
+            found |= {name: row[name] for name in ("value", "low", "high")}
+            edges += [found | {"receiver": to, "joint": len(above) > 1} for to in above or [None]]
     if not edges:
         raise TomlensError(
             f"No path has an effect of {threshold} that differs from zero. Lower it."
@@ -115,4 +134,4 @@ def plot_circuit(sweeps: Iterable[Sweep], threshold: float = 0.05) -> Figure:
         "negative; a dashed path's effect is into several receivers at once."
     )
     notes = dict.fromkeys(note for sweep in listed for note in sweep.warnings())
-    return draw_circuit(edges, Title("Circuit", [first.title().lines[0], legend, *notes]))
+    return draw_circuit(edges, Title("Circuit", [first.subtitle(), legend, *notes]))

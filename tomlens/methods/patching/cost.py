@@ -1,4 +1,4 @@
-"""`patch_cost`: what a sweep will take, said before it starts."""
+"""`patch_cost`: an estimate of the time and memory that a sweep will take."""
 
 import inspect
 from collections.abc import Iterable
@@ -11,21 +11,27 @@ from tomlens.engine.run.costs import Counter, matmul_rate
 from tomlens.engine.run.options import RunOptions
 from tomlens.engine.run.scoring import pair_job
 from tomlens.errors import check_options
-from tomlens.methods.patching.patch import Design, patch, prepare
+from tomlens.methods.patching.patch import SweepSettings, patch, prepare
 from tomlens.stories.pair import Pair
 
 # The share of the matmul rate that each engine reaches on a CPU, and seconds of Python for a cell.
-_SHARE, _PER_CELL = {"fast": 0.75, "reference": 0.45}, 5e-5
+_EFFICIENCY, _SECONDS_PER_CELL = {"fast": 0.75, "reference": 0.45}, 5e-5
 
 
 class Cost(NamedTuple):
-    """`flops` is counted. `seconds` and `memory`, in bytes beside the model, are estimates."""
+    """What a sweep will take. It prints as one sentence.
+
+    Attributes:
+        flops: The counted floating-point operations.
+        rate: The measured FLOP/s of a plain matrix product on this machine.
+        seconds: The estimated time.
+        memory: The estimated bytes, beside those of the model.
+    """
 
     cells: int
     pairs: int
     engine: str
     flops: float
-    # FLOP/s of a plain matrix product on this machine, as measured.
     rate: float
     seconds: float
     memory: float
@@ -41,22 +47,35 @@ class Cost(NamedTuple):
 
 
 def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -> Cost:
-    """The cost of `patch` with the same arguments, which are checked as it would check them.
+    """Estimate what `patch` will take, without running the sweep.
 
     With only="correct" it counts all pairs, and with a checkpoint also those that are done.
+
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pairs: The pairs to sweep.
+        site: The site to sweep.
+        **options: Any other arguments of `patch`, which are checked as it would check them.
+
+    Returns:
+        The `cells`, `pairs` and `engine`, and the `flops`, `seconds` and bytes of `memory`.
+
+    Examples:
+        >>> tomlens.patch_cost(model, pairs, "head")
+        24 cells × 12 pairs on the fast engine: ...
     """
     signature = inspect.signature(patch)
     check_options("patch_cost", options, signature.parameters)
     given = {name: options.get(name, one.default) for name, one in signature.parameters.items()}
-    design = Design(*(given[name] for name in Design._fields))
+    settings = SweepSettings(*(given[name] for name in SweepSettings._fields))
     common = {name: given[name] for name in RunOptions.__annotations__} | {"checkpoint": None}
-    plan, _ = prepare(model, pairs, site, design, cast(RunOptions, common))
-    experiment, screen = plan.replacement.experiment, design.screen
+    plan, _ = prepare(model, pairs, site, settings, cast(RunOptions, common))
+    experiment, screen = plan.replacement.experiment, settings.screen
     if plan.replacement.ablation == "mean":
         plan.replacement.ablation = "zero"  # the same passes, with no means to read first
     engine = experiment.runner.name
-    is_whole = experiment.metric_name not in ("logit_diff", "first_token")
-    counter = Counter(experiment.view, is_whole)
+    needs_vocabulary = experiment.metric_name not in ("logit_diff", "first_token")
+    counter = Counter(experiment.view, needs_vocabulary)
     count = counter.fast if engine == "fast" else counter.reference
 
     chosen = np.ones(plan.shape, bool)
@@ -66,13 +85,11 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
         chosen.flat[((np.arange(screen) + 0.5) * chosen.size / max(screen, 1)).astype(int)] = True
     load = count(pair_job(pair, plan.passes(chosen, n)) for n, pair in enumerate(plan.tokens))
     if screen is not None:
-        load = load.then(
-            count(map(plan.estimate_job, range(len(plan.kept))), design.gradient_steps)
-        )
+        jobs = map(plan.estimate_job, range(len(plan.kept)))
+        load = load.then(count(jobs, settings.gradient_steps))
     rate, cells = matmul_rate(experiment.view), chosen.size * len(plan.kept)
-    seconds = (
-        load.flops / rate / _SHARE[engine] + _PER_CELL * cells
-    ) / experiment.loop.processes.size
+    seconds = load.flops / rate / _EFFICIENCY[engine] + _SECONDS_PER_CELL * cells
+    seconds /= experiment.loop.processes.size
     # Scores are held about six times over while a result is put together.
     memory = load.memory + 24 * cells
     return Cost(chosen.size, len(plan.kept), engine, load.flops, rate, seconds, memory)

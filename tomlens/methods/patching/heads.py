@@ -1,4 +1,4 @@
-"""Heads that a user has chosen, and random sets to compare them with."""
+"""Checking the heads that a user names, and drawing random sets of heads to compare them with."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,11 +9,15 @@ import numpy as np
 from tomlens.edits.sites import PER_HEAD
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError, check_count, counted, is_whole_number
-from tomlens.results.cells import Cell
+from tomlens.results.cells import Cell, label
 from tomlens.stories.pair import Pair, scenarios
+
+_GIVE_HEADS = "Give sweep.top(k), or a list of (layer, head)."
 
 
 class Head(NamedTuple):
+    """One head's site, and the tokens at which to edit it: `at`, and one `position` of them."""
+
     site: str
     layer: int
     head: int
@@ -22,18 +26,22 @@ class Head(NamedTuple):
 
 
 def check_k(k: int, view: ModelView) -> None:
+    """Refuse a number of top heads that is more than the model has."""
     check_count("k", k)
     if k > (count := len(view.layers_with("head")) * view.n_heads):
         raise TomlensError(f"k is {k}, but the model has only {count} heads. Lower k.")
 
 
-def list_heads(given: Any) -> list[Any]:
-    """One head, or many."""
+def list_heads(given: Any, if_none: str = f"There are no heads. {_GIVE_HEADS}") -> list[Any]:
+    """Make a list of one head or of many. An empty one raises the error `if_none`."""
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Cell) else [given]
-    return [tuple(listed)] if listed and all(map(is_whole_number, listed)) else listed
+    if not listed:
+        raise TomlensError(if_none)
+    return [tuple(listed)] if all(map(is_whole_number, listed)) else listed
 
 
 def resolve_head(cell: Cell | tuple[int, int], at: str | None, view: ModelView) -> Head:
+    """Check a cell or a `(layer, head)` against the model. Without `at`, a cell keeps its own."""
     if at in ("each", "spans"):
         raise TomlensError(f"at={at!r} names many columns. Use 'last', 'all' or a span's name.")
     if isinstance(cell, Cell):
@@ -43,36 +51,44 @@ def resolve_head(cell: Cell | tuple[int, int], at: str | None, view: ModelView) 
     elif isinstance(cell, Iterable) and len(tuple(cell)) == 2 and all(map(is_whole_number, cell)):
         head = Head("head", int(cell[0]), int(cell[1]), at or "last", None)
     else:
-        raise TomlensError(
-            f"{cell!r} is not a head. Give sweep.top(k), or a list of (layer, head)."
-        )
+        raise TomlensError(f"{cell!r} is not a head. {_GIVE_HEADS}")
     view.check_place(head.site, head.layer, head.head)
     return head
 
 
 def query_head(cell: Cell | tuple[int, int], at: str, view: ModelView) -> Head:
+    """As `resolve_head`, for the head's output. A shared key or value head is refused."""
     head = resolve_head(cell, at, view)
     if view.heads(head.site) != view.n_heads:
         raise TomlensError(f"{cell!r} serves several query heads. Name them as (layer, head).")
     return head._replace(site="head")
 
 
-def set_labels(count: int) -> list[str]:
-    return ["chosen", *(f"random {n}" for n in range(1, count))]
+def set_coords(names: list[str]) -> dict[str, Any]:
+    """The labels of a result's axis `set`, from the name of each set. The chosen one is first."""
+    labels = ["chosen", *(f"random {n}" for n in range(1, len(names)))]
+    return {"set": labels, "heads": ("set", names)}
 
 
-def few_sets(sets: Sequence[object], n_random: int) -> list[str]:
-    """`sets` has the chosen one too."""
+def set_names(sets: Sequence[Sequence[Head]]) -> list[str]:
+    """The name of each set, which lists its heads."""
+    return [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
+
+
+def few_sets_warning(sets: Sequence[object], n_random: int) -> list[str]:
+    """A warning if `sets`, the chosen one and the random ones, are fewer than were asked for."""
     note = f"These layers allow only {counted(len(sets) - 1, 'different random set')}."
     return [note] if len(sets) <= n_random else []
 
 
-def leaks(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
+def leak_warning(cells: Sequence[object], pairs: Sequence[Pair]) -> list[str]:
+    """A warning if any of the cells was chosen on a scenario of these pairs."""
     used = frozenset().union(*{cell.chosen_on for cell in cells if isinstance(cell, Cell)})
-    return shared_scenarios(used, pairs)
+    return overlap_warning(used, pairs)
 
 
-def shared_scenarios(used: frozenset[str], pairs: Sequence[Pair]) -> list[str]:
+def overlap_warning(used: frozenset[str], pairs: Sequence[Pair]) -> list[str]:
+    """A warning if any of these pairs belongs to one of the `used` scenarios."""
     if leaked := sum(not used.isdisjoint(scenarios(pair)) for pair in pairs):
         return [
             f"{leaked} of these {len(pairs)} pairs share a scenario with those that the heads "
@@ -82,7 +98,10 @@ def shared_scenarios(used: frozenset[str], pairs: Sequence[Pair]) -> list[str]:
 
 
 def random_sets(chosen: list[Head], view: ModelView, n: int, seed: int) -> list[list[Head]]:
-    """Up to n, all different: a set counted twice would make the p-value too small."""
+    """Draw up to n random sets of heads that match the chosen ones in layers and positions.
+
+    All differ from each other, since a set that counted twice would make the p-value too small.
+    """
     rng, sets = np.random.default_rng(seed), {}
     for _ in range(100 * n):
         members = _random_like(chosen, view, rng)
@@ -99,9 +118,9 @@ def random_sets(chosen: list[Head], view: ModelView, n: int, seed: int) -> list[
 
 
 def _random_like(chosen: list[Head], view: ModelView, rng: np.random.Generator) -> list[Head]:
-    """The same layers and positions, with any of their heads.
+    """Draw one set with the same layers and positions, from all heads of those layers.
 
-    Leaving the chosen ones out would make one strong head among them beat every set.
+    Leaving the chosen heads out would let one strong head among them beat every random set.
     """
     taken = defaultdict(set)
     for head in chosen:

@@ -1,4 +1,4 @@
-"""A look at what a sweep works with: the raw activations, and the match between two prompts."""
+"""`activations` and `show_alignment`: looking at what a sweep works with."""
 
 from collections.abc import Iterable
 from typing import Unpack
@@ -32,11 +32,24 @@ def activations(
     layers: int | Iterable[int] | None = None,
     **options: Unpack[RunOptions],
 ) -> xr.DataArray:
-    """The values of a site in float32, for texts, statements, or both prompts of pairs.
+    """Read the activations of a site.
 
-    The axes are `item` (or `pair` and `side`), `layer`, `head` and `position` where they apply,
-    and `unit` (`key` for a pattern). With at="each", position i is token i, and NaN after a
-    prompt's end. A span, or "all", gives the mean over its tokens.
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        items: Texts, statements, or pairs, of which both prompts are read.
+        site: Any site of `patch`.
+        at: Which tokens, as in `patch`. A span, or "all", gives the mean over its tokens. With
+            "each", position i is token i, and is NaN after a prompt's end.
+        layers: By default all.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        A float32 array over `item` (or `pair` and `side`), `layer`, then `head` and `position`
+        where they apply, and `unit` (`key` for a pattern).
+
+    Examples:
+        >>> tomlens.activations(model, pairs, "head").dims
+        ('pair', 'side', 'layer', 'head', 'unit')
     """
     check_choice("site", site, HOOKS)
     experiment = Experiment(model, **options)
@@ -45,7 +58,19 @@ def activations(
 
 
 def show_alignment(model: Model, pair: Pair, *, format: Format | None = None) -> Figure:
-    """Draw which token of one prompt is patched into which of the other, and which have none."""
+    """Draw which token of one prompt is patched into which of the other, and which have none.
+
+    Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pair: One pair.
+        format: How a story becomes the text that the model reads.
+
+    Returns:
+        A plotly figure.
+
+    Examples:
+        >>> figure = tomlens.show_alignment(model, pairs[0])
+    """
     if not isinstance(pair, Pair):
         raise TomlensError("show_alignment draws one pair, such as pairs[0].")
     encoder = Encoder(ModelView(model), resolve_format(format))

@@ -1,4 +1,4 @@
-"""`patch`: one edit for each cell of a grid."""
+"""`patch`: activation patching, swept over a grid of layers, heads and tokens."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -13,20 +13,19 @@ from tomlens.engine.run.loop import Finished
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.run.scoring import CLEAN, CORRUPT, MARGIN, estimate_jobs, score_pairs
 from tomlens.engine.runners.jobs import Scores
-from tomlens.engine.text.columns import (
-    check_strict,
-    choose_columns,
-)
-from tomlens.engine.text.tokens import TokenPair, check_answers_differ
-from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.methods.patching.noising import noised
-from tomlens.methods.patching.plan import Chosen, Plan
+from tomlens.engine.text.columns import check_strict, choose_columns
+from tomlens.engine.text.tokens import check_answers_differ
+from tomlens.errors import TomlensError, check_choice, check_count, check_number
+from tomlens.methods.patching.embeddings import noised
+from tomlens.methods.patching.plan import Chosen, SweepPlan
 from tomlens.methods.patching.replacement import Replacement, Side
-from tomlens.methods.patching.result import Sweep
+from tomlens.methods.patching.result import Sweep, SweepArguments
 from tomlens.results.pair_result import right_sides
+from tomlens.results.record import Kept
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
 
+# What the latest sweep had finished, if it was interrupted.
 _INTERRUPTED: list[Sweep] = []
 
 
@@ -47,32 +46,46 @@ def patch(
     gradient_steps: int = 1,
     **options: Unpack[RunOptions],
 ) -> Sweep:
-    """Patch one cell at a time, and score every pair in every cell.
+    """Patch activations from one prompt of each pair into the other, one cell at a time.
+
+    A cell is a site in one layer, with one head and one column of tokens where those are swept.
 
     Args:
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        pairs: The pairs of a clean and a corrupt prompt.
         site: "resid", "resid_post", "attn", "mlp", or per head: "head", "q", "k", "v", "pattern".
-        at: "each" token, each of the "spans", the "last" token, "all" at once, or a span's name.
-            By default "last" for per-head sites; else "each" where all pairs align to the same
-            columns; else "spans".
+        at: Which tokens: "each" token in turn, each of the "spans" in turn, the "last" token, "all"
+            at once, or a span's name. The default is "last" for per-head sites. For the others it
+            is "each" if all pairs align to the same columns, and "spans" if not.
         layers: By default all.
-        direction: "denoise" runs corrupt and writes in clean values; "noise" is the reverse.
-        align: "end" matches stretches of unequal length end to end; "strict" refuses them.
-        only: "correct" keeps the pairs that the model gets right on both sides.
-        ablation: "zero", "mean" or "resample": run clean and write that in, whatever `direction`.
+        direction: "denoise" runs the corrupt prompt and writes in clean values. "noise" is the
+            reverse.
+        align: "end" matches stretches of unequal length from their ends. "strict" refuses them.
+        only: "correct" keeps only the pairs that the model gets right on both sides.
+        ablation: "zero", "mean" or "resample" runs the clean prompt and writes that in, whatever
+            the `direction`.
         noise: In place of the corrupt prompt, run the clean one with Gaussian noise on the
-            embeddings of the tokens that differ, of so many of their standard deviations.
-        screen: Estimate every cell from gradients, and patch exactly only so many of the strongest.
+            embeddings of the tokens that differ. This is its size, in standard deviations of the
+            embeddings.
+        screen: Estimate every cell from gradients, and patch exactly only this many of the
+            strongest.
         gradient_steps: Above 1, screen with integrated gradients between the prompts' embeddings.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The score of every pair in every cell, with effects, intervals, a test and figures.
+
+    Examples:
+        >>> sweep = tomlens.patch(model, pairs, "head")
+        >>> sweep.effect.dims
+        ('layer', 'head')
+        >>> figure = sweep.plot()
     """
-    design = Design(at, layers, direction, align, only, ablation, noise, screen, gradient_steps)
-    plan, arguments = prepare(model, pairs, site, design, options)
+    how = SweepSettings(at, layers, direction, align, only, ablation, noise, screen, gradient_steps)
+    plan, arguments = prepare(model, pairs, site, how, options)
     replacement, experiment = plan.replacement, plan.replacement.experiment
     _INTERRUPTED.clear()
-    more: dict[str, Any] = {"notes": replacement.columns.notes}
-    if only:
-        plan.kept, more["both_wrong"] = _correct(experiment, plan.pairs, list(replacement.pairs))
-        more["kept"] = {"pairs": len(plan.kept), "of": len(plan.pairs)}
-        more["groups_given"] = len(set(group_labels(plan.pairs)))
+    counts = _keep_correct(plan) if only else {}
     replacement.prepare(plan.layers)
 
     chosen, changes = np.ones(plan.shape, bool), None
@@ -81,10 +94,10 @@ def patch(
         changes = found.reshape(-1, *plan.shape)
         chosen = _strongest(changes.mean(0), screen)
 
-    def sweep(done: Sequence[int], scores: Scores, **extra: Any) -> Sweep:
+    def sweep(done: Sequence[int], scores: Scores, *notes: str) -> Sweep:
         swept = [plan.pairs[plan.kept[n]] for n in done]
-        record = experiment.record(swept, arguments) | more | extra
-        return Sweep(plan.data(done, scores, chosen, changes), swept, record)
+        record = experiment.record(swept, arguments, [*notes, *replacement.columns.notes])
+        return Sweep(plan.data(done, scores, chosen, changes), swept, {**record, **counts})
 
     label, finished = f"patch {site}", Finished()
     try:
@@ -94,20 +107,30 @@ def patch(
         if done := sorted(finished):
             note = f"Interrupted: these are {len(done)} of {len(plan.kept)} pairs."
             scores = np.stack([finished[n] for n in done])
-            _INTERRUPTED.append(sweep(done, scores, notes=[note, *more["notes"]]))
+            _INTERRUPTED.append(sweep(done, scores, note))
             interrupt.add_note(f"tomlens.interrupted_sweep() has the {len(done)} pairs done.")
         raise
     return sweep(range(len(scores)), scores).issue_warnings()
 
 
 def interrupted_sweep() -> Sweep:
-    """The pairs that the latest `patch` had done when an interrupt or a full disk stopped it."""
+    """Recover what the latest `patch` had finished when an interrupt or a full disk stopped it.
+
+    Returns:
+        The sweep on the pairs that were done.
+
+    Examples:
+        >>> try:
+        ...     sweep = tomlens.patch(model, pairs, "head")
+        ... except KeyboardInterrupt:
+        ...     sweep = tomlens.interrupted_sweep()
+    """
     if not _INTERRUPTED:
         raise TomlensError("The latest sweep was not interrupted, or had no pair done yet.")
     return _INTERRUPTED[0]
 
 
-class Design(NamedTuple):
+class SweepSettings(NamedTuple):
     """The arguments of `patch` that say what is swept, and how."""
 
     at: str | None
@@ -122,68 +145,78 @@ class Design(NamedTuple):
 
 
 def prepare(
-    model: Model, pairs: Iterable[Pair], site: str, design: Design, options: RunOptions
-) -> tuple[Plan, dict[str, Any]]:
+    model: Model, pairs: Iterable[Pair], site: str, settings: SweepSettings, options: RunOptions
+) -> tuple[SweepPlan, SweepArguments]:
     """Check the arguments of `patch`. Return its plan, and the arguments for its record."""
     pairs = check_pairs(pairs)
-    at, align, ablation, noise = design.at, design.align, design.ablation, design.noise
+    at, align, ablation, noise = settings.at, settings.align, settings.ablation, settings.noise
     check_choice("site", site, HOOKS)
-    check_choice("direction", design.direction, ("denoise", "noise"))
+    check_choice("direction", settings.direction, ("denoise", "noise"))
     check_choice("align", align, ("end", "strict"))
-    check_choice("value of only", design.only, ("correct", None))
+    check_choice("value of only", settings.only, ("correct", None))
     experiment = Experiment(model, **options)
-    layers = experiment.layers(design.layers, site)
+    layers = experiment.layers(settings.layers, site)
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
     for pair in encoded:
         check_answers_differ(pair)
     if noise is not None:
-        encoded = noised(experiment, encoded, noise, ablation or design.only)
+        check_number("noise", noise)
+        if noise <= 0 or ablation or settings.only:
+            raise TomlensError("noise must be above 0, and goes with neither ablation nor only.")
+        encoded = noised(experiment, encoded, noise)
     if at is None and site in PER_HEAD:
         at = "last"
     columns = choose_columns(encoded, at, linked=ablation is None)
     if ablation is None and (align == "strict" or site == "pattern"):
         check_strict(encoded, columns, same_positions=site == "pattern")
     replacement = Replacement(experiment, encoded, groups, columns, site, ablation)
-    direction = "noise" if ablation else design.direction
+    direction = "noise" if ablation else settings.direction
     side: Side = "corrupt" if direction == "denoise" else "clean"
 
-    arguments = {"site": site, "at": columns.at, "layers": layers, "direction": direction}
-    arguments |= {"align": align, "only": design.only, "ablation": ablation}
-    more = _screening(design.screen, design.gradient_steps, replacement, side)
-    more |= {} if noise is None else {"noise": float(noise)}
-    return Plan(replacement, pairs, groups, list(range(len(pairs))), layers, side), arguments | more
+    arguments: SweepArguments = {
+        "site": site,
+        "at": columns.at,
+        "layers": layers,
+        "direction": direction,
+        "align": align,
+        "only": settings.only,
+        "ablation": ablation,
+    }
+    _check_screening(settings, experiment, side)
+    if (screen := settings.screen) is not None:
+        arguments |= {"screen": int(screen), "gradient_steps": int(settings.gradient_steps)}
+    if noise is not None:
+        arguments["noise"] = float(noise)
+    return SweepPlan(replacement, pairs, groups, list(range(len(pairs))), layers, side), arguments
 
 
-def _screening(
-    screen: int | None, steps: int, replacement: Replacement, side: Side
-) -> dict[str, Any]:
-    check_count("gradient_steps", steps)
-    if screen is None:
+def _check_screening(settings: SweepSettings, experiment: Experiment, side: Side) -> None:
+    check_count("gradient_steps", steps := settings.gradient_steps)
+    if settings.screen is None:
         if steps > 1:
             raise TomlensError("gradient_steps belongs to screening. Add screen=, such as 30.")
-        return {}
-    check_count("screen", screen, least=0)
-    if steps > 1 and replacement.ablation:
+        return
+    check_count("screen", settings.screen, least=0)
+    if steps > 1 and settings.ablation:
         raise TomlensError("An ablation has no other prompt to integrate to. Use gradient_steps=1.")
-    if steps == 1 and side == "clean" and replacement.experiment.metric_name == "kl":
+    if steps == 1 and side == "clean" and experiment.metric_name == "kl":
         raise TomlensError(
             "The KL divergence has no gradient at the clean prompt. Denoise, raise gradient_steps, "
             "or use another metric."
         )
-    return {"screen": int(screen), "gradient_steps": int(steps)}
 
 
 def _strongest(changes: np.ndarray, count: int) -> Chosen:
+    """Choose the `count` cells whose estimated change is largest in size."""
     chosen = np.zeros(changes.shape, bool)
     chosen.flat[np.argsort(-abs(changes).ravel(), kind="stable")[:count]] = True
     return chosen
 
 
-def _correct(
-    experiment: Experiment, pairs: list[Pair], encoded: list[TokenPair]
-) -> tuple[list[int], int]:
-    """The places of the pairs that are right on both sides, and how many are wrong on both."""
-    margins = score_pairs(experiment, "keep correct pairs", encoded)[..., MARGIN]
+def _keep_correct(plan: SweepPlan) -> dict[str, Any]:
+    """Narrow the plan to the pairs that are right on both sides. Return the record's counts."""
+    pairs, experiment = plan.pairs, plan.replacement.experiment
+    margins = score_pairs(experiment, "keep correct pairs", plan.tokens)[..., MARGIN]
     sides = right_sides(pairs, margins[:, CLEAN], margins[:, CORRUPT])
     right = sides["both"]
     if not right.any():
@@ -191,4 +224,7 @@ def _correct(
             f"The model gets none of the {len(pairs)} pairs right on both sides, so only='correct' "
             "keeps nothing. Leave it out, or see tomlens.evaluate for a wording that works."
         )
-    return np.flatnonzero(right).tolist(), int((~sides["clean"] & ~sides["corrupt"]).sum())
+    plan.kept = np.flatnonzero(right).tolist()
+    both_wrong = int((~sides["clean"] & ~sides["corrupt"]).sum())
+    kept = Kept(pairs=len(plan.kept), of=len(pairs))
+    return {"both_wrong": both_wrong, "kept": kept, "groups_given": len(set(plan.groups))}

@@ -1,4 +1,4 @@
-"""A sweep, checked and laid out as passes, before anything runs."""
+"""`SweepPlan`: the forward passes that a sweep consists of, and the labelling of their scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,8 +23,15 @@ Estimates = Float[np.ndarray, "pair layer column head"]
 
 
 @dataclass
-class Plan:
-    """`kept` indexes the pairs that are swept."""
+class SweepPlan:
+    """A sweep whose arguments are checked, laid out as passes before anything runs.
+
+    Attributes:
+        replacement: Makes the patch of each cell.
+        pairs: All pairs that were given, and `groups` their groups.
+        kept: The indices of the pairs that are swept.
+        side: The prompt that is run and patched.
+    """
 
     replacement: Replacement
     pairs: list[Pair]
@@ -35,56 +42,62 @@ class Plan:
 
     @property
     def tokens(self) -> list[TokenPair]:
+        """The tokenized pairs that are swept."""
         return [self.replacement.pairs[index] for index in self.kept]
 
     @cached_property
     def heads(self) -> Sequence[int | None]:
+        """The heads of the site, or `[None]` if it has none."""
         count = self.replacement.experiment.view.heads(self.replacement.site)
         return [None] if count is None else range(count)
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The numbers of layers, token columns and heads."""
         return len(self.layers), len(self.replacement.columns.names), len(self.heads)
 
     @cached_property
     def has_ceiling(self) -> bool:
+        """Whether some swept tokens have no partner, so that `Sweep.ceiling` is measured."""
         columns = self.replacement.columns
         of_kept = replace(columns, by_pair=[columns.by_pair[index] for index in self.kept])
         return self.replacement.ablation is None and count_unpatched(self.tokens, of_kept) > 0
 
     def count(self, chosen: Chosen) -> int:
-        return int(chosen.sum()) + self.has_ceiling * len(self.layers)
+        """The number of patched passes for each pair."""
+        return int(chosen.sum()) + (len(self.layers) if self.has_ceiling else 0)
 
     def passes(self, chosen: Chosen, number: int) -> list[Pass]:
-        """For the pair at this place in `kept`: a pass for each chosen cell, then any ceilings."""
+        """The passes of the pair at `kept[number]`: one for each chosen cell, then the ceilings."""
         index, patches = self.kept[number], []
         for row, column in np.argwhere(chosen.any(2)).tolist():
             heads = [self.heads[head] for head in np.flatnonzero(chosen[row, column]).tolist()]
-            patches += self.replacement.edits(index, self.side, column, self.layers[row], heads)
+            patches += self.replacement.patches(index, self.side, column, self.layers[row], heads)
         if self.has_ceiling:
-            # A block's parts can bring in what unpatched tokens hold, so their bound lies after it.
+            # Attention can bring in what unpatched tokens hold, so for the parts of a block the
+            # ceiling is measured after the block.
             stream = "resid" if self.replacement.site == "resid" else "resid_post"
-            patches += self._everything(index, stream, self.layers)
+            patches += self._aligned_patches(index, stream, self.layers)
         item = self.replacement.item(index, self.side)
         return [Pass(item, (patch,)) for patch in patches]
 
     def estimate_job(self, number: int) -> Job:
-        """What to estimate for this pair: all heads of each layer and column at once."""
+        """The job that screens the pair at `kept[number]`, with all heads of a cell at once."""
         replacement, index = self.replacement, self.kept[number]
         item, cells = replacement.item(index, self.side), product(self.layers, range(self.shape[1]))
-        patches = (replacement.edits(index, self.side, column, y, [None]) for y, column in cells)
-        path = None if replacement.ablation else self._everything(index, "resid", [0])[0]
+        patches = (replacement.patches(index, self.side, column, y, [None]) for y, column in cells)
+        path = None if replacement.ablation else self._aligned_patches(index, "resid", [0])[0]
         return Job(replacement.item(index, "clean"), [Pass(item, tuple(p)) for p in patches], path)
 
     def data(
         self, done: Sequence[int], scores: Scores, chosen: Chosen, changes: Estimates | None
     ) -> xr.Dataset:
-        """Of the pairs at these places in `kept`. Cells that were not chosen get their estimate."""
-        replacement, columns, kept = (
-            self.replacement,
-            self.replacement.columns,
-            [self.kept[n] for n in done],
-        )
+        """Label the scores of the pairs at the indices `done` of `kept`, as a `Sweep` holds them.
+
+        The cells that screening did not choose get their estimate from `changes`.
+        """
+        replacement, columns = self.replacement, self.replacement.columns
+        kept = [self.kept[n] for n in done]
         coords: dict[str, Any] = {"layer": layer_axis(replacement.site, self.layers)}
         coords |= {} if self.heads[0] is None else {"head": list(self.heads)}
         coords |= {"position": columns.names} if columns.swept else {}
@@ -111,7 +124,8 @@ class Plan:
             data.coords["token"] = "position", words
         return data
 
-    def _everything(self, index: int, site: str, layers: Sequence[int]) -> list[Patch]:
+    def _aligned_patches(self, index: int, site: str, layers: Sequence[int]) -> list[Patch]:
+        """For each layer, the patch of a site at every token that has a partner."""
         pair = self.replacement.pairs[index]
         aligned = swap(pair, choose_columns([pair], "all").by_pair[0][0], self.side)
         return [Patch(site, layer, None, *aligned) for layer in layers]

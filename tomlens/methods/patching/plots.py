@@ -1,7 +1,8 @@
-"""Two prompts as columns of tokens, with a line between partners."""
+"""The figures that only patching has: the alignment of two prompts, and screening's estimates."""
 
 from collections.abc import Mapping, Sequence
 
+import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 
 from tomlens.plots.theme import COLOURS, Title, finish, plain, token_label
@@ -13,6 +14,10 @@ def draw_alignment(
     links: Sequence[tuple[int, int]],
     title: Title,
 ) -> Figure:
+    """Draw two prompts as columns of tokens, with a line between each token and its partner.
+
+    `words` and `spans` hold the clean prompt's first. `links` are the positions of the partners.
+    """
     figure = Figure()
     for name, same, colour in (("same token", True, "#BBBBBB"), ("differs", False, COLOURS[0])):
         chosen = [(a, b) for a, b in links if (words[0][a] == words[1][b]) == same]
@@ -22,10 +27,7 @@ def draw_alignment(
 
     for side, tokens in enumerate(words):
         linked = {link[side] for link in links}
-        for name, is_linked, colour in (
-            ("patched", True, "#333"),
-            ("unpatched", False, COLOURS[5]),
-        ):
+        for name, is_linked, colour in ("patched", True, "#333"), ("unpatched", False, COLOURS[5]):
             at = [p for p in range(len(tokens)) if (p in linked) == is_linked]
             inside = [[plain(n) for n, where in spans[side].items() if p in where] for p in at]
             labels = [
@@ -50,3 +52,16 @@ def draw_alignment(
     figure.update_xaxes(range=[-1.6, 2.6], showgrid=False, zeroline=False, **sides)
     figure.update_yaxes(range=[longest - 0.5, -0.7], visible=False)
     return finish(figure, title, 780, 17 * longest + 60, gap=25)
+
+
+def draw_estimates(names: Sequence[str], cells: pd.DataFrame, title: Title, unit: str) -> Figure:
+    """Draw the `exact` value of each verified cell against its `estimate` from screening."""
+    x, y = cells["estimate"].tolist(), cells["exact"].tolist()
+    ends = [min(0, *x, *y), max(0, *x, *y)]
+    equal = Scatter(x=ends, y=ends, mode="lines", line={"color": "#999", "dash": "dot"})
+    points = Scatter(x=x, y=y, mode="markers", marker_color=COLOURS[0])
+    points.hovertext = list(map(plain, names))
+    figure = Figure([equal.update(hoverinfo="skip"), points])
+    figure.update_xaxes(title=f"estimated {plain(unit)}")
+    figure.update_yaxes(title=f"exact {plain(unit)}")
+    return finish(figure.update_layout(showlegend=False), title, 640, 460)

@@ -1,4 +1,4 @@
-"""What is written into a cell: the other prompt's values, zero, a mean, or a stranger's values."""
+"""What a patch writes: the other prompt's values, zero, a mean, or another story's values."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -13,15 +13,16 @@ from tomlens.engine.text.alignment import align
 from tomlens.engine.text.columns import Column, Columns
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice
-from tomlens.methods.patching.positions import at_positions
+from tomlens.methods.patching.embeddings import at_positions
 
 Side = Literal["clean", "corrupt"]
 SIDES: tuple[Side, Side] = ("clean", "corrupt")
 ABLATIONS = ("zero", "mean", "resample", None)
+UNPATCHED = "Prompts differ in length, so some tokens are left unpatched."
 
 
 def swap(pair: TokenPair, column: Column, side: Side) -> tuple[Positions, Copy]:
-    """The positions of a column on one side, and their partners on the other."""
+    """The positions of a column in one prompt, and a copy of their partners in the other."""
     clean, corrupt = (tuple(link[index] for link in column.links) for index in (0, 1))
     if side == "clean":
         return clean, Copy(pair.corrupt.item, corrupt)
@@ -29,7 +30,12 @@ def swap(pair: TokenPair, column: Column, side: Side) -> tuple[Positions, Copy]:
 
 
 class Replacement:
-    """Makes the edit of a cell, for any pair, side and column."""
+    """Makes the patches of one site, for any pair, side, column of tokens, layer and head.
+
+    Args:
+        groups: The group of each pair. Resampling takes values from a pair of another group.
+        ablation: "zero", "mean" or "resample", or None for the values of the pair's other prompt.
+    """
 
     def __init__(
         self,
@@ -50,15 +56,15 @@ class Replacement:
         self._means: dict[tuple[int, int], Float[Tensor, "place *site"]] = {}
 
     def prepare(self, layers: Sequence[int]) -> None:
-        """The passes that must come before any edit."""
+        """Check that the site can be written, and read the means. Call it before `patches`."""
         self.experiment.check_writable(self.pairs[0], self.site, layers)
         if self.ablation == "mean":
             self._average(layers)
 
-    def edits(
+    def patches(
         self, index: int, side: Side, column: int, layer: int, heads: Sequence[int | None]
     ) -> list[Patch]:
-        """One edit for each head."""
+        """One patch for each of these heads, in one column of one prompt of pair `index`."""
         tokens = self.columns.by_pair[index][column]
         positions: Positions = getattr(tokens, side)
         new: Copy | Tensor | float = 0.0
@@ -67,8 +73,7 @@ class Replacement:
             # The last token is copied as it is, so that the last layer restores the whole gap.
             is_last = max(positions or [0]) >= len(self.item(index, side).prompt) - 1
             as_it_is = is_last and (self.site, layer) != ("resid", 0)
-            other = self.item(index, SIDES[side == "clean"])
-            new = Copy(other if as_it_is else self._source(index, side), copy.positions)
+            new = copy if as_it_is else Copy(self._source(index, side), copy.positions)
         elif self.ablation == "mean" and positions:
             new = self._means[column, layer][_places(positions)]
         elif self.ablation == "resample":
@@ -76,31 +81,30 @@ class Replacement:
             theirs = getattr(self.columns.by_pair[donor][column], donor_side)
             if not theirs:
                 positions = ()
-            elif theirs == (0,):  # a first token is written over no other
+            elif theirs == (0,):  # a prompt's first token replaces only a first token
                 positions = (0,) if 0 in positions else ()
             sources = _at_places(theirs, _places(positions))
             new = Copy(self.item(donor, donor_side), tuple(sources))
         return [Patch(self.site, layer, head, positions, new) for head in heads]
 
     def item(self, index: int, side: Side) -> Item:
+        """One prompt of pair `index`, as the engine runs it."""
         return getattr(self.pairs[index], side).item
 
     def _source(self, index: int, side: Side) -> Item:
-        """The other prompt, whose values are written into this side."""
+        """The pair's other prompt, with its tokens at their partners' positions if that matters."""
         if (index, side) not in self._sources:
-            other = SIDES[side == "clean"]
+            other: Side = "corrupt" if side == "clean" else "clean"
             item = self.item(index, other)
             if self.site in ("resid", "resid_post") and self.experiment.view.embeds_positions:
-                links = [
-                    link if other == "clean" else link[::-1]
-                    for link in align(self.pairs[index]).links
-                ]
-                item = at_positions(self.experiment.view, item, dict(links))
+                links = align(self.pairs[index]).links
+                places = dict(links) if other == "clean" else {to: at for at, to in links}
+                item = at_positions(self.experiment.view, item, places)
             self._sources[index, side] = item
         return self._sources[index, side]
 
     def _draw_donors(self, groups: Sequence[str]) -> list[tuple[int, Side]]:
-        """For each pair, either prompt of a pair from another group."""
+        """For each pair, draw the prompt to resample from: either side of another group's pair."""
         if len(set(groups)) < 2:
             raise TomlensError("Resampling needs pairs of at least 2 groups. Add a scenario.")
         rng, names = np.random.default_rng(self.experiment.seed), np.array(groups)
@@ -110,7 +114,7 @@ class Replacement:
         ]
 
     def _average(self, layers: Sequence[int]) -> None:
-        """Over both prompts of all pairs, for each place of each column."""
+        """Compute the mean at each place of each column, over both prompts of all pairs."""
         prompts = [(index, side) for index in range(len(self.pairs)) for side in SIDES]
         tokens = [[getattr(c, side) for c in self.columns.by_pair[i]] for i, side in prompts]
         widths = [max(map(len, of_column)) for of_column in zip(*tokens, strict=True)]
@@ -122,9 +126,8 @@ class Replacement:
                 if positions:
                     picked = values[:, _at_places(positions, range(widths[column] + 1))].float()
                     # A column that is the first token alone has nothing for the other places.
-                    counted = picked.new_full(
-                        (picked.shape[1], *[1] * (picked.ndim - 2)), any(positions)
-                    )
+                    shape = picked.shape[1], *[1] * (picked.ndim - 2)
+                    counted = picked.new_full(shape, any(positions))
                     counted[0] = 1
                     sums[column] = picked * counted + sums.get(column, 0)
                     counts[column] = counted + counts.get(column, 0)
@@ -148,13 +151,16 @@ class Replacement:
                     )
 
 
-# Tokens of different stories correspond by their place in a column, counted from its end: 1, 2...
-# A prompt's first token has a place of its own, 0: as an attention sink it is like no other.
 def _places(positions: Positions) -> list[int]:
+    """Number a column's tokens, so that those of different stories can be matched.
+
+    They are counted from the column's end: 1, 2 and so on. A prompt's first token has the place 0,
+    because as an attention sink it is unlike any other.
+    """
     return [len(positions) - index if position else 0 for index, position in enumerate(positions)]
 
 
 def _at_places(positions: Positions, places: Sequence[int]) -> list[int]:
-    """A column too short for a place gives its earliest token."""
+    """The positions at these places of a column. One that is too short gives its earliest token."""
     later = [position for position in positions if position] or [0]
     return [later[-min(place, len(later))] if place else 0 for place in places]

@@ -1,8 +1,8 @@
-"""The result of `patch`, and the difference of two."""
+"""`Sweep`, the result of `patch` and `path_patch`, and `Difference`, a sweep minus its control."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import NotRequired, Self
 
 import numpy as np
 import pandas as pd
@@ -11,22 +11,48 @@ from plotly.graph_objects import Figure
 from scipy.cluster.hierarchy import DisjointSet
 
 from tomlens.errors import TomlensError, counted, warn
-from tomlens.plots.estimates import against_exact
+from tomlens.methods.patching.plots import draw_estimates
 from tomlens.results import statistics
-from tomlens.results.cells import label
-from tomlens.results.grid import Grid
+from tomlens.results.cells import labels
+from tomlens.results.grid import Grid, GridArguments
 from tomlens.results.pair_result import PairResult
-from tomlens.results.statistics import Ratio, group_sums
+from tomlens.results.record import Record
+from tomlens.results.statistics import Ratio
 
 _PLACES = {"each": "by token", "spans": "by span", "last": "at the last token"}
 _PLACES["all"] = "at all tokens"
 _VERIFIED = {"estimate": "estimate", "exact": "scores"}
+# The variables of a sweep's data that are in the units of its metric.
+_METRIC_VARIABLES = ("clean", "corrupt", "scores", "estimate", "ceiling")
+
+
+class SweepArguments(GridArguments):
+    """The stored arguments of `patch`, or of `path_patch`, which alone has the last three."""
+
+    align: str
+    only: NotRequired[str | None]
+    screen: NotRequired[int]
+    gradient_steps: NotRequired[int]
+    noise: NotRequired[float]
+    receivers: NotRequired[list[list[int]]]
+    into: NotRequired[str | None]
+    hold_mlps: NotRequired[bool]
+
+
+class SweepRecord(Record[SweepArguments]):
+    """The record of a sweep. `turned` marks a control whose scores `scored_like` has negated."""
+
+    turned: NotRequired[bool]
 
 
 class Sweep(Grid):
-    """The patched metric of every pair in every cell. Made by `tomlens.patch`."""
+    """The patched metric of every pair in every cell, as `patch` and `path_patch` return it.
+
+    Subtracting the sweep of a control gives a `Difference`. `+` pools two sweeps on other pairs.
+    """
 
     kind = "sweep"
+    record: SweepRecord
 
     @property
     def scores(self) -> xr.DataArray:
@@ -35,9 +61,10 @@ class Sweep(Grid):
 
     @cached_property
     def ceiling(self) -> xr.DataArray | None:
-        """By layer, the effect of patching the residual stream at every token that has a partner.
+        """For each layer, the effect of patching the residual stream at every aligned token.
 
-        None where no swept token lacks one.
+        It shows how much patching can restore when prompts differ in length. It is None if every
+        swept token has a partner in the other prompt.
         """
         if "ceiling" not in self.data:
             return None
@@ -45,9 +72,9 @@ class Sweep(Grid):
 
     @property
     def verified(self) -> pd.DataFrame:
-        """For each cell that screening verified: its `estimate`, the `exact` value and the `error`.
+        """For each cell that screening verified, its `estimate`, `exact` value and `error`.
 
-        They are shares of the gap, or raw where shares mean nothing.
+        They are shares of the gap, or raw where the gap may be zero.
         """
         if "estimate" not in self.data:
             raise TomlensError("This sweep is exact throughout. Estimates come from screen=.")
@@ -64,14 +91,12 @@ class Sweep(Grid):
             return super().plot(kind, k=k, control=control)
         if not len(cells := self.verified):
             raise TomlensError("No cell was verified. Raise screen.")
-        rows: list[Any] = cells.to_dict("records")
-        names = [label(row["layer"], row.get("head"), row.get("position")) for row in rows]
-        values = cells["estimate"].tolist(), cells["exact"].tolist()
-        return against_exact(names, *values, self.title(), self.unit(self.can_normalize))
+        return draw_estimates(labels(cells), cells, self.title(), self.unit(self.can_normalize))
 
     plot.__doc__ = Grid.plot.__doc__
 
-    def _screening(self) -> list[str]:
+    def screening_notes(self) -> list[str]:
+        """A note on how good screening's estimates were, if this sweep was screened."""
         if "estimate" not in self.data:
             return []
         left, errors = self.estimated.values, self.verified["error"].abs()
@@ -86,52 +111,49 @@ class Sweep(Grid):
         ]
 
     def _remarks(self) -> list[str]:
-        return [*self._screening(), *super()._remarks()]
+        return [*self.screening_notes(), *super()._remarks()]
 
     def __sub__(self, control: "Sweep") -> "Difference":
-        """The paired difference, with pairs matched by group."""
+        """Subtract the sweep of a control, with the pairs of the two matched by group."""
         if not isinstance(control, Sweep):
             return NotImplemented
         self._check_same_cells(control)
-        ours, theirs = self._given_groups, control._given_groups
+        ours, theirs = self.given_groups, control.given_groups
         shared = np.intersect1d(ours, theirs)
         if not len(shared):
             raise TomlensError(
                 "The sweeps share no group, so their pairs cannot be matched. Give each control "
                 "the group of its pair, as tomlens.stories.control does."
             )
-        left, right = _grouped_alike(
-            [s.take(np.isin(s._given_groups, shared), None) for s in (self, control)]
-        )
+        matched = [s.take(np.isin(s.given_groups, shared), None) for s in (self, control)]
+        left, right = _grouped_alike(matched)
         right, notes = right.scored_like(left), []
         if unmatched := len(np.setxor1d(ours, theirs)):
             notes.append(f"{counted(unmatched, 'group')} in only one sweep had to be left out.")
         if any(pair.group is None for pair in left.pairs):
             notes.append("Pairs with no group are matched by their place in the two lists.")
-        if differing := [
-            name
-            for key, name in {"model": "model", "format": "format", "edits": "set of edits"}.items()
-            if (left.record.get(key) or None) != (right.record.get(key) or None)
-        ]:
+        names = {"model": "model", "format": "format", "edits": "set of edits"}
+        if differing := [n for k, n in names.items() if left.record.get(k) != right.record.get(k)]:
             notes.append(f"The control has another {' and '.join(differing)}.")
         for note in notes:
             warn(note)
-        record: dict[str, Any] = left.record | {"notes": notes}
         noises = [sweep.record["rounding_noise"] for sweep in (self, control)]
-        record["rounding_noise"] = max((n for n in noises if n is not None), default=None)
+        noise = max((n for n in noises if n is not None), default=None)
+        record = left.record | {"notes": notes, "rounding_noise": noise}
         data = left.data[["clean", "corrupt", "clean_margin", "corrupt_margin"]]
         return Difference(data, left.pairs, record, {"sweep": left, "control": right})
 
     @property
-    def _given_groups(self) -> np.ndarray:
-        """The groups as the pairs name them, before copies are merged."""
+    def given_groups(self) -> np.ndarray:
+        """The group of each pair as the user named it, before copies are merged."""
         places = zip(self.data["pair"].values, self.pairs, strict=True)
         return np.array([f"#{n}" if p.group is None else str(p.group) for n, p in places])
 
     def scored_like(self, other: Grid) -> Self:
-        """A control whose answer stays may have the other's foil as its answer.
+        """This control's sweep, with its metric signed like that of the `other` sweep.
 
-        Its metric then runs the opposite way, and subtracting it would add it.
+        A control whose answer stays the same may have the other's foil as its answer. Its metric
+        then runs the opposite way, and subtracting it unchanged would add it.
         """
         options = {(g, p.answer, p.foil) for g, p in zip(other.groups, other.pairs, strict=True)}
         is_turned = [
@@ -148,27 +170,23 @@ class Sweep(Grid):
                 "measures something else. Use metric='logit_diff'."
             )
         sign = xr.DataArray(np.where(is_turned, -1, 1).astype(np.float32), dims="pair")
-        scores = {name: v * sign for name, v in self.data.items() if "margin" not in str(name)}
+        scores = {name: v * sign for name, v in self.data.items() if name in _METRIC_VARIABLES}
         return type(self)(self.data.assign(scores), self.pairs, self.record | {"turned": True})
 
     def _change(self, scores: xr.DataArray) -> xr.DataArray:
+        """The raw effect of patched scores: how far they moved towards the other prompt's."""
         scores = scores.astype(float)
         is_denoising = self.record["arguments"]["direction"] == "denoise"
         return scores - self.corrupt if is_denoising else -scores + self.clean
 
     def ratios(self, shares: bool) -> list[Ratio]:
-        changes = self._change(self.scores).values.reshape(len(self.pairs), -1)
-        denominator = self._gaps if shares else np.ones(len(self.pairs))
-        return [Ratio(group_sums(changes, self.groups), group_sums(denominator, self.groups))]
-
-    def _test_terms(self) -> np.ndarray:
-        return self.ratios(shares=False)[0].numerator
+        return self._ratios_of(self._change(self.scores).values, shares)
 
     @cached_property
     def layout(self) -> xr.DataArray:
         return self.scores.isel(pair=0, drop=True)
 
-    def _name(self) -> str:
+    def full_name(self) -> str:
         arguments = self.record["arguments"]
         place = _PLACES.get(arguments["at"], f"at span {arguments['at']!r}")
         ablation = arguments["ablation"]
@@ -190,9 +208,7 @@ class Sweep(Grid):
         if self.ceiling is not None:
             shares = self.can_normalize
             ceiling = self.ceiling if shares else self._change(self.data["ceiling"]).mean("pair")
-            ends = [
-                f"{ceiling[i].item():.2f} in layer {ceiling['layer'][i].item()}" for i in (0, -1)
-            ]
+            ends = [f"{end.item():.2f} in layer {end['layer'].item()}" for end in ceiling[[0, -1]]]
             doubts.append(
                 "Prompts differ in length, so some tokens are left unpatched (see show_alignment). "
                 f"The ceiling, from patching all aligned tokens, is "
@@ -202,12 +218,12 @@ class Sweep(Grid):
 
 
 def _grouped_alike(sweeps: list[Sweep]) -> list[Sweep]:
-    """Groups that are copies in either sweep become one group in both."""
-    sets = DisjointSet(name for sweep in sweeps for name in (*sweep._given_groups, *sweep.groups))
+    """Give two sweeps the same groups: those that are copies in either are merged in both."""
+    sets = DisjointSet(name for sweep in sweeps for name in (*sweep.given_groups, *sweep.groups))
     for sweep in sweeps:
-        for given, merged in zip(sweep._given_groups, sweep.groups, strict=True):
+        for given, merged in zip(sweep.given_groups, sweep.groups, strict=True):
             sets.merge(merged, given)
-    groups = [("pair", [str(sets[name]) for name in sweep._given_groups]) for sweep in sweeps]
+    groups = [("pair", [str(sets[name]) for name in sweep.given_groups]) for sweep in sweeps]
     return [
         type(sweep)(sweep.data.assign_coords(group=own), sweep.pairs, sweep.record)
         for sweep, own in zip(sweeps, groups, strict=True)
@@ -215,16 +231,22 @@ def _grouped_alike(sweeps: list[Sweep]) -> list[Sweep]:
 
 
 class Difference(Grid):
-    """`sweep - control`. Each side's effect is a share of its own gap."""
+    """`sweep - control`: the part of each cell's effect that the control does not have.
+
+    Each side's effect is a share of its own gap.
+    """
 
     kind = "difference"
+    record: SweepRecord
 
     @property
     def sweep(self) -> Sweep:
+        """The sweep of the stories, on the groups that the control has too."""
         return self.parts["sweep"]
 
     @property
     def control(self) -> Sweep:
+        """The sweep of the control, on the same groups."""
         return self.parts["control"]
 
     def ratios(self, shares: bool) -> list[Ratio]:
@@ -238,11 +260,14 @@ class Difference(Grid):
     def can_normalize(self) -> bool:
         return self.sweep.can_normalize and self.control.can_normalize
 
-    @property
+    @cached_property
     def why_untested(self) -> str:
-        """A raw difference says nothing where a control that should flip the answer has no gap."""
-        if kept := self.sweep.why_untested or self.control.why_untested:
-            return kept
+        """The reason why there is no test, or "" if there is one.
+
+        If the answer should flip on both sides but one has no gap, a raw difference says nothing.
+        """
+        if reason := self.sweep.why_untested or self.control.why_untested:
+            return reason
         if self.can_normalize or self.control.answers_stay or self.sweep.answers_stay:
             return ""
         side = "control's" if self.sweep.can_normalize else "stories'"
@@ -253,15 +278,13 @@ class Difference(Grid):
 
     @property
     def layout(self) -> xr.DataArray:
-        layout, marks = (
-            self.sweep.layout,
-            self.sweep.estimated.values | self.control.estimated.values,
-        )
+        layout = self.sweep.layout
+        marks = self.sweep.estimated.values | self.control.estimated.values
         return layout.assign_coords(estimated=(layout.dims, marks)) if marks.any() else layout
 
     def _remarks(self) -> list[str]:
-        of_control = [f"Control: {note}" for note in self.control._screening()]
-        return [*self.sweep._screening(), *of_control, *super()._remarks()]
+        of_control = [f"Control: {note}" for note in self.control.screening_notes()]
+        return [*self.sweep.screening_notes(), *of_control, *super()._remarks()]
 
     def _where(
         self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
@@ -271,8 +294,8 @@ class Difference(Grid):
             raise TomlensError(f"The control has no pairs whose {key} is {value!r}.")
         return parts["sweep"] - parts["control"]
 
-    def _name(self) -> str:
-        return f"{self.sweep._name()}, minus {self.control.control_name or 'control'}"
+    def full_name(self) -> str:
+        return f"{self.sweep.full_name()}, minus {self.control.control_name or 'control'}"
 
     def short_name(self) -> str:
         return f"{self.sweep.short_name()} minus {self.control.control_name or 'control'}"
@@ -281,10 +304,9 @@ class Difference(Grid):
         return f"{self.sweep.task_summary()}; control: {self.control.task_summary()}"
 
     def _doubts(self) -> list[str]:
-        of_control = (f"Control: {caution}" for caution in self.control.warnings())
-        return list(
-            dict.fromkeys(filter(None, [self.why_untested, *self.sweep.warnings(), *of_control]))
-        )
+        of_control = (f"Control: {warning}" for warning in self.control.warnings())
+        warnings = [self.why_untested, *self.sweep.warnings(), *of_control]
+        return list(dict.fromkeys(filter(None, warnings)))
 
     def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
         return [(part, {"part": name}) for name, part in self.parts.items()]

@@ -1,8 +1,8 @@
-"""The result of `validate`."""
+"""`Validation`, the result of `validate`."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Self
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,19 +15,33 @@ from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult, right_sides
+from tomlens.results.record import Record
 from tomlens.results.statistics import ALPHA, Estimate
 
 
-class Validation(PairResult):
-    """Chosen heads edited together on both prompts, beside random sets of heads.
+class ValidationArguments(TypedDict):
+    """The stored arguments of `validate`: `heads` and `align`, or `steering` and `against`."""
 
-    A contrast steering stands beside contrasts with flipped labels, and any other beside random
-    directions. When patching or steering, an effect is the mean
-    over both prompts, as a share of the gap. When ablating, it is the share of the gap that is
-    lost. It is raw where shares mean nothing.
+    heads: NotRequired[list[dict[str, Any]]]
+    steering: NotRequired[list[str]]
+    ablation: str | None
+    n_random: int
+    align: NotRequired[str]
+    against: NotRequired[str]
+
+
+class Validation(PairResult):
+    """The effect of editing chosen heads together, compared with that of random sets of heads.
+
+    For a steering the comparison is with random directions, or for a contrast steering with
+    contrasts whose labels were flipped.
+
+    When patching or steering, an effect is the mean over both prompts, as a share of the gap. When
+    ablating, it is the share of the gap that is lost. It is raw where the gap may be zero.
     """
 
     kind = "validation"
+    record: Record[ValidationArguments]
 
     @cached_property
     def effect(self) -> Estimate:
@@ -41,25 +55,27 @@ class Validation(PairResult):
 
     @cached_property
     def p_value(self) -> float:
-        """The share of all sets, the chosen one included, whose effect is as large as its."""
-        effects = self._changes.sum(0) / self._scale.sum()
-        is_as_large = effects >= effects[0]
-        if len(tied := self._tied) > 1 and "gap_alone" in self.data:
+        """The share of all sets, the chosen one included, whose effect is at least as large."""
+        is_as_large = self._effects >= self._effects[0]
+        if len(tied := self.tied_sets) > 1 and "gap_alone" in self.data:
             # Sets that all do the same together are ranked by what their heads do one at a time.
             left = self.data["gap_alone"].values[:, tied]
             # A pooled result may know that for only some of its pairs.
             leads = np.ma.masked_invalid(left - left[:, :1]).mean(0) / self._scale.mean()
-            is_as_large[tied] = leads.filled(0) <= self._margin
+            is_as_large[tied] = leads.filled(0) <= self._tie_margin
         return float(is_as_large.mean())
 
     @property
     def verdict(self) -> str:
+        """One sentence on whether the chosen heads matter more than random ones, with numbers."""
         if self._no_verdict:
             return self._no_verdict
         sets = self._changes.shape[1]
+        is_flipped = self.record["arguments"].get("against") == "flipped labels"
+        control = "mislabelled contrast" if is_flipped else "random set"
         facts = (
             f"effect {self.effect} ({self.scale_name}); less the mean of "
-            f"{counted(sets - 1, self._rival)}, {self.advantage}; p = {self.p_value:.3f}"
+            f"{counted(sets - 1, control)}, {self.advantage}; p = {self.p_value:.3f}"
         )
         is_large = abs(self._changes[:, 0].mean()) > self.noise_floor
         is_ahead = is_large and self.effect.low > 0 and self.advantage.low > 0
@@ -67,11 +83,11 @@ class Validation(PairResult):
         if is_ahead and self.p_value <= ALPHA:
             return f"{subject} matter more than random ones: {facts}."
         if 1 / sets > ALPHA or self.counted_groups < 2:
-            return f"Not tested: {self._lack}; {facts}."
+            return f"Not tested: {self._what_a_test_needs}; {facts}."
         return f"{subject} are not shown to matter more than random ones: {facts}."
 
     def plot(self) -> Figure:
-        """The effect of the chosen heads and of each random set."""
+        """Draw the effect of the chosen heads and of each random set."""
         table = self._table()[1:].rename(columns={"effect": "value"})
         is_chosen = table["set"] == "chosen"
         series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
@@ -92,29 +108,29 @@ class Validation(PairResult):
 
     @cached_property
     def _changes(self) -> Float[np.ndarray, "pair set"]:
+        """The raw effect of each set on each pair. The chosen set comes first."""
         edited = self.data["edited_clean"].values.astype(float) - self.data["edited_corrupt"].values
         lost = self._gaps[:, None] - edited
         return lost if self.record["arguments"]["ablation"] else lost / 2
 
     @property
-    def _margin(self) -> float:
-        """Effects that differ by less than 1% of the gap are a tie."""
+    def _effects(self) -> Float[np.ndarray, " set"]:
+        return self._changes.sum(0) / self._scale.sum()
+
+    @property
+    def _tie_margin(self) -> float:
+        """How far two effects may differ and still be a tie: 1% of the gap."""
         return 0.01 * abs(self._gaps).mean() / abs(self._scale.mean())
 
     @property
-    def _tied(self) -> list[int]:
-        """The sets whose effect is the chosen one's, if it has any."""
-        effects = self._changes.sum(0) / self._scale.sum()
-        is_tied = abs(effects - effects[0]) <= self._margin
-        return np.flatnonzero(is_tied).tolist() if effects[0] > 2 * self._margin else [0]
+    def tied_sets(self) -> list[int]:
+        """The indices of the sets that tie with the chosen one. With no effect, only its own."""
+        is_tied = abs(self._effects - self._effects[0]) <= self._tie_margin
+        return np.flatnonzero(is_tied).tolist() if self._effects[0] > 2 * self._tie_margin else [0]
 
     @property
-    def _rival(self) -> str:
-        is_flipped = self.record["arguments"].get("against") == "flipped labels"
-        return "mislabelled contrast" if is_flipped else "random set"
-
-    @property
-    def _lack(self) -> str:
+    def _what_a_test_needs(self) -> str:
+        """What this run lacks for p ≤ 0.05 to be possible."""
         if self.counted_groups < 2:
             return "a test takes at least 2 scenarios"
         if self.record["arguments"]["n_random"] < 19:
@@ -124,7 +140,7 @@ class Validation(PairResult):
         return "p ≤ 0.05 takes 19 other sets, and these layers allow fewer"
 
     def _poolable(self, other: Self) -> xr.Dataset:
-        """The heads may differ, as where each half of the pairs tests those of the other."""
+        """Pool even if the heads differ, as when each half of the pairs tests the other's heads."""
         ours, theirs = (one.record["arguments"] for one in (self, other))
         if any(ours.get(name) != theirs.get(name) for name in ("ablation", "against")):
             raise TomlensError("The validations make other edits, so they cannot be pooled.")
@@ -160,4 +176,4 @@ class Validation(PairResult):
         ablation = self.record["arguments"]["ablation"]
         done = "steered" if self._is_steering else "patched"
         action = f"{ablation} ablation" if ablation else f"{done} both ways"
-        return [f"{self.record['model']}: {self.task_summary()}; {action}", self.verdict]
+        return [f"{self.subtitle()}; {action}", self.verdict]

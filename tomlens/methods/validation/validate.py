@@ -1,9 +1,9 @@
-"""`validate`: chosen heads or a steering, on held-out stories, against random ones."""
+"""`validate`: test chosen heads, or a steering, on held-out stories against random ones."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -16,19 +16,11 @@ from tomlens.engine.runners.jobs import Pass, Patch
 from tomlens.engine.text.columns import check_strict, choose_columns, count_unpatched
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.methods.patching.heads import (
-    Head,
-    few_sets,
-    leaks,
-    list_heads,
-    random_sets,
-    resolve_head,
-    set_labels,
-    shared_scenarios,
-)
-from tomlens.methods.patching.replacement import SIDES, Replacement
-from tomlens.methods.validation.result import Validation
-from tomlens.results.cells import Cell, label
+from tomlens.methods.patching import heads as head_sets
+from tomlens.methods.patching.heads import Head, list_heads, random_sets, resolve_head
+from tomlens.methods.patching.replacement import SIDES, UNPATCHED, Replacement
+from tomlens.methods.validation.result import Validation, ValidationArguments
+from tomlens.results.cells import Cell
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs
 
@@ -45,16 +37,29 @@ def validate(
     align: str = "end",
     **options: Unpack[RunOptions],
 ) -> Validation:
-    """Do these heads matter on new stories, more than random heads of the same layers?
+    """Test whether heads matter on new stories, more than random heads of the same layers.
 
     Args:
-        heads: `sweep.top(k)` of a per-head sweep, or a list of `(layer, head)`. Or a steering,
-            which is added on the corrupt prompt and taken from the clean one, against contrasts
-            with flipped labels, or if it is no contrast, random directions of the same lengths.
-        at: "last", "all" or a span's name. By default a sweep's cells keep their own positions,
-            and plain heads are edited at the last token.
-        ablation: "zero", "mean" or "resample"; by default each prompt gets the other's values.
-        n_random: How many random sets to compare with. The other arguments are those of `patch`.
+        model: A model from `tomlens.load_model`, or any TransformerLens model.
+        heads: `sweep.top(k)` of a per-head sweep, or a list of `(layer, head)`. It may also be a
+            steering, which is added on the corrupt prompt and subtracted on the clean one. A
+            contrast steering is compared with contrasts whose labels were flipped, and any other
+            with random directions of the same lengths.
+        pairs: Pairs that the heads were not chosen on.
+        at: "last", "all" or a span's name. By default a sweep's cells keep their own positions, and
+            plain heads are edited at the last token.
+        ablation: "zero", "mean" or "resample". By default each prompt gets the other's values.
+        n_random: How many random sets to compare with. It takes 19 to reach p ≤ 0.05.
+        align: As in `patch`.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The effect of the chosen heads and of each random set, with a p-value and a verdict.
+
+    Examples:
+        >>> heads = tomlens.patch(model, pairs[:6], "head").top(2)
+        >>> print(tomlens.validate(model, heads, pairs[6:], n_random=3).verdict)
+        Not tested: p ≤ 0.05 takes n_random=19; effect ...
     """
     pairs = check_pairs(pairs)
     check_count("n_random", n_random)
@@ -64,60 +69,57 @@ def validate(
         if at or ablation:
             raise TomlensError("A steering has its own places and vectors. Leave out at, ablation.")
         return _validate_steering(experiment, heads, pairs, n_random)
-    if not (given := list_heads(heads)):
-        raise TomlensError("There are no heads. Give sweep.top(k), or a list of (layer, head).")
+    given = list_heads(heads)
     chosen = list(dict.fromkeys(resolve_head(cell, at, experiment.view) for cell in given))
     encoded, groups = experiment.encode(pairs), group_labels(pairs)
 
-    replacements, notes = {}, leaks(given, pairs)
+    replacements, notes = {}, head_sets.leak_warning(given, pairs)
     linked = all(cell.linked for cell in given if isinstance(cell, Cell))
     for site, place in dict.fromkeys((head.site, head.at) for head in chosen):
         columns = choose_columns(encoded, place, linked=linked if place == "each" else not ablation)
         if ablation is None and (align == "strict" or site == "pattern"):
             check_strict(encoded, columns, same_positions=site == "pattern")
         if ablation is None and count_unpatched(encoded, columns):
-            notes.append("Prompts differ in length, so some tokens are left unpatched.")
+            notes.append(UNPATCHED)
         notes += columns.notes
-        replacements[site, place] = Replacement(
-            experiment, encoded, groups, columns, site, ablation
-        )
+        replacement = Replacement(experiment, encoded, groups, columns, site, ablation)
+        replacements[site, place] = replacement
     for cell in given:
         if isinstance(cell, Cell) and at is None:
             _check_column(cell, replacements[cell.site, cell.at].columns.names)
 
     sets = [chosen, *random_sets(chosen, experiment.view, n_random, experiment.seed)]
-    notes += few_sets(sets, n_random)
+    notes += head_sets.few_sets_warning(sets, n_random)
 
     def passes(sets: Sequence[Sequence[Head]], index: int) -> list[Pass]:
         runs = []
         for members in sets:
             for side in SIDES:
-                edits = []
+                patches = []
                 for site, layer, head, place, position in members:
                     replacement = replacements[site, place]
                     column = 0 if position is None else replacement.columns.names.index(position)
-                    edits += replacement.edits(index, side, column, layer, [head])
-                runs.append(Pass(replacement.item(index, side), _without_overlap(edits)))
+                    patches += replacement.patches(index, side, column, layer, [head])
+                runs.append(Pass(replacement.item(index, side), _without_overlap(patches)))
         return runs
 
-    for replacement in replacements.values():
-        replacement.prepare(
-            sorted({head.layer for head in chosen if head.site == replacement.site})
-        )
-    names = [", ".join(label(h.layer, h.head, h.position) for h in members) for members in sets]
-    arguments = {"heads": [head._asdict() for head in chosen], "ablation": ablation}
-    arguments |= {"n_random": int(n_random), "align": align}  # type: ignore[dict-item]
-    runs = partial(passes, sets)
+    for (site, _), replacement in replacements.items():
+        replacement.prepare(sorted({head.layer for head in chosen if head.site == site}))
+    arguments = ValidationArguments(
+        heads=[head._asdict() for head in chosen],
+        ablation=ablation,
+        n_random=int(n_random),
+        align=align,
+    )
+    runs, names = partial(passes, sets), head_sets.set_names(sets)
     found = _compare(experiment, pairs, encoded, runs, names, notes, arguments)
     data = found.data.assign(gap_alone=(("pair", "set"), np.full((len(pairs), len(sets)), np.nan)))
-    if len(tied := found._tied) > 1:
+    if len(tied := found.tied_sets) > 1:
         # Where several sets have the same effect, what their heads do alone tells them apart.
         singles = list(dict.fromkeys(head for number in tied for head in sets[number]))
         runs = partial(passes, [[head] for head in singles])
-        scores = score_pairs(experiment, "single heads", encoded, runs, 2 * len(singles))[
-            :, EDITED, METRIC
-        ]
-        gaps = scores[:, ::2] - scores[:, 1::2]
+        scores = score_pairs(experiment, "single heads", encoded, runs, 2 * len(singles))
+        gaps = scores[:, EDITED, METRIC][:, ::2] - scores[:, EDITED, METRIC][:, 1::2]
         for number in tied:
             data["gap_alone"][:, number] = gaps[:, list(map(singles.index, sets[number]))].mean(1)
     return Validation(data, pairs, found.record).issue_warnings()
@@ -137,10 +139,11 @@ def _validate_steering(
         for side, signed in zip(SIDES, (-one, one), strict=True)
     ]
     places = ", ".join(dict.fromkeys(step.place for step in steering.steps))
-    notes = shared_scenarios(fitted_scenarios(steering.record), pairs)
-    arguments = {"steering": steering.descriptions, "ablation": None, "n_random": int(n_random)} | {
-        "against": "flipped labels" if flipped else "random directions"
-    }
+    notes = head_sets.overlap_warning(fitted_scenarios(steering.record), pairs)
+    against = "flipped labels" if flipped else "random directions"
+    arguments = ValidationArguments(
+        steering=steering.descriptions, ablation=None, n_random=int(n_random), against=against
+    )
     runs, names = list(zip(*columns, strict=True)).__getitem__, [places] * len(steerings)
     return _compare(experiment, pairs, encoded, runs, names, notes, arguments).issue_warnings()
 
@@ -152,23 +155,25 @@ def _compare(
     runs: Callable[[int], Sequence[Pass]],
     names: list[str],
     notes: list[str],
-    arguments: dict[str, Any],
+    arguments: ValidationArguments,
 ) -> Validation:
-    """For each pair, `runs` has both sides under each set. The chosen set is first."""
+    """Score both prompts of each pair under each named set, of which the chosen one is first.
+
+    `runs` makes those passes for a pair's index, set by set.
+    """
     scores = score_pairs(experiment, "validate", encoded, runs, 2 * len(names), with_mass=True)
     data = unedited_data(pairs, scores)
     edited = scores[:, EDITED].reshape(len(pairs), len(names), len(SIDES), -1)
     for index, side in enumerate(SIDES):
         data[f"edited_{side}"] = ("pair", "set"), edited[:, :, index, METRIC]
         data[f"edited_{side}_margin"] = ("pair", "set"), edited[:, :, index, MARGIN]
-    data.coords["set"] = set_labels(len(names))
-    data.coords["heads"] = "set", names
-    record = experiment.record(pairs, arguments)
-    return Validation(data, pairs, record | {"notes": list(dict.fromkeys(notes))})
+    record = experiment.record(pairs, arguments, dict.fromkeys(notes))
+    return Validation(data.assign_coords(head_sets.set_coords(names)), pairs, record)
 
 
 def _check_column(cell: Cell, names: Sequence[int | str]) -> None:
-    is_moved = cell.at == "each" and cell._columns != len(names)
+    """Refuse a cell whose token column or span these pairs do not have."""
+    is_moved = cell.at == "each" and cell.columns != len(names)
     if is_moved or (cell.position is not None and cell.position not in names):
         raise TomlensError(
             f"These pairs do not have the column of {cell!r}. Use pairs of the same layout, or "
@@ -176,12 +181,12 @@ def _check_column(cell: Cell, names: Sequence[int | str]) -> None:
         )
 
 
-def _without_overlap(edits: list[Patch]) -> tuple[Patch, ...]:
-    """One head may be chosen in two spans that share tokens."""
+def _without_overlap(patches: list[Patch]) -> tuple[Patch, ...]:
+    """Trim patches so that none overlap, since a head may be chosen in spans that share tokens."""
     written: dict[tuple[str, int, int | None], set[int]] = defaultdict(set)
     trimmed = []
-    for edit in edits:
-        done = written[edit.site, edit.layer, edit.head]
-        trimmed.append(edit.within(set(edit.positions) - done))
-        done.update(edit.positions)
+    for patch in patches:
+        done = written[patch.site, patch.layer, patch.head]
+        trimmed.append(patch.within(set(patch.positions) - done))
+        done.update(patch.positions)
     return tuple(trimmed)

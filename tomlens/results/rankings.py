@@ -1,0 +1,80 @@
+"""How far a ranking of cells can be trusted: on held-out groups, across halves, across sweeps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from tomlens.results import statistics
+from tomlens.results.statistics import Estimate, Ratio
+
+_FOLDS, _SPLITS = 10, 200
+
+
+class Stability(NamedTuple):
+    """How well random halves of the groups agree on the top cells.
+
+    Attributes:
+        overlap: The mean share of their top `k` cells that two halves have in common.
+        chance: The overlap that two random rankings would have.
+    """
+
+    overlap: float
+    chance: float
+    k: int
+
+
+class Agreement(NamedTuple):
+    """How well two sweeps agree on the top cells.
+
+    Attributes:
+        overlap: The share of their top `k` cells that they have in common.
+        chance: The overlap that two random rankings would have.
+        correlation: Pearson's correlation of their raw effects, over all cells.
+    """
+
+    overlap: Estimate
+    chance: float
+    correlation: float
+    k: int
+
+
+def top_cells(
+    ratios: Sequence[Ratio], weights: Float[np.ndarray, "draw group"], k: int
+) -> Int[np.ndarray, "draw k"]:
+    """The k cells of largest effect, under each weighting of the groups."""
+    return np.argsort(-statistics.weighted(ratios, weights), axis=1, kind="stable")[:, :k]
+
+
+def held_out(ratios: Sequence[Ratio], k: int) -> Float[np.ndarray, " k"]:
+    """The cross-validated effect of each rank: every fold tests the cell that the others chose."""
+    if (groups := len(ratios[0].denominator)) < 2:
+        return np.full(k, np.nan)
+    folds = np.arange(groups) % _FOLDS
+    chosen = top_cells(ratios, (folds != np.unique(folds)[:, None]).astype(float), k)[folds]
+    tested = [Ratio(np.take_along_axis(top, chosen, 1), bottom) for top, bottom in ratios]
+    return statistics.point(tested)
+
+
+def split_half_overlap(ratios: Sequence[Ratio], k: int, seed: int) -> float:
+    """The mean share of their top k cells on which two random halves of the groups agree."""
+    rng, groups, overlaps = np.random.default_rng(seed), len(ratios[0].denominator), []
+    for _ in range(_SPLITS):
+        half = rng.permutation(groups) < groups // 2
+        values = statistics.weighted(ratios, np.array([half, ~half], dtype=float))
+        # Ties are broken at random, or a grid of zeros would look perfectly stable.
+        first, second = (np.lexsort((rng.random(len(row)), -row))[:k] for row in values)
+        overlaps.append(len(set(first) & set(second)) / k)
+    return float(np.mean(overlaps))
+
+
+def overlap_estimate(overlaps: Float[np.ndarray, " draw"], groups: int) -> Estimate:
+    """The overlap of two rankings with its interval, from its value and then its resamples."""
+    # Noise in the rankings lowers their overlap, and resampling lowers it again. So the interval
+    # reaches as far above the value as the draws fall below it.
+    value, low, high = statistics.from_draws(overlaps)
+    half = np.max([value - low, high - value])
+    wide = statistics.within(Estimate(value, value - half, value + half), groups, statistics.SHARE)
+    bounds = np.minimum(low, wide.low), np.clip(value + half, wide.high, 1)
+    return Estimate(value, *map(float, bounds))
