@@ -37,3 +37,78 @@ def openpyxl_number_formats(workbook: Any) -> list[str]:
     custom = dict(enumerate(workbook._number_formats, BUILTIN_FORMATS_MAX_SIZE))
     formats = BUILTIN_FORMATS | custom
     return [formats.get(style.numFmtId, "General") for style in workbook._cell_styles]
+
+
+def submodule(parent: Any, name: str) -> Any:
+    """Return the torch module that is registered in `parent` under this name, or None.
+
+    `getattr` would also find the members of the module that a bridge's component wraps, and
+    `named_children` leaves out a module that is registered under a second name.
+    """
+    return parent._modules.get(name)
+
+
+def forward_hooks(module: Any) -> dict[int, Any]:
+    """Return the dict in which a torch module keeps its forward hooks. It is not a copy."""
+    return module._forward_hooks
+
+
+def set_forward_hooks(module: Any, hooks: dict[int, Any]) -> None:
+    """Replace the dict in which a torch module keeps its forward hooks."""
+    module._forward_hooks = hooks
+
+
+def all_forward_hooks(module: Any) -> list[Any]:
+    """Return the hooks that run before and after a torch module's `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def persistent_buffers(module: Any) -> list[Any]:
+    """Return a torch module's own buffers that are saved with its weights, sorted by name."""
+    names = set(module._buffers) - module._non_persistent_buffers_set
+    return [module._buffers[name] for name in sorted(names)]
+
+
+def onednn_pack(weight: Any) -> Any:
+    """Return a copy of a linear layer's weight in the layout that oneDNN multiplies fastest."""
+    import torch
+
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 256)
+
+
+def onednn_linear(weight: Any, bias: Any, rows: Any) -> Any:
+    """Apply a linear layer with oneDNN's CPU kernel. The weight may be plain or packed."""
+    import torch
+
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def has_accelerate_hook(module: Any) -> bool:
+    """Return whether accelerate places this module's weights or inputs when it runs."""
+    return hasattr(module, "_hf_hook")
+
+
+def has_processed_weights(bridge: Any) -> bool:
+    """Return whether a TransformerBridge has folded its norms and centred its weights."""
+    return bridge._weights_processed
+
+
+def set_wrapped_module(component: Any, module: Any) -> None:
+    """Replace the module that a component of a TransformerBridge wraps, and change nothing else.
+
+    The public `set_original_component` also sets the component up again.
+    """
+    component._modules["_original_component"] = module
+
+
+def unwrapped_name(name: str) -> str:
+    """Return the name that a weight of a TransformerBridge had in its Hugging Face model."""
+    return name.replace("._original_component", "")
+
+
+def grouped_key_value_weights(attention: Any) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    """Return (W_K, b_K) and (W_V, b_V) of a HookedTransformer's grouped-query attention.
+
+    They have one entry for each key-value head. The public ones repeat it for every query head.
+    """
+    return (attention._W_K, attention._b_K), (attention._W_V, attention._b_V)

@@ -131,7 +131,7 @@ def test_on_a_gpu(build, kind, architecture):
 
 
 def test_a_large_tree_attends_by_branch_with_the_same_result(any_model, monkeypatch):
-    monkeypatch.setattr(unedited, "_FOR_ONE_CALL", 0)
+    monkeypatch.setattr(unedited, "_MAX_NODES_FOR_MASK", 0)
     assert_same_sweep(any_model, UNEQUAL, "mlp", at="cue")
 
 

@@ -14,8 +14,8 @@ def test_each_kernel_is_exact_and_never_stale(build, architecture, kernel, monke
     used, bind = set(), kernels.bind
     kernels.choose_kernel(architecture == "gpt2", True), kernels.choose_kernel(False, True)
     monkeypatch.setattr(kernels, "bind", lambda name, *rest: used.add(name) or bind(name, *rest))
-    monkeypatch.setattr(kernels, "_FEWEST_WEIGHTS", 1)
-    monkeypatch.setattr(runner, "_WORTH_PACKING", 0)
+    monkeypatch.setattr(kernels, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(runner, "_MIN_ROWS_TO_PACK", 0)
     monkeypatch.setenv("TOMLENS_KERNEL", kernel)
     model = build(architecture)
     for _ in range(2):
@@ -42,7 +42,7 @@ def test_onednn_never_gets_a_slice_of_a_weight(monkeypatch, n_rows):
         assert weight.is_contiguous() or weight.T.is_contiguous()
         return rows @ weight.T
 
-    monkeypatch.setattr(kernels, "_onednn", dense_only)
+    monkeypatch.setattr(kernels, "onednn_linear", dense_only)
     queries, rows = torch.arange(48.0).view(4, 12)[:, :4].T, torch.ones(n_rows, 4)
     assert_allclose(kernels.bind("onednn", queries, None)(rows), rows @ queries.T)
 

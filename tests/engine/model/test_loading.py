@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from contextlib import suppress
@@ -104,3 +105,13 @@ def test_packed_weights_are_recorded_as_such(build):
     model.blocks[0].mlp.register_parameter("packed", packed)
     record = tomlens.evaluate(model, transfers(2)).record
     assert (record["dtype"], record["compute_dtype"]) == ("4-bit (nf4)", "float32")
+
+
+def test_a_model_that_comes_with_code_is_told_from_an_unknown_one(tmp_path):
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "configuration_own.OwnConfig"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(TomlensError, match="comes with code of its own"):
+        tomlens.load_model(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own"}))
+    with pytest.raises(TomlensError, match="Unknown model"):
+        tomlens.load_model(tmp_path)

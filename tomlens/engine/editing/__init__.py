@@ -1,1 +1,1 @@
-"""From a user's edits to changes at tokens, and to hooks on the user's own calls."""
+"""Binds a user's edits to the tokens of prompts, and applies them to the user's own model calls."""

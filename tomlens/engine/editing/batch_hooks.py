@@ -1,6 +1,11 @@
-"""Edits as hooks on a batch that the user runs: padded, and perhaps a step of a generation."""
+"""Applies edits to a batch that the user runs, for `intervene` and `fwd_hooks`.
+
+Unlike the engine's own passes, such a batch may be padded, and may be one step of a generation. So
+each column of the batch first has to be matched with a position in its prompt.
+"""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +14,7 @@ from torch import Tensor
 from tomlens.edits.base import GivenEdits, combine
 from tomlens.engine.editing.binding import Binder
 from tomlens.engine.editing.schedule import Schedule
-from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView
+from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView, SiteLayer
 from tomlens.engine.runners.jobs import Item, TokenEdits, Tokens
 from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.engine.text.prompt_format import Format, resolve_format
@@ -17,18 +22,32 @@ from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.stories.pair import Pair
 
 
-class Row(NamedTuple):
-    """A prompt, and its position in each column of the batch: None for padding."""
+class PaddedPrompt(NamedTuple):
+    """One row of a user's batch: its prompt, and where the prompt lies among the padding.
+
+    Attributes:
+        prompt: Its tokens, without padding. A token that is not known is -1.
+        positions: For each column of the batch, the position in the text, or None for padding.
+    """
 
     prompt: Tokens
     positions: list[int | None]
 
     def position(self, column: int) -> int | None:
+        """Return the position at a column. Columns beyond the batch's are generated tokens."""
         beyond = column - len(self.positions)
         return self.positions[column] if beyond < 0 else len(self.prompt) + beyond
 
 
 class BatchEditor:
+    """A user's edits, checked against a model and ready to be placed on any batch of prompts.
+
+    Creating it also runs the passes that means and transplants need.
+
+    Attributes:
+        keys: The hook points at which the edits act.
+    """
+
     def __init__(
         self, model: Model, edits: GivenEdits, pairs: Iterable[Pair] | None, format: Format | None
     ) -> None:
@@ -36,7 +55,7 @@ class BatchEditor:
         self.binder = Binder(self.view, Encoder(self.view, resolve_format(format)))
         self.binder.check(self.edits)
         self.binder.learn(pairs, self.edits)
-        self.keys = list(dict.fromkeys((step.site, step.layer) for step in self.edits.steps))
+        self.keys = list(dict.fromkeys((edit.site, edit.layer) for edit in self.edits.steps))
         self.view.check_model()
         for key in self.keys:
             self.view.hook_point(*key)
@@ -47,64 +66,78 @@ class BatchEditor:
 
     @property
     def is_positional(self) -> bool:
-        return any(step.scope.at != "everywhere" for step in self.edits.steps)
+        """Whether any edit acts on some tokens only, so that prompts have to be located."""
+        return any(edit.scope.at != "everywhere" for edit in self.edits.steps)
 
-    def items(self, rows: Sequence[Row]) -> list[Item]:
+    def items(self, rows: Sequence[PaddedPrompt]) -> list[Item]:
+        """Return each row's prompt as an item, with the edits placed on its tokens."""
         prompts = [Prompt(Item(row.prompt), {}, [], []) for row in rows]
         lone = [TokenPair(prompt, prompt, f"row {n}") for n, prompt in enumerate(prompts)]
         return [pair.clean.item for one in lone for pair in self.binder.place([one], self.edits)]
 
     def onward_only(self, count: int) -> list[Item]:
-        """For tokens after prompts that are not known."""
+        """Return items for unknown prompts, with only the edits that act after a prompt."""
         return [Item((-1,), changes=self.binder.onward(self.edits))] * count
 
-    def rows(self, given: Any, mask: Tensor | None = None, **options: Any) -> list[Row]:
-        """Of texts, tokens or embeddings, as the model lays them out with these options."""
+    def rows(self, given: Any, mask: Tensor | None = None, **options: Any) -> list[PaddedPrompt]:
+        """Return the rows of a model's input, which may be texts, tokens or embeddings.
+
+        `mask` is the attention mask, and `options` are those with which the model tokenizes texts.
+        """
         model = self.view.model
         if isinstance(given, str | list):
             texts = [given] if isinstance(given, str) else given
             prompts = [tuple(model.to_tokens(text, **options)[0].tolist()) for text in texts]
-            if mask is None:
-                side = options.get("padding_side") or model.tokenizer.padding_side
-                return _padded(prompts, left=side == "left")
-            return [Row(p, _counted(real)) for p, real in zip(prompts, mask.tolist(), strict=True)]
-        is_embedded = given.is_floating_point()
-        tokens = (
-            torch.full(given.shape[:2], -1) if is_embedded else torch.atleast_2d(given)
-        ).tolist()
+            side = options.get("padding_side") or model.tokenizer.padding_side
+            masks = _padding_masks(prompts, side) if mask is None else mask.tolist()
+            return [
+                PaddedPrompt(p, _positions(real)) for p, real in zip(prompts, masks, strict=True)
+            ]
+        if given.is_floating_point():  # embeddings, whose tokens are not known
+            given = torch.full(given.shape[:2], -1)
+        tokens = torch.atleast_2d(given).tolist()
         if mask is None or mask.ndim != 2:
             return [self._unmasked(row) for row in tokens]
-        return [
-            Row(tuple(t for t, is_real in zip(row, real, strict=True) if is_real), _counted(real))
-            for row, real in zip(tokens, mask.expand(len(tokens), -1).tolist(), strict=True)
-        ]
+        masked = zip(tokens, mask.expand(len(tokens), -1).tolist(), strict=True)
+        return [PaddedPrompt(tuple(compress(row, real)), _positions(real)) for row, real in masked]
 
-    def _unmasked(self, tokens: list[int]) -> Row:
-        """Pad tokens at either end are taken for padding, as TransformerLens takes them."""
+    def _unmasked(self, tokens: list[int]) -> PaddedPrompt:
+        """Find a row's padding with no mask: pad tokens at either end, as in TransformerLens."""
         tokenizer = self.view.model.tokenizer
         real = [column for column, token in enumerate(tokens) if token != tokenizer.pad_token_id]
         start, end = (real[0], real[-1] + 1) if real else (0, len(tokens))
         if start and tokenizer.pad_token_id == tokenizer.bos_token_id:
-            start -= bool(self.view.cfg.default_prepend_bos)
-        # With no mask the model reads trailing ones, so they count as tokens after the prompt.
-        return Row(tuple(tokens[start:end]), [*[None] * start, *range(len(tokens) - start)])
+            start -= 1 if self.view.cfg.default_prepend_bos else 0
+        # With no mask the model reads trailing pads, so they count as tokens after the prompt.
+        return PaddedPrompt(
+            tuple(tokens[start:end]), [*[None] * start, *range(len(tokens) - start)]
+        )
 
 
 class PassEditor:
-    """The hook of one pass, which holds `width` columns of the rows from `start` on."""
+    """The hook that applies the edits during one forward pass of a user's batch.
+
+    The pass computes `width` columns from column `start` on. Any earlier ones are in a KV cache.
+    """
 
     def __init__(
-        self, view: ModelView, rows: Sequence[Row], items: Sequence[Item], start: int, width: int
+        self,
+        view: ModelView,
+        rows: Sequence[PaddedPrompt],
+        items: Sequence[Item],
+        start: int,
+        width: int,
     ) -> None:
         self._view, self._rows, self._start, self._width = view, rows, start, width
-        self._changes: list[TokenEdits] = [
-            () if (position := row.position(column)) is None else item.changes_at(position)
+        self._token_edits: list[TokenEdits] = [
+            () if (position := row.position(column)) is None else item.token_edits_at(position)
             for row, item in zip(rows, items, strict=True)
             for column in range(start, start + width)
         ]
-        self._schedule = Schedule(self._changes)
+        self._schedule = Schedule(self._token_edits)
 
-    def __call__(self, key: tuple[str, int], activation: Tensor) -> Tensor:
+    def __call__(self, key: SiteLayer, activation: Tensor) -> Tensor:
+        """Return an edited copy of the activation at a hook point."""
         if not self._schedule.wants(*key):
             return activation
         edited = activation.clone(memory_format=torch.contiguous_format)
@@ -115,27 +148,29 @@ class PassEditor:
             self._schedule(*key, by_token.flatten(0, 1))
         return edited
 
-    def _edit_pattern(self, key: tuple[str, int], by_token: Tensor) -> None:
-        """One token at a time, over the keys that it would have if its text ran alone."""
+    def _edit_pattern(self, key: SiteLayer, by_token: Tensor) -> None:
+        """Edit attention one token at a time, over the keys that it would have with no padding."""
         # A sliding window's cache forgets the earliest keys.
         forgotten = self._start + self._width - by_token.shape[-1]
-        for members, _, changes in self._schedule.steps[key]:
+        for members, _, edits in self._schedule.steps[key]:
             for member in members:
                 row, query = divmod(member, self._width)
                 columns = range(forgotten, self._start + query + 1)
                 keys = [c - forgotten for c in columns if self._rows[row].position(c) is not None]
                 token = by_token[row, query][None, :, keys]
-                for change in changes:
-                    change.apply(token)
+                for edit in edits:
+                    edit.apply(token)
                 by_token[row, query][:, keys] = token[0]
 
 
-def _counted(real: Sequence[int]) -> list[int | None]:
+def _positions(real: Sequence[int]) -> list[int | None]:
+    """Number the real tokens of an attention mask's row, with None for padding."""
     positions = iter(range(len(real)))
     return [next(positions) if is_real else None for is_real in real]
 
 
-def _padded(prompts: Sequence[Tokens], left: bool) -> list[Row]:
+def _padding_masks(prompts: Sequence[Tokens], side: str) -> list[list[int]]:
+    """Return the attention mask of these prompts when they are padded on this side."""
     width = max(map(len, prompts))
-    masks = [sorted([1] * len(p) + [0] * (width - len(p)), reverse=not left) for p in prompts]
-    return [Row(prompt, _counted(mask)) for prompt, mask in zip(prompts, masks, strict=True)]
+    masks = [[1] * len(prompt) + [0] * (width - len(prompt)) for prompt in prompts]
+    return [mask[::-1] for mask in masks] if side == "left" else masks

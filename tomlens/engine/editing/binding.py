@@ -1,15 +1,16 @@
-"""Users' edits, checked against a model and turned into changes at the tokens of its prompts."""
+"""`Binder`: turns the edits that a user writes into token edits on the tokens of prompts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.edits.base import ONWARD, Edit, Edits, Scope
-from tomlens.engine.editing.arithmetic import EditFunction, make_rule, only_units
+from tomlens.engine.editing.arithmetic import EditFunction, make_function, only_units
 from tomlens.engine.editing.scopes import locate, needs_spans
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import ModelView
@@ -19,42 +20,50 @@ from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError, counted, warn
 from tomlens.stories.pair import Pair, check_pairs, locate_part
 
-# A mean of first tokens is kept apart from that of all others: the first is an attention sink.
+# Mean ablation keeps two means: of first tokens, which are attention sinks, and of all others.
 _FIRST, _LATER = 0, 1
 
 
 class Binder:
-    """Placing edits runs nothing. `prepare` then makes the passes that some of them need."""
+    """Binds a user's edits to one model, and places them on tokenized prompts.
+
+    An `Edit` says in words where it acts, such as at a span. The binder checks it against the
+    model, makes a `TokenEdit` of it, and finds its positions in each prompt. None of that runs the
+    model. Means and transplants need values from the model, which `prepare` reads afterwards.
+    """
 
     def __init__(self, view: ModelView, encoder: Encoder) -> None:
         self.view, self.encoder = view, encoder
         self._checked: set[Edits] = set()
-        # A step keeps its changes, so that prompts that begin alike under it share that work.
-        self._changes: dict[tuple[Edit, int | None], TokenEdit] = {}
+        # By edit and, for a mean or a transplant, by which of its stored values is written. Each is
+        # made once, so that the fast engine sees which prompts begin alike and shares that work.
+        self._token_edits: dict[tuple[Edit, int | None], TokenEdit] = {}
         # For means and transplants: the prompts and positions that are read, then their values.
         self._sources: dict[Edit, list[tuple[Prompt, Positions]]] = {}
         self._values: dict[Edit, Float[Tensor, "place unit"]] = {}
         self._encoded: dict[tuple[int, Scope], list[tuple[Prompt, Positions]]] = {}
+        # The placed edits of the prompts that `learn` has seen.
         self._learnt: dict[Edits, dict[Tokens, list[Placed]]] = {}
 
     def check(self, edits: Edits) -> None:
+        """Raise an error if the edits do not fit the model, and get ready to place them."""
         if edits in self._checked:
             return
         if edits.low_rank:
             self.view.check_tunable()
         what = "adapter" if edits.low_rank else "steering"
         check_fitted_on(self.view, edits.fitted_on, f"This {what} was")
-        for step in edits.steps:
-            if step not in self._sources and (step, None) not in self._changes:
-                self.view.check_place(step.site, step.layer, step.head)
-                if step.kind in ("mean", "transplant"):
-                    self._sources[step] = self._source(step)
+        for edit in edits.steps:
+            if edit not in self._sources and (edit, None) not in self._token_edits:
+                self.view.check_place(edit.site, edit.layer, edit.head)
+                if edit.kind in ("mean", "transplant"):
+                    self._sources[edit] = self._source(edit)
                 else:
-                    self._add_change(step, None, make_rule(step, self.view))
+                    self._add_token_edit(edit, None, make_function(edit, self.view))
         self._checked.add(edits)
 
     def place(self, pairs: Sequence[TokenPair], edits: Edits) -> list[TokenPair]:
-        """The pairs with the edits, after any that they already have."""
+        """Return the pairs with these edits on their prompts, after any that they already have."""
         self.check(edits)
         learnt = self._learnt.get(edits, {})
         known = [len(pair.prompts) == 1 and pair.clean.item.prompt in learnt for pair in pairs]
@@ -62,17 +71,15 @@ class Binder:
         placed = []
         for pair, is_known in zip(pairs, known, strict=True):
             added = [learnt[pair.clean.item.prompt]] if is_known else next(found)
-            prompts = [
-                replace(
-                    prompt, item=replace(prompt.item, changes=_merged([*prompt.item.changes, *new]))
-                )
-                for prompt, new in zip(pair.prompts, added, strict=True)
-            ]
+            prompts = [_with_edits(*both) for both in zip(pair.prompts, added, strict=True)]
             placed.append(TokenPair(prompts[0], prompts[-1], pair.name))
         return placed
 
     def learn(self, pairs: Iterable[Pair] | None, edits: Edits) -> None:
-        """Note where the edits fall in these pairs, to find their spans again in plain texts."""
+        """Remember where the edits fall in these pairs, for when a prompt comes as a plain text.
+
+        A plain text has no spans, so `place` recognises it by its tokens.
+        """
         if pairs is None:
             return
         checked, learnt = check_pairs(pairs), self._learnt.setdefault(edits, {})
@@ -82,87 +89,93 @@ class Binder:
                 learnt |= zip((prompt.item.prompt for prompt in pair.prompts), found, strict=True)
 
     def onward(self, edits: Edits) -> tuple[Placed, ...]:
-        """What the edits do to the tokens after any prompt."""
-        steps = [step for step in edits.steps if step.scope.at in ONWARD]
-        return _merged([placed for step in steps for placed in self._placed(step, (), "")])
+        """Return the edits that go on acting on the tokens after any prompt."""
+        onward = [edit for edit in edits.steps if edit.scope.at in ONWARD]
+        return _merged([placed for edit in onward for placed in self._placed(edit, (), "")])
 
     def prepare(self, runner: Runner) -> None:
-        """Read the values of means and transplants from the model with no edits at all."""
+        """Read the values of means and transplants, from the model with no edits at all."""
         together = defaultdict(list)
-        for step, source in self._sources.items():
-            if step not in self._values:
-                together[id(source), step.site].append(step)
-        for steps in together.values():
-            self._read(runner, steps)
+        for edit, source in self._sources.items():
+            if edit not in self._values:
+                together[id(source), edit.site].append(edit)
+        for edits in together.values():
+            self._read(runner, edits)
 
     def _find(self, pairs: Sequence[TokenPair], edits: Edits) -> list[list[list[Placed]]]:
-        """For each prompt of each pair."""
-        scopes = dict.fromkeys(step.scope for step in edits.steps) if pairs else {}
+        """Return the placed edits of each prompt of each pair."""
+        scopes = dict.fromkeys(edit.scope for edit in edits.steps) if pairs else {}
         located = {scope: locate(scope, pairs) for scope in scopes}
-        return [
-            [
-                [
-                    placed
-                    for step in edits.steps
-                    for placed in self._placed(step, located[step.scope][index][side], pair.name)
-                ]
-                for side in range(len(pair.prompts))
-            ]
-            for index, pair in enumerate(pairs)
-        ]
 
-    def _placed(self, step: Edit, positions: Positions, name: str) -> list[Placed]:
-        onward = step.scope.at in ONWARD
-        if step.kind == "mean":
-            first = [Placed((self._stored(step, _FIRST),), frozenset([0]), False)]
-            later = Placed((self._stored(step, _LATER),), frozenset(positions) - {0}, onward)
-            return [*first * (0 in positions), later]
-        if step.kind != "transplant":
-            return [Placed((self._changes[step, None],), frozenset(positions), onward)]
+        def of_prompt(index: int, side: int) -> list[Placed]:
+            name = pairs[index].name
+            each = (self._placed(e, located[e.scope][index][side], name) for e in edits.steps)
+            return list(chain(*each))
 
-        ((_, source),) = self._sources[step]
-        if step.site == "pattern" and (onward or source != positions):
+        sides = [range(len(pair.prompts)) for pair in pairs]
+        return [[of_prompt(index, side) for side in own] for index, own in enumerate(sides)]
+
+    def _placed(self, edit: Edit, positions: Positions, name: str) -> list[Placed]:
+        """Place one edit at these positions of a prompt. `name` is the prompt's, for errors."""
+        onward = edit.scope.at in ONWARD
+        if edit.kind == "mean":
+            first = Placed((self._stored(edit, _FIRST),), frozenset([0]), False)
+            later = Placed((self._stored(edit, _LATER),), frozenset(positions) - {0}, onward)
+            return [first, later] if 0 in positions else [later]
+        if edit.kind != "transplant":
+            return [Placed((self._token_edits[edit, None],), frozenset(positions), onward)]
+
+        ((_, source),) = self._sources[edit]
+        if edit.site == "pattern" and (onward or source != positions):
             raise TomlensError(
                 f"In {name}: an attention pattern can only be transplanted to the same "
                 "positions. Use prompts of one length, or token positions."
             )
         if len(source) == 1:
-            return [Placed((self._stored(step, 0),), frozenset(positions), onward)]
+            return [Placed((self._stored(edit, 0),), frozenset(positions), onward)]
         if len(source) != len(positions):
             warn(
                 f"A transplant takes {counted(len(source), 'token')} into a place of another "
                 "length. They are matched at their ends, and the rest is left out."
             )
         links = match_ends(range(len(source)), positions)
-        return [Placed((self._stored(step, n),), frozenset([to]), False) for n, to in links]
+        return [Placed((self._stored(edit, n),), frozenset([to]), False) for n, to in links]
 
-    def _stored(self, step: Edit, place: int) -> TokenEdit:
+    def _stored(self, edit: Edit, place: int) -> TokenEdit:
+        """Return the token edit that writes one of the values of a mean or a transplant.
+
+        It looks the value up only when it runs, so it can be made before `prepare`.
+        """
+
         def rule(values: Float[Tensor, "row unit"]) -> Tensor:
-            new = self._values[step][place].to(values)
-            return fit_keys(new, values.shape[-1]) if step.site == "pattern" else new
+            new = self._values[edit][place].to(values)
+            return fit_keys(new, values.shape[-1]) if edit.site == "pattern" else new
 
-        return self._changes.get((step, place)) or self._add_change(step, place, rule)
+        return self._token_edits.get((edit, place)) or self._add_token_edit(edit, place, rule)
 
-    def _add_change(self, step: Edit, place: int | None, rule: EditFunction) -> TokenEdit:
-        if step.units is not None:
-            rule = only_units(torch.tensor(step.units, device=self.view.device), rule)
-        self._changes[step, place] = TokenEdit(step.site, step.layer, step.head, rule)
-        return self._changes[step, place]
+    def _add_token_edit(self, edit: Edit, place: int | None, rule: EditFunction) -> TokenEdit:
+        if edit.units is not None:
+            rule = only_units(torch.tensor(edit.units, device=self.view.device), rule)
+        self._token_edits[edit, place] = TokenEdit(edit.site, edit.layer, edit.head, rule)
+        return self._token_edits[edit, place]
 
-    def _source(self, step: Edit) -> list[tuple[Prompt, Positions]]:
-        """Steps made by one call share their value, and so one encoding and one reading of it."""
-        key = id(step.value), step.scope
+    def _source(self, edit: Edit) -> list[tuple[Prompt, Positions]]:
+        """Return the prompts and positions that a mean or a transplant takes its values from.
+
+        Edits that were made by one call have the same source, which is tokenized and read once.
+        """
+        key = id(edit.value), edit.scope
         if key in self._encoded:
             return self._encoded[key]
         try:
-            if step.kind == "transplant":
-                source = [self._transplant_source(*step.value)]
+            if edit.kind == "transplant":
+                source = [self._transplant_source(*edit.value)]
             else:
-                pairs = self.encoder.items(step.value)
-                located = zip(pairs, locate(step.scope, pairs), strict=True)
+                pairs = self.encoder.items(edit.value)
+                located = zip(pairs, locate(edit.scope, pairs), strict=True)
                 source = [both for p, at in located for both in zip(p.prompts, at, strict=True)]
         except TomlensError as error:
-            what = "transplant's source" if step.kind == "transplant" else "mean's reference"
+            what = "transplant's source" if edit.kind == "transplant" else "mean's reference"
             raise TomlensError(f"The {what}: {error}") from None
         return self._encoded.setdefault(key, source)
 
@@ -174,14 +187,15 @@ class Binder:
         lone = self.encoder.lone(text, "its text")
         return lone.clean, locate(scope, [lone])[0][0]
 
-    def _read(self, runner: Runner, steps: list[Edit]) -> None:
-        source, layers = self._sources[steps[0]], sorted({step.layer for step in steps})
+    def _read(self, runner: Runner, edits: list[Edit]) -> None:
+        """Run the source that these edits share, and store the values that each one writes."""
+        source, layers = self._sources[edits[0]], sorted({edit.layer for edit in edits})
         sums: dict[int, Tensor] = {}
         counts = [0, 0]
 
         def receive(index: int, values: Float[Tensor, "layer pos *site"]) -> None:
             positions = list(source[index][1])
-            if steps[0].kind == "transplant":
+            if edits[0].kind == "transplant":
                 sums[0] = values[:, positions]
                 return
             parts = {_FIRST: [0], _LATER: [position for position in positions if position]}
@@ -189,21 +203,27 @@ class Binder:
                 sums[place] = values[:, members].float().sum(1) + sums.get(place, 0)
                 counts[place] += len(members)
 
-        runner.read([prompt.item for prompt, _ in source], steps[0].site, layers, receive)
-        if steps[0].kind == "transplant":
+        runner.read([prompt.item for prompt, _ in source], edits[0].site, layers, receive)
+        if edits[0].kind == "transplant":
             read = sums[0]
         else:
             read = torch.stack([sums[place] / max(1, counts[place]) for place in sums], dim=1)
-        for step in steps:
-            values = read[layers.index(step.layer)]
-            self._values[step] = values if step.head is None else values[:, step.head]
+        for edit in edits:
+            values = read[layers.index(edit.layer)]
+            self._values[edit] = values if edit.head is None else values[:, edit.head]
+
+
+def _with_edits(prompt: Prompt, added: list[Placed]) -> Prompt:
+    """Return the prompt with more placed edits, after those that it has."""
+    merged = _merged([*prompt.item.changes, *added])
+    return replace(prompt, item=replace(prompt.item, changes=merged))
 
 
 def _merged(placed: list[Placed]) -> tuple[Placed, ...]:
-    """Neighbours at the same tokens become one, so that a token's changes are quick to list."""
+    """Merge neighbours that act on the same tokens, so that a token's edits are quick to list."""
     merged: list[Placed] = []
     for one in placed:
         if merged and merged[-1][1:] == one[1:]:
-            one = one._replace(changes=merged.pop().changes + one.changes)
+            one = one._replace(token_edits=merged.pop().token_edits + one.token_edits)
         merged.append(one)
     return tuple(merged)

@@ -1,4 +1,4 @@
-"""Edits as plain TransformerLens hooks."""
+"""`fwd_hooks`: a user's edits as plain TransformerLens hooks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tomlens.edits.base import GivenEdits
 from tomlens.edits.sites import hook_name
-from tomlens.engine.editing.batch_hooks import BatchEditor, PassEditor, Row
-from tomlens.engine.model.threads import apart_from_other_calls
-from tomlens.engine.model.view import Model
+from tomlens.engine.editing.batch_hooks import BatchEditor, PaddedPrompt, PassEditor
+from tomlens.engine.model.threads import outside_other_threads_methods
+from tomlens.engine.model.view import Model, SiteLayer
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice
 from tomlens.stories.pair import Pair
@@ -28,15 +28,29 @@ def fwd_hooks(
     pairs: Iterable[Pair] | None = None,
     format: Format | None = None,
 ) -> list[tuple[str, Callable[..., Tensor | None]]]:
-    """The edits as TransformerLens hooks, for `model.run_with_hooks` or `model.hooks`.
+    """Turn edits into TransformerLens hooks, for `model.run_with_hooks` or `model.hooks`.
 
-    A hook sees neither padding nor where a prompt ends, so give the `prompts` (texts or tokens)
-    that you will run. Without them, each pass is taken for one whole prompt, and a pass of one
-    token for a generated token. Generation with no cache then cannot be edited, and is refused.
+    A hook sees neither padding nor where a prompt ends, so give the `prompts` that you will run.
+    Without them, each pass is taken for one whole prompt, and a pass of one token for a generated
+    token. Generation with no cache then cannot be edited, and is refused.
 
     Args:
-        padding_side: Of texts; by default the tokenizer's. `model.generate` pads on the "left".
-            The other arguments are those of `intervene`.
+        model: The model that the hooks are for.
+        edits: The edits. An adapter is refused, since it changes weights: use `intervene`.
+        prompts: The texts or tokens that you will run.
+        padding_side: On which side texts are padded; by default the tokenizer's. `model.generate`
+            pads on the "left".
+        pairs: If edits name spans: the pairs that the prompts come from.
+        format: How those pairs, a mean's reference and a transplant's source are tokenized.
+
+    Returns:
+        A list of hooks, each with the name of its hook point.
+
+    Examples:
+        >>> hooks = tomlens.fwd_hooks(model, tomlens.ablate([(1, 0)]), pairs[0].clean)
+        >>> [name for name, _ in hooks]
+        ['blocks.1.attn.hook_z']
+        >>> logits = model.run_with_hooks(pairs[0].clean, fwd_hooks=hooks)
     """
     check_choice("padding_side", padding_side, ("left", "right", None))
     prompts = _checked(prompts)
@@ -48,24 +62,29 @@ def fwd_hooks(
     items, latest = editor.items(given), list[Tensor]()
     first = min(editor.keys, key=lambda key: (key[1], key[0] == "pattern"), default=None)
 
-    def edit(key: tuple[str, int], activation: Tensor, hook: Any = None) -> Tensor:
+    def edit(key: SiteLayer, activation: Tensor, hook: Any = None) -> Tensor:
         batch = len(activation) if activation.ndim > 2 else len(given) or 1
-        width = editor.view.by_position(key[0], activation, batch).shape[1]
+        by_token = editor.view.by_position(key[0], activation, batch)
+        width = by_token.shape[1]
         _check_shape(editor, given, batch, width)
         if not given and editor.is_positional and key == first:
-            _check_not_regrown(latest, editor.view.by_position(key[0], activation, batch)[0])
-        rows = given or [Row((-1,) * width, list(range(width)))] * batch
+            _check_not_regrown(latest, by_token[0])
+        rows = given or [PaddedPrompt((-1,) * width, list(range(width)))] * batch
         columns = len(rows[0].positions)
         is_cached = width == 1 and (not given or columns > 1)
         placed = items or (editor.onward_only(batch) if is_cached else editor.items(rows))
         # Only a pattern shows how many tokens came before, and only for a pattern does it matter.
         cached = max(columns, activation.shape[-1] - 1) if key[0] == "pattern" else columns
-        return PassEditor(editor.view, rows, placed, cached * is_cached, width)(key, activation)
+        start = cached if is_cached else 0
+        return PassEditor(editor.view, rows, placed, start, width)(key, activation)
 
-    return [(hook_name(*key), apart_from_other_calls(partial(edit, key))) for key in editor.keys]
+    return [
+        (hook_name(*key), outside_other_threads_methods(partial(edit, key))) for key in editor.keys
+    ]
 
 
 def _checked(prompts: Any) -> Any:
+    """Check the argument `prompts`, and return it as a text, a list of texts, a tensor or None."""
     if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "iu":
         return torch.as_tensor(prompts)
     if isinstance(prompts, str | Tensor | None):
@@ -76,7 +95,8 @@ def _checked(prompts: Any) -> Any:
     return texts
 
 
-def _check_shape(editor: BatchEditor, given: list[Row], batch: int, width: int) -> None:
+def _check_shape(editor: BatchEditor, given: list[PaddedPrompt], batch: int, width: int) -> None:
+    """Refuse a pass whose tokens cannot be matched with the prompts that were given, if any."""
     if not given:
         if batch > 1 and editor.is_positional:
             raise TomlensError(
@@ -98,7 +118,10 @@ def _check_shape(editor: BatchEditor, given: list[Row], batch: int, width: int) 
 
 
 def _check_not_regrown(latest: list[Tensor], values: Float[Tensor, "pos *site"]) -> None:
-    """Refuse a pass that is the latest one and one more token."""
+    """Refuse a pass that repeats the previous one with one more token, as uncached generation does.
+
+    `latest` holds a sample of the previous pass's values, and gets this one's.
+    """
     values = values.detach()[..., :4].float()  # a pattern's last axis grows
     is_longer = bool(latest) and latest[0].shape == values[:-1].shape
     if is_longer and torch.allclose(latest[0], values[:-1], rtol=0.02, atol=1e-3):

@@ -1,4 +1,4 @@
-"""Changes applied to a batch of rows, in which each row is one token."""
+"""`Schedule`: applies token edits to a batch of rows, in which each row is one token."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -8,37 +8,44 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import TokenEdit, TokenEdits
 
 
 class Schedule:
-    """For each (site, layer) in `steps`: which rows get which changes, in order."""
+    """The token edits of each row of a batch, sorted by the hook point at which they act.
 
-    def __init__(self, changes_by_row: Iterable[TokenEdits]) -> None:
+    Rows that have the same edits are edited in one call. A schedule can serve as the fast engine's
+    `SiteHook`.
+    """
+
+    def __init__(self, edits_by_row: Iterable[TokenEdits]) -> None:
         rows: dict[TokenEdits, list[int]] = defaultdict(list)
-        for row, changes in enumerate(changes_by_row):
-            if changes:
-                rows[changes].append(row)
-        self.steps: dict[tuple[str, int], list[tuple[list[int], Tensor, list[TokenEdit]]]] = {}
-        for changes, members in rows.items():
+        for row, edits in enumerate(edits_by_row):
+            if edits:
+                rows[edits].append(row)
+        # For each hook point: groups of rows, as a list and as a tensor, with their edits in order.
+        self.steps: dict[SiteLayer, list[tuple[list[int], Tensor, list[TokenEdit]]]] = {}
+        for edits, members in rows.items():
             here, index = defaultdict(list), torch.tensor(members, device="cpu")
-            for change in changes:
-                here[change.site, change.layer].append(change)
+            for edit in edits:
+                here[edit.site, edit.layer].append(edit)
             for key, listed in here.items():
                 self.steps.setdefault(key, []).append((members, index, listed))
 
     def wants(self, site: str, layer: int) -> bool:
+        """Whether any row has an edit at this hook point."""
         return (site, layer) in self.steps
 
     def __call__(
         self, site: str, layer: int, values: Float[Tensor, "row *site"], limit: int | None = None
     ) -> Float[Tensor, "row *site"]:
-        """In place, on the rows before `limit`."""
-        for members, index, changes in self.steps.get((site, layer), ()):
+        """Apply the edits at this hook point in place, to all rows or to those before `limit`."""
+        for members, index, edits in self.steps.get((site, layer), ()):
             if count := bisect_left(members, len(values) if limit is None else limit):
                 rows = index[:count].to(values.device)
                 picked = values[rows]
-                for change in changes:
-                    change.apply(picked)
+                for edit in edits:
+                    edit.apply(picked)
                 values[rows] = picked
         return values

@@ -1,4 +1,4 @@
-"""The prompt positions that an edit's scope covers."""
+"""Finds the prompt positions at which an edit acts, from its scope (the user's `at=`)."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,17 @@ from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
 
+# The values of `at` that mean something in any text, with or without spans.
 _PLAIN = ("everywhere", "all", "reply", "last")
 
 
 def needs_spans(scope: Scope) -> bool:
+    """Whether a scope names a span or a sweep's column, which a plain text may not have."""
     return isinstance(scope.at, str) and scope.at not in _PLAIN
 
 
 def locate(scope: Scope, pairs: Sequence[TokenPair]) -> list[list[Positions]]:
-    """For each pair, the positions in each of its prompts."""
+    """Return the scope's positions in each prompt of each pair."""
     if not needs_spans(scope):
         return [[_plain(scope, pair, prompt) for prompt in pair.prompts] for pair in pairs]
 
@@ -41,6 +43,7 @@ def locate(scope: Scope, pairs: Sequence[TokenPair]) -> list[list[Positions]]:
 
 
 def _plain(scope: Scope, pair: TokenPair, prompt: Prompt) -> Positions:
+    """Return the positions of a scope that needs no spans: all, the last, or those it lists."""
     length = len(prompt)
     if isinstance(scope.at, str):
         return tuple(range(length)) if scope.at in ("everywhere", "all") else (length - 1,)

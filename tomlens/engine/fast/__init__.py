@@ -1,1 +1,18 @@
-"""The fast runner: the numbers of the reference, without computing what no edit can change."""
+"""The fast engine: it gives the reference runner's numbers, and skips what no patch can change.
+
+A sweep runs the same few prompts hundreds of times, each time with another small patch. In a causal
+transformer a patch cannot change earlier tokens or earlier layers. So the fast engine runs each
+prompt once, and for each patch recomputes only what lies downstream, as a KV cache does for the
+tokens of a generation. It calls the model's own norms, projections and MLPs on flat rows, one row
+for each token, and computes attention itself.
+
+To read it, follow `FastRunner.score` in `runner`:
+
+1. `budget` takes a few jobs at a time, and `tree` merges their texts into a prefix tree.
+2. `reruns` works out, for each pass, the first token and layer that its patches change.
+3. `unedited` runs the tree once with no patches, and keeps the values that the reruns read.
+4. `batch` runs many reruns together, and `logits` unembeds what the metrics ask for.
+
+`parts`, `block`, `attention` and `kernels` hold the arithmetic. `decode` generates text, and
+`attribution_patching` takes gradients.
+"""

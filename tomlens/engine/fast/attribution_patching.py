@@ -1,4 +1,7 @@
-"""Gradients of the metric at every cell, back only to the first token that an edit changes."""
+"""Attribution patching on the fast engine.
+
+The forward and backward passes cover only the tokens from the first that any patch would change.
+"""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -7,32 +10,31 @@ import torch
 from torch import Tensor
 
 from tomlens.engine.fast.batch import Batch
-from tomlens.engine.fast.block import KEYS
+from tomlens.engine.fast.block import keys_and_values
 from tomlens.engine.fast.budget import Budget
-from tomlens.engine.fast.cells import BLOCK_START, Cell, changed_positions
 from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.reruns import BLOCK_START, Rerun, changed_positions
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Unedited
-from tomlens.engine.runners.attribution_patching import (
-    Key,
-    along_path,
-    first_order,
-    gradients,
-    keys_of,
-)
+from tomlens.engine.model.view import SiteLayer
+from tomlens.engine.runners.attribution_patching import along_path, first_order, score_gradients
 from tomlens.engine.runners.jobs import Item, Job, Progress, Scores, Values
 from tomlens.engine.runners.metrics import Metric, Readout, evaluated
 
 
-class _Sloped(Batch):
-    """Adds a zero to each wanted site, whose gradient is then the site's."""
+class _GradientBatch(Batch):
+    """A batch that adds a zero at each of the given hook points, to get the gradient there.
+
+    Attributes:
+        zeros: The added zeros. The gradient of a score by one is its gradient by that activation.
+    """
 
     def __init__(
-        self, parts: Parts, unedited: Unedited, cells: Sequence[Cell], keys: Collection[Key]
+        self, parts: Parts, unedited: Unedited, reruns: Sequence[Rerun], keys: Collection[SiteLayer]
     ) -> None:
-        super().__init__(parts, unedited, cells)
+        super().__init__(parts, unedited, reruns)
         self._keys = keys
-        self.zeros: dict[Key, Tensor] = {}
+        self.zeros: dict[SiteLayer, Tensor] = {}
 
     def wants(self, site: str, layer: int) -> bool:
         return (site, layer) in self._keys or super().wants(site, layer)
@@ -45,11 +47,11 @@ class _Sloped(Batch):
         self.zeros[site, layer] = torch.zeros_like(values, requires_grad=True)
         return values + self.zeros[site, layer]
 
-    def at_prompt(self, index: int, key: Key, rows: Tensor) -> Values:
-        """A cell's rows at their prompt positions, with zeros where it computes none."""
-        cell = self.cells[index]
+    def at_prompt(self, index: int, key: SiteLayer, rows: Tensor) -> Values:
+        """Lay out one rerun's rows by prompt position, with zeros before its start."""
+        rerun = self.reruns[index]
         start, offset = self.first_row(index, key)
-        placed = rows.new_zeros(len(cell.item.prompt), *rows.shape[1:])
+        placed = rows.new_zeros(len(rerun.item.prompt), *rows.shape[1:])
         placed[start:] = rows[offset : offset + len(placed) - start]
         return placed
 
@@ -63,45 +65,45 @@ def estimate_chunk(
     tree: TokenTree,
     progress: Progress,
 ) -> list[Scores]:
-    n_layers, keys = len(parts.blocks), set(keys_of(jobs[0]))
+    """Estimate the effects of the passes of these jobs, as `Runner.estimate` describes."""
+    n_layers, keys = len(parts.blocks), set(jobs[0].patched_sites())
     first = 0 if steps > 1 else min(layer for _, layer in keys)
-    attended = {(site, layer) for site in (KEYS, "v") for layer in range(first, n_layers)}
-    unedited = Unedited(
-        parts, tree, {*keys, *attended, ("resid", first), ("resid_post", n_layers - 1)}
-    )
+    wanted = {*keys, ("resid", first), ("resid_post", n_layers - 1)}
+    unedited = Unedited(parts, tree, wanted | keys_and_values(range(first, n_layers)))
 
-    def values(item: Item, key: Key) -> Values:
-        return unedited.values[key][tree.slots[item][: len(item.prompt)]]
+    def values(item: Item, key: SiteLayer) -> Values:
+        return unedited.values[key][tree.nodes_of[item][: len(item.prompt)]]
 
-    homes = {}
+    job_of = {}
     for job in jobs:
-        start = first_change(job, tree, steps)
+        start = first_changed_position(job, tree, steps)
         for run in along_path(job, steps, values):
-            edits = [edit.within(range(start, len(run.item.prompt))) for edit in run.edits]
-            homes[Cell(run.item, edits, start, (first, BLOCK_START))] = job
+            patches = [patch.within(range(start, len(run.item.prompt))) for patch in run.edits]
+            job_of[Rerun(run.item, patches, start, (first, BLOCK_START))] = job
 
-    slopes: dict[Job, dict[Key, Values]] = {job: {} for job in jobs}
-    for cells in budget.batches(list(homes), tree, with_graph=True):
-        batch = _Sloped(parts, unedited, cells, keys)
+    gradients: dict[Job, dict[SiteLayer, Values]] = {job: {} for job in jobs}
+    for reruns in budget.batches(list(job_of), tree, with_graph=True):
+        batch = _GradientBatch(parts, unedited, reruns, keys)
         with parts.view.differentiable():
             scores = []
-            for cell, normed in batch.run().items():
-                clean = partial(unedited.logits, homes[cell].clean)
-                out = Readout(cell.item.answers, partial(parts.logits_at, normed[None]), clean)
+            for rerun, normed in batch.run().items():
+                clean = partial(unedited.logits, job_of[rerun].clean)
+                out = Readout(rerun.item.answers, partial(parts.logits_at, normed[None]), clean)
                 scores.append(evaluated(metric, out, 1))
-            found = gradients(torch.cat(scores).sum() / steps, list(batch.zeros.values()))
-        for index, cell in enumerate(batch.cells):
-            total = slopes[homes[cell]]
+            found = score_gradients(torch.cat(scores).sum() / steps, list(batch.zeros.values()))
+        for index, rerun in enumerate(batch.reruns):
+            total = gradients[job_of[rerun]]
             for key, rows in zip(batch.zeros, found, strict=True):
                 placed = batch.at_prompt(index, key, rows)
                 placed = placed[..., : len(placed)] if key[0] == "pattern" else placed
                 total[key] = placed + total.get(key, 0)
-        progress(len(cells))
-    return [first_order(job, slopes[job], values) for job in jobs]
+        progress(len(reruns))
+    return [first_order(job, gradients[job], values) for job in jobs]
 
 
-def first_change(job: Job, tree: TokenTree, steps: int) -> int:
+def first_changed_position(job: Job, tree: TokenTree, steps: int) -> int:
+    """Return the first prompt position that any pass of the job, or its path, changes."""
     item = job.passes[0].item
-    edits = [run.edits[0] for run in job.passes] + [job.path] * (steps > 1)
-    changed = (p for edit in edits if edit for p in changed_positions(edit, item, tree))
+    patches = [run.edits[0] for run in job.passes] + [job.path if steps > 1 else None]
+    changed = (p for patch in patches if patch for p in changed_positions(patch, item, tree))
     return min(changed, default=item.last)

@@ -1,4 +1,4 @@
-"""Many cells run as one batch of rows, each joining at its own layer."""
+"""Runs many reruns together, as one batch of rows that each joins at its own layer."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -12,85 +12,93 @@ from torch import Tensor
 
 from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Group, attend
-from tomlens.engine.fast.block import KEYS, attention_taps, from_heads, project
-from tomlens.engine.fast.cells import (
-    AFTER_HEADS,
-    BLOCK_END,
-    BLOCK_START,
-    STAGES,
-    Cell,
-    past_last_attention,
-)
+from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, project
 from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_END, BLOCK_START, STAGES, Rerun
 from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Copy, Hide, Item, Positions, Values, fit_keys
-
-Key = tuple[str, int]  # site, layer
 
 
 @dataclass
 class _Writes:
-    """All edits of one site and layer, gathered so that copies take one indexing call."""
+    """The patches of all reruns at one hook point, gathered so that copies take one call."""
 
     whole: list[tuple[int, int]] = field(default_factory=list)  # row, source node
     per_head: list[tuple[int, int, int]] = field(default_factory=list)  # row, source node, head
+    # For patches that are no copies: rows, head, new value.
     given: list[tuple[list[int], int | None, Hide | Values | float]] = field(default_factory=list)
 
 
 class Batch:
-    """Cells are laid out in order of entry, so the rows that run are always the first ones."""
+    """The forward pass of many reruns at once, with one row for each token that they compute.
 
-    def __init__(self, parts: Parts, unedited: Unedited, cells: Sequence[Cell]) -> None:
+    The batch grows on its way through the model: each rerun joins at its `entry`, with the unedited
+    values of its tokens. Reruns are sorted by entry, so those that have joined are always the first
+    rows. After the last attention no token reads another, so only the scored rows go on: those of
+    the last prompt token and of the answers.
+
+    A batch is its own `SiteHook`, which applies the items' token edits and then the patches.
+    """
+
+    def __init__(self, parts: Parts, unedited: Unedited, reruns: Sequence[Rerun]) -> None:
         self.parts, self.unedited = parts, unedited
         self.indices = parts.view.indices
-        self.cells = sorted(cells, key=lambda cell: cell.entry)
-        self.entries = [cell.entry for cell in self.cells]
+        self.reruns = sorted(reruns, key=lambda rerun: rerun.entry)
+        self.entries = [rerun.entry for rerun in self.reruns]
 
-        slots = [unedited.tree.slots[cell.item] for cell in self.cells]
-        own = [nodes[cell.start :] for nodes, cell in zip(slots, self.cells, strict=True)]
-        n_scored = [len(nodes) - c.item.last for nodes, c in zip(slots, self.cells, strict=True)]
+        nodes_of = unedited.tree.nodes_of
+        own = [nodes_of[rerun.item][rerun.start :] for rerun in self.reruns]
+        n_scored = [len(nodes_of[rerun.item]) - rerun.item.last for rerun in self.reruns]
         self.nodes = self.indices([node for nodes in own for node in nodes])
-        # Where each cell's rows begin: among all rows, and once only scored rows are left.
+        # Where each rerun's rows begin: among all rows, and among the scored rows, which are the
+        # only ones left after the last attention.
         self.offsets = [0, *accumulate(map(len, own))]
         self.scored_offsets = [0, *accumulate(n_scored)]
         ends = zip(self.offsets[1:], n_scored, strict=True)
         self.scored = self.indices([row for end, n in ends for row in range(end - n, end)])
         self.writes = self._gather_writes()
-        self._recorded: dict[Key, Tensor | None] = {}
-        changes = [unedited.tree.changes[node] for nodes in own for node in nodes]
-        self.changes = Schedule(changes)
-        self.scored_changes = Schedule(changes[row] for row in self.scored.tolist())
+        self._recorded: dict[SiteLayer, Tensor | None] = {}
+        token_edits = [unedited.tree.token_edits[node] for nodes in own for node in nodes]
+        self.schedule = Schedule(token_edits)
+        self.scored_schedule = Schedule(token_edits[row] for row in self.scored.tolist())
 
-    def run(self) -> dict[Cell, Float[Tensor, "place d_model"]]:
-        """The final normed residual of each cell at its scored places."""
+    def run(self) -> dict[Rerun, Float[Tensor, "place d_model"]]:
+        """Run to the end, and return each rerun's normed final state at its scored tokens."""
         resid = self._forward(len(self.parts.blocks) - 1)
-        assert resid is not None, "every cell has joined by the end of the last block"
+        assert resid is not None, "every rerun has joined by the end of the last block"
         normed = self.parts.final_norm(resid).tensor_split(self.scored_offsets[1:-1])
-        return dict(zip(self.cells, normed, strict=True))
+        return dict(zip(self.reruns, normed, strict=True))
 
-    def record(self, keys: Sequence[Key], positions: Positions) -> dict[Cell, dict[Key, Values]]:
-        """Each cell's values at these positions: the unedited ones, where it computes none."""
+    def record(
+        self, keys: Sequence[SiteLayer], positions: Positions
+    ) -> dict[Rerun, dict[SiteLayer, Values]]:
+        """Return each rerun's values at these hook points and prompt positions.
+
+        Where a rerun computes nothing, the values are those of the unedited run.
+        """
         self._recorded = dict.fromkeys(keys)
         self._forward(max(layer for _, layer in keys))
-        found: dict[Cell, dict[Key, Values]] = {}
-        for index, cell in enumerate(self.cells):
-            slots = self.unedited.tree.slots[cell.item]
-            found[cell] = {}
+        found: dict[Rerun, dict[SiteLayer, Values]] = {}
+        for index, rerun in enumerate(self.reruns):
+            nodes = self.unedited.tree.nodes_of[rerun.item]
+            chosen, found[rerun] = [nodes[p] for p in positions], {}
             for key, rows in self._recorded.items():
-                values = found[cell][key] = self.unedited.values[key][[slots[p] for p in positions]]
+                values = found[rerun][key] = self.unedited.values[key][chosen]
                 start, offset = self.first_row(index, key)
                 if rows is not None and offset < len(rows):
                     computed = [n for n, position in enumerate(positions) if position >= start]
                     values[computed] = rows[[offset + positions[n] - start for n in computed]]
         return found
 
-    def first_row(self, index: int, key: Key) -> tuple[int, int]:
-        """The first position that a cell computes at a site, and its row there."""
+    def first_row(self, index: int, key: SiteLayer) -> tuple[int, int]:
+        """Return the first position that a rerun computes at a hook point, and its row there."""
         if self._only_scored(*key):
-            return self.cells[index].item.last, self.scored_offsets[index]
-        return self.cells[index].start, self.offsets[index]
+            return self.reruns[index].item.last, self.scored_offsets[index]
+        return self.reruns[index].start, self.offsets[index]
 
     def _forward(self, last_layer: int) -> Tensor | None:
+        """Return the residual stream after `last_layer`, or None if no rerun has joined by then."""
         parts, values = self.parts, self.unedited.values
         positions = self.indices(self.unedited.tree.positions)
         rotation = parts.rotation(positions[self.nodes])
@@ -98,7 +106,7 @@ class Batch:
 
         resid = z = None
         for layer in range(self.entries[0][0], last_layer + 1):
-            resid = None if resid is None else parts.blocks[layer].receive(resid)
+            resid = None if resid is None else resid.to(parts.blocks[layer].device)
             resid = self._join(resid, "resid", layer, BLOCK_START)
             if resid is not None:
                 running = bisect_right(self.entries, (layer, BLOCK_START))
@@ -107,7 +115,7 @@ class Batch:
                 resid = self("resid", layer, resid)
                 qkv = project(parts, layer, resid, rotation, self)
                 shared = values[KEYS, layer], values["v", layer]
-                z = attend(parts.blocks[layer], qkv, shared, active, attention_taps(self, layer))
+                z = attend(parts.blocks[layer], qkv, shared, active, attention_hooks(self, layer))
                 if layer == len(parts.blocks) - 1:
                     scored = self.scored[: self.scored_offsets[running]]
                     resid, z = resid[scored], z[scored]
@@ -121,11 +129,11 @@ class Batch:
         return resid
 
     def wants(self, site: str, layer: int) -> bool:
-        return (site, layer) in self.writes or self.changes.wants(site, layer)
+        return (site, layer) in self.writes or self.schedule.wants(site, layer)
 
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
-        if self.changes.wants(site, layer):
-            self._change(site, layer, values)
+        if self.schedule.wants(site, layer):
+            self._apply_token_edits(site, layer, values)
         if (site, layer) in self.writes:
             self._write(site, layer, values)
         if (site, layer) in self._recorded:
@@ -152,20 +160,24 @@ class Batch:
             values[given_rows, part] = fitted(new[:, part]) if isinstance(new, Tensor) else new
 
     def _only_scored(self, site: str, layer: int) -> bool:
+        """Whether this hook point lies after the last attention, where only scored rows remain."""
         return (layer, STAGES[site]) > (len(self.parts.blocks) - 1, BLOCK_START)
 
-    def _change(self, site: str, layer: int, values: Tensor) -> None:
-        """The items' own changes. Cells that have just joined with this site already have them."""
+    def _apply_token_edits(self, site: str, layer: int, values: Tensor) -> None:
+        """Apply the items' own edits, except to reruns that join with this site's values.
+
+        Those values come from the unedited run, which has applied the edits already.
+        """
         point = layer, STAGES[site]
         is_joined = site in ("resid", "head", "resid_post")
-        cells = (bisect_left if is_joined else bisect_right)(self.entries, point)
+        count = (bisect_left if is_joined else bisect_right)(self.entries, point)
         if self._only_scored(site, layer):
-            self.scored_changes(site, layer, values, self.scored_offsets[cells])
+            self.scored_schedule(site, layer, values, self.scored_offsets[count])
         else:
-            self.changes(site, layer, values, self.offsets[cells])
+            self.schedule(site, layer, values, self.offsets[count])
 
     def _join(self, rows: Tensor | None, site: str, layer: int, stage: int) -> Tensor | None:
-        """Append the unedited values of the cells that enter here."""
+        """Append the unedited values of the reruns that enter at this layer and stage."""
         first = self.offsets[bisect_left(self.entries, (layer, stage))]
         end = self.offsets[bisect_right(self.entries, (layer, stage))]
         if first == end:
@@ -174,38 +186,38 @@ class Batch:
         return joining if rows is None else torch.cat([rows, joining])
 
     def _groups(self, positions: Tensor) -> list[tuple[Group, list[int]]]:
-        """Each attention group, with the indices of its cells."""
+        """Return each attention group, with the indices of its reruns."""
         members: dict[tuple[Item, int], list[int]] = defaultdict(list)
-        for index, cell in enumerate(self.cells):
-            if cell.entry <= (len(self.parts.blocks) - 1, BLOCK_START):
-                members[cell.item, cell.start].append(index)
+        for index, rerun in enumerate(self.reruns):
+            if rerun.entry <= (len(self.parts.blocks) - 1, BLOCK_START):
+                members[rerun.item, rerun.start].append(index)
         groups = []
-        for (item, start), cells in members.items():
-            slots = self.indices(self.unedited.tree.slots[item])
-            rows = self.indices([range(self.offsets[i], self.offsets[i + 1]) for i in cells])
+        for (item, start), reruns in members.items():
+            nodes = self.indices(self.unedited.tree.nodes_of[item])
+            rows = self.indices([range(self.offsets[i], self.offsets[i + 1]) for i in reruns])
             branches = [0] * len(item.prompt)
             for branch, answer in enumerate(item.answers, start=1):
                 branches += [branch] * (len(answer) - 1)
-            group = Group(rows, slots[:start], positions[slots], self.indices(branches))
-            groups.append((group, cells))
+            group = Group(rows, nodes[:start], positions[nodes], self.indices(branches))
+            groups.append((group, reruns))
         return groups
 
-    def _gather_writes(self) -> dict[tuple[str, int], _Writes]:
-        gathered: dict[tuple[str, int], _Writes] = defaultdict(_Writes)
-        for index, cell in enumerate(self.cells):
-            for edit in cell.edits:
-                if past_last_attention(edit, len(self.parts.blocks)):
+    def _gather_writes(self) -> dict[SiteLayer, _Writes]:
+        gathered: dict[SiteLayer, _Writes] = defaultdict(_Writes)
+        for index, rerun in enumerate(self.reruns):
+            for patch in rerun.patches:
+                if self._only_scored(patch.site, patch.layer):
                     rows = [self.scored_offsets[index]]
                 else:
-                    rows = [self.offsets[index] + p - cell.start for p in edit.positions]
-                writes = gathered[edit.site, edit.layer]
-                if not isinstance(edit.new, Copy):
-                    writes.given.append((rows, edit.head, edit.new))
+                    rows = [self.offsets[index] + p - rerun.start for p in patch.positions]
+                writes = gathered[patch.site, patch.layer]
+                if not isinstance(patch.new, Copy):
+                    writes.given.append((rows, patch.head, patch.new))
                     continue
-                source = self.unedited.tree.slots[edit.new.item]
-                links = zip(rows, (source[p] for p in edit.new.positions), strict=True)
-                if edit.head is None:
+                source = self.unedited.tree.nodes_of[patch.new.item]
+                links = zip(rows, (source[p] for p in patch.new.positions), strict=True)
+                if patch.head is None:
                     writes.whole.extend(links)
                 else:
-                    writes.per_head.extend((row, node, edit.head) for row, node in links)
+                    writes.per_head.extend((row, node, patch.head) for row, node in links)
         return gathered

@@ -1,4 +1,4 @@
-"""How much work goes into one batch, and what happens when that is too much."""
+"""The fast engine's memory budget: it cuts work to size, and retries if memory still runs out."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from tomlens.engine.fast.cells import Cell
+from tomlens.engine.fast.reruns import Rerun
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import ModelView
-from tomlens.engine.runners.jobs import Item, Progress
+from tomlens.engine.runners.jobs import Item, Job, Progress
 from tomlens.errors import TomlensError, warn
 
 T = TypeVar("T")
@@ -17,31 +17,46 @@ R = TypeVar("R")
 
 
 class NoRoomError(TomlensError):
-    """Not even the smallest batch fits."""
+    """Raised when not even the smallest batch fits in memory."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a class of error for it."""
+    """Whether an error means that memory ran out.
+
+    torch has a class of error for this only on CUDA, so on other devices its text has to tell.
+    """
     said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError | NoRoomError)
 
 
 class Budget:
+    """Limits on how much the fast engine computes at once.
+
+    Work is cut twice. A chunk is a few jobs, whose texts share one tree and one unedited run. A
+    batch is those reruns of a chunk that run together.
+
+    Attributes:
+        max_nodes: The size of tree at which a chunk is full.
+        max_rows: The most rows, that is tokens, in a batch.
+        max_numbers: The most numbers that the unedited run, a batch and the logits may each hold.
+    """
+
     def __init__(self, view: ModelView, has_prefix_cache: bool = False) -> None:
         self._cfg = view.cfg
-        # A CPU's kernels are full at a few hundred rows, and larger batches leave its cache.
+        # A CPU reaches full speed at a few hundred rows, and larger batches overflow its cache.
         on_cpu = view.device.type == "cpu"
         self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 16384)
         # With their prefixes cached, few of a tree's nodes are computed.
         self.max_nodes *= 4 if has_prefix_cache else 1
-        # Numbers that each of the unedited run, a batch and the logits may hold.
-        self.numbers = 2**26 if on_cpu else 2**28
+        self.max_numbers = 2**26 if on_cpu else 2**28
 
     @property
     def per_node(self) -> int:
+        """About how many numbers the unedited run keeps for each node of its tree."""
         return 5 * self._cfg.n_layers * self._cfg.d_model
 
     def per_row(self, keys: int, with_graph: bool = False) -> int:
+        """About how many numbers a row of a batch needs, if it attends to this many keys."""
         cfg = self._cfg
         numbers = 8 * cfg.d_model + 4 * (cfg.d_mlp or 4 * cfg.d_model) + 3 * cfg.n_heads * keys
         return numbers * max(1, cfg.n_layers // 4) if with_graph else numbers
@@ -52,39 +67,44 @@ class Budget:
         items_of: Callable[[T], Iterable[Item]],
         passes_of: Callable[[T], int] | None = None,
     ) -> Iterator[tuple[list[T], TokenTree]]:
+        """Cut work into chunks, lazily, and yield each with the tree of its texts."""
         chunk, tree = [], TokenTree()
         for piece in work:
             chunk.append(piece)
             for item in items_of(piece):
                 tree.add(item)
-            # Few passes would leave the kernels of the edited run empty.
+            # A chunk with few passes may grow larger, or its batch of reruns would be too small.
             is_thin = passes_of is not None and sum(map(passes_of, chunk)) < 4 * self.max_nodes
-            full = min(self.max_nodes * (1 + is_thin), self.numbers // self.per_node)
-            if len(tree) - len(tree.trunk) >= full:
+            full = min(self.max_nodes * (2 if is_thin else 1), self.max_numbers // self.per_node)
+            if len(tree) - len(tree.common_prefix) >= full:
                 yield chunk, tree
                 chunk, tree = [], TokenTree()
         if chunk:
             yield chunk, tree
 
+    def job_chunks(self, jobs: Iterable[Job]) -> Iterator[tuple[list[Job], TokenTree]]:
+        """As `chunks`, for jobs."""
+        return self.chunks(jobs, Job.items, lambda job: len(job.passes))
+
     def batches(
-        self, cells: Sequence[Cell], tree: TokenTree, with_graph: bool = False
-    ) -> Iterator[list[Cell]]:
-        """Cells that share a prefix stay together, so that a batch has few attention groups."""
-        longest = max(map(len, tree.slots.values()))
-        full = min(self.max_rows, self.numbers // self.per_row(longest, with_graph))
-        by_item = defaultdict[Item, list[Cell]](list, {item: [] for item in tree.slots})
-        for cell in cells:
-            by_item[cell.item].append(cell)
-        batch: list[Cell] = []
+        self, reruns: Sequence[Rerun], tree: TokenTree, with_graph: bool = False
+    ) -> Iterator[list[Rerun]]:
+        """Cut reruns into batches. Those of one text stay together, for few attention groups."""
+        longest = max(map(len, tree.nodes_of.values()))
+        full = min(self.max_rows, self.max_numbers // self.per_row(longest, with_graph))
+        by_item = defaultdict[Item, list[Rerun]](list, {item: [] for item in tree.nodes_of})
+        for rerun in reruns:
+            by_item[rerun.item].append(rerun)
+        batch: list[Rerun] = []
         rows = 0
         for item, members in by_item.items():
-            length = len(tree.slots[item])
-            for cell in sorted(members, key=lambda cell: (cell.start, cell.entry)):
-                if batch and rows + length - cell.start > full:
+            length = len(tree.nodes_of[item])
+            for rerun in sorted(members, key=lambda rerun: (rerun.start, rerun.entry)):
+                if batch and rows + length - rerun.start > full:
                     yield batch
                     batch, rows = [], 0
-                batch.append(cell)
-                rows += length - cell.start
+                batch.append(rerun)
+                rows += length - rerun.start
         yield batch
 
     def run(
@@ -94,15 +114,20 @@ class Budget:
         compute: Callable[[list[T], TokenTree, Progress], R],
         progress: Progress = lambda _: None,
     ) -> Iterator[R]:
-        """The result of each chunk. One that runs out of memory is cut again, at half the size."""
-        reported = [0]
+        """Cut the work into chunks with `cut`, and yield what `compute` returns for each.
+
+        If a chunk runs out of memory, its progress is taken back, all limits are halved, and it is
+        cut again.
+        """
+        reported = 0
 
         def count(amount: int) -> None:
-            reported[0] += amount
+            nonlocal reported
+            reported += amount
             progress(amount)
 
         for chunk, tree in cut(work):
-            reported[0], results = 0, []
+            reported, results = 0, []
             try:
                 results.append(compute(chunk, tree, count))
             except (MemoryError, RuntimeError) as error:
@@ -111,8 +136,8 @@ class Budget:
             if results:
                 yield results.pop()
                 continue
-            # Outside the handler, whose traceback still held the failed batch.
-            progress(-reported[0])
+            # The retry is outside the handler, whose traceback kept the failed batch in memory.
+            progress(-reported)
             self._halve()
             yield from self.run(chunk, cut, compute, progress)
 
@@ -123,6 +148,6 @@ class Budget:
                 "in bfloat16, or spread it with device_map='auto'."
             )
         self.max_nodes, self.max_rows = max(1, self.max_nodes // 2), max(1, self.max_rows // 2)
-        self.numbers //= 2
+        self.max_numbers //= 2
         torch.cuda.empty_cache()
         warn("Out of memory, so the batch was halved. The numbers are the same.", always=True)

@@ -1,4 +1,4 @@
-"""Batched generation with a cache of keys and values. Prompts share their beginnings."""
+"""Text generation on the fast engine: a batch of prompts with a KV cache."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,16 +9,20 @@ from torch import Tensor
 
 from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Heads
-from tomlens.engine.fast.block import KEYS, Resid, from_heads, project
-from tomlens.engine.fast.parts import Parts, soft_capped
+from tomlens.engine.fast.block import KEYS, Resid, from_heads, keys_and_values, project
+from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import Unedited
-from tomlens.engine.runners.jobs import Item, Progress
+from tomlens.engine.model.output_head import soft_capped
+from tomlens.engine.model.view import SiteLayer
+from tomlens.engine.runners.jobs import Item, Progress, Tokens
 from tomlens.engine.runners.sampling import Continuations
 
-# A token's place in the cache is its position, so no padding lies before or inside a text.
-Cache = dict[tuple[str, int], Float[Tensor, "text kv_head key d_head"]]
+# The KV cache. A token's place in it is its position, so no padding lies before or inside a text.
+Cache = dict[SiteLayer, Float[Tensor, "text kv_head key d_head"]]
+# How far each key lies before its text's newest token. It is negative for places not yet filled.
+Distance = Int[Tensor, "text key"]
 
 
 def decode(
@@ -29,10 +33,12 @@ def decode(
     progress: Progress,
     prefix_cache: PrefixCache | None,
 ) -> None:
-    """Continue the items at these indices, as one batch."""
-    cache, resid = _prefill(
-        parts, [items[i] for i in indices], continuations.max_new_tokens, prefix_cache
-    )
+    """Extend the continuations of the items at these indices to their ends, as one batch.
+
+    A text leaves the batch when it ends. Progress is counted in finished texts.
+    """
+    chosen = [items[index] for index in indices]
+    cache, resid = _prefill(parts, chosen, continuations.max_new_tokens, prefix_cache)
     schedule = None
     while True:
         going = continuations.extend(indices, parts.logits(parts.final_norm(resid), None))
@@ -44,7 +50,7 @@ def decode(
             for key in cache:
                 cache[key] = cache[key][kept]
             indices, schedule = list(compress(indices, going)), None
-        schedule = schedule or Schedule(items[i].changes_at(len(items[i].prompt)) for i in indices)
+        schedule = schedule or Schedule(items[i].token_edits_at(items[i].last + 1) for i in indices)
         texts = [items[i].prompt + tuple(continuations.tokens[i]) for i in indices]
         resid = _step(parts, texts, cache, schedule)
 
@@ -52,30 +58,29 @@ def decode(
 def _prefill(
     parts: Parts, items: Sequence[Item], room: int, prefix_cache: PrefixCache | None
 ) -> tuple[Cache, Resid]:
-    tree, n_layers = TokenTree(), len(parts.blocks)
-    for item in items:
-        tree.add(item)
-    keys = [(site, layer) for site in (KEYS, "v") for layer in range(n_layers)]
-    final = "resid_post", n_layers - 1
+    """Run the prompts as one tree, and return their KV cache and their last tokens' final states.
+
+    The cache has places for `room` new tokens.
+    """
+    tree, n_layers = TokenTree(items), len(parts.blocks)
+    keys, final = keys_and_values(range(n_layers)), ("resid_post", n_layers - 1)
     wanted = {*keys, final}
     unedited = run_from_cache(prefix_cache, parts, tree, wanted) or Unedited(parts, tree, wanted)
-    values, paths = unedited.values, [unedited.tree.slots[item] for item in items]
+    values, paths = unedited.values, [unedited.tree.nodes_of[item] for item in items]
     width = max(map(len, paths)) + room - 1
     nodes = parts.view.indices([path + path[-1:] * (width - len(path)) for path in paths])
     cache = {key: values.pop(key)[nodes].transpose(1, 2).contiguous() for key in keys}
     return cache, values[final][nodes[:, -1]]
 
 
-def _step(
-    parts: Parts, texts: Sequence[tuple[int, ...]], cache: Cache, schedule: Schedule
-) -> Resid:
-    """The last token of each text, through every block."""
+def _step(parts: Parts, texts: Sequence[Tokens], cache: Cache, schedule: Schedule) -> Resid:
+    """Run each text's newest token through the model, and add its keys and values to the cache."""
     positions = parts.view.indices([len(text) - 1 for text in texts])
     rotation, rows = parts.rotation(positions), parts.view.indices(range(len(texts)))
     distance = positions[:, None] - parts.view.indices(range(max(map(len, texts))))
     resid = parts.view.embed(texts)[rows, positions]
     for layer in range(len(parts.blocks)):
-        resid = parts.blocks[layer].receive(resid)
+        resid = resid.to(parts.blocks[layer].device)
         q, k, v = project(parts, layer, schedule("resid", layer, resid), rotation, schedule)
         cache[KEYS, layer][rows, :, positions] = k
         cache["v", layer][rows, :, positions] = v
@@ -85,13 +90,9 @@ def _step(
 
 
 def _attend(
-    parts: Parts,
-    layer: int,
-    q: Heads,
-    cache: Cache,
-    distance: Int[Tensor, "text key"],
-    schedule: Schedule,
+    parts: Parts, layer: int, q: Heads, cache: Cache, distance: Distance, schedule: Schedule
 ) -> Heads:
+    """Return the heads' outputs for each text's newest token, which attends to the cache."""
     block = parts.blocks[layer]
     keys, values = (cache[site, layer][:, :, : distance.shape[1]] for site in (KEYS, "v"))
     scores = q.unflatten(1, (keys.shape[1], -1)) @ keys.mT

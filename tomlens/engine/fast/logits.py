@@ -1,4 +1,4 @@
-"""The readouts of a batch, which unembed only what a metric asks for."""
+"""Turns the final states of a batch into readouts, and unembeds only what a metric asks for."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -11,34 +11,44 @@ from tomlens.engine.fast.parts import Parts
 from tomlens.engine.runners.jobs import Item
 from tomlens.engine.runners.metrics import Readout
 
-Stack = Float[Tensor, "cell place d_model"]
+Stack = Float[Tensor, "rerun place d_model"]
 
 
 class Logits:
-    """Each stack holds the final normed residuals of one item's cells."""
+    """The logits of one batch of reruns, which are computed only when a metric reads them.
 
-    def __init__(self, parts: Parts, stacks: Sequence[Stack], numbers: int) -> None:
+    Args:
+        parts: The model.
+        stacks: For each item, the normed final states of its reruns at their scored tokens.
+        max_numbers: How many numbers the logits, and what a metric makes of them, may take.
+    """
+
+    def __init__(self, parts: Parts, stacks: Sequence[Stack], max_numbers: int) -> None:
         self._parts, self._stacks = parts, stacks
         # A metric may hold a few tensors as large as the logits.
-        self._most_rows = numbers // (4 * parts.vocab)
+        self._max_rows = max_numbers // (4 * parts.vocab)
         self._rows = [stack.shape[0] * stack.shape[1] for stack in stacks]
 
     def readouts(
         self, index: int, item: Item, clean_logits: Callable[[], Float[Tensor, " vocab"]]
     ) -> Iterator[tuple[Readout, int]]:
-        """With the number of cells in each."""
+        """Yield the readouts of the stack at `index`, each with its number of reruns.
+
+        There are several if the stack's logits would not fit in memory at once.
+        """
         stack = self._stacks[index]
-        if len(self._rows) > 1 and sum(self._rows) <= self._most_rows:
+        if len(self._rows) > 1 and sum(self._rows) <= self._max_rows:
             logits = partial(self._shared, index)
             yield Readout(item.answers, logits, clean_logits, item.compared), len(stack)
             return
-        for rows in stack.split(max(1, self._most_rows // stack.shape[1])):
+        for rows in stack.split(max(1, self._max_rows // stack.shape[1])):
             logits = partial(self._parts.logits_at, rows)
             yield Readout(item.answers, logits, clean_logits, item.compared), len(rows)
 
     def _shared(
         self, index: int, places: slice, tokens: list[int] | None
-    ) -> Float[Tensor, "cell places token"]:
+    ) -> Float[Tensor, "rerun places token"]:
+        """Return a stack's logits. Those of the whole vocabulary are computed for all stacks."""
         stack = self._stacks[index]
         if tokens is not None:
             return self._parts.logits_at(stack, places, tokens)
@@ -46,6 +56,6 @@ class Logits:
 
     @cached_property
     def _whole(self) -> Sequence[Float[Tensor, "row vocab"]]:
-        """For a few rows, the time goes into reading the unembedding, so it is read once."""
+        """All stacks' logits, from one product: for few rows, reading the weight is the cost."""
         rows = torch.cat([stack.flatten(0, 1) for stack in self._stacks])
         return self._parts.logits(rows, None).split(self._rows)

@@ -1,4 +1,4 @@
-"""A model's own modules, under the same names for both model classes."""
+"""The model's own norms, projections and MLPs, under the same names for both model classes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tomlens.engine.fast.kernels import Kernels
+from tomlens.engine.model.output_head import cap_or_none, optional_norm, output_head, soft_capped
 from tomlens.engine.model.view import ModelView
+from tomlens.private_names import grouped_key_value_weights, submodule
 
 Function = Callable[[Tensor], Tensor]
 Rotation = tuple[Float[Tensor, "row 1 rotary"], Float[Tensor, "row 1 rotary"]]
@@ -19,7 +21,18 @@ Rotation = tuple[Float[Tensor, "row 1 rotary"], Float[Tensor, "row 1 rotary"]]
 
 @dataclass(frozen=True)
 class Block:
-    """The functions of one block. Each maps rows of tokens, with no batch axis."""
+    """The functions and settings of one transformer block.
+
+    Each function maps rows of tokens, with no batch axis. A norm that the block lacks is the
+    identity.
+
+    Attributes:
+        mlp: The MLP with its TransformerLens hooks, through which its neurons can be reached.
+        bare_mlp: The same MLP, but faster where its form is known, by skipping those wrappers.
+        scale: The factor on attention scores.
+        soft_cap: The soft cap on attention scores, if there is one.
+        window: The length of the sliding attention window, if there is one.
+    """
 
     attn_norm: Function
     q: Function
@@ -31,7 +44,6 @@ class Block:
     attn_out_norm: Function
     mlp_norm: Function
     mlp: Function
-    # The same, past TransformerLens's wrappers where its form is known.
     bare_mlp: Function
     mlp_out_norm: Function
     scale: float
@@ -39,34 +51,35 @@ class Block:
     window: int | None
     device: torch.device
 
-    def receive(self, resid: Tensor) -> Tensor:
-        return resid.to(self.device)
-
 
 class Parts:
+    """A model taken apart into the functions that the fast engine calls. It copies no weights.
+
+    Attributes:
+        is_adapted: Whether a LoRA adapter is among the edits.
+        final_norm: The norm before the unembedding.
+        parallel: Whether attention and the MLP read the same input, as in Pythia.
+    """
+
     def __init__(self, view: ModelView) -> None:
-        self.view = view
-        model, cfg = view.model, view.cfg
+        self.view, model = view, view.model
         self.kernels, self.is_adapted = Kernels(), bool(view.low_rank)
         take = partial(_bridge_block, self.kernels) if view.is_bridge else _hooked_block
         self.blocks = [take(block, view) for block in model.blocks]
-        self.parallel = bool(cfg.parallel_attn_mlp)
-        self._final_norm, self._unembedding, self._bias, self._soft_cap = output_head(view)
-        self.vocab: int = len(self._unembedding)
-        # Never packed: it is as large as many blocks, and few rows go through it.
-        self._head = Kernels().wrap(model.unembed.original_component) if view.is_bridge else None
-
-    def final_norm(self, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row d_model"]:
-        return self._final_norm(resid.to(device_of(self._final_norm, resid)))
+        self.parallel = bool(view.cfg.parallel_attn_mlp)
+        self._head = head = output_head(view)
+        self.final_norm, self.vocab = head.normed, len(head.weight)
+        # The unembedding is never packed: it is as large as many blocks, and gets few rows.
+        self._unembed = Kernels().wrap(model.unembed.original_component) if view.is_bridge else None
 
     def rotation(self, positions: Int[Tensor, " row"]) -> Rotation | None:
-        """Cosines and sines of the rotary embedding, where the model has one."""
+        """Return the cosines and sines of the rotary embedding, or None if the model has none."""
         model = self.view.model
         if self.view.cfg.positional_embedding_type != "rotary":
             return None
         if self.view.is_bridge:
-            positions = positions[None].to(self._unembedding.device)
-            cos, sin = model.rotary_emb.original_component(self._unembedding, positions)
+            positions = positions[None].to(self._head.weight.device)
+            cos, sin = model.rotary_emb.original_component(self._head.weight, positions)
             return cos[0, :, None], sin[0, :, None]
         # The model's own tables may be too short, and growing them would change the model.
         attn, cfg = model.blocks[0].attn, self.view.cfg
@@ -79,52 +92,24 @@ class Parts:
     def logits(
         self, normed: Float[Tensor, "*row d_model"], tokens: list[int] | None
     ) -> Float[Tensor, "*row token"]:
-        normed, rows = normed.to(self._unembedding), slice(None) if tokens is None else tokens
-        if tokens is None and self._head:
-            logits = self._head(normed.flatten(0, -2)).unflatten(0, normed.shape[:-1])
+        """Return float32 logits of normed states, for these tokens or (with None) for all."""
+        normed, rows = normed.to(self._head.weight), slice(None) if tokens is None else tokens
+        if tokens is None and self._unembed:
+            logits = self._unembed(normed.flatten(0, -2)).unflatten(0, normed.shape[:-1])
         else:
-            bias = None if self._bias is None else self._bias[rows]
-            logits = functional.linear(normed, self._unembedding[rows], bias)
-        return soft_capped(logits, self._soft_cap).float()
+            bias = None if self._head.bias is None else self._head.bias[rows]
+            logits = functional.linear(normed, self._head.weight[rows], bias)
+        return soft_capped(logits, self._head.soft_cap).float()
 
     def logits_at(
-        self, normed: Float[Tensor, "cell place d_model"], places: slice, tokens: list[int] | None
-    ) -> Float[Tensor, "cell places token"]:
+        self, normed: Float[Tensor, "rerun place d_model"], places: slice, tokens: list[int] | None
+    ) -> Float[Tensor, "rerun places token"]:
+        """As `logits`, at a slice of the scored places. With `normed` bound, it is a `LogitsAt`."""
         return self.logits(normed[:, places], tokens)
 
 
-def soft_capped(values: Tensor, cap: float | None) -> Tensor:
-    return values if cap is None else torch.tanh(values / cap) * cap
-
-
-def positive(cap: float | None) -> float | None:
-    return cap if cap is not None and cap > 0 else None
-
-
-def optional_norm(parent: nn.Module, name: str) -> nn.Module:
-    """A norm that a block may lack. A bridge's wrapper would compute it twice, for its hooks."""
-    norm = parent._modules.get(name)
-    return nn.Identity() if norm is None else getattr(norm, "original_component", norm)
-
-
-def output_head(view: ModelView) -> tuple[nn.Module, Tensor, Tensor | None, float | None]:
-    """The final norm, the unembedding's rows and bias, and the logits' soft cap."""
-    model = view.model
-    if view.is_bridge:
-        rows, bias = model.unembed.original_component.weight, model.unembed.original_component.bias
-    else:
-        rows, bias = model.unembed.W_U.T, model.unembed.b_U
-    cap = positive(view.cfg.output_logits_soft_cap)
-    return optional_norm(model, "ln_final"), rows, bias, cap
-
-
-def device_of(norm: Any, otherwise: Tensor) -> torch.device:
-    """With tied embeddings, the unembedding is on the first device and its norm on the last."""
-    weights = norm.parameters() if isinstance(norm, nn.Module) else iter(())
-    return next(weights, otherwise).device
-
-
 def _common(block: nn.Module) -> dict[str, Any]:
+    """Return the fields of `Block` that are found in the same way in both model classes."""
     return {
         "device": next(block.parameters()).device,
         "attn_norm": optional_norm(block, "ln1"),
@@ -137,19 +122,20 @@ def _common(block: nn.Module) -> dict[str, Any]:
 
 
 def _bare_mlp(kernels: Kernels, mlp: Any) -> Function:
+    """Rebuild a bridge's MLP, plain or gated, from the linear layers that it wraps."""
     native = mlp.original_component
-    act = native._modules.get("act_fn", native._modules.get("act"))
+    act = submodule(native, "act_fn") or submodule(native, "act")
     if type(act).__name__ == "NewGELUActivation":
         act = _tanh_gelu
-    up, down = (kernels.wrap(mlp._modules[name].original_component) for name in ("in", "out"))
-    if "gate" not in mlp._modules:
+    up, down = (kernels.wrap(submodule(mlp, name).original_component) for name in ("in", "out"))
+    if submodule(mlp, "gate") is None:
         return lambda rows: down(act(up(rows)))
-    gate = kernels.wrap(mlp._modules["gate"].original_component)
+    gate = kernels.wrap(submodule(mlp, "gate").original_component)
     return lambda rows: down(_times(act(gate(rows)), up(rows)))
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
-    """As (1 + tanh u) / 2 is the sigmoid of 2u, which a CPU computes several times faster."""
+    """GPT-2's GELU, with (1 + tanh u) / 2 as sigmoid(2u): several times faster on a CPU."""
     if x.requires_grad or not (x.is_cpu and x.dtype == torch.float32):
         return functional.gelu(x, approximate="tanh")
     scale = x.new_tensor(2 * (2 / torch.pi) ** 0.5)
@@ -157,6 +143,7 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 
 
 def _times(own: Tensor, other: Tensor) -> Tensor:
+    """Multiply, in place on `own` unless a gradient has to pass."""
     return own * other if own.requires_grad else own.mul_(other)
 
 
@@ -180,24 +167,26 @@ def _bridge_block(kernels: Kernels, block: Any, view: ModelView) -> Block:
 
 def _hooked_block(block: Any, view: ModelView) -> Block:
     attn, cfg = block.attn, view.cfg
-    # With grouped queries, W_K and W_V are repeated for every query head.
-    shared = "_" if view.n_kv_heads != view.n_heads else ""
+    if view.n_kv_heads == view.n_heads:
+        keys, values = (attn.W_K, attn.b_K), (attn.W_V, attn.b_V)
+    else:
+        keys, values = grouped_key_value_weights(attn)
 
-    def project(weight: str, bias: str, rows: Float[Tensor, "row d_model"]) -> Tensor:
-        return torch.einsum("rm,hmd->rhd", rows, getattr(attn, weight)) + getattr(attn, bias)
+    def project(weight: Tensor, bias: Tensor, rows: Float[Tensor, "row d_model"]) -> Tensor:
+        return torch.einsum("rm,hmd->rhd", rows, weight) + bias
 
     def mlp(rows: Float[Tensor, "row d_model"]) -> Tensor:
         return block.mlp(rows[None])[0]
 
     return Block(
-        q=partial(project, "W_Q", "b_Q"),
-        k=partial(project, f"{shared}W_K", f"{shared}b_K"),
-        v=partial(project, f"{shared}W_V", f"{shared}b_V"),
+        q=partial(project, attn.W_Q, attn.b_Q),
+        k=partial(project, *keys),
+        v=partial(project, *values),
         o=lambda z: torch.addmm(attn.b_O, z, attn.W_O.flatten(0, 1)),
         mlp=mlp,
         bare_mlp=mlp,
         scale=1 / attn.attn_scale,
-        soft_cap=positive(cfg.attn_scores_soft_cap),
+        soft_cap=cap_or_none(cfg.attn_scores_soft_cap),
         window=cfg.window_size if attn.attn_type == "local" else None,
         **_common(block),
     )

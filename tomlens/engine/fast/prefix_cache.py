@@ -2,40 +2,41 @@
 
 from collections.abc import Collection
 
-from tomlens.engine.fast.block import KEYS
+from tomlens.engine.fast.block import keys_and_values
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import Trunk, Unedited
+from tomlens.engine.fast.unedited import KeptPrefix, Unedited
+from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, Tokens
 
-# The keys and values of prompts less their last token. Its owner clears it if the model may change.
-PrefixCache = dict[tuple[Tokens, ...], Trunk]
+# The keys and values of groups of prompts, without their last tokens. The cache's owner must clear
+# it whenever the model may have changed.
+PrefixCache = dict[tuple[Tokens, ...], KeptPrefix]
 MAX_BYTES = 2**30
 
 
 def run_from_cache(
-    cache: PrefixCache | None, parts: Parts, tree: TokenTree, wanted: Collection[tuple[str, int]]
+    cache: PrefixCache | None, parts: Parts, tree: TokenTree, wanted: Collection[SiteLayer]
 ) -> Unedited | None:
-    """The unedited run of the tree's items, computing only what the cache lacks.
+    """Return the unedited run of the tree's items, computing only what the cache lacks.
 
-    It is None where there is no cache, or where the cache cannot serve these items.
+    Returns None if there is no cache, or if it cannot serve these items.
     """
     n_layers = len(parts.blocks)
-    kept = {(site, layer) for site in (KEYS, "v") for layer in range(n_layers)}
-    kept.add(("resid_post", n_layers - 1))
+    kept = {*keys_and_values(range(n_layers)), ("resid_post", n_layers - 1)}
     # An edit from the first token on leaves nothing as it was.
-    if cache is None or parts.is_adapted or tree.changes[0] or not kept >= set(wanted):
+    if cache is None or parts.is_adapted or tree.token_edits[0] or not kept >= set(wanted):
         return None
-    prefixes, seeded = tuple(dict.fromkeys(item.prompt[:-1] for item in tree.slots)), TokenTree()
+    prefixes = tuple(dict.fromkeys(item.prompt[:-1] for item in tree.nodes_of))
     if not all(prefixes):
         return None
-    for prefix in prefixes:
-        seeded.add(Item(prefix))
+    # The prefixes go into a new tree first, so that its first nodes are the cached ones.
+    seeded = TokenTree(map(Item, prefixes))
     if prefixes not in cache:
-        held = (values for trunk in cache.values() for values in trunk.values.values())
+        held = (values for entry in cache.values() for values in entry.values.values())
         if sum(values.nbytes for values in held) > MAX_BYTES:
             return None
-        cache[prefixes] = Trunk([], Unedited(parts, seeded, kept).values, len(seeded))
-    for item in tree.slots:
+        cache[prefixes] = KeptPrefix([], Unedited(parts, seeded, kept).values, len(seeded))
+    for item in tree.nodes_of:
         seeded.add(item)
     return Unedited(parts, seeded, wanted, cache[prefixes])

@@ -1,13 +1,19 @@
-"""Texts as a tree of tokens, so that a shared beginning is computed once."""
+"""A prefix tree of texts, by which a beginning that several texts share is computed once."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from tomlens.engine.runners.jobs import Item, TokenEdits, Tokens
 
 
-@dataclass(frozen=True)
-class Branch:
-    """A text that added nodes to the tree: those of its path from `start` on."""
+class Branch(NamedTuple):
+    """A text that added nodes to the tree.
+
+    Attributes:
+        tokens: The whole text.
+        path: The node of each of its tokens.
+        start: The position from which its nodes were new.
+    """
 
     tokens: Tokens
     path: list[int]
@@ -15,42 +21,58 @@ class Branch:
 
 
 class TokenTree:
-    """A node is a token with its changes, after a given prefix. Equal nodes have equal values."""
+    """A prefix tree (a trie) of the prompts and answers of some items.
 
-    def __init__(self) -> None:
+    A node is one token, with its token edits, after a given sequence of nodes. So a node has the
+    same activations in every text that passes through it. Nodes are numbered as they are added, and
+    a node's number is its row in the unedited run.
+
+    Attributes:
+        positions: The position in the text of each node.
+        token_edits: The token edits of each node.
+        nodes_of: For each item, the nodes of its prompt, and then those of each answer without its
+            last token, which is only predicted.
+    """
+
+    def __init__(self, items: Iterable[Item] = ()) -> None:
         self._children: dict[tuple[int, int, TokenEdits], int] = {}
         self.positions: list[int] = []
-        self.changes: list[TokenEdits] = []
+        self.token_edits: list[TokenEdits] = []
         self.branches: list[Branch] = []
-        # An item's slots: its prompt's nodes, then those of each answer less its last token.
-        self.slots: dict[Item, list[int]] = {}
+        self.nodes_of: dict[Item, list[int]] = {}
+        for item in items:
+            self.add(item)
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @property
-    def trunk(self) -> list[tuple[int, TokenEdits]]:
-        """What all texts begin with, short of any last token: the first nodes, in order."""
+    def common_prefix(self) -> list[tuple[int, TokenEdits]]:
+        """The tokens, with their edits, that all texts begin with. They are the first nodes.
+
+        It never includes the last token of a text.
+        """
         first, *others = self.branches
         length = min([len(first.tokens) - 1, *(branch.start for branch in others)])
-        return list(zip(first.tokens[:length], self.changes, strict=False))
+        return list(zip(first.tokens[:length], self.token_edits, strict=False))
 
     def add(self, item: Item) -> None:
-        if item not in self.slots:
+        """Add an item's prompt, and each of its answers as a branch after the prompt."""
+        if item not in self.nodes_of:
             prompt = self._path(item, item.prompt, [])
-            answers = [self._path(item, item.prompt + a[:-1], prompt) for a in item.answers]
-            self.slots[item] = prompt + [node for path in answers for node in path[len(prompt) :]]
+            paths = [self._path(item, item.prompt + a[:-1], prompt) for a in item.answers]
+            self.nodes_of[item] = prompt + [node for path in paths for node in path[len(prompt) :]]
 
     def _path(self, item: Item, tokens: Tokens, known: list[int]) -> list[int]:
+        """Return the nodes of a text whose first nodes are `known`, adding any that are new."""
         before, path = len(self), list(known)
         for position in range(len(known), len(tokens)):
-            changes, new = item.changes_at(position), len(self.positions)
-            node = self._children.setdefault(
-                (path[-1] if path else -1, tokens[position], changes), new
-            )
+            token_edits, new = item.token_edits_at(position), len(self.positions)
+            parent = path[-1] if path else -1
+            node = self._children.setdefault((parent, tokens[position], token_edits), new)
             if node == new:
                 self.positions.append(position)
-                self.changes.append(changes)
+                self.token_edits.append(token_edits)
             path.append(node)
         if added := len(self) - before:
             self.branches.append(Branch(tokens, path, len(tokens) - added))

@@ -1,1 +1,1 @@
-"""The model: loading it, one view of both TransformerLens classes, and its fingerprints."""
+"""The model itself: loading it, one view of its two classes, and identifying it."""

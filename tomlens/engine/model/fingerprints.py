@@ -1,11 +1,13 @@
-"""Digests of all that decides a run's numbers, by which a checkpoint knows its own run.
+"""Hashes of data, functions and models, by which a checkpoint recognises the run that wrote it.
 
-A function is followed into its helpers and the values that it reads. Anything that could read the
-world outside, or that cannot be looked into, has no digest, and a run with it is never resumed.
+A function's hash covers its code, its helpers and the values that it reads. Anything that could
+read the world outside, or that cannot be inspected, has no hash, and a run with it is never
+resumed.
 """
 
 import dis
 import hashlib
+import operator
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -16,19 +18,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import align_module_device
-from torch import Tensor, nn
+from accelerate.utils import align_module_device, has_offloaded_params
+from torch import Tensor
 
-from tomlens.engine.model.threads import turn
+from tomlens.engine.model.threads import model_lock
 from tomlens.engine.model.view import ModelView
+from tomlens.private_names import persistent_buffers
 
 _SCALARS = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...))
 _PLAIN = (*_SCALARS, np.generic, np.dtype, torch.dtype, torch.device)
-# Libraries whose functions depend on their arguments alone, but for those named below.
-_ARITHMETIC = {
+# Libraries whose functions depend on their arguments alone, except for those in _IMPURE.
+_PURE_LIBRARIES = {
     *("builtins", "cmath", "collections", "dataclasses", "einops", "functools", "itertools"),
-    *("jaxtyping", "math", "numpy", "operator", "_operator", "scipy", "tomlens", "torch", "typing"),
+    *("jaxtyping", "math", "numpy", "operator", "scipy", "tomlens", "torch", "typing"),
+    operator.add.__module__,
 }
+# Names that read files or random numbers, or that can reach any other name.
 _IMPURE = {
     *("open", "input", "exec", "globals", "vars", "getattr", "__import__", "__dict__"),
     *("random", "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"),
@@ -38,16 +43,16 @@ _IMPURE = {
     "load_result",
 }
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-# What every class or module has, and that says nothing of what it computes.
+# Attributes that every class has, and that say nothing about what it computes.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__annotations__", "__firstlineno__"}
 
 
 class NoFingerprintError(Exception):
-    """Its text names the thing that cannot be looked into."""
+    """Raised for a value that cannot be hashed. Its text names that value for the user."""
 
 
 def digest(value: Any) -> str:
-    """The same in every process for equal data, and for functions that compute the same."""
+    """Return a hash that is the same in every process for equal data and for equal functions."""
     found = hashlib.sha256()
     for piece in _Walk().pieces(value):
         found.update(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece)
@@ -56,50 +61,48 @@ def digest(value: Any) -> str:
 
 
 def digest_model(view: ModelView) -> str:
-    """Every weight and setting. The name is left out, since a folder may move."""
-    with turn(view.model):
+    """Return a hash of every weight and setting, but not of the name, since a folder may move."""
+    with model_lock(view.model):
         if view.has_user_hooks():
             raise NoFingerprintError("a hook of yours on the model")
-        root = view.model.original_model if view.is_bridge else view.model
-        config = vars(root.config if hasattr(root, "config") else view.cfg)
-        found, seen = [_settings(config)], set[int]()
+        found, seen = [_settings(vars(getattr(view.root, "config", view.cfg)))], set[int]()
         for module in view.modules:
-            # TransformerLens keeps what it saw in the last pass on its modules.
+            # Of TransformerLens's modules only weights count: they also hold the last pass's state.
             is_wrapper = type(module).__module__.startswith("transformer_lens")
-            kept = (
-                set() if is_wrapper else set(module._buffers) - module._non_persistent_buffers_set
-            )
-            with align_module_device(module, "cpu") if _is_offloaded(module) else nullcontext():
-                tensors = [*module.parameters(False), *(module._buffers[n] for n in sorted(kept))]
-                found += [digest(t) for t in tensors if id(t) not in seen or _is_offloaded(module)]
+            is_offloaded = has_offloaded_params(module)
+            with align_module_device(module, "cpu") if is_offloaded else nullcontext():
+                buffers = [] if is_wrapper else persistent_buffers(module)
+                tensors = [*module.parameters(False), *buffers]
+                found += [digest(t) for t in tensors if id(t) not in seen or is_offloaded]
                 seen.update(map(id, tensors))
             found += [] if is_wrapper else [_settings(vars(module))]
     return digest(found)
 
 
-def _is_offloaded(module: nn.Module) -> bool:
-    return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))
-
-
 def _settings(attributes: Mapping[str, Any]) -> str:
-    """Those that are plain values, such as a norm's epsilon or an adapter's scaling."""
+    """Hash the attributes that are plain values, such as a norm's epsilon or a LoRA's scaling."""
 
     def is_plain(value: Any) -> bool:
         members = list(value.values()) if isinstance(value, dict) else value
         return all(map(is_plain, members)) if isinstance(members, list) else type(value) in _SCALARS
 
-    passing = ("name", "path", "device", "version", "training", "hook", "initialized")
-    kept = (n for n, v in attributes.items() if is_plain(v) and not any(p in n for p in passing))
+    incidental = ("name", "path", "device", "version", "training", "hook", "initialized")
+    kept = (n for n, v in attributes.items() if is_plain(v) and not any(p in n for p in incidental))
     return digest({name: attributes[name] for name in sorted(kept) if attributes[name] != {}})
 
 
 class _Walk:
+    """One traversal of a value and all that it refers to. It notes objects, to end cycles."""
+
     def __init__(self) -> None:
         # Each object is kept, so that no other can take its id.
         self._seen: dict[int, tuple[int, Any]] = {}
 
     def pieces(self, value: Any, names: frozenset[str] = frozenset()) -> Iterator[Any]:
-        """`names` are the attributes that the code at hand may read."""
+        """Yield the texts and bytes to hash for a value.
+
+        `names` are the attributes that the function being hashed may read from a module.
+        """
         if isinstance(value, _PLAIN):
             yield repr(value)
         elif isinstance(value, Tensor):
@@ -124,7 +127,7 @@ class _Walk:
             yield from self.pieces(self._members(value), names)
 
     def _members(self, value: Any) -> tuple[Any, ...]:
-        """What an object that may refer to itself consists of."""
+        """Return what an object consists of: its items, its code, or its class and attributes."""
         if isinstance(value, list | dict):
             members = value.items() if isinstance(value, dict) else value
             return *members, getattr(value, "default_factory", None)
@@ -150,18 +153,19 @@ class _Walk:
         # A library's class or compiled function, perhaps a method that is bound to a tensor.
         owner = getattr(value, "__self__", None)
         package = getattr(value, "__module__", None) or type(owner or value).__module__
-        _check_arithmetic(package, value.__name__)
+        _check_pure(package, value.__name__)
         bound = None if isinstance(owner, ModuleType) else owner
         return package, value.__name__, bound, getattr(value, "__wrapped__", None)
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
+        """Return what a function consists of: a library's by name, a user's by code and inputs."""
         try:
             cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
         except ValueError:
             raise NoFingerprintError(f"a variable of {function.__name__} with no value") from None
         package = function.__globals__.get("__name__", "")
         if _is_installed(package):
-            _check_arithmetic(package, function.__name__)
+            _check_pure(package, function.__name__)
             return package, function.__qualname__, cells  # a decorator's cell holds the user's own
         steps = list(_instructions(function.__code__))
         names = frozenset(str(step.argval) for step in steps if step.opcode in dis.hasname)
@@ -174,14 +178,17 @@ class _Walk:
         return function.__code__, *self.pieces((cells, read, defaults), names)
 
     def _module(self, module: ModuleType, names: frozenset[str]) -> Iterator[Any]:
-        """A library by its name. A module of the user's may be passed on, so by all its members."""
+        """Yield a library's name or, for a module of the user's, all of its members too.
+
+        A module can be passed on to other functions, so any member might be read.
+        """
         yield module.__name__
         if _is_installed(module.__name__):
-            _check_arithmetic(module.__name__, "")
+            _check_pure(module.__name__, "")
         elif id(module) not in self._seen:
             self._seen[id(module)] = len(self._seen), module
             for name, member in sorted(vars(module).items(), key=lambda named: named[0]):
-                # What it imports for other purposes is met again in any function that uses it.
+                # Its imports from libraries are skipped: any function that uses one leads to it.
                 home = getattr(member, "__module__", None) if callable(member) else None
                 home = member.__name__ if isinstance(member, ModuleType) else home
                 if name in names or not (name.startswith("__") or (home and _is_installed(home))):
@@ -189,17 +196,20 @@ class _Walk:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the bytecode instructions of a function, and of the functions defined inside it."""
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         yield from _instructions(inner) if isinstance(inner, CodeType) else ()
 
 
 def _is_installed(module: str) -> bool:
+    """Whether a module belongs to Python or to an installed library, and not to the user."""
     root = module.partition(".")[0]
     path = getattr(sys.modules.get(root), "__file__", None) or ""
-    return root in _ARITHMETIC or root in sys.stdlib_module_names or path.startswith(_INSTALLED)
+    return root in _PURE_LIBRARIES or root in sys.stdlib_module_names or path.startswith(_INSTALLED)
 
 
-def _check_arithmetic(module: str, name: str) -> None:
-    if module.partition(".")[0] not in _ARITHMETIC or name in _IMPURE:
+def _check_pure(module: str, name: str) -> None:
+    """Refuse a library's function unless its result depends on its arguments alone."""
+    if module.partition(".")[0] not in _PURE_LIBRARIES or name in _IMPURE:
         raise NoFingerprintError(f"{module}.{name}".rstrip("."))

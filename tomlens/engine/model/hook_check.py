@@ -4,6 +4,8 @@ TransformerLens gives every architecture the same hook names, whatever stands be
 short pass shows the shape at each site, and which of the model's layers run.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,25 +16,30 @@ from torch import Tensor, nn
 
 from tomlens.edits.sites import ALL_HOOKS, NEURON, SCORES, hook_name
 from tomlens.errors import TomlensError
+from tomlens.private_names import forward_hooks, has_accelerate_hook, set_forward_hooks, submodule
 
 if TYPE_CHECKING:
-    from tomlens.engine.model.view import ModelView
-
-Key = tuple[str, int]
+    from tomlens.engine.model.view import ModelView, SiteLayer
 
 
-def survey(view: "ModelView") -> dict[Key, str]:
-    """For each (site, layer) that cannot be used, why not. Raises if the model is not whole."""
-    is_loaded_on_use = any(hasattr(module, "_hf_hook") for module in view.modules)
+def find_unusable_sites(view: ModelView) -> dict[SiteLayer, str]:
+    """Run one short pass, and return for each hook point that cannot be used the reason why.
+
+    Raises:
+        TomlensError: If the model cannot run, adds tokens to a prompt, or has an adapter that the
+        pass never reaches.
+    """
+    is_loaded_on_use = any(map(has_accelerate_hook, view.modules))
     if any(device.type == "meta" for device in view.devices) and not is_loaded_on_use:
         return {}  # some weights have no values, so there is no pass to look at
-    seen: dict[Key, Tensor] = {}
-    idle = {module for module in view.modules if _is_unmerged_adapter(module)}
+    seen: dict[SiteLayer, Tensor] = {}
+    # The adapters that have not run yet.
+    idle = {module for module in view.modules if is_unmerged_adapter(module)}
 
-    def keep(key: Key, _: nn.Module, __: Any, output: Any) -> None:
+    def keep(key: SiteLayer, _: nn.Module, __: Any, output: Any) -> None:
         seen[key] = output
 
-    # A length that no count of heads has, so that swapped axes show.
+    # The length differs from the numbers of heads, so that swapped axes show in a shape.
     counts = view.n_heads, view.n_kv_heads
     length = min(next(n for n in (5, 7, 3) if n not in counts), view.cfg.n_ctx)
     with view.inference(), without_hooks(view), ExitStack() as hooks:
@@ -62,12 +69,15 @@ def survey(view: "ModelView") -> dict[Key, str]:
     return {key: fault for key, fault in faults.items() if fault}
 
 
-def sample_tokens(view: "ModelView", count: int) -> list[int]:
-    """Arbitrary tokens, for a check."""
+def sample_tokens(view: ModelView, count: int) -> list[int]:
+    """Return some arbitrary but fixed tokens, for a check of the model."""
     return [(1009 + 211 * index) % view.cfg.d_vocab for index in range(count)]
 
 
-def _fault(view: "ModelView", key: Key, length: int, seen: dict[Key, Tensor]) -> str | None:
+def _fault(
+    view: ModelView, key: SiteLayer, length: int, seen: dict[SiteLayer, Tensor]
+) -> str | None:
+    """Return what is wrong with the value that was seen at a hook point, or None."""
     (site, layer), values = key, seen[key]
     if not isinstance(values, Tensor):
         return f"holds a {type(values).__name__}, not a tensor"
@@ -92,20 +102,21 @@ def _has_experts(block: nn.Module) -> bool:
     return any("experts" in name for name, _ in block.named_modules())
 
 
-def _is_unmerged_adapter(module: nn.Module) -> bool:
-    """peft's layers keep the layer that they adapt as `base_layer`."""
-    is_off = getattr(module, "merged", False) or getattr(module, "disable_adapters", False)
-    return "base_layer" in module._modules and not is_off
+def is_unmerged_adapter(module: nn.Module) -> bool:
+    """Whether a module is a peft layer that is switched on and not merged into its `base_layer`."""
+    if submodule(module, "base_layer") is None:
+        return False
+    return not (getattr(module, "merged", False) or getattr(module, "disable_adapters", False))
 
 
 @contextmanager
-def without_hooks(view: "ModelView") -> Iterator[None]:
-    """The user's hooks are written for the user's prompts, and could fail on any others."""
-    attached = {point: point._forward_hooks for point in view.points.values()}
+def without_hooks(view: ModelView) -> Iterator[None]:
+    """Take the user's hooks off for a check: they may fail on any prompts but the user's own."""
+    attached = {point: forward_hooks(point) for point in view.points.values()}
     try:
         for point, hooks in attached.items():
-            point._forward_hooks = type(hooks)()
+            set_forward_hooks(point, type(hooks)())
         yield
     finally:
         for point, hooks in attached.items():
-            point._forward_hooks = hooks
+            set_forward_hooks(point, hooks)

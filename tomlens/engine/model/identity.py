@@ -1,6 +1,5 @@
-"""Whether a model is the one that something was fitted on."""
+"""Checks that a probe, steering, mask or adapter is used on the model that it was fitted on."""
 
-import re
 from collections.abc import Iterable, Sequence
 from itertools import product
 from operator import attrgetter
@@ -13,24 +12,27 @@ from torch import Tensor
 
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
+from tomlens.private_names import unwrapped_name
 
 # Rounding to bfloat16 moves a sample by about 0.2%, and float16 loses the smallest weights.
 _TOLERANCE, _SMALLEST = 0.01, 1e-6
-# Centred, the matrices that write are the same under any weight processing; the others are not.
+# Once centred, the matrices that write to the residual stream are the same under any weight
+# processing. Those that read from it are not, since norms are folded into them.
 _WRITING = ("attn.W_O", "mlp.W_out")
 _READING = ("attn.W_Q", "attn.W_K", "attn.W_V", "mlp.W_in", "mlp.W_gate")
-# An adapter lives for one call, which may check many edits.
-_KNOWN: WeakKeyDictionary[ModelView, dict[str, Any]] = WeakKeyDictionary()
+# Identities are cached by view. A view lives for one call, which may check many edits.
+_IDENTITIES: WeakKeyDictionary[ModelView, dict[str, Any]] = WeakKeyDictionary()
 
 
 def identify(view: ModelView) -> dict[str, Any]:
-    """Sizes and samples of weights. A name is no proof: folders move, and fine-tunes keep it.
+    """Return a model's identity, to store with what is fitted on it: sizes and samples of weights.
 
-    Two models are compared on the samples that both have. Those under TransformerLens's names
-    serve both model classes; those under the model's own names cover every weight.
+    A name is no proof, since folders move and fine-tunes keep it. Two models are compared on the
+    samples that both have. Those under TransformerLens's names serve both model classes, and those
+    under the model's own names cover every weight.
     """
-    if view not in _KNOWN:
-        cfg, folded = view.cfg, "folded " * view.is_processed
+    if view not in _IDENTITIES:
+        cfg, folded = view.cfg, "folded " if view.is_processed else ""
         samples = {name: _sample_blocks(view, name) for name in _WRITING}
         samples |= {folded + name: _sample_blocks(view, name) for name in _READING}
         samples["embedding"] = _sample_embedding(view)
@@ -39,19 +41,22 @@ def identify(view: ModelView) -> dict[str, Any]:
                 samples[f"folded {layer}.{name}"] = _sample_blocks(view, name, [layer], 2)
             samples["folded unembedding"] = _sample(view.model.unembed.W_U.T[:64])
         else:
-            root = view.model.original_model if view.is_bridge else view.model
-            for name, weight in root.named_parameters():
-                samples[re.sub(r"\.(_original_component|base_layer)", "", name)] = _sample(weight)
-        _KNOWN[view] = {
+            for name, weight in view.root.named_parameters():
+                samples[unwrapped_name(name).replace(".base_layer", "")] = _sample(weight)
+        _IDENTITIES[view] = {
             "model": cfg.model_name,
             "sizes": [view.n_layers, view.n_heads, cfg.d_head, cfg.d_model],
             "processed": view.is_processed,
             "weights": {name: sample for name, sample in samples.items() if sample},
         }
-    return _KNOWN[view]
+    return _IDENTITIES[view]
 
 
 def check_fitted_on(view: ModelView, identities: Iterable[dict[str, Any]], what: str) -> None:
+    """Raise an error unless the model matches each of these stored identities.
+
+    `what` begins the error's sentence, as in "This steering was".
+    """
     for theirs in identities:
         if "units" in theirs:
             _check_mask(view, theirs)
@@ -66,6 +71,7 @@ def check_fitted_on(view: ModelView, identities: Iterable[dict[str, Any]], what:
 
 
 def _check_mask(view: ModelView, theirs: dict[str, Any]) -> None:
+    """Refuse a mask that was made for other sizes, or under another weight processing."""
     site, *shape = theirs["units"]
     if shape != (ours := [view.n_layers, view.units(site)]):
         raise TomlensError(
@@ -80,6 +86,7 @@ def _check_mask(view: ModelView, theirs: dict[str, Any]) -> None:
 
 
 def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+    """Return in what two identities differ: "sizes", "weights", "name", or None."""
     if ours["sizes"] != theirs["sizes"]:
         return "sizes"
     shared = ours["weights"].keys() & theirs["weights"].keys()
@@ -91,13 +98,9 @@ def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
 
 
 def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
-    """A few numbers of the first and last rows. None for a weight that is packed or offloaded."""
-    if (
-        weight.is_meta
-        or weight.itemsize < 2
-        or not weight.is_floating_point()
-        or not weight.numel()
-    ):
+    """Return a few numbers of a weight's first and last rows, or None if packed or offloaded."""
+    is_packed = weight.itemsize < 2 or not weight.is_floating_point()
+    if is_packed or weight.is_meta or not weight.numel():
         return None
     rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
     if len(rows) < 4:
@@ -111,7 +114,7 @@ def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
 def _sample_blocks(
     view: ModelView, name: str, layers: Sequence[int] = (), columns: int = 16
 ) -> list[float] | None:
-    """By default of the first, the middle and the last layer."""
+    """Sample the weight of this name in some layers: by default the first, middle and last."""
     sample = []
     for layer in layers or sorted({0, view.n_layers // 2, view.n_layers - 1}):
         try:
@@ -125,7 +128,7 @@ def _sample_blocks(
 
 
 def _sample_embedding(view: ModelView) -> list[float] | None:
-    """At length 1, since one class scales Gemma's embedding and the other does not."""
+    """Sample the embedding at length 1, since only one model class scales Gemma's embedding."""
     embedding = getattr(view.model.embed, "W_E", None)
     # Early rows only, since tokens may have been added at the end.
     sample = None if embedding is None else _sample(embedding[:64], columns=16)

@@ -1,14 +1,13 @@
-"""Models by name or from a folder, and what loading one will cost."""
+"""Loads models by name or from a folder, and tells beforehand how large one is."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import errors as hub
@@ -18,7 +17,8 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
 from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, PretrainedConfig
 
-from tomlens.engine.model.view import REVISIONS, Model
+from tomlens.engine.model.description import REVISIONS
+from tomlens.engine.model.view import Model
 from tomlens.errors import TomlensError, check_choice
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -34,12 +34,26 @@ def load_model(
     hooked: bool = False,
     device_map: str | Mapping[str, str | int] | None = None,
 ) -> Model:
-    """Load a model from huggingface.co or a folder, as a TransformerBridge on unprocessed weights.
+    """Load a model from huggingface.co or from a folder, with its weights unprocessed.
 
-    `hooked=True` gives a HookedTransformer instead, which needs TransformerLens 3.9.
-    `device_map="auto"` spreads the layers over all GPUs, as accelerate does; a dict places them.
+    Args:
+        name: A name on huggingface.co, one of TransformerLens's aliases, or a folder that
+            `save_pretrained` wrote.
+        device: Where the model runs, such as "cuda".
+        dtype: "float32", "bfloat16" or "float16", or the same as a torch dtype.
+        revision: A branch, tag or commit of the model on huggingface.co.
+        hooked: Load a HookedTransformer, which needs TransformerLens 3.9.
+        device_map: In place of `device`: "auto" spreads the layers over all GPUs, as accelerate
+            does, and a dict says where each goes.
+
+    Returns:
+        A TransformerBridge or, with `hooked=True`, a HookedTransformer, in evaluation mode.
+
+    Examples:
+        >>> model = tomlens.load_model("gpt2")
+        >>> logits = model("Anna thinks the key is in the")
     """
-    name = _official(os.path.expanduser(name))
+    name = _official_name(os.path.expanduser(name))
     check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
     dtype = DTYPES[str(dtype).removeprefix("torch.")]
     if hooked and not version("transformer-lens").startswith("3."):
@@ -59,7 +73,9 @@ def load_model(
     try:
         torch.empty(0, device=device)
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise TomlensError(f"Cannot use device {device!r} ({_gist(error)}). Try 'cpu'.") from None
+        raise TomlensError(
+            f"Cannot use device {device!r} ({_first_line(error)}). Try 'cpu'."
+        ) from None
     _config(name, revision)
 
     options: dict[str, Any] = {"dtype": dtype} | ({"revision": revision} if revision else {})
@@ -77,22 +93,31 @@ def load_model(
             "It must be a causal language model that TransformerLens supports, with its tokenizer "
             "and undamaged weights."
         )
-        raise TomlensError(f"Cannot load model {name!r}. {remedy} ({_gist(error)})") from error
-    config_file = _cached(name, "config.json", revision)
+        raise TomlensError(
+            f"Cannot load model {name!r}. {remedy} ({_first_line(error)})"
+        ) from error
+    config_file = _cached_file(name, "config.json", revision)
+    # A downloaded file lies in a folder that is named for its commit.
     REVISIONS[model] = config_file.parent.name if config_file else revision
     return model.eval()
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
+    """The size of a model that is not loaded yet.
+
+    Attributes:
+        stored_bytes: The size of its weights on disk.
+        is_local: Whether the weights are on this machine already.
+    """
+
     parameters: int
     stored_bytes: int
     is_local: bool
 
 
 def footprint(name: str) -> Footprint:
-    """Reads only the model's configuration. It is 0 for a model in TransformerLens's own format."""
-    name = _official(os.path.expanduser(name))
+    """Return a model's size from its config alone, or 0 if only TransformerLens reads that."""
+    name = _official_name(os.path.expanduser(name))
     if (config := _config(name, None)) is None:
         return Footprint(0, 0, False)
     try:
@@ -101,13 +126,13 @@ def footprint(name: str) -> Footprint:
     except ValueError:
         raise TomlensError(f"{name!r} is not a causal language model. Choose another.") from None
     weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-    is_local = Path(name).is_dir() or any(_cached(name, file) for file in weights)
+    is_local = Path(name).is_dir() or any(_cached_file(name, file) for file in weights)
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     return Footprint(parameters, parameters * stored.itemsize, is_local)
 
 
-def _official(name: str) -> str:
-    """TransformerLens has names of its own, such as "gpt2-small"."""
+def _official_name(name: str) -> str:
+    """Return the name on huggingface.co for an alias of TransformerLens, such as "gpt2-small"."""
     matches = [official for official, aliases in MODEL_ALIASES.items() if name in aliases]
     if not matches:
         return name
@@ -115,20 +140,23 @@ def _official(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else matches[0]
 
 
-def _cached(name: str, file: str, revision: str | None = None) -> Path | None:
-    """A downloaded file lies in a folder named for its commit."""
+def _cached_file(name: str, file: str, revision: str | None = None) -> Path | None:
+    """Return the path of a model's file in the download cache, or None if it is not there."""
     found = None if Path(name).is_dir() else try_to_load_from_cache(name, file, revision=revision)
     return Path(found) if isinstance(found, str) else None
 
 
 def _config(name: str, revision: str | None) -> PretrainedConfig | None:
-    """None for a model such as gelu-2l, whose config only TransformerLens reads."""
+    """Load a model's config, or raise an error that says why it cannot be loaded.
+
+    Returns None for a model such as gelu-2l, whose config only TransformerLens reads.
+    """
     try:
         return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         if fault := _hub_fault(error, revision):
             raise TomlensError(f"Cannot load model {name!r}. {fault}") from error
-        if isinstance(error, ValueError) and "trust_remote_code" in str(error):
+        if _needs_remote_code(error):
             raise TomlensError(
                 f"The model {name!r} comes with code of its own, which tomlens does not run. If "
                 "you trust it, give trust_remote_code=True to TransformerBridge.boot_transformers."
@@ -143,12 +171,20 @@ def _config(name: str, revision: str | None) -> PretrainedConfig | None:
         raise TomlensError(
             f"Unknown model {name!r}. Give the name of a model on huggingface.co, such as 'gpt2', "
             "or a folder written by save_pretrained. A private model needs `hf auth login`. "
-            f"({_gist(error)})"
+            f"({_first_line(error)})"
         ) from None
 
 
+def _needs_remote_code(error: Exception) -> bool:
+    """Whether transformers refused a model that comes with its own code. Only the text tells."""
+    return isinstance(error, ValueError) and "trust_remote_code" in str(error)
+
+
 def _hub_fault(error: BaseException | None, revision: str | None) -> str | None:
-    """The cause and the remedy, if it lies with huggingface.co. transformers wraps its errors."""
+    """Return the cause of an error and its remedy if it lies with huggingface.co, or else None.
+
+    transformers wraps the hub's errors in its own, so the whole chain of causes is searched.
+    """
     causes = []
     while error is not None:
         causes.append(error)
@@ -193,5 +229,5 @@ def _no_installs() -> Iterator[None]:
             AutoProcessor.from_pretrained = original
 
 
-def _gist(error: BaseException) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0][:300]

@@ -1,4 +1,4 @@
-"""LoRA layers to train, from peft. They wrap the model's own weights, so there is one copy."""
+"""Trainable LoRA layers, made by peft around the model's own weights, which are not copied."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,11 @@ from torch import nn
 from tomlens.engine.model.low_rank import projections
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
-
-_INNER = "_original_component"
+from tomlens.private_names import set_wrapped_module
 
 
 def require_peft() -> Any:
+    """Import and return peft, or raise an error that says how to install it."""
     try:
         import peft
     except ImportError:
@@ -25,7 +25,13 @@ def require_peft() -> Any:
 
 
 class LoraLayers:
-    """They stand outside the model, and take its projections' places only inside `on`."""
+    """LoRA layers on all linear projections of some blocks, for training an adapter.
+
+    They are kept outside the model, and take the places of its projections only inside `on`.
+
+    Attributes:
+        parameters: The weights to train, by name. They are float32 whatever the model's type.
+    """
 
     def __init__(
         self, view: ModelView, blocks: Sequence[int], rank: int, alpha: float, dropout: float
@@ -38,7 +44,7 @@ class LoraLayers:
         }
         if not self._wrappers:
             raise TomlensError("This model's blocks have no plain linear layers to put LoRA on.")
-        self._plain = {key: wrapper._modules[_INNER] for key, wrapper in self._wrappers.items()}
+        self._plain = {key: wrapper.original_component for key, wrapper in self._wrappers.items()}
         self._held = nn.ModuleDict({_name(key): module for key, module in self._plain.items()})
         config = peft.LoraConfig(
             r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=list(self._held)
@@ -53,32 +59,33 @@ class LoraLayers:
 
     @contextmanager
     def on(self, dropout: bool) -> Iterator[None]:
+        """Put the LoRA layers into the model for the length of a `with` block."""
         try:
             for key, wrapper in self._wrappers.items():
                 layer: Any = self._held[_name(key)]
                 layer.lora_dropout.train(dropout)
-                wrapper._modules[_INNER] = layer
+                set_wrapped_module(wrapper, layer)
             yield
         finally:
             for key, wrapper in self._wrappers.items():
-                wrapper._modules[_INNER] = self._plain[key]
+                set_wrapped_module(wrapper, self._plain[key])
 
     def weights(self) -> dict[str, np.ndarray]:
+        """Return a copy of the trained weights, which `load` can restore."""
         return {name: p.detach().cpu().numpy().copy() for name, p in self.parameters.items()}
 
     def load(self, weights: dict[str, np.ndarray]) -> None:
+        """Set the trained weights to those that `weights` returned."""
         for name, parameter in self.parameters.items():
             parameter.data.copy_(torch.tensor(weights[name]))
 
     def factors(self) -> dict[tuple[int, str], tuple[np.ndarray, np.ndarray]]:
-        weights = self.weights()
-        return {
-            key: (
-                weights[f"{_name(key)}.lora_A.default.weight"],
-                weights[f"{_name(key)}.lora_B.default.weight"] * np.float32(self._scale),
-            )
-            for key in self._wrappers
-        }
+        """Return the down and up matrices of each projection, scaled, as `LowRank` holds them."""
+        weights, factors = self.weights(), {}
+        for key in self._wrappers:
+            down, up = (weights[f"{_name(key)}.lora_{half}.default.weight"] for half in "AB")
+            factors[key] = down, up * np.float32(self._scale)
+        return factors
 
 
 def _name(key: tuple[int, str]) -> str:

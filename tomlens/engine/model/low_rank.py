@@ -1,4 +1,4 @@
-"""Trained adapters on a bridge's projections, with no change to its modules or weights."""
+"""Applies trained LoRA adapters through hooks, with no change to the model's modules or weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,31 +12,31 @@ from transformers.pytorch_utils import Conv1D
 
 from tomlens.edits.base import LowRank
 from tomlens.engine.model.threads import in_this_thread
+from tomlens.private_names import submodule
 
 _PROJECTIONS = {"attn": ("q", "k", "v", "o"), "mlp": ("gate", "in", "out")}
 
 
 def projections(model: Any, layer: int) -> dict[str, Any]:
-    """The bridge's wrappers of a block's linear layers, by names such as "attn.q"."""
+    """Return the bridge's wrappers of a block's linear layers, by names such as "attn.q"."""
     found: dict[str, Any] = {}
     for part, names in _PROJECTIONS.items():
-        members = getattr(model.blocks[layer]._modules.get(part), "_modules", {})
-        found |= {
-            f"{part}.{name}": members[name] for name in names if _is_linear(members.get(name))
-        }
-    return found
+        if (parent := submodule(model.blocks[layer], part)) is not None:
+            found |= {f"{part}.{name}": submodule(parent, name) for name in names}
+    return {name: wrapper for name, wrapper in found.items() if _is_linear(wrapper)}
 
 
 def _is_linear(wrapper: Any) -> bool:
-    """In a mixture of experts, "gate" is the router, which is left as it is."""
+    """Whether a wrapper holds a plain linear layer, and not, say, the router of some experts."""
     return isinstance(getattr(wrapper, "original_component", None), nn.Linear | Conv1D)
 
 
 @contextmanager
 def attached(model: Any, adapters: Sequence[LowRank]) -> Iterator[None]:
+    """Add the adapters' outputs to those of their projections, in this thread's passes only."""
     with ExitStack() as stack:
-        for view in adapters:
-            for (layer, name), (down, up) in view.factors.items():
+        for adapter in adapters:
+            for (layer, name), (down, up) in adapter.factors.items():
                 module = projections(model, layer)[name].original_component
                 add = partial(_add, torch.from_numpy(down), torch.from_numpy(up))
                 stack.enter_context(module.register_forward_hook(in_this_thread(add)))

@@ -1,4 +1,4 @@
-"""Several threads on one model: their passes take turns, and none sees another's hooks."""
+"""Lets several threads share one model: their passes take turns, and none sees another's hooks."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,28 +13,33 @@ _LOCKS: WeakKeyDictionary[Any, RLock] = WeakKeyDictionary()
 IS_MEASURING = ContextVar("is_measuring", default=False)
 
 
-def turn(model: Any) -> RLock:
-    """The lock to hold while a model has hooks attached, or is changed in any other way."""
+def model_lock(model: Any) -> RLock:
+    """Return the lock to hold while a model has hooks attached, or is changed in any other way."""
     return _LOCKS.setdefault(model, RLock())
 
 
-def apart_from_other_calls(hook: Callable[..., T]) -> Callable[..., T | None]:
-    """A hook for the user to attach in any thread, which leaves other threads' methods alone."""
-    owner = get_ident()
+def outside_other_threads_methods(hook: Callable[..., T]) -> Callable[..., T | None]:
+    """Wrap a hook that the user attaches, so that it skips tomlens's methods in other threads.
 
-    @wraps(hook)
-    def guarded(*given: Any, **named: Any) -> T | None:
-        return None if IS_MEASURING.get() and get_ident() != owner else hook(*given, **named)
-
-    return guarded
+    It still acts on the user's own calls of the model in any thread.
+    """
+    return _guarded(hook, lambda: not IS_MEASURING.get())
 
 
 def in_this_thread(hook: Callable[..., T]) -> Callable[..., T | None]:
-    """A hook that leaves other threads' passes alone. A user's own calls take no lock."""
+    """Wrap a hook so that it acts only in this thread.
+
+    The model's lock is not enough for that, since a user's own calls of the model do not take it.
+    """
+    return _guarded(hook, lambda: False)
+
+
+def _guarded(hook: Callable[..., T], acts_elsewhere: Callable[[], bool]) -> Callable[..., T | None]:
+    """Wrap a hook so that it acts in this thread, and in another only if `acts_elsewhere()`."""
     owner = get_ident()
 
     @wraps(hook)
     def guarded(*given: Any, **named: Any) -> T | None:
-        return hook(*given, **named) if get_ident() == owner else None
+        return hook(*given, **named) if get_ident() == owner or acts_elsewhere() else None
 
     return guarded

@@ -1,11 +1,9 @@
-"""One view of a TransformerBridge or a HookedTransformer."""
+"""`ModelView`: one interface to both of TransformerLens's model classes."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,14 +13,19 @@ from torch import Tensor, nn
 
 from tomlens.edits.base import LowRank
 from tomlens.edits.sites import NEURON, PER_HEAD, SCORES, hook_name
-from tomlens.engine.model.hook_check import survey
+from tomlens.engine.model import description
+from tomlens.engine.model.hook_check import find_unusable_sites, is_unmerged_adapter
 from tomlens.engine.model.low_rank import attached
-from tomlens.engine.model.threads import IS_MEASURING, in_this_thread, turn
+from tomlens.engine.model.threads import IS_MEASURING, in_this_thread, model_lock
 from tomlens.errors import TomlensError, is_whole_number
+from tomlens.private_names import all_forward_hooks, has_processed_weights, submodule
 
-# TransformerLens 4 has no HookedTransformer to name in a union.
+# A TransformerBridge or a HookedTransformer. TransformerLens 4 lacks the latter, so it is no union.
 Model = Any
-Hook = Callable[[Tensor], Tensor | None]
+# A hook point of the model, such as ("mlp", 3). Variables of this type are called `key`.
+SiteLayer = tuple[str, int]
+# Each hook gets the activation at its hook point, and may return another in its place.
+Hooks = dict[SiteLayer, Callable[[Tensor], Tensor | None]]
 # The architectures whose blocks the fast engine knows.
 ARCHITECTURES = (
     "GPT2LMHeadModel",
@@ -33,16 +36,25 @@ ARCHITECTURES = (
     "Qwen2ForCausalLM",
     "Qwen3ForCausalLM",
 )
-# A model does not know which commit it came from, so load_model notes it here.
-REVISIONS: WeakKeyDictionary[Model, str | None] = WeakKeyDictionary()
-# Set during the engine's own passes, which `intervene` leaves alone: the engine knows its edits.
+# Set during the engine's own passes. `intervene` skips those: the engine applies its edits itself.
 OWN_PASS: ContextVar[bool] = ContextVar("own_pass", default=False)
-# For each model: the modules that it had when it was surveyed, and the faults that were found.
-_SURVEYS: WeakKeyDictionary[Model, tuple[object, dict[tuple[str, int], str]]] = WeakKeyDictionary()
+# For each model: the modules that it had when it was checked, and why some sites cannot be used.
+_CHECKED: WeakKeyDictionary[Model, tuple[object, dict[SiteLayer, str]]] = WeakKeyDictionary()
 
 
 class ModelView:
-    """Sizes, hooks and plain passes of a model. Made anew for each call, so it is never stale."""
+    """A wrapper of a TransformerBridge or a HookedTransformer: its sizes, hooks and plain passes.
+
+    Each call of a method makes a new view, so a view never describes a model that has since
+    changed.
+
+    Attributes:
+        root: The module that owns the weights: a bridge's Hugging Face model, or else the model.
+        modules: Every module of the model, each once.
+        device: The device of the first weights that are in memory.
+        dtype: The type of the largest floating-point weight.
+        low_rank: The LoRA adapters that `inference` attaches.
+    """
 
     def __init__(self, model: Model) -> None:
         classes = {cls.__name__ for cls in type(model).__mro__}
@@ -62,48 +74,53 @@ class ModelView:
             cfg.architecture if self.is_bridge else cfg.original_architecture
         )
         # A bridge keeps the Hugging Face model outside its own module tree.
-        roots = [model, model.original_model] if self.is_bridge else [model]
-        with turn(model):
-            found = chain(*(root.modules() for root in roots))
-            self.modules: list[nn.Module] = list(dict.fromkeys(found))
-        weights = [w for module in self.modules for w in module.parameters(recurse=False)]
+        self.root = model.original_model if self.is_bridge else model
+        with model_lock(model):
+            found = [*model.modules(), *self.root.modules()]
+        self.modules: list[nn.Module] = list(dict.fromkeys(found))
+        weights = self.weights()
         self.devices = list(dict.fromkeys(weight.device for weight in weights))
         self.device = next((d for d in self.devices if d.type != "meta"), torch.device("cpu"))
         self.dtype = max((w for w in weights if w.is_floating_point()), key=Tensor.numel).dtype
-        # Changes of weights, which hold inside `inference`.
         self.low_rank: tuple[LowRank, ...] = ()
-        self._faults: dict[tuple[str, int], str] = {}
+        self._faults: dict[SiteLayer, str] = {}
+
+    def weights(self) -> list[nn.Parameter]:
+        """Return the parameters of all modules."""
+        return [weight for module in self.modules for weight in module.parameters(recurse=False)]
 
     def check_model(self) -> None:
-        """Survey the model, unless that was done before. `hook_point` then refuses bad sites."""
-        with turn(self.model), self.adapted(()):
-            state = [(id(m), vars(m).get("_disable_adapters")) for m in self.modules]
-            if self.model not in _SURVEYS or _SURVEYS[self.model][0] != state:
-                _SURVEYS[self.model] = state, survey(self)
-            self._faults = _SURVEYS[self.model][1]
+        """Check the model's hook points, so that `hook_point` can refuse those that are unusable.
+
+        The check runs once for a model, and again only if its modules or its adapters change.
+        """
+        with model_lock(self.model), self.adapted(()):
+            state = [(id(m), is_unmerged_adapter(m)) for m in self.modules]
+            if self.model not in _CHECKED or _CHECKED[self.model][0] != state:
+                _CHECKED[self.model] = state, find_unusable_sites(self)
+            self._faults = _CHECKED[self.model][1]
 
     @property
     def tolerance(self) -> float:
-        """The share of a score that rounding can explain."""
+        """The share of a score that rounding noise can explain, in the model's number format."""
         return 1e-3 if self.dtype.itemsize >= 4 else 0.2
 
     def heads(self, site: str) -> int | None:
-        """How many heads a site has; None where it is not split by head."""
+        """Return how many heads a site has, or None if it is not split by head."""
         if site not in PER_HEAD:
             return None
         return self.n_kv_heads if site in ("k", "v") else self.n_heads
 
     def width(self, site: str, layer: int) -> int:
-        """How many numbers a token has at a site, or in one head of it, by the model's config."""
+        """Return how many numbers a token has at a site, or in one head of it, by the config."""
         if site not in PER_HEAD:
             return self.cfg.d_mlp if site == NEURON else self.cfg.d_model
         # Some models have wider heads in their global layers.
-        attention = getattr(
-            self.model.blocks[layer]._modules.get("attn"), "original_component", None
-        )
+        attention = getattr(submodule(self.model.blocks[layer], "attn"), "original_component", None)
         return getattr(attention, "head_dim", None) or self.cfg.d_head
 
     def common_width(self, site: str, layers: Sequence[int]) -> int:
+        """Return a site's width, and raise an error unless it is the same in all these layers."""
         first = self.width(site, layers[0])
         if any(self.width(site, layer) != first for layer in layers):
             alike = [layer for layer in layers if self.width(site, layer) == first]
@@ -114,11 +131,11 @@ class ModelView:
         return first
 
     def layers_with(self, site: str) -> list[int]:
-        """A hybrid model has attention in only some of its layers."""
+        """Return the layers that have a site. A hybrid model has attention in only some."""
         return [n for n in range(self.n_layers) if hook_name(site, n) in self.points]
 
     def units(self, site: str) -> int:
-        """How many units a mask has in each layer."""
+        """Return how many units a mask has in each layer: heads, neurons or dimensions."""
         if site == NEURON and not self.cfg.d_mlp:
             raise TomlensError(
                 "This model does not say how many neurons it has. Choose another site."
@@ -126,6 +143,7 @@ class ModelView:
         return self.heads(site) or (self.cfg.d_mlp if site == NEURON else self.cfg.d_model)
 
     def resolve_layers(self, layers: int | Iterable[int] | None) -> list[int]:
+        """Check the layers that a user names, and return them sorted. None means all."""
         if layers is None:
             return list(range(self.n_layers))
         chosen = list(layers) if isinstance(layers, Iterable) else [layers]
@@ -139,6 +157,7 @@ class ModelView:
         return sorted({int(layer) for layer in chosen})
 
     def check_place(self, site: str, layer: int, head: int | None) -> None:
+        """Raise an error unless the model has this site, layer and head."""
         self.resolve_layers(layer)
         self.hook_point(site, layer)
         count = self.heads(site) or 0
@@ -148,11 +167,12 @@ class ModelView:
             )
 
     def indices(self, values: Any) -> Int[Tensor, "..."]:
-        """Indices on the CPU serve a tensor on any device."""
+        """Make a tensor of indices. For a model on several devices it is on the CPU, to fit all."""
         device = self.device if len(self.devices) == 1 else "cpu"
         return torch.as_tensor(values, dtype=torch.long, device=device)
 
     def run(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Float[Tensor, "batch pos _"]:
+        """Run the model on unpadded tokens, and return its output. `intervene` does not apply."""
         # Without a mask, TransformerLens takes a BOS that is also the pad token for padding.
         tokens = tokens.to(self.device)
         mask, before = torch.ones_like(tokens), OWN_PASS.set(True)
@@ -167,7 +187,10 @@ class ModelView:
         return self.cfg.positional_embedding_type == "standard"
 
     def embed(self, texts: Sequence[Sequence[int]]) -> Float[Tensor, "text pos d_model"]:
-        """The model's own way into block 0, whatever it adds or scales."""
+        """Return the input of block 0, with whatever the model adds to or scales in embeddings.
+
+        Shorter texts are padded at the end.
+        """
         longest = max(map(len, texts))
         padded = [[*text, *[text[-1]] * (longest - len(text))] for text in texts]
         return self.run(self.indices(padded), stop_at_layer=0)
@@ -175,7 +198,10 @@ class ModelView:
     def by_position(
         self, site: str, activation: Tensor, batch: int
     ) -> Float[Tensor, "b pos *site"]:
-        """A view of a hook's tensor. Some architectures flatten the batch or the heads."""
+        """Return a view of a hook's tensor in which the first axes are batch and position.
+
+        Some architectures flatten the batch or the heads, and attention patterns have heads first.
+        """
         if site in ("pattern", SCORES):
             return activation.transpose(1, 2)
         heads = self.heads(site)
@@ -184,15 +210,18 @@ class ModelView:
         return activation if activation.ndim == 4 else activation.unflatten(-1, (heads, -1))
 
     def stop_tokens(self) -> set[int]:
-        config = getattr(getattr(self.model, "original_model", None), "generation_config", None)
-        more = getattr(config, "eos_token_id", None)
+        """Return the tokens that end a generation, by the tokenizer and the generation config."""
+        more = getattr(getattr(self.root, "generation_config", None), "eos_token_id", None)
         stops = [self.model.tokenizer.eos_token_id, *(more if isinstance(more, list) else [more])]
         return {token for token in stops if token is not None}
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """No dropout and no graph. Not inference_mode: buffers made in it break later gradients."""
-        with turn(self.model):
+        """Prepare the model for measuring: locked, with its adapters, no dropout and no gradients.
+
+        This is not `torch.inference_mode`, because buffers made in that break later gradients.
+        """
+        with model_lock(self.model):
             training = [module for module in self.modules if module.training]
             before = IS_MEASURING.set(True)
             try:
@@ -207,9 +236,9 @@ class ModelView:
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:
-        """As `inference`, but with a graph, in which the model's own weights take no gradient."""
+        """As `inference`, but with gradients, which the model's own weights do not take."""
         with self.inference(), torch.enable_grad():
-            weights = [w for m in self.modules for w in m.parameters(False) if w.requires_grad]
+            weights = [weight for weight in self.weights() if weight.requires_grad]
             try:
                 for weight in weights:
                     weight.requires_grad_(False)
@@ -220,7 +249,7 @@ class ModelView:
 
     @contextmanager
     def adapted(self, low_rank: tuple[LowRank, ...]) -> Iterator[None]:
-        """What `inference` attaches, if it is entered inside this block."""
+        """Set the adapters that `inference` attaches, if it is entered inside this block."""
         before, self.low_rank = self.low_rank, low_rank
         try:
             yield
@@ -229,30 +258,32 @@ class ModelView:
 
     @contextmanager
     def hooked(
-        self, hooks: dict[tuple[str, int], Hook], *, first: bool = False, must_fire: bool = True
+        self, hooks: Hooks, *, first: bool = False, must_fire: bool = True
     ) -> Iterator[None]:
-        """Attach a hook to each (site, layer), and afterwards remove these and no others.
+        """Attach hooks for the length of a `with` block, and then remove these and no others.
 
-        With `first`, they run before the user's own hooks, which then see their effect.
+        Args:
+            hooks: The hook for each hook point. They act only in this thread.
+            first: Run them before the user's own hooks, which then see their effect.
+            must_fire: Raise an error at the end if any of them was never called.
         """
-        attached = []
-        silent = set(hooks)
+        handles, silent = [], set(hooks)
 
-        def attach(key: tuple[str, int]) -> None:
+        def attach(key: SiteLayer) -> None:
             def fire(activation: Tensor, hook: Any) -> Tensor | None:
                 silent.discard(key)
                 return hooks[key](activation)
 
             point = self.hook_point(*key)
             point.add_hook(in_this_thread(fire), prepend=first)
-            attached.append((point, point.fwd_hooks[0 if first else -1]))
+            handles.append((point, point.fwd_hooks[0 if first else -1]))
 
         try:
             for key in hooks:
                 attach(key)
             yield
         finally:
-            for point, handle in attached:
+            for point, handle in handles:
                 handle.hook.remove()
                 point.fwd_hooks = [other for other in point.fwd_hooks if other is not handle]
         if silent and must_fire:
@@ -264,9 +295,11 @@ class ModelView:
 
     @cached_property
     def points(self) -> dict[str, Any]:
+        """TransformerLens's hook points, by name."""
         return self.model.hook_dict  # a bridge builds it anew on each access
 
     def hook_point(self, site: str, layer: int) -> Any:
+        """Return TransformerLens's hook point, or raise an error if it is missing or unusable."""
         name = hook_name(site, layer)
         point = self.points.get(name)
         if point is None:
@@ -284,8 +317,9 @@ class ModelView:
         return point
 
     def has_user_hooks(self) -> bool:
+        """Whether the model has any forward hook that its libraries did not attach themselves."""
         for module in self.modules:
-            for hook in chain(module._forward_hooks.values(), module._forward_pre_hooks.values()):
+            for hook in all_forward_hooks(module):
                 # Both libraries wire their own modules with hooks. TransformerLens also wraps the
                 # user's in a function of its own, but only on hook points.
                 package = str(getattr(hook, "__module__", "")).partition(".")[0]
@@ -296,69 +330,29 @@ class ModelView:
 
     @property
     def is_processed(self) -> bool:
+        """Whether TransformerLens has processed the weights, as by folding the norms into them."""
         if self.is_bridge:
-            return bool(getattr(self.model, "_weights_processed", False))
+            return has_processed_weights(self.model)
         # A HookedTransformer keeps no note of its processing; folded norms show in their type.
         return str(self.cfg.normalization_type).endswith("Pre")
 
     def check_tunable(self) -> None:
+        """Raise an error unless LoRA adapters can be put on this model."""
         if not self.is_bridge or self.is_processed:
             raise TomlensError(
                 "Adapters need a TransformerBridge on unprocessed weights. Load the model with "
                 "tomlens.load_model(name), with no hooked=True and no compatibility mode."
             )
 
-    def traits(self) -> dict[str, Any]:
-        """What models are compared by."""
-        root = self.model.original_model if self.is_bridge else self.model
-        sizes = {name: weight.numel() for name, weight in root.named_parameters()}
-        # A bridge keeps a fused projection beside the parts that it splits it into.
-        fused = [
-            name for name in sizes if ".qkv." in name and name.replace(".qkv.", ".q.") in sizes
-        ]
-        return {
-            "parameters": sum(sizes.values()) - sum(sizes[name] for name in fused),
-            "family": str(self.architecture),
-            "instruct": self._is_instruction_tuned(),
-        }
-
-    def _is_instruction_tuned(self) -> bool:
-        """Some base models come with a chat template too, but do not stop where its turns end."""
-        tokenizer = self.model.tokenizer
-        if not (template := tokenizer.chat_template):
-            return False
-        marks = {n for n, t in tokenizer.added_tokens_decoder.items() if t.content in str(template)}
-        is_named = re.search(r"instruct|chat|-it\b", str(self.cfg.model_name), re.IGNORECASE)
-        stops_there = not marks or "eos_token" in str(template) or marks & self.stop_tokens()
-        return bool(is_named or stops_there)
-
-    def _number_format(self) -> dict[str, str]:
-        """A quantized model is named for its weights, and computes in another type."""
-        dtype = str(self.dtype).removeprefix("torch.")
-        config = getattr(getattr(self.model, "original_model", None), "config", None)
-        scheme = getattr(config, "quantization_config", None) or {}
-        scheme = scheme if isinstance(scheme, dict) else vars(scheme)
-        weights = (w for module in self.modules for w in module.parameters(recurse=False))
-        packed = next((w for w in weights if w.itemsize < 2 or not w.is_floating_point()), None)
-        if packed is None and not scheme.get("bits"):
-            return {"dtype": dtype}
-        method = scheme.get("quant_method")
-        method = getattr(packed, "quant_type", None) or getattr(method, "value", method)
-        is_four = hasattr(packed, "quant_state") or "4" in str(method)
-        bits = scheme.get("bits") or (4 if is_four else 8)
-        return {"dtype": f"{bits}-bit" + f" ({method})" * bool(method), "compute_dtype": dtype}
-
     def describe(self) -> dict[str, Any]:
-        """What a result records of the model."""
-        if self.is_bridge:
-            processing = "compatibility mode" if self.is_processed else "none"
-        else:
-            processing = "norms folded" if self.is_processed else "norms not folded"
-        return {
-            "model": self.cfg.model_name,
-            "model_class": "TransformerBridge" if self.is_bridge else "HookedTransformer",
-            "revision": REVISIONS.get(self.model),
-            **self._number_format(),
-            "device": self.device.type,
-            "weight_processing": processing,
-        }
+        """Return what a result records about the model."""
+        return description.describe(self)
+
+    def traits(self) -> dict[str, Any]:
+        """Return what studies compare models by."""
+        return description.traits(self)
+
+
+def hooks_at(keys: Iterable[SiteLayer], hook: Callable[..., Tensor | None]) -> Hooks:
+    """Make a hook for each hook point from one function of the hook point and its activation."""
+    return {key: partial(hook, key) for key in keys}

@@ -11,6 +11,8 @@ from tomlens.errors import TomlensError
 
 
 class WordEncoder:
+    """A sentence encoder from huggingface.co or a folder, used to embed single words."""
+
     def __init__(self, name: str) -> None:
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(name)
@@ -22,13 +24,13 @@ class WordEncoder:
             ) from None
 
     def common_words(self, count: int) -> list[str]:
-        """A WordPiece vocabulary lists its whole words by frequency."""
+        """Return the most frequent whole words, which a WordPiece vocabulary lists first."""
         tokens = self._tokenizer.convert_ids_to_tokens(range(len(self._tokenizer)))
         return [t for t in tokens if t.isascii() and t.isalpha() and len(t) > 3][:count]
 
     @torch.no_grad()
     def __call__(self, words: Sequence[str]) -> Float[np.ndarray, "word unit"]:
-        """The sum over each word's tokens, which points where their mean does."""
+        """Return a vector for each word: the sum of its tokens' states, so not of length 1."""
         vectors = []
         for start in range(0, len(words), 512):
             batch = self._tokenizer(words[start : start + 512], padding=True, return_tensors="pt")

@@ -1,33 +1,48 @@
-"""The arithmetic and the memory that jobs need, counted without running them."""
+"""Counts the arithmetic and the memory that jobs would need, without running them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
-from tomlens.engine.fast.attribution_patching import first_change
+from tomlens.engine.fast.attribution_patching import first_changed_position
 from tomlens.engine.fast.budget import Budget
-from tomlens.engine.fast.cells import AFTER_HEADS, BLOCK_START, Cell, last_block_nodes, plan
-from tomlens.engine.fast.kernels import MOST_PACKED, choose_kernel, cpu_rates, rate
+from tomlens.engine.fast.kernels import MAX_PACKED_BYTES, choose_kernel, cpu_rates, rate
+from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_START, Rerun, last_block_nodes, plan_rerun
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.runners.jobs import Item, Job
 
 
 class Load(NamedTuple):
+    """The cost of some work.
+
+    Attributes:
+        flops: Its floating-point operations.
+        memory: The most bytes that it holds at one time, besides the model.
+    """
+
     flops: float
-    # The most bytes at one time, beside the model.
     memory: float
 
     def then(self, other: "Load") -> "Load":
+        """Return the cost of this work followed by the other."""
         return Load(self.flops + other.flops, max(self.memory, other.memory))
 
 
 class Counter:
-    """Counts matrix products only, at two operations for each weight and token."""
+    """Counts the cost of jobs on either runner, by planning them as that runner would.
+
+    Only matrix products are counted, at two operations for each weight and token.
+
+    Args:
+        view: The model.
+        whole_vocabulary: Whether the metric reads all logits, and not just those of the answers.
+    """
 
     def __init__(self, view: ModelView, whole_vocabulary: bool) -> None:
         self._view, self._budget, cfg = view, Budget(view), view.cfg
         width, self._layers = view.n_heads * cfg.d_head, view.n_layers
+        # Operations for one token in one block: before attention, after it, and for each key.
         self._before = 2 * cfg.d_model * (width + 2 * view.n_kv_heads * cfg.d_head)
         mlp = (cfg.d_mlp or 4 * cfg.d_model) * (3 if cfg.gated_mlp else 2)
         self._after = 2 * cfg.d_model * (width + mlp)
@@ -35,34 +50,43 @@ class Counter:
         self._whole_vocabulary = whole_vocabulary
 
     def fast(self, jobs: Iterable[Job], gradient_steps: int = 0) -> Load:
-        """Of scoring the jobs or, with `gradient_steps`, of estimating them."""
+        """Return the fast runner's cost of scoring the jobs.
+
+        With `gradient_steps`, it is the cost of estimating them by attribution patching.
+        """
         budget, flops, numbers, known = self._budget, 0.0, 0.0, 0
-        for chunk, tree in budget.chunks(jobs, Job.items, lambda job: len(job.passes)):
+        for chunk, tree in budget.job_chunks(jobs):
             if gradient_steps:
-                starts = [(j.passes[0].item, first_change(j, tree, gradient_steps)) for j in chunk]
-                cells = [Cell(item, [], start, (0, BLOCK_START)) for item, start in starts]
-                cells *= gradient_steps
+                starts = [
+                    (j.passes[0].item, first_changed_position(j, tree, gradient_steps))
+                    for j in chunk
+                ]
+                reruns = [Rerun(item, [], start, (0, BLOCK_START)) for item, start in starts]
+                reruns *= gradient_steps
             else:
-                cells = [plan(run, tree, self._layers) for job in chunk for run in job.passes]
-            new = tree.positions[min(known, len(tree.trunk)) :]
-            known = len(tree.trunk)
+                reruns = [
+                    plan_rerun(run, tree, self._layers) for job in chunk for run in job.passes
+                ]
+            new = tree.positions[min(known, len(tree.common_prefix)) :]
+            known = len(tree.common_prefix)
             flops += self._layers * (len(new) * self._before + self._per_key * sum(new))
             flops += self._after * ((self._layers - 1) * len(new))
-            flops += self._after * len(last_block_nodes(cells, tree, self._layers))
-            # Going back costs as much as going forward, since no weight takes a gradient.
-            forward = sum(self._cell(cell, len(tree.slots[cell.item])) for cell in cells)
+            flops += self._after * len(last_block_nodes(reruns, tree, self._layers))
+            # The backward pass costs as much as the forward one, since no weight takes a gradient.
+            forward = sum(self._rerun(rerun, len(tree.nodes_of[rerun.item])) for rerun in reruns)
             flops += forward * (2 if gradient_steps else 1)
 
-            longest = max(map(len, tree.slots.values()))
+            longest = max(map(len, tree.nodes_of.values()))
             per_row = budget.per_row(longest, bool(gradient_steps)) * (4 if gradient_steps else 1)
             rows = max(
-                sum(len(tree.slots[cell.item]) - cell.start for cell in batch)
-                for batch in budget.batches(cells, tree, bool(gradient_steps))
+                sum(len(tree.nodes_of[rerun.item]) - rerun.start for rerun in batch)
+                for batch in budget.batches(reruns, tree, bool(gradient_steps))
             )
             numbers = max(numbers, len(tree) * budget.per_node + max(rows, len(tree)) * per_row)
         return Load(flops, numbers * self._view.dtype.itemsize + self._packed())
 
     def reference(self, jobs: Iterable[Job], gradient_steps: int = 0) -> Load:
+        """As `fast`, for the reference runner."""
         flops, longest = 0.0, 0
         for job in jobs:
             runs = [job.passes[0]] * (3 + 2 * gradient_steps) if gradient_steps else job.passes
@@ -73,27 +97,29 @@ class Counter:
         per_token = self._budget.per_row(longest, bool(gradient_steps)) + self._budget.per_node
         return Load(flops, 4 * longest * (per_token + 2 * self._view.cfg.d_vocab))
 
-    def _cell(self, cell: Cell, slots: int) -> float:
-        rows, scored = slots - cell.start, slots - cell.item.last
-        layer, stage = cell.entry
-        whole = self._layers - layer - (stage != BLOCK_START)
-        halves = whole + (stage == AFTER_HEADS)
-        flops = whole * rows * (self._before + self._per_key * (cell.start + rows / 2))
+    def _rerun(self, rerun: Rerun, length: int) -> float:
+        """Return the operations of one rerun, of an item that has `length` nodes in the tree."""
+        rows, scored = length - rerun.start, length - rerun.item.last
+        layer, stage = rerun.entry
+        # The number of blocks that it runs whole, and of those whose second half it runs.
+        whole = self._layers - (layer if stage == BLOCK_START else layer + 1)
+        halves = whole + 1 if stage == AFTER_HEADS else whole
+        flops = whole * rows * (self._before + self._per_key * (rerun.start + rows / 2))
         flops += self._after * (max(halves - 1, 0) * rows + min(halves, 1) * scored)
-        return flops + self._unembed * (scored - (not self._whole_vocabulary))
+        return flops + self._unembed * (scored if self._whole_vocabulary else scored - 1)
 
     def _packed(self) -> float:
-        """Weights that are copied into another layout."""
+        """Return the bytes of the weights that are copied for oneDNN's packed kernel."""
         view = self._view
         if not (view.is_bridge and _is_plain_cpu(view)):
             return 0
-        is_transposed = view.architecture == "GPT2LMHeadModel"
+        kernel = choose_kernel(view.architecture == "GPT2LMHeadModel", may_pack=True)
         weights = 2 * self._layers * (self._before + self._after)
-        return min(weights, MOST_PACKED) * (choose_kernel(is_transposed, may_pack=True) == "packed")
+        return min(weights, MAX_PACKED_BYTES) if kernel == "packed" else 0
 
 
 def matmul_rate(view: ModelView) -> float:
-    """FLOP/s of the fastest kernel on the model's device, in its dtype."""
+    """Measure the FLOP/s of the fastest kernel on the model's device, in its dtype."""
     if _is_plain_cpu(view):
         return max(cpu_rates(False, torch.get_num_threads()).values())
     size = 512 if view.device.type == "cpu" else 4096
@@ -106,4 +132,5 @@ def _is_plain_cpu(view: ModelView) -> bool:
 
 
 def _lengths(item: Item) -> list[int]:
+    """Return the length of each text that the reference runner runs to score an item."""
     return [len(item.prompt) + n for n in [len(a) - 1 for a in item.answers if a[1:]] or [0]]

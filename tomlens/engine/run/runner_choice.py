@@ -1,4 +1,4 @@
-"""Which runner serves a model, and the check that the fast one has to pass first."""
+"""Chooses the runner for a model. The fast one must first pass a check against the reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from tomlens.engine.fast.kernels import forced_kernel
 from tomlens.engine.fast.prefix_cache import PrefixCache
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.hook_check import sample_tokens
-from tomlens.engine.model.threads import turn
+from tomlens.engine.model.threads import model_lock
 from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView
 from tomlens.engine.runners.jobs import (
     Copy,
@@ -34,23 +34,27 @@ from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.errors import TomlensError, warn
 
 # For each model: the state that it was checked in, and what the check found wrong.
-_checked: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionary()
+_CHECKED: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionary()
 
 
 def choose_runner(
-    view: ModelView,
-    engine: str,
-    obstacle: str | None = None,
-    prefix_cache: PrefixCache | None = None,
+    view: ModelView, engine: str, obstacle: str | None = None, cache: PrefixCache | None = None
 ) -> Runner:
-    """`obstacle` is what the caller knows to stand in the fast runner's way."""
+    """Return the runner that `engine` asks for. "auto" falls back to the reference, and warns.
+
+    Args:
+        view: The model.
+        engine: "auto", "fast" or "reference".
+        obstacle: A reason that the caller knows why the fast runner cannot serve this call.
+        cache: A prefix cache for the fast runner.
+    """
     view.check_model()
     if engine == "reference":
         return ReferenceRunner(view)
-    with turn(view.model):
+    with model_lock(view.model):
         obstacle = obstacle or _obstacle(view)
     if obstacle is None:
-        return FastRunner(view, prefix_cache)
+        return FastRunner(view, cache)
     if engine == "fast":
         raise TomlensError(
             f"The fast engine cannot serve this model: {obstacle}. Use engine='reference'."
@@ -60,6 +64,7 @@ def choose_runner(
 
 
 def _obstacle(view: ModelView) -> str | None:
+    """Return the reason why the fast runner cannot serve this model, or None if it can."""
     # A HookedTransformer built from a config names no architecture; the check decides.
     if view.architecture not in ARCHITECTURES and (view.is_bridge or view.architecture):
         return f"its architecture, {view.architecture}, is not one that the fast engine knows"
@@ -76,13 +81,16 @@ def _obstacle(view: ModelView) -> str | None:
 
     # No copy of a weight outlives a call, so only a change of structure needs a new check.
     state = (tuple(map(id, view.modules)), view.describe())
-    if view.model not in _checked or _checked[view.model][0] != state:
-        _checked[view.model] = state, _disagreement(view)
-    return _checked[view.model][1]
+    if view.model not in _CHECKED or _CHECKED[view.model][0] != state:
+        _CHECKED[view.model] = state, _disagreement(view)
+    return _CHECKED[view.model][1]
 
 
 def _disagreement(view: ModelView) -> str | None:
-    """Compare a sample of the logits of a few passes: with patches, a knockout and a mask."""
+    """Run a few short passes on both runners, and return what went wrong, or None if they agree.
+
+    The passes have patches at every site, an attention knockout and a mask on neurons.
+    """
     vocab, length = view.cfg.d_vocab, min(6, view.cfg.n_ctx)
     tokens = sample_tokens(view, 2 * length)
     answers = ((0,), (1,))
@@ -112,22 +120,21 @@ def _disagreement(view: ModelView) -> str | None:
         sample = [partial(logit, token) for token in range(0, vocab, max(1, vocab // 32))]
         return runner.score([Job(target, passes)], sample, lambda _: None)[0]
 
-    forced_kernel()  # a wrong one is the user's fault, not the model's
+    forced_kernel()  # checks TOMLENS_KERNEL first, so that a typo is not blamed on the model
     try:
         with _windows_of(view, length // 2):
             fast = logits(FastRunner(view))
             reference = logits(ReferenceRunner(view))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        # A passing fault must not be remembered as the model's.
+        # Lack of memory may pass, so it must not be remembered as a fault of the model.
         if is_out_of_memory(error):
             raise
         return f"its modules are not laid out as the fast engine expects ({error})"
     if not np.isfinite(reference).all():
         return "its logits are not finite, so the fast engine cannot be checked"
     # Only differences between logits matter, but rounding grows with their common offset.
-    distance, spread = (
-        np.linalg.norm(x - x.mean(1, keepdims=True)) for x in (fast - reference, reference)
-    )
+    centred = (x - x.mean(1, keepdims=True) for x in (fast - reference, reference))
+    distance, spread = map(np.linalg.norm, centred)
     rounding = torch.finfo(view.dtype).eps * np.linalg.norm(reference)
     # Sound runs differ by 6e-5 of the spread in float32 (Pythia), 3e-2 in bfloat16 (SmolLM2).
     tolerance = 1e-3 if view.dtype.itemsize >= 4 else 0.1
@@ -142,12 +149,10 @@ def _zero_every_other(values: Tensor) -> Tensor:
 
 @contextmanager
 def _windows_of(view: ModelView, tokens: int) -> Iterator[None]:
-    """Narrow every sliding window, since a real one is far longer than a check can afford to be."""
+    """Narrow every sliding window to this many tokens, so that a short check reaches its edge."""
     holders = [*view.modules, *(vars(module).get("config") for module in view.modules)]
     settings = {id(holder): vars(holder) for holder in holders if hasattr(holder, "__dict__")}
-    windows = [
-        (own, own["sliding_window"]) for own in settings.values() if own.get("sliding_window")
-    ]
+    windows = [(own, size) for own in settings.values() if (size := own.get("sliding_window"))]
     try:
         for own, _ in windows:
             own["sliding_window"] = tokens

@@ -1,4 +1,4 @@
-"""From the residual stream to logit differences: whole, and as a sum of what was written to it."""
+"""Reads logit differences from the residual stream: the logit lens and direct logit attribution."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,23 +7,29 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.fast.parts import device_of, optional_norm, output_head, soft_capped
 from tomlens.engine.model.hook_check import sample_tokens, without_hooks
-from tomlens.engine.model.view import ModelView
+from tomlens.engine.model.output_head import device_of, optional_norm, output_head, soft_capped
+from tomlens.engine.model.view import ModelView, SiteLayer
 from tomlens.engine.runners.jobs import Item, Values
 from tomlens.errors import TomlensError
+from tomlens.private_names import submodule
 
 Vector = Float[Tensor, " d_model"]
-# What a hybrid model has in place of attention, such as a convolution.
+# The name of the part for what a hybrid model has in place of attention, such as a convolution.
 NO_ATTENTION = "layers with no attention"
 
 
 class Unembedding:
+    """A model's output head, as a way to read the answer's lead over the foil from any state.
+
+    Creating it runs one short pass, to check that this head gives the model's real logits.
+    """
+
     def __init__(self, view: ModelView) -> None:
         self.view = view
         view.check_model()
         self._scale = 1.0
-        # A model whose way out has other parts fails here in any number of ways.
+        # A model whose output head has other parts can fail here in many ways.
         try:
             self._norm, self._rows, self._bias, self._cap = output_head(view)
             is_right = self._calibrate()
@@ -36,7 +42,7 @@ class Unembedding:
             )
 
     def _calibrate(self) -> bool:
-        """Find any factor on the logits, as Cohere has, and check against the model's real ones."""
+        """Find any factor on the logits, as Cohere has, and return whether they then match."""
         view, states = self.view, list[Tensor]()
         tokens = sample_tokens(view, 32)
         last = "resid_post", view.n_layers - 1
@@ -45,11 +51,8 @@ class Unembedding:
             ours = self._logits(tokens, states[0].reshape(len(real), -1)).to(real)
         factor = float((real * ours).sum() / ours.square().sum())
         # Rounding grows with the logits' common offset, which no difference between them has.
-        spread, rounding = (
-            (real - real.mean(1, keepdim=True)).norm(),
-            torch.finfo(view.dtype).eps,
-        )
-        allowed = 1e-3 * spread + 4 * rounding * real.norm()
+        spread = (real - real.mean(1, keepdim=True)).norm()
+        allowed = 1e-3 * spread + 4 * torch.finfo(view.dtype).eps * real.norm()
         for scale in (1.0, factor):
             if (soft_capped(scale * ours, self._cap) - real).norm() <= allowed:
                 self._scale = scale
@@ -58,22 +61,23 @@ class Unembedding:
 
     @torch.no_grad()
     def lens(self, item: Item, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, " *row"]:
-        """The difference between the answers' first tokens, if the model stopped here."""
+        """Return the logit difference of the answers' first tokens, if the model stopped here."""
         logits = soft_capped(self._logits(_first_tokens(item), resid), self._cap)
         return logits[..., 0] - logits[..., 1]
 
-    def keys(self) -> list[tuple[str, int]]:
-        """The values that `decompose` needs, at the last token."""
+    def keys(self) -> list[SiteLayer]:
+        """Return the hook points whose values at the last token `decompose` needs."""
         view = self.view
         inner = [(site, layer) for site in ("head", "mlp") for layer in view.layers_with(site)]
         around = [(site, n) for site in ("resid", "resid_post") for n in self._without_heads()]
         return [*dict.fromkeys([("resid", 0), *inner, *around, ("resid_post", view.n_layers - 1)])]
 
     @torch.no_grad()
-    def decompose(self, item: Item, values: Mapping[tuple[str, int], Values]) -> dict[str, Tensor]:
-        """Each norm's scale, and any soft cap's, is held at what it is in this run.
+    def decompose(self, item: Item, values: Mapping[SiteLayer, Values]) -> dict[str, Tensor]:
+        """Split the logit difference into what each head, MLP, bias and the embedding add to it.
 
-        A part that has layers is over all of them, with 0 where a layer lacks it.
+        The scale of each norm, and of any soft cap, is held at its value in this run, which makes
+        the split linear. A part that has layers has all of them, with 0 where a layer lacks it.
         """
         view, layers = self.view, range(self.view.n_layers)
         final = values["resid_post", layers[-1]][0]
@@ -81,7 +85,7 @@ class Unembedding:
         logits = self._logits(_first_tokens(item), final)
         squeezed = (soft_capped(logits, self._cap) / logits).nan_to_num(1.0)
         signs = squeezed * squeezed.new_tensor([1, -1])
-        reader, constant = self._through(self._norm, final, signs @ rows)
+        reader, constant = self._through_norm(self._norm, final, signs @ rows)
 
         def read(site: str, layer: int) -> Tensor:
             found = values.get((site, layer))
@@ -94,11 +98,9 @@ class Unembedding:
             written, added = (x.to(reader) for x in _written(block.attn, values["head", layer][0]))
             # Gemma-2 norms the attention's output.
             norm = optional_norm(block, "ln1_post")
-            before, _ = self._through(norm, written.sum(0) + added, reader)
-            parts["head"][layer], parts["attention biases"][layer] = (
-                written @ before,
-                added @ before,
-            )
+            before, _ = self._through_norm(norm, written.sum(0) + added, reader)
+            parts["head"][layer] = written @ before
+            parts["attention biases"][layer] = added @ before
         for layer in self._without_heads():
             mixed = read("resid_post", layer) - read("resid", layer) - read("mlp", layer)
             parts.setdefault(NO_ATTENTION, reader.new_zeros(len(layers)))[layer] = mixed
@@ -114,21 +116,24 @@ class Unembedding:
     def _answer_rows(
         self, tokens: list[int]
     ) -> tuple[Float[Tensor, "token d_model"], Float[Tensor, " token"]]:
+        """Return the unembedding's weights and biases for these tokens, with the model's factor."""
         rows = self._rows[tokens].float()
         bias = rows.new_zeros(len(tokens)) if self._bias is None else self._bias[tokens].float()
         return self._scale * rows, self._scale * bias
 
     def _logits(self, tokens: list[int], resid: Tensor) -> Float[Tensor, "*row token"]:
+        """Return the logits of these tokens for some states, before any soft cap."""
         rows, bias = self._answer_rows(tokens)
         normed = self._norm(resid.to(device_of(self._norm, rows)).reshape(-1, rows.shape[1]))
         return (normed.to(rows) @ rows.T + bias).reshape(*resid.shape[:-1], len(tokens))
 
-    def _through(
+    def _through_norm(
         self, norm: Callable[[Tensor], Tensor], at: Vector, reader: Vector
     ) -> tuple[Vector, Tensor]:
-        """The vector and constant that read before a norm what `reader` reads after it.
+        """Pull a direction back through a norm whose scale is held at its value for the state `at`.
 
-        The norm is measured, not looked into, so that any layer or RMS norm will do.
+        Returns a vector and a constant for which `vector @ x + constant` is `reader @ norm(x)`. The
+        norm is measured on test inputs and not inspected, so any layer or RMS norm will do.
         """
         if isinstance(norm, torch.nn.Identity):
             return reader, reader.new_zeros(())
@@ -139,9 +144,10 @@ class Unembedding:
         shift, gained, flat = norm(probes.to(device_of(norm, at), self.view.dtype)).to(at)
         gain = (gained - shift) * signs
         centres = bool((flat - shift).norm() < 0.5 * gain.norm())
-        scale = ((at - centres * at.mean()).square().mean() + self.view.cfg.eps).sqrt()
+        centred = at - at.mean() if centres else at
+        scale = (centred.square().mean() + self.view.cfg.eps).sqrt()
         before = reader * gain / scale
-        return before - centres * before.mean(), reader @ shift
+        return before - before.mean() if centres else before, reader @ shift
 
 
 def _first_tokens(item: Item) -> list[int]:
@@ -151,8 +157,8 @@ def _first_tokens(item: Item) -> list[int]:
 def _written(
     attention: Any, z: Float[Tensor, "head d_head"]
 ) -> tuple[Float[Tensor, "head d_model"], Vector]:
-    """What each head writes to the stream, and the bias that attention adds."""
-    projection = getattr(attention._modules.get("o"), "original_component", None)
+    """Return what each head writes to the residual stream, and the bias that attention adds."""
+    projection = getattr(submodule(attention, "o"), "original_component", None)
     if projection is None:
         return torch.einsum("hd,hdm->hm", z.float(), attention.W_O.float()), attention.b_O
     # Through the layer itself, whose weights may be quantized or adapted: a row for each head.

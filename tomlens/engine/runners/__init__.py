@@ -1,1 +1,1 @@
-"""What a runner is asked to do, the metrics, and the reference runner."""
+"""What a runner is and what it is asked to do, the metrics, and the reference runner."""

@@ -1,4 +1,8 @@
-"""Attribution patching: what an edit would do to the metric, from the metric's gradient."""
+"""The arithmetic of attribution patching, which both runners share.
+
+It estimates a patch's effect on the metric without running it, as the change of the activation
+times the metric's gradient there.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -7,20 +11,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Copy, Item, Job, Pass, Patch, Scores, Values, fit_keys
 from tomlens.errors import TomlensError
 
-Key = tuple[str, int]
-# An item's unedited values at each prompt position.
-Lookup = Callable[[Item, Key], Values]
-
-
-def keys_of(job: Job) -> list[Key]:
-    return list(dict.fromkeys((run.edits[0].site, run.edits[0].layer) for run in job.passes))
+# Returns an item's unedited values at a hook point, for each prompt position.
+Lookup = Callable[[Item, SiteLayer], Values]
 
 
 def along_path(job: Job, steps: int, values: Lookup) -> Iterator[Pass]:
-    """Where gradients are taken: at the item, or at midpoints on the way to the other prompt."""
+    """Yield the passes in which gradients are taken.
+
+    With one step, that is the unedited run. With more, as in integrated gradients, they are evenly
+    spaced between the item and the other prompt.
+    """
     item, path = job.passes[0].item, job.path
     if path is None or steps == 1:
         yield Pass(item)
@@ -32,11 +36,13 @@ def along_path(job: Job, steps: int, values: Lookup) -> Iterator[Pass]:
 
 
 def require_gradients(work: str) -> None:
+    """Raise an error inside `torch.inference_mode`. `work` names what needs the gradients."""
     if torch.is_inference_mode_enabled():
         raise TomlensError(f"{work} needs gradients. Call it outside torch.inference_mode().")
 
 
-def gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tensor]:
+def score_gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tensor]:
+    """Return the gradient of a score by each input, with zeros for those that it does not use."""
     require_gradients("Screening")
     if not score.requires_grad:
         raise TomlensError(
@@ -45,24 +51,25 @@ def gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tensor]:
     return list(torch.autograd.grad(score, inputs, materialize_grads=True))
 
 
-def first_order(job: Job, slopes: Mapping[Key, Values], values: Lookup) -> Scores:
-    """The estimated change of the metric for each pass, and each head of its site."""
+def first_order(job: Job, gradients: Mapping[SiteLayer, Values], values: Lookup) -> Scores:
+    """Return the estimated change of the metric for each pass, and each head of its site."""
     found = []
     for run in job.passes:
-        (edit,) = run.edits
-        slope = slopes[edit.site, edit.layer][list(edit.positions)].float()
-        change = _difference(run.item, edit, values)[1]
-        change = fit_keys(change, slope.shape[-1]) if edit.site == "pattern" else change
-        found.append((change.float() * slope).sum((0, -1)).reshape(-1).cpu())
+        (patch,) = run.edits
+        gradient = gradients[patch.site, patch.layer][list(patch.positions)].float()
+        change = _difference(run.item, patch, values)[1]
+        change = fit_keys(change, gradient.shape[-1]) if patch.site == "pattern" else change
+        found.append((change.float() * gradient).sum((0, -1)).reshape(-1).cpu())
     return np.stack(found)
 
 
-def _difference(item: Item, edit: Patch, values: Lookup) -> tuple[Values, Values]:
-    key, new = (edit.site, edit.layer), edit.new
-    own = values(item, key)[list(edit.positions)]
+def _difference(item: Item, patch: Patch, values: Lookup) -> tuple[Values, Values]:
+    """Return the item's own values where a patch acts, and by how much it would change them."""
+    key, new = (patch.site, patch.layer), patch.new
+    own = values(item, key)[list(patch.positions)]
     if isinstance(new, Copy):
         new = values(new.item, key)[list(new.positions)]
     if isinstance(new, Tensor):
-        new = (fit_keys(new, own.shape[-1]) if edit.site == "pattern" else new).to(own)
+        new = (fit_keys(new, own.shape[-1]) if patch.site == "pattern" else new).to(own)
     assert isinstance(new, Tensor | float), "a knockout has no gradient"
     return own, new - own

@@ -1,4 +1,9 @@
-"""What a runner is asked to do, as plain data: items, the edits of a pass, and jobs."""
+"""The interface between methods and runners: the work as plain data, and the `Runner` protocol.
+
+An `Item` is a tokenized prompt with its answers. A `Pass` runs one item under some `Patch`es, and a
+`Job` is the passes of one pair. A user's `edits=` are `TokenEdit`s on the item itself, so they hold
+in every pass. "Unedited" always means without patches, but with those token edits.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,20 +15,26 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from tomlens.engine.model.view import ModelView
+from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.metrics import Metric
 from tomlens.engine.runners.sampling import Continuations
 from tomlens.errors import TomlensError
 
 Tokens = tuple[int, ...]
 Positions = tuple[int, ...]
-# One token's value at a site: [d_model], or [head, d_head], or [head, key] for a pattern.
+# The values of a site by token. One token's are [d_model], [head, d_head] or, for an attention
+# pattern, [head, key].
 Values = Float[Tensor, "pos *site"]
 
 
 @dataclass(frozen=True, eq=False)
 class TokenEdit:
-    """A rule from the values of a head, or of a site with no heads, to new ones, token by token."""
+    """A user's edit, bound to a model: a function that is applied to single tokens' values.
+
+    Attributes:
+        head: The head that it edits, or None at a site that has no heads.
+        rule: Takes the values of some tokens, a row for each, and returns their new values.
+    """
 
     site: str
     layer: int
@@ -31,6 +42,7 @@ class TokenEdit:
     rule: Callable[[Float[Tensor, "row unit"]], Tensor]
 
     def apply(self, values: Float[Tensor, "row *site"]) -> None:
+        """Edit these tokens' values in place."""
         part = values if self.head is None else values[:, self.head]
         # A copy, so that a gradient can still pass through the rule.
         part.copy_(self.rule(part.clone()))
@@ -40,25 +52,33 @@ TokenEdits = tuple[TokenEdit, ...]
 
 
 class Placed(NamedTuple):
-    """Changes at prompt positions and, if `onward`, at every token after the prompt."""
+    """Token edits, with the tokens of one prompt that they act on.
 
-    changes: TokenEdits
+    Attributes:
+        positions: Their positions in the prompt.
+        onward: Whether they also act on every token after the prompt: answers and generated text.
+    """
+
+    token_edits: TokenEdits
     positions: frozenset[int]
     onward: bool
 
 
 @dataclass(frozen=True)
 class Item:
-    """A prompt, and the continuations to score after it: the answer, then the foil.
+    """A tokenized prompt, with the answers to score after it.
 
-    Its changes are the user's `edits=`. They belong to every run of it, even the unedited one.
+    Attributes:
+        answers: The tokens of each answer. A pair has two: its answer, and then its foil.
+        changes: The token edits from the user's `edits=`. They hold in every run of this item, even
+            the unedited one.
+        compared: For each answer, how many of its tokens decide right and wrong: those of as many
+            words as the shortest answer has. If it is empty, all tokens do.
     """
 
     prompt: Tokens
     answers: tuple[Tokens, ...] = ()
     changes: tuple[Placed, ...] = ()
-    # For each answer, the tokens that decide right and wrong: those of as many words as the
-    # shortest answer has. Empty for all tokens.
     compared: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
@@ -66,24 +86,26 @@ class Item:
 
     @cached_property
     def _hash(self) -> int:
-        """Once, since a sweep looks an item up for every cell."""
+        """The hash is computed once, since a sweep looks an item up for every pass."""
         return hash((self.prompt, self.answers, self.changes))
 
-    def changes_at(self, position: int) -> TokenEdits:
+    def token_edits_at(self, position: int) -> TokenEdits:
+        """Return the token edits that act at a position, which may lie after the prompt."""
         found: TokenEdits = ()
-        for changes, positions, onward in self.changes:
+        for edits, positions, onward in self.changes:
             if position in positions or (onward and position >= len(self.prompt)):
-                found += changes
+                found += edits
         return found
 
     @property
     def last(self) -> int:
+        """The position of the prompt's last token."""
         return len(self.prompt) - 1
 
 
 @dataclass(frozen=True)
 class Copy:
-    """The values that an unedited run of `item` has at `positions`."""
+    """A patch's new value: what the unedited run of `item` has at `positions`."""
 
     item: Item
     positions: Positions
@@ -91,16 +113,19 @@ class Copy:
 
 @dataclass(frozen=True)
 class Hide:
-    """For attention scores: these prompt positions cannot be attended to."""
+    """A patch's new value for attention scores: the prompt positions `keys` are masked out."""
 
     keys: Positions
 
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """Overwrite a site at prompt positions, in one head or (with None) in all of it.
+    """One overwrite in a pass: of a site's values, in one layer, at some prompt positions.
 
-    A tensor holds the whole site, all heads, at each position; a number fills it.
+    Attributes:
+        head: The head that is overwritten, or None for the whole site.
+        new: The new values. A tensor holds the whole site, with all heads, for each position. A
+            number fills the site.
     """
 
     site: str
@@ -121,7 +146,7 @@ class Patch:
             raise TomlensError("An attention pattern can only be copied to the same positions.")
 
     def within(self, positions: Container[int]) -> Self:
-        """The part of this edit that falls on these positions."""
+        """Return the part of this patch that falls on these positions."""
         kept = [index for index, position in enumerate(self.positions) if position in positions]
         if len(kept) == len(self.positions):
             return self
@@ -135,7 +160,7 @@ class Patch:
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One run of an item under any number of edits, which must not overlap."""
+    """One run of the model on an item, under any number of patches, which must not overlap."""
 
     item: Item
     edits: tuple[Patch, ...] = ()
@@ -144,49 +169,66 @@ class Pass:
         if len(self.edits) == 1 and (positions := self.edits[0].positions):
             is_inside = min(positions) >= 0 and max(positions) <= self.item.last
             if is_inside and len(set(positions)) == len(positions):
-                return  # as in every cell of a sweep
+                return  # a shortcut for the usual case, that of every cell of a sweep
         written: dict[tuple[str, int, int], list[int | None]] = {}
-        for edit in self.edits:
-            for position in edit.positions:
+        for patch in self.edits:
+            for position in patch.positions:
                 if not 0 <= position <= self.item.last:
                     raise TomlensError(f"An edit at position {position} lies outside the prompt.")
-                heads = written.setdefault((edit.site, edit.layer, position), [])
-                if heads and (edit.head is None or None in heads or edit.head in heads):
+                heads = written.setdefault((patch.site, patch.layer, position), [])
+                if heads and (patch.head is None or None in heads or patch.head in heads):
                     raise TomlensError(
-                        f"Two edits write to {edit.site!r} in layer {edit.layer} at position "
+                        f"Two edits write to {patch.site!r} in layer {patch.layer} at position "
                         f"{position}. Remove one of them."
                     )
-                heads.append(edit.head)
+                heads.append(patch.head)
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The passes of one pair. `clean` is the run that a divergence is measured from."""
+    """The passes of one pair, which a runner takes together so that they can share work.
+
+    Attributes:
+        clean: The item whose unedited logits a divergence is measured from.
+        path: For integrated gradients, the patch that turns the passes' item into the other prompt.
+    """
 
     clean: Item
     passes: Sequence[Pass]
-    # For integrated gradients: the edit that turns the passes' item into the other prompt.
     path: Patch | None = None
 
+    def patched_sites(self) -> list[SiteLayer]:
+        """Return the hook points of the passes' patches, for a job with one patch in each pass."""
+        return list(dict.fromkeys((run.edits[0].site, run.edits[0].layer) for run in self.passes))
+
     def items(self) -> Iterator[Item]:
-        """Every text that it runs or copies from. Most passes repeat the same few."""
-        edits = [self.path, *(edit for run in self.passes for edit in run.edits)]
-        sources = (edit.new.item for edit in edits if edit and isinstance(edit.new, Copy))
+        """Return every item that the job runs or copies from, without repeats of one object."""
+        patches = [self.path, *(patch for run in self.passes for patch in run.edits)]
+        sources = (patch.new.item for patch in patches if patch and isinstance(patch.new, Copy))
         found = (self.clean, *(run.item for run in self.passes), *sources)
         return iter({id(item): item for item in found}.values())
 
 
 Scores = Float[np.ndarray, "passes metric"]
+# Is given the number of steps that were just finished.
 Progress = Callable[[int], object]
+# Is given the scores of the next jobs, in the order of the jobs.
 Done = Callable[[list[Scores]], object]
+# Is given the indices of the prompts whose generation has just ended.
+Ended = Callable[[Sequence[int]], object]
+# Is given an item's index and its values.
+ReceiveValues = Callable[[int, Float[Tensor, "layer pos *site"]], object]
 # Is given a layer, some query positions, and their rows of its attention pattern.
 ReceiveAttention = Callable[[int, Positions, Float[Tensor, "query head key"]], object]
 
 
 class Runner(Protocol):
-    name: str
+    """What runs the model for the methods: `ReferenceRunner` or `FastRunner`.
 
-    def __init__(self, view: ModelView) -> None: ...
+    Both give the same numbers, up to rounding noise.
+    """
+
+    name: str
 
     def score(
         self,
@@ -195,60 +237,67 @@ class Runner(Protocol):
         progress: Progress,
         done: Done | None = None,
     ) -> list[Scores]:
-        """The scores of each job. Jobs are taken lazily, and `progress` is told of passes done.
+        """Score each pass of each job by each metric.
 
-        With `done`, scores are handed to it as they come, in order, and none are returned.
+        Jobs are taken lazily, and `progress` is told of finished passes. The scores are returned,
+        or with `done`, they are handed to it as they come and the returned list is empty.
         """
 
     def estimate(
         self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
     ) -> None:
-        """To first order, how each pass's one edit would change the metric, head by head."""
+        """Estimate from gradients how each pass's one patch would change the metric, by head.
+
+        With more than one of `steps`, the gradient is averaged along the job's `path`.
+        """
 
     def read(
         self,
         items: Sequence[Item],
         site: str,
         layers: Sequence[int],
-        receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+        receive: ReceiveValues,
         positions: Sequence[Positions] | None = None,
     ) -> None:
-        """Hand each item's index and unedited values to `receive`: at its `positions`, or all."""
+        """Hand each item's index and unedited values to `receive`, at its `positions` or at all."""
 
     def attention(
         self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
     ) -> None:
-        """Hand the item's attention to `receive` in pieces, since all of it can outgrow memory."""
+        """Hand an item's attention patterns to `receive` in parts, since all may not fit memory."""
 
     def record(
-        self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
-    ) -> list[dict[tuple[str, int], Values]]:
-        """Each pass's values of these (site, layer) at prompt positions.
+        self, passes: Sequence[Pass], keys: Sequence[SiteLayer], positions: Positions
+    ) -> list[dict[SiteLayer, Values]]:
+        """Return each pass's values at these hook points and prompt positions.
 
-        After the last block's attention, an edited pass has values for its last token only.
+        After the last block's attention, a patched pass has valid values for its last token only.
         """
 
     def generate(
-        self,
-        items: Sequence[Item],
-        continuations: Continuations,
-        progress: Progress,
-        ended: Callable[[Sequence[int]], object],
+        self, items: Sequence[Item], continuations: Continuations, progress: Progress, ended: Ended
     ) -> None:
-        """Extend each item's continuation to its end. `ended` is told the finished indices."""
+        """Extend each item's continuation to its end."""
 
     def values(self, item: Item, site: str, layer: int) -> Values:
-        """At every token. Inside `ModelView.differentiable`, this and `logprobs` keep a graph."""
+        """Return an item's unedited values at every token.
+
+        Inside `ModelView.differentiable`, gradients can pass through this and `logprobs`.
+        """
 
     def logprobs(self, items: Sequence[Item]) -> Float[Tensor, " token"]:
-        """Of the tokens of each item's one answer."""
+        """Return the log-probabilities of the tokens of each item's one answer, joined."""
 
 
 def fit_keys(pattern: Float[Tensor, "*query key"], keys: int) -> Float[Tensor, "*query keys"]:
-    """Pad or cut pattern rows to a number of keys. Keys after the query hold only zeros."""
+    """Pad or cut rows of an attention pattern to a number of keys.
+
+    Nothing is lost, since the keys after a query hold only zeros.
+    """
     return functional.pad(pattern, (0, keys - pattern.shape[-1]))
 
 
 def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """Return the length of the beginning that two sequences share."""
     shorter = min(len(a), len(b))
     return next((index for index in range(shorter) if a[index] != b[index]), shorter)

@@ -1,4 +1,4 @@
-"""From a model's logits to one score per pass."""
+"""The metrics, which turn a model's logits into one score for each pass, and their input."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,15 +11,23 @@ from torch import Tensor
 
 from tomlens.errors import TomlensError, check_choice
 
-# Logits at a slice of the scored places, for the given tokens or (None) the whole vocabulary.
-# The places are the last prompt token, then each answer in turn, less its last token.
+# Returns the logits at a slice of the scored places, for the given tokens or (with None) the whole
+# vocabulary. The scored places are the tokens that predict an answer's token: the last token of the
+# prompt, and then the tokens of each answer in turn, without its last.
 LogitsAt = Callable[[slice, list[int] | None], Float[Tensor, "batch place token"]]
 
 
 class Readout:
-    """What a metric may read of a batch of passes over one prompt, in float32.
+    """What a metric is given: the output of a batch of passes over one prompt, in float32.
 
-    `answer` and `foil` are token ids. Everything else is computed when first read.
+    Logits and log-probabilities are computed only when a metric first reads them.
+
+    Attributes:
+        answer: The token ids of the answer.
+        foil: The token ids of the foil.
+        answers: The token ids of all options, of which the answer is the first and the foil the
+            last.
+        compared: For each option, how many of its tokens decide right and wrong.
     """
 
     def __init__(
@@ -29,7 +37,7 @@ class Readout:
         clean_logits: Callable[[], Float[Tensor, " vocab"]],
         compared: Sequence[int] = (),
     ) -> None:
-        self._compared = compared or list(map(len, answers))
+        self.compared = compared or list(map(len, answers))
         self.answer, self.foil, self.answers = answers[0], answers[-1], answers
         self._logits_at = logits_at
         self._clean_logits = clean_logits
@@ -52,33 +60,37 @@ class Readout:
 
     @property
     def answer_logprobs(self) -> Float[Tensor, "batch answer_token"]:
-        return self._logprobs(self.answer, self._later[0])
+        """The log-probability of each token of the answer."""
+        return self._logprobs(self.answer, self.later_logprobs[0])
 
     @property
     def foil_logprobs(self) -> Float[Tensor, "batch foil_token"]:
-        return self._logprobs(self.foil, self._later[-1])
+        """The log-probability of each token of the foil."""
+        return self._logprobs(self.foil, self.later_logprobs[-1])
 
     def _logprobs(self, tokens: tuple[int, ...], later: Tensor) -> Float[Tensor, "batch token"]:
         return torch.cat([self.logits.log_softmax(-1)[:, tokens[0], None], later], dim=1)
 
     @cached_property
-    def _first(self) -> Float[Tensor, "batch answer"]:
+    def first_logits(self) -> Float[Tensor, "batch answer"]:
+        """The logit of each option's first token."""
         # Between answers the normaliser cancels, so their rows of the unembedding are enough.
         return self._logits_at(slice(0, 1), [answer[0] for answer in self.answers])[:, 0]
 
     @property
-    def _first_difference(self) -> Float[Tensor, " batch"]:
-        return self._first[:, 0] - self._first[:, -1]
+    def first_difference(self) -> Float[Tensor, " batch"]:
+        """The logit of the answer's first token minus that of the foil's."""
+        return self.first_logits[:, 0] - self.first_logits[:, -1]
 
     @cached_property
-    def _later(self) -> tuple[Tensor, ...]:
-        """Log-probabilities of the tokens after the first, for each answer."""
+    def later_logprobs(self) -> tuple[Tensor, ...]:
+        """For each option, the log-probabilities of its tokens after the first."""
         tokens = [token for answer in self.answers for token in answer[1:]]
         if tokens:
             logprobs = self._logits_at(slice(1, None), None).log_softmax(-1)
             picked = logprobs[:, :, tokens].diagonal(dim1=1, dim2=2)
         else:
-            picked = self._first[:, :0]
+            picked = self.first_logits[:, :0]
         return picked.split([len(answer) - 1 for answer in self.answers], dim=1)
 
 
@@ -86,13 +98,14 @@ Metric = Callable[[Readout], Float[Tensor, " batch"]]
 
 
 def logit_diff(out: Readout) -> Float[Tensor, " batch"]:
-    return out._first_difference + out._later[0].sum(1) - out._later[-1].sum(1)
+    """The log-probability of the whole answer minus that of the whole foil."""
+    return out.first_difference + out.later_logprobs[0].sum(1) - out.later_logprobs[-1].sum(1)
 
 
 def margin(out: Readout) -> Float[Tensor, " batch"]:
-    """What decides right and wrong: `logit_diff` over equally many words of both answers."""
-    answer, foil = (out._later[n][:, : out._compared[n] - 1].sum(1) for n in (0, -1))
-    return out._first_difference + answer - foil
+    """As `logit_diff`, over equally many words of both answers. It decides right and wrong."""
+    answer, foil = (out.later_logprobs[n][:, : out.compared[n] - 1].sum(1) for n in (0, -1))
+    return out.first_difference + answer - foil
 
 
 def answer_mass(out: Readout) -> Float[Tensor, " batch"]:
@@ -101,52 +114,61 @@ def answer_mass(out: Readout) -> Float[Tensor, " batch"]:
 
 
 def mean_logit_diff(out: Readout) -> Float[Tensor, " batch"]:
+    """The answer's mean log-probability per token minus the foil's."""
     return out.answer_logprobs.mean(1) - out.foil_logprobs.mean(1)
 
 
 def first_token(out: Readout) -> Float[Tensor, " batch"]:
-    return out._first_difference
+    """The logit difference of the first tokens alone."""
+    return out.first_difference
 
 
 def probability(out: Readout) -> Float[Tensor, " batch"]:
+    """The probability of the whole answer."""
     return answer_logprob(out).exp()
 
 
 def kl(out: Readout) -> Float[Tensor, " batch"]:
+    """The KL divergence from the unedited clean run to this one, at the last prompt token."""
     clean = out.clean_logits.log_softmax(-1)
     return (clean.exp() * (clean - out.logits.log_softmax(-1))).sum(-1)
 
 
 def option_score(option: int, out: Readout) -> Float[Tensor, " batch"]:
-    """An answer's log-probability, plus what all answers share."""
-    return out._first[:, option] + out._later[option].sum(1)
+    """An option's log-probability plus an offset that all options share, which is cheaper."""
+    return out.first_logits[:, option] + out.later_logprobs[option].sum(1)
 
 
 def option_logprob(option: int, out: Readout) -> Float[Tensor, " batch"]:
-    score = option_score(option, out)
-    return score - out.logits.logsumexp(-1)
+    """The log-probability of the option with this index."""
+    return option_score(option, out) - out.logits.logsumexp(-1)
 
 
 def answer_logprob(out: Readout) -> Float[Tensor, " batch"]:
+    """The log-probability of the whole answer."""
     return out.answer_logprobs.sum(1)
 
 
 def answer_logprobs(
     logits: Float[Tensor, "token vocab"], answers: Sequence[tuple[int, ...]]
 ) -> Float[Tensor, " token"]:
+    """Return the log-probability of each token of the answers, from the logits that predict it."""
     tokens = torch.tensor([token for answer in answers for token in answer], device=logits.device)
     return -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
 
 
 def top_token(out: Readout) -> Float[Tensor, " batch"]:
-    """Its number, which float32 holds exactly; NaN where the logits are not finite."""
+    """The id of the most likely next token, which float32 holds exactly.
+
+    Adding `0 * best` makes it NaN where the logits are not finite.
+    """
     best, token = out.logits.max(-1)
     return token + 0 * best
 
 
 def top_option(out: Readout) -> Float[Tensor, " batch"]:
-    """The same among the answers' first tokens."""
-    best, option = out._first.max(-1)
+    """As `top_token`, among the first tokens of the options."""
+    best, option = out.first_logits.max(-1)
     return best.new_tensor([answer[0] for answer in out.answers])[option] + 0 * best
 
 
@@ -157,6 +179,7 @@ METRICS: dict[str, Metric] = {
 
 
 def resolve_metric(metric: str | Metric) -> tuple[str, Metric]:
+    """Return the name and the function of the metric that a user names or gives."""
     if callable(metric):
         return getattr(metric, "__name__", type(metric).__name__), metric
     check_choice("metric", metric, METRICS)
@@ -164,6 +187,7 @@ def resolve_metric(metric: str | Metric) -> tuple[str, Metric]:
 
 
 def evaluated(metric: Metric, out: Readout, batch: int) -> Float[Tensor, " batch"]:
+    """Apply a metric, and check that it returns one score for each of the `batch` passes."""
     scores = metric(out)
     if not isinstance(scores, Tensor) or scores.shape != (batch,):
         got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
@@ -177,10 +201,12 @@ def evaluated(metric: Metric, out: Readout, batch: int) -> Float[Tensor, " batch
 def measure(
     metrics: Sequence[Metric], out: Readout, batch: int
 ) -> Float[np.ndarray, "batch metric"]:
+    """Apply each metric to a readout of `batch` passes, and return the scores as an array."""
     return np.stack([evaluated(metric, out, batch).cpu().numpy() for metric in metrics], axis=1)
 
 
 def check_finite(name: str, values: np.ndarray | Tensor, what: str = "a score") -> None:
+    """Raise an error if any value is NaN or infinite. `name` says where, and `what` says what."""
     if not (values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)).all():
         raise TomlensError(
             f"In {name}: {what} is not finite. In float16 that is usually overflow: load the "

@@ -1,7 +1,7 @@
-"""The reference runner: plain hooks and one full pass per set of edits. Good for any model."""
+"""The reference runner, which is slow but simple, and works for any model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 
@@ -11,11 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.edits.base import Edits
-from tomlens.engine.model.view import Hook, ModelView
-from tomlens.engine.runners.attribution_patching import along_path, first_order, gradients, keys_of
+from tomlens.engine.model.view import Hooks, ModelView, SiteLayer, hooks_at
+from tomlens.engine.runners.attribution_patching import along_path, first_order, score_gradients
 from tomlens.engine.runners.jobs import (
     Copy,
     Done,
+    Ended,
     Hide,
     Item,
     Job,
@@ -24,6 +25,7 @@ from tomlens.engine.runners.jobs import (
     Positions,
     Progress,
     ReceiveAttention,
+    ReceiveValues,
     Scores,
     Values,
     fit_keys,
@@ -32,15 +34,25 @@ from tomlens.engine.runners.metrics import Metric, Readout, answer_logprobs, eva
 from tomlens.engine.runners.sampling import Continuations
 from tomlens.errors import TomlensError
 
+# The unedited values that patches copy from, by item and hook point.
+Sources = dict[Item, dict[SiteLayer, Values]]
+
 
 class ReferenceRunner:
-    """Runs each text alone, so nothing is padded. `copies` only changes the batch's shape."""
+    """The runner that makes one full forward pass, with plain hooks, for each `Pass`.
+
+    Each text runs alone, so nothing is padded. `Runner` describes its methods.
+
+    Args:
+        view: The model.
+        copies: How many copies of a text make up a batch. More change nothing but the rounding,
+            which is how rounding noise is measured.
+    """
 
     name = "reference"
 
     def __init__(self, view: ModelView, copies: int = 1) -> None:
-        self.view = view
-        self.copies = copies
+        self.view, self.copies = view, copies
 
     def score(
         self,
@@ -68,7 +80,7 @@ class ReferenceRunner:
         items: Sequence[Item],
         site: str,
         layers: Sequence[int],
-        receive: Callable[[int, Float[Tensor, "layer pos *site"]], object],
+        receive: ReceiveValues,
         positions: Sequence[Positions] | None = None,
     ) -> None:
         self.view.common_width(site, layers[:1] if site == "pattern" else layers)
@@ -76,51 +88,45 @@ class ReferenceRunner:
             for index, item in enumerate(items):
                 values = self._record(item, [(site, layer) for layer in layers])
                 stacked = [values[site, layer].to(self.view.device) for layer in layers]
-                receive(
-                    index,
-                    torch.stack(stacked)[:, list(positions[index]) if positions else slice(None)],
-                )
+                chosen = list(positions[index]) if positions else slice(None)
+                receive(index, torch.stack(stacked)[:, chosen])
 
     def attention(
         self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
     ) -> None:
-        def keep(layer: int, activation: Tensor) -> None:
-            receive(layer, queries, self._by_position("pattern", activation)[0, list(queries)])
+        def keep(key: SiteLayer, activation: Tensor) -> None:
+            receive(key[1], queries, self._by_position("pattern", activation)[0, list(queries)])
 
-        keeps: dict[tuple[str, int], Hook] = {("pattern", n): partial(keep, n) for n in layers}
-        with self.view.inference(), self.changed(item), self.view.hooked(keeps):
+        keeps = hooks_at([("pattern", layer) for layer in layers], keep)
+        with self.view.inference(), self.item_edits_applied(item), self.view.hooked(keeps):
             self._run(item.prompt)
 
     def record(
-        self, passes: Sequence[Pass], keys: Sequence[tuple[str, int]], positions: Positions
-    ) -> list[dict[tuple[str, int], Values]]:
+        self, passes: Sequence[Pass], keys: Sequence[SiteLayer], positions: Positions
+    ) -> list[dict[SiteLayer, Values]]:
         with self.view.inference():
             sources = self.sources(passes)
             found = [self._record(run.item, keys, self._writes(run, sources)) for run in passes]
         return [{key: values[key][list(positions)] for key in keys} for values in found]
 
-    def sources(self, passes: Sequence[Pass]) -> dict[Item, dict[tuple[str, int], Values]]:
-        """The unedited values that these passes copy."""
+    def sources(self, passes: Sequence[Pass]) -> Sources:
+        """Record the unedited values that these passes' patches copy."""
         wanted = defaultdict(set)
         for run in passes:
-            for edit in run.edits:
-                if isinstance(edit.new, Copy):
-                    wanted[edit.new.item].add((edit.site, edit.layer))
+            for patch in run.edits:
+                if isinstance(patch.new, Copy):
+                    wanted[patch.new.item].add((patch.site, patch.layer))
         return {item: self._record(item, keys) for item, keys in wanted.items()}
 
     def generate(
-        self,
-        items: Sequence[Item],
-        continuations: Continuations,
-        progress: Progress,
-        ended: Callable[[Sequence[int]], object],
+        self, items: Sequence[Item], continuations: Continuations, progress: Progress, ended: Ended
     ) -> None:
-        """With no cache: the whole text runs again for each token."""
+        """Generate with no KV cache: the whole text runs again for each token."""
         with self.view.inference():
             for index, item in enumerate(items):
                 going = True
                 while going:
-                    with self.changed(item):
+                    with self.item_edits_applied(item):
                         logits = self._run(item.prompt + tuple(continuations.tokens[index]))
                     (going,) = continuations.extend([index], logits[:1, -1].float())
                 progress(1)
@@ -134,15 +140,19 @@ class ReferenceRunner:
         return answer_logprobs(logits, [item.answers[0] for item in items])
 
     def check_edits(self, edits: Edits) -> None:
-        for site in dict.fromkeys(step.site for step in edits.steps):
-            layers = sorted({step.layer for step in edits.steps if step.site == site})
+        """As `check_writable`, for every site that a user's edits act on."""
+        for site in dict.fromkeys(edit.site for edit in edits.steps):
+            layers = sorted({edit.layer for edit in edits.steps if edit.site == site})
             self.check_writable(Item((0, 1)), site, layers)
 
     def check_writable(self, item: Item, site: str, layers: Sequence[int]) -> None:
-        """Some architectures fire a hook and then ignore its result: every effect would be 0."""
-        edits = tuple(Patch(site, layer, None, (item.last,), float("nan")) for layer in layers)
+        """Raise an error if writing NaN to a site leaves the logits as they are.
+
+        Some architectures call a hook and then ignore its result, so every effect would be 0.
+        """
+        patches = tuple(Patch(site, layer, None, (item.last,), float("nan")) for layer in layers)
         with self.view.inference():
-            plain, edited = (self._logits(Pass(Item(item.prompt), e), {}) for e in ((), edits))
+            plain, edited = (self._logits(Pass(Item(item.prompt), e), {}) for e in ((), patches))
         if torch.equal(plain, edited):
             raise TomlensError(
                 f"What is written to site {site!r} does not reach this model's output. "
@@ -162,110 +172,100 @@ class ReferenceRunner:
         return np.concatenate(scores)
 
     def _estimate_job(self, job: Job, metric: Metric, steps: int) -> Scores:
-        keys, item = keys_of(job), job.passes[0].item
+        keys, item = job.patched_sites(), job.passes[0].item
         recorded = {one: self._record(one, [*keys, ("resid", 0)]) for one in job.items()}
         clean_logits = self._logits(Pass(job.clean), {})[0, 0]
-        slopes = {key: torch.zeros_like(recorded[item][key], requires_grad=True) for key in keys}
+        # Adding a zero to a site changes nothing, and the zero's gradient is the site's.
+        zeros = {key: torch.zeros_like(recorded[item][key], requires_grad=True) for key in keys}
 
-        def values(one: Item, key: tuple[str, int]) -> Values:
+        def values(one: Item, key: SiteLayer) -> Values:
             return recorded[one][key]
 
-        def add_zero(key: tuple[str, int], activation: Tensor) -> Tensor:
+        def add_zero(key: SiteLayer, activation: Tensor) -> Tensor:
             zero = torch.zeros_like(activation, memory_format=torch.contiguous_format)
             by_token = self._by_position(key[0], zero)
-            by_token[:, : len(item.prompt), ..., : slopes[key].shape[-1]] = slopes[key]
+            by_token[:, : len(item.prompt), ..., : zeros[key].shape[-1]] = zeros[key]
             return activation + zero
 
-        zeros: dict[tuple[str, int], Hook] = {key: partial(add_zero, key) for key in keys}
         with self.view.differentiable():
             total = dict.fromkeys(keys, torch.zeros(()))
             for run in along_path(job, steps, values):
-                logits_at = partial(_select, self._logits(run, {}, zeros))
+                logits_at = partial(_select, self._logits(run, {}, hooks_at(keys, add_zero)))
                 score = evaluated(metric, Readout(item.answers, logits_at, lambda: clean_logits), 1)
-                found = zip(
-                    keys, gradients(score.sum() / steps, list(slopes.values())), strict=True
-                )
-                total = {key: total[key] + slope for key, slope in found}
+                found = score_gradients(score.sum() / steps, list(zeros.values()))
+                total = {key: total[key] + one for key, one in zip(keys, found, strict=True)}
         return first_order(job, total, values)
 
     def _record(
-        self,
-        item: Item,
-        keys: Iterable[tuple[str, int]],
-        writes: dict[tuple[str, int], Hook] | None = None,
-    ) -> dict[tuple[str, int], Values]:
+        self, item: Item, keys: Iterable[SiteLayer], writes: Hooks | None = None
+    ) -> dict[SiteLayer, Values]:
+        """Run a prompt under the hooks `writes`, and return its values at these hook points."""
         values = {}
 
-        def keep(key: tuple[str, int], activation: Tensor) -> None:
+        def keep(key: SiteLayer, activation: Tensor) -> None:
             values[key] = self._by_position(key[0], activation)[0].clone()
 
-        keeps: dict[tuple[str, int], Hook] = {key: partial(keep, key) for key in keys}
-        with self.changed(item), self.view.hooked(writes or {}), self.view.hooked(keeps):
+        keeps = hooks_at(keys, keep)
+        with self.item_edits_applied(item), self.view.hooked(writes or {}), self.view.hooked(keeps):
             self._run(item.prompt)
         return values
 
-    def changed(self, item: Item) -> AbstractContextManager[None]:
-        """Hooks for the item's own changes, which go one token at a time."""
+    def item_edits_applied(self, item: Item) -> AbstractContextManager[None]:
+        """Attach hooks for an item's own token edits, which they apply one token at a time."""
 
-        def change(key: tuple[str, int], activation: Tensor) -> Tensor:
+        def apply(key: SiteLayer, activation: Tensor) -> Tensor:
             edited = activation.clone(memory_format=torch.contiguous_format)
             by_token = self._by_position(key[0], edited)
             for position in range(by_token.shape[1]):
-                token = (
-                    by_token[:, position, :, : position + 1]
-                    if key[0] == "pattern"
-                    else by_token[:, position]
-                )
-                for one in item.changes_at(position):
+                token = by_token[:, position]
+                token = token[..., : position + 1] if key[0] == "pattern" else token
+                for one in item.token_edits_at(position):
                     if (one.site, one.layer) == key:
                         one.apply(token)
             return edited
 
-        keys = {(c.site, c.layer) for placed in item.changes for c in placed.changes}
-        return self.view.hooked({key: partial(change, key) for key in keys}, first=True)
+        keys = {(e.site, e.layer) for placed in item.changes for e in placed.token_edits}
+        return self.view.hooked(hooks_at(keys, apply), first=True)
 
     def _run(self, tokens: tuple[int, ...]) -> Float[Tensor, "batch pos vocab"]:
         return self.view.run(self.view.indices([tokens] * self.copies))
 
-    def _writes(
-        self, run: Pass, sources: dict[Item, dict[tuple[str, int], Values]]
-    ) -> dict[tuple[str, int], Hook]:
-        edits = defaultdict(list)
-        for edit in run.edits:
-            edits[edit.site, edit.layer].append(edit)
+    def _writes(self, run: Pass, sources: Sources) -> Hooks:
+        """Return the hooks that apply a pass's patches."""
+        patches = defaultdict(list)
+        for patch in run.edits:
+            patches[patch.site, patch.layer].append(patch)
 
-        def write(key: tuple[str, int], activation: Tensor) -> Tensor:
+        def write(key: SiteLayer, activation: Tensor) -> Tensor:
             edited = activation.clone(memory_format=torch.contiguous_format)
             by_token = self._by_position(key[0], edited)
-            for edit in edits[key]:
-                new = edit.new
+            for patch in patches[key]:
+                new = patch.new
                 if isinstance(new, Hide):
-                    for position in edit.positions:
+                    for position in patch.positions:
                         by_token[:, position, :, list(new.keys)] = -torch.inf
                     continue
                 if isinstance(new, Copy):
                     new = sources[new.item][key][list(new.positions)]
-                head = slice(None) if edit.head is None else edit.head
+                head = slice(None) if patch.head is None else patch.head
                 if isinstance(new, Tensor):
-                    new = fit_keys(new, by_token.shape[-1]) if edit.site == "pattern" else new
+                    new = fit_keys(new, by_token.shape[-1]) if patch.site == "pattern" else new
                     new = new.to(by_token)[:, head]
-                by_token[:, list(edit.positions), head] = new
+                by_token[:, list(patch.positions), head] = new
             return edited
 
-        return {key: partial(write, key) for key in edits}
+        return hooks_at(patches, write)
 
     def _logits(
-        self,
-        run: Pass,
-        sources: dict[Item, dict[tuple[str, int], Values]],
-        last: dict[tuple[str, int], Hook] | None = None,
+        self, run: Pass, sources: Sources, last: Hooks | None = None
     ) -> Float[Tensor, "1 place vocab"]:
+        """Return a pass's logits at its scored places. The hooks in `last` run after all others."""
         # An answer's last token is only predicted, so one-token answers need just the prompt.
         item = run.item
         scored: list[Tensor] = []
         for branch in [answer[:-1] for answer in item.answers if answer[:-1]] or [()]:
             writes = self.view.hooked(self._writes(run, sources))
-            with self.changed(item), writes, self.view.hooked(last or {}):
+            with self.item_edits_applied(item), writes, self.view.hooked(last or {}):
                 logits = self._run(item.prompt + branch)
             scored.append(logits[:1, len(item.prompt) if scored else item.last :])
         return torch.cat(scored, dim=1).float()
@@ -277,4 +277,5 @@ class ReferenceRunner:
 def _select(
     logits: Float[Tensor, "batch place vocab"], places: slice, tokens: list[int] | None
 ) -> Float[Tensor, "batch places token"]:
+    """Pick from logits that are all computed already. With those bound, it is a `LogitsAt`."""
     return logits[:, places] if tokens is None else logits[:, places][..., tokens]

@@ -1,4 +1,4 @@
-"""How the next token is chosen, and when a continuation ends."""
+"""Sampling for generation: how the next token is chosen, and when a continuation ends."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -13,7 +13,15 @@ from tomlens.errors import TomlensError
 
 
 class Continuations:
-    """The new tokens of each prompt. Each has its own random stream, whatever batch it is in."""
+    """The tokens generated so far for some prompts, and the rule that picks the next ones.
+
+    At temperature 0 it picks the most likely token. Otherwise each prompt has a random stream of
+    its own, so its text does not depend on the batch that it is in.
+
+    Attributes:
+        tokens: The new tokens of each prompt, without the token that stopped it.
+        names: What an error calls each prompt.
+    """
 
     def __init__(
         self,
@@ -27,30 +35,32 @@ class Continuations:
         self.names = [f"prompt {index}" for index in range(len(prompts))]
         self.max_new_tokens = max_new_tokens
         self._stops, self._temperature = stops, temperature
-        self._seeds = []
+        # One seed for each prompt. A prompt that is given twice gets two different ones.
+        self.seeds = []
         copies: Counter[tuple[int, ...]] = Counter()
         for prompt in prompts if temperature else ():
-            self._seeds.append([seed, copies[prompt], *prompt])
+            self.seeds.append([seed, copies[prompt], *prompt])
             copies[prompt] += 1
-        self._streams = list(map(np.random.default_rng, self._seeds))
+        self.streams = list(map(np.random.default_rng, self.seeds))
 
     def restart(self, indices: Sequence[int]) -> None:
+        """Discard these prompts' tokens and rewind their random streams, for a batch's retry."""
         for index in indices:
             self.tokens[index] = []
             if self._temperature:
-                self._streams[index] = np.random.default_rng(self._seeds[index])
+                self.streams[index] = np.random.default_rng(self.seeds[index])
 
     def of(self, indices: Sequence[int]) -> "Continuations":
-        """These prompts alone, each with the stream that it has here."""
+        """Return empty continuations for these prompts alone, with the same seeds as here."""
         part = copy(self)
         part.tokens = [[] for _ in indices]
         part.names = [self.names[index] for index in indices]
-        part._seeds = [self._seeds[index] for index in indices if self._temperature]
-        part._streams = list(map(np.random.default_rng, part._seeds))
+        part.seeds = [self.seeds[index] for index in indices if self._temperature]
+        part.streams = list(map(np.random.default_rng, part.seeds))
         return part
 
     def extend(self, indices: Sequence[int], logits: Float[Tensor, "row vocab"]) -> list[bool]:
-        """Add a token to each of these, and say which go on."""
+        """Choose the next token for each of these prompts, and return whether each goes on."""
         best, chosen = logits.max(-1)
         if not best.isfinite().all():
             name = self.names[indices[best.isfinite().tolist().index(False)]]
@@ -60,7 +70,7 @@ class Continuations:
             )
         if self._temperature:
             totals = (logits.cpu().double() / self._temperature).softmax(-1).cumsum(-1)
-            draws = totals.new_tensor([[self._streams[index].random()] for index in indices])
+            draws = totals.new_tensor([[self.streams[index].random()] for index in indices])
             chosen = torch.searchsorted(totals, draws * totals[:, -1:])[:, 0]
         going = []
         for index, token in zip(indices, chosen.tolist(), strict=True):

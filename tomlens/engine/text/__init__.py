@@ -1,1 +1,1 @@
-"""From text to tokens: chat templates, spans, and the alignment of two prompts."""
+"""Turns text into tokens: chat templates, spans, and the alignment of a pair's two prompts."""

@@ -1,32 +1,39 @@
-"""Which token of the clean prompt stands for which token of the corrupt one."""
+"""Aligns the two prompts of a pair: which clean token corresponds to which corrupt token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 from operator import eq
+from typing import NamedTuple
 
 from tomlens.engine.text.tokens import TokenPair
 
 Link = tuple[int, int]  # clean position, corrupt position
-# Fewer tokens in a row than this are shared by chance.
+# A run of equal tokens that is shorter than this counts as chance, and not as shared text.
 _SHARED_RUN = 3
 
 
-@dataclass(frozen=True)
-class Alignment:
+class Alignment(NamedTuple):
+    """The correspondence between the tokens of a pair's clean and corrupt prompts.
+
+    Attributes:
+        links: The positions of the tokens that are partners, in order.
+        unequal: A description of each stretch that has tokens left over with no partner.
+        shifted: Whether shared text was matched with other words, because differences in length
+            before and after it happen to cancel.
+    """
+
     links: list[Link]
-    # What has tokens left over, in words; empty where every token has a partner.
     unequal: list[str]
-    # Whether shared text was matched with other words, because shifts in it happen to cancel.
     shifted: bool
 
 
 def match_ends(clean: Sequence[int], corrupt: Sequence[int]) -> list[Link]:
+    """Pair up two lists of positions from their ends. The start of the longer one is left out."""
     return list(zip(reversed(clean), reversed(corrupt), strict=False))[::-1]
 
 
 def align(pair: TokenPair) -> Alignment:
-    """The last tokens match, then the named spans, then whatever lies between them."""
+    """Align a pair: first the last tokens, then the named spans, then what lies between them."""
     clean, corrupt = pair.clean, pair.corrupt
     free = set(range(len(clean) - 1)), set(range(len(corrupt) - 1))
     links = [(len(clean) - 1, len(corrupt) - 1)]
@@ -54,9 +61,8 @@ def align(pair: TokenPair) -> Alignment:
             match("", left, right)
             blocks = diff.get_matching_blocks()
             gain = sum(block.size for block in blocks) - sum(map(eq, *tokens))
-            shifted |= gain >= _SHARED_RUN and any(
-                a != b and n >= _SHARED_RUN for a, b, n in blocks
-            )
+            has_moved = any(a != b and size >= _SHARED_RUN for a, b, size in blocks)
+            shifted |= has_moved and gain >= _SHARED_RUN
             continue
         for _, a, b, c, d in diff.get_opcodes():
             match("a stretch that differs", left[a:b], right[c:d])
@@ -64,7 +70,10 @@ def align(pair: TokenPair) -> Alignment:
 
 
 def _gaps(links: list[Link], free: tuple[set[int], set[int]]) -> list[tuple[list[int], list[int]]]:
-    """The free tokens before each link. Where spans change places, all of them are one gap."""
+    """Return the unmatched positions of both prompts before each link.
+
+    If spans change their order between the prompts, all unmatched positions form one gap.
+    """
     left, right = sorted(free[0]), sorted(free[1])
     if [b for _, b in links] != sorted(b for _, b in links):
         return [(left, right)]

@@ -18,12 +18,16 @@ from tomlens.stories.pair import Range
 from tomlens.stories.replies import open_thinking
 from tomlens.stories.sentences import join, unfinished_start
 
+# Stand-ins for the turns' words. Rendering them shows what a template writes around each turn.
 _SYSTEM, _USER, _ANSWER = "TOMLENSSYSTEM", "TOMLENSPROMPT", "TOMLENSANSWER"
 _DATE_CODE = re.compile(r"%-?[aAbBcdDeFHIjmMpSTxXyYzZ]")
 
 
-class Piece(NamedTuple):
-    """The prompt's characters from `start` to `end` stand `shift` places later in the text."""
+class Segment(NamedTuple):
+    """A stretch of the prompt, and where it is in the rendered text.
+
+    The prompt's characters from `start` to `end` stand `shift` places later there.
+    """
 
     start: int
     end: int
@@ -31,28 +35,38 @@ class Piece(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """The text that the model reads for a prompt, and where the prompt's own words are in it.
+
+    Attributes:
+        pieces: The prompt's segments: the user's turn, and any part that begins the assistant's.
+        literal: The ranges that are the user's words, in which "</s>" is no control token.
+        is_templated: Whether it is a conversation, which gets BOS only if the template writes one.
+        is_at_reply: Whether the assistant's words begin right at its end, so that the template has
+            set the spacing.
+    """
+
     text: str
-    pieces: Sequence[Piece]
-    # Where the text is the user's words, so that "</s>" there is no control token.
+    pieces: Sequence[Segment]
     literal: Sequence[Range]
-    # Whether it is a conversation, which gets BOS only if the template writes one.
     is_templated: bool = False
-    # Whether the assistant's words begin right at its end, with the template's own spacing.
     is_at_reply: bool = False
 
     def with_answer(self, answer: str) -> str:
+        """Return the text followed by an answer, with the right spacing between them."""
         return self.text + answer if self.is_at_reply else join(self.text.rstrip(" "), answer)
 
     def locate(self, start: int, end: int) -> list[Range]:
-        """Where these characters of the prompt are. A range may reach over two turns."""
+        """Return where a range of the prompt is in the text: two ranges if it spans two turns."""
         parts = ((max(start, p.start) + p.shift, min(end, p.end) + p.shift) for p in self.pieces)
         return [(first, last) for first, last in parts if first < last]
 
 
 class Renderer:
+    """Writes a prompt as the text that the model reads, by a `Format` and the chat template."""
+
     def __init__(self, format: Format, tokenizer: Any, controls: ControlTokens) -> None:
         self._format, self._tokenizer, self._controls = format, tokenizer, controls
-        # TransformerLens gives a tokenizer that has no BOS its end-of-text token as one.
+        # Where a tokenizer has no BOS, TransformerLens sets its end-of-text token as BOS.
         is_lent = tokenizer.bos_token == tokenizer.eos_token
         has_own = not is_lent or tokenizer.init_kwargs.get("bos_token") is not None
         self._bos: str = (tokenizer.bos_token or "") if has_own else ""
@@ -60,18 +74,19 @@ class Renderer:
     def __call__(
         self, prompt: str, reply: str | None = None, *, is_scored: bool, is_trace: bool = False
     ) -> Rendered:
-        """The text for a prompt, and for `reply`, which begins the assistant's turn.
+        """Render a prompt, and perhaps the start of the reply to it.
 
         Args:
-            reply: With None, it is the prompt's unfinished last sentence, if there is one.
-            is_scored: Whether an answer follows, in place of whatever the model writes.
+            prompt: The user's words, or a conversation that is templated already.
+            reply: What the assistant's turn begins with. With None, it is the prompt's unfinished
+                last sentence, if there is one.
+            is_scored: Whether a given answer follows, in place of whatever the model would write.
             is_trace: Whether `reply` is the model's own continuation of its generation prompt.
         """
         format = self._format
         if (is_templated := self._is_templated(prompt)) or not format.chat:
-            if is_templated and not all(
-                t in prompt for t in (format.system or "", format.reply_start)
-            ):
+            has_all = (format.system or "") in prompt and format.reply_start in prompt
+            if is_templated and not has_all:
                 raise TomlensError(
                     "the prompt is templated already, so system and reply_start cannot be added. "
                     "Write them into it, or give the plain text."
@@ -79,6 +94,7 @@ class Renderer:
             return self._as_written(prompt, reply or "", is_templated)
         first = len(self._bos) if prompt.startswith(self._bos) else 0
         may_think = format.thinking is True and not is_scored
+        # The prompt from `cut` on moves into the assistant's turn, which then starts with `begun`.
         cut = None
         if reply is None and format.prefill and not (format.reply_start or may_think):
             cut = unfinished_start(prompt[first:], is_answered=is_scored)
@@ -97,8 +113,8 @@ class Renderer:
         if start < 0 or (cut is not None and not text.endswith(begun)):
             raise TomlensError("the chat template rewrites this prompt. Use chat=False.")
         shift = start - first - (len(user) - len(user.lstrip()))
-        pieces = [Piece(start - shift, start - shift + len(user.strip()), shift)]
-        pieces += [] if cut is None else [Piece(cut, len(prompt), len(text) - len(prompt))]
+        pieces = [Segment(start - shift, start - shift + len(user.strip()), shift)]
+        pieces += [] if cut is None else [Segment(cut, len(prompt), len(text) - len(prompt))]
         literal = [(start, start + len(user.strip()))]
         if (system := (format.system or "").strip()) and (at := text.find(system, 0, start)) >= 0:
             literal.append((at, at + len(system)))
@@ -108,16 +124,20 @@ class Renderer:
 
     @cached_property
     def writes_bos(self) -> bool:
+        """Whether the chat template itself begins a conversation with BOS."""
         return bool(self._bos) and self._apply(_USER).startswith(self._bos)
 
     @cached_property
     def generation_prompt(self) -> str:
-        """What stands between the user's words and the model's own; in plain text, nothing."""
+        """What the template writes between the user's words and the model's; "" outside a chat."""
         return self._apply(_USER).rpartition(_USER)[2] if self._format.chat else ""
 
     def _as_written(self, prompt: str, reply: str, is_templated: bool) -> Rendered:
-        """Control tokens count in a conversation, and in a text that begins with one."""
-        text, pieces = prompt + reply, [Piece(0, len(prompt), 0)]
+        """Render a prompt that gets no template, because it has one or because none is wanted.
+
+        Control tokens in it count as such if it is a conversation, or if it begins with one.
+        """
+        text, pieces = prompt + reply, [Segment(0, len(prompt), 0)]
         has_controls = is_templated or self._controls.begins(prompt)
         literal = [(len(prompt) if has_controls else 0, len(text))]
         header = self._header if is_templated else ""
@@ -128,7 +148,7 @@ class Renderer:
         return Rendered(text, pieces, literal, is_templated, is_at_reply)
 
     def _is_templated(self, prompt: str) -> bool:
-        """Whether it begins as this template's conversations do, and ends a turn as they do."""
+        """Whether a prompt begins, and ends a turn, as this template's conversations do."""
         if self._signature is None:
             return False
         openings, closing = self._signature
@@ -137,7 +157,7 @@ class Renderer:
 
     @cached_property
     def _signature(self) -> tuple[tuple[str, ...], str] | None:
-        """The first words that a conversation can have, and the first after the user's turn."""
+        """The words that a conversation can begin with, and the first after the user's turn."""
         openings, closing = [], []
         for system in (None, _SYSTEM):
             try:
@@ -165,11 +185,9 @@ class Renderer:
 
     @cached_property
     def _dated_template(self) -> str:
-        """The template, after a macro that takes the place of its clock, `strftime_now`."""
-        template, day = (
-            self._tokenizer.get_chat_template(),
-            datetime.fromisoformat(self._format.date),
-        )
+        """The chat template, with its clock `strftime_now` replaced by the format's fixed date."""
+        template = self._tokenizer.get_chat_template()
+        day = datetime.fromisoformat(self._format.date)
         codes = sorted(set(_DATE_CODE.findall(template)))
         filled = "".join(f" | replace({code!r}, {day.strftime(code)!r})" for code in codes)
         macro = "{% macro strftime_now(codes) %}{{ codes" + filled + " }}{% endmacro %}\n"
@@ -182,20 +200,22 @@ class Renderer:
             return ""
         header = self._apply(_USER, _ANSWER).rpartition(_ANSWER)[0].rpartition(_USER)[2]
         prompt = self.generation_prompt
-        return (
-            prompt[len(header) :] if prompt.startswith(header) and not open_thinking(prompt) else ""
-        )
+        adds_more = prompt.startswith(header) and not open_thinking(prompt)
+        return prompt[len(header) :] if adds_more else ""
 
     def _finished(self, user: str, begun: str) -> str:
+        """Return a finished conversation, cut off after `begun` in the assistant's turn."""
         text, found, _ = self._apply(user, begun + _ANSWER).rpartition(_ANSWER)
         if not found:
             raise TomlensError("the chat template leaves out the assistant's turn. Use chat=False.")
         return self._apply(user) + begun.lstrip() if self._no_thinking else text
 
     def _apply(self, user: str, assistant: str | None = None) -> str:
+        """As `_template`, with the format's system message."""
         return self._template(user, assistant, self._format.system)
 
     def _template(self, user: str, assistant: str | None, system: str | None) -> str:
+        """Apply the chat template. With no assistant's turn, it ends in the generation prompt."""
         if not self._tokenizer.chat_template:
             raise TomlensError("this model's tokenizer has no chat template. Use chat=False.")
         turns = {"system": system, "user": user, "assistant": assistant}

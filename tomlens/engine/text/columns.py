@@ -1,19 +1,25 @@
-"""What `at` means: the columns of a sweep, and the tokens of each in every pair."""
+"""Resolves the argument `at` into the columns of a sweep, and finds their tokens in every pair.
+
+A column is a place in the text that is patched or read as a unit: a token, a span, the last token
+or the whole prompt. It has the same meaning in all pairs, though not the same positions.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from tomlens.engine.runners.jobs import Positions, shared_length
-from tomlens.engine.text.alignment import Alignment, Link, align, match_ends
+from tomlens.engine.text.alignment import Link, align, match_ends
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError
 
+# The positions of each span of a pair: in the clean prompt, and in the corrupt one.
 Spans = dict[str, tuple[Positions, Positions]]
 
 
 @dataclass(frozen=True)
 class Column:
-    """A column's tokens in the two prompts of one pair, and which of them are partners."""
+    """One column in one pair: its positions in each prompt, and which of them are partners."""
 
     clean: Positions
     corrupt: Positions
@@ -22,6 +28,15 @@ class Column:
 
 @dataclass
 class Columns:
+    """All columns of a sweep.
+
+    Attributes:
+        at: The value of `at` that they stand for, with the default resolved.
+        names: The name of each column, or its number for "each".
+        by_pair: For each pair, its columns in the order of `names`.
+        notes: What the user should be told about how the pairs were lined up.
+    """
+
     at: str
     names: Sequence[str | int]
     by_pair: list[list[Column]]
@@ -34,13 +49,21 @@ class Columns:
 
 
 def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool = True) -> Columns:
-    """Without `linked`, as in ablation, "each" also has tokens that lack a partner."""
+    """Return the columns that `at` means for these pairs.
+
+    Args:
+        pairs: The tokenized pairs.
+        at: "each", "spans", "last", "all" or a span's name. None means "each" if all pairs have the
+            same layout, and otherwise "spans".
+        linked: Whether values are copied between the prompts. If not, as in ablation, "each" also
+            has the tokens that lack a partner.
+    """
     if not isinstance(at, str | None):
         raise TomlensError(f"Unknown at {at!r}. Use 'each', 'spans', 'last', 'all' or a span name.")
     if at == "last":
         return Columns(at, [at], [[_last(pair)] for pair in pairs])
     if at == "all":
-        whole = [[_whole(pair, align(pair))] for pair in pairs]
+        whole = [[_whole(pair)] for pair in pairs]
         return Columns(at, [at], whole, _shift_notes(pairs) if linked else [])
     if at in (None, "each"):
         each = [_each(pair, linked) for pair in pairs]
@@ -82,7 +105,7 @@ def check_strict(pairs: Sequence[TokenPair], columns: Columns, *, same_positions
 
 
 def count_unpatched(pairs: Sequence[TokenPair], columns: Columns) -> int:
-    """How many pairs have swept tokens that find no partner."""
+    """Count the pairs in which some token of a column has no partner, and so is not patched."""
     if columns.at == "each":
         return sum(bool(align(pair).unequal) for pair in pairs)
     return sum(
@@ -92,12 +115,12 @@ def count_unpatched(pairs: Sequence[TokenPair], columns: Columns) -> int:
 
 
 def column_tokens(encoder: Encoder, pairs: Sequence[TokenPair], columns: Columns) -> list[str]:
-    """The tokens of the first pair that has every column: "clean / corrupt" where they differ."""
-    pair, of_pair = next(
-        (pair, of_pair)
-        for pair, of_pair in zip(pairs, columns.by_pair, strict=True)
-        if of_pair[0].clean
-    )
+    """Return a label for each column: its token in the first pair that has every column.
+
+    Where the two prompts differ, the label is "clean / corrupt".
+    """
+    index = next(index for index, of_pair in enumerate(columns.by_pair) if of_pair[0].clean)
+    pair, of_pair = pairs[index], columns.by_pair[index]
     clean, corrupt = encoder.words(pair.clean), encoder.words(pair.corrupt)
     words = ([clean[p] for p in c.clean] + [corrupt[p] for p in c.corrupt] for c in of_pair)
     return [
@@ -107,6 +130,7 @@ def column_tokens(encoder: Encoder, pairs: Sequence[TokenPair], columns: Columns
 
 
 def _shift_notes(pairs: Sequence[TokenPair]) -> list[str]:
+    """Return a note on the first pair whose shared text is matched with other words, if any."""
     shifted = [pair.name for pair in pairs if align(pair).shifted]
     note = (
         "the prompts have one length, so they are matched position for position, but shared text "
@@ -123,11 +147,12 @@ def _last(pair: TokenPair) -> Column:
     return _span((pair.clean.item.last,), (pair.corrupt.item.last,))
 
 
-def _whole(pair: TokenPair, alignment: Alignment) -> Column:
-    return Column(tuple(range(len(pair.clean))), tuple(range(len(pair.corrupt))), alignment.links)
+def _whole(pair: TokenPair) -> Column:
+    return Column(tuple(range(len(pair.clean))), tuple(range(len(pair.corrupt))), align(pair).links)
 
 
 def _each(pair: TokenPair, linked: bool) -> list[Column]:
+    """Return a column for each clean token or, if `linked`, for each that has a partner."""
     partner = dict(align(pair).links)
     return [
         _span((position,), (partner[position],) if position in partner else ())
@@ -137,12 +162,13 @@ def _each(pair: TokenPair, linked: bool) -> list[Column]:
 
 
 def _layout(pair: TokenPair, columns: list[Column]) -> tuple[frozenset[str], ...]:
-    """Two pairs have the same columns if each column lies in the same spans."""
+    """Return the spans that each column lies in. Pairs that agree in this have the same columns."""
     spans = pair.clean.spans.items()
     return tuple(frozenset(name for name, at in spans if c.clean[0] in at) for c in columns)
 
 
 def _right_aligned(each: list[list[Column]], uniform: bool) -> Columns:
+    """Line up the pairs' token columns at their ends, with empty columns before shorter pairs."""
     width = max(map(len, each))
     padded = [[_span((), ())] * (width - len(columns)) + columns for columns in each]
     note = (
@@ -154,6 +180,7 @@ def _right_aligned(each: list[list[Column]], uniform: bool) -> Columns:
 
 
 def _automatic_spans(pairs: Sequence[TokenPair]) -> list[Spans]:
+    """Make spans for pairs that name none: sentences, if all prompts have equally many."""
     counts = {len(prompt.sentences) for pair in pairs for prompt in (pair.clean, pair.corrupt)}
     if len(counts) > 1:
         return [_around_change(pair.clean, pair.corrupt) for pair in pairs]
@@ -162,19 +189,20 @@ def _automatic_spans(pairs: Sequence[TokenPair]) -> list[Spans]:
 
 
 def _around_change(clean: Prompt, corrupt: Prompt) -> Spans:
+    """Cut two prompts into three spans: before, at and after the stretch in which they differ."""
     a, b = clean.item.prompt, corrupt.item.prompt
     before = shared_length(a, b)
     after = shared_length(a[before:][::-1], b[before:][::-1])
 
     def cut(length: int) -> list[Positions]:
-        edges = (0, before, length - after, length)
-        return [tuple(range(edges[i], edges[i + 1])) for i in range(3)]
+        return [tuple(range(*ends)) for ends in pairwise((0, before, length - after, length))]
 
     both = zip(cut(len(a)), cut(len(b)), strict=True)
     return dict(zip(("before", "change", "after"), both, strict=True))
 
 
 def _require(pairs: Sequence[TokenPair], spans: list[Spans], names: Sequence[str]) -> None:
+    """Raise an error unless every pair has all of these spans."""
     for pair, of_pair in zip(pairs, spans, strict=True):
         for name in names:
             if name not in of_pair:
@@ -186,16 +214,15 @@ def _require(pairs: Sequence[TokenPair], spans: list[Spans], names: Sequence[str
 
 
 def _span_columns(pairs: Sequence[TokenPair], spans: list[Spans]) -> Columns:
+    """Return a column for each span, and one for the last token, which the spans then leave out."""
     names = list(dict.fromkeys(name for of_pair in spans for name in of_pair))
     _require(pairs, spans, names)
 
     def without_last(pair: TokenPair, clean: Positions, corrupt: Positions) -> Column:
-        rest = (
-            tuple(p for p in clean if p != pair.clean.item.last),
-            tuple(p for p in corrupt if p != pair.corrupt.item.last),
-        )
+        left = tuple(p for p in clean if p != pair.clean.item.last)
+        right = tuple(p for p in corrupt if p != pair.corrupt.item.last)
         # A span that is nothing but the last token stays whole, rather than become a row of zeros.
-        return _span(*rest) if any(rest) else _span(clean, corrupt)
+        return _span(left, right) if left or right else _span(clean, corrupt)
 
     by_pair = [
         [*(without_last(pair, *of_pair[name]) for name in names), _last(pair)]

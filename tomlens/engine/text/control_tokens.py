@@ -1,4 +1,4 @@
-"""Tokenizing so that "</s>" in a user's words stays text, while a template's is a control token."""
+"""Tokenizes so that "</s>" in a user's words stays text, while a template's is a control token."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from tokenizers import AddedToken
 
 from tomlens.stories.pair import Range
 
-# Characters for private use. One takes the place of a control token's first, which keeps offsets.
+# The start of Unicode's private-use characters. A control token's alias has one of them in place of
+# its first character, so it has the same length and offsets stay right.
 _PRIVATE_USE = 0xF0000
 
 
@@ -27,16 +28,17 @@ class ControlTokens:
         return text in self._texts
 
     def begins(self, text: str) -> bool:
-        """Whether a text begins with one that can open a text, which end-of-text alone cannot."""
+        """Whether a text begins with a control token, other than an end-of-text that is not BOS."""
         eos = self._tokenizer.eos_token
         is_end = eos not in (None, self._tokenizer.bos_token) and text.startswith(eos)
         return text.startswith(self._texts) and not is_end
 
     def ends(self, text: str) -> bool:
+        """Whether a text ends with a control token."""
         return text.endswith(self._texts)
 
     def encode(self, text: str, literal: Sequence[Range]) -> tuple[list[int], list[Range]]:
-        """Tokens and their offsets. No control token is read inside the `literal` ranges."""
+        """Return a text's tokens and their offsets, with no control token in `literal` ranges."""
         if not any(self._pattern.search(text, *where) for where in literal):
             encoded = self._tokenizer(
                 text, add_special_tokens=False, return_offsets_mapping=True, verbose=False

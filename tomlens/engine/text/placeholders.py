@@ -1,4 +1,8 @@
-"""A text's states, read from one layer and written into placeholder tokens of another run."""
+"""Prompts in which a text's tokens are replaced by placeholders, for CoSToM's state transfer.
+
+The text's hidden states are read from one run, and written into the placeholders of another. The
+model then answers requests about a text that it can see only through those states.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +20,7 @@ States = Float[Tensor, "pos d_model"]
 
 
 class Tail(NamedTuple):
-    """What follows the text: a request, the start of the reply, and the options to score."""
+    """What follows the text in a prompt: a request, the reply's start, and options to score."""
 
     request: str
     reply: str
@@ -25,49 +29,60 @@ class Tail(NamedTuple):
 
 @dataclass(frozen=True)
 class Script:
-    """A text's tokens with those before it, and the tokens of each tail."""
+    """The tokens of a text and of the requests about it, from which both kinds of run are made.
+
+    Attributes:
+        name: What an error calls the text.
+        head: The text's tokens, with any that come before it, such as a chat template's.
+        start: The position of the first placeholder. It is never 0, where the state is abnormally
+            large.
+        tails: The tokens and options of each request, which follow the head.
+        placeholder: The token that stands in for each of the text's.
+    """
 
     name: str
     head: Tokens
-    # The first token with a slot. Token 0 never has one: its state is abnormally large.
     start: int
     tails: list[Item]
-    slot: int
+    placeholder: int
 
     def plain(self) -> list[Item]:
+        """Return an item for each request, after the text as it is written."""
         return [replace(tail, prompt=self.head + tail.prompt) for tail in self.tails]
 
     def slotted(self, states: States | None, site: str, layer: int) -> list[Item]:
-        """Each slot keeps the position of its source. With no states, the slots stay empty."""
+        """Return an item for each request, after placeholders that get `states` at a hook point.
+
+        Each placeholder has the position of the token that it replaces. With no states, nothing is
+        written to them.
+        """
         positions = range(self.start, len(self.head))
-        head = self.head[: self.start] + (self.slot,) * len(positions)
+        head = self.head[: self.start] + (self.placeholder,) * len(positions)
+        rows = () if states is None else states[self.start :]
         writes = tuple(
             Placed((TokenEdit(site, layer, None, partial(_write, row)),), frozenset([at]), False)
-            for at, row in zip(
-                positions, () if states is None else states[self.start :], strict=False
-            )
+            for at, row in zip(positions, rows, strict=False)
         )
         return [Item(head + tail.prompt, tail.answers, writes) for tail in self.tails]
 
 
 def make_script(encoder: Encoder, text: str, tails: Sequence[Tail], name: str) -> Script:
-    """Tokenized whole and then cut, so that the plain run is an ordinary prompt."""
+    """Tokenize a text with each tail, and cut the tokens where the text ends.
+
+    Each prompt is tokenized whole, so that a plain run has the tokens of an ordinary prompt.
+    """
     heads, items = set(), []
     for request, reply, options in tails:
+        spans, begun = {"text": (0, len(text))}, reply if encoder.format.chat else f"\n{reply}"
         with naming(f"In {name}"):
-            prompt = encoder.prompt(
-                f"{text}\n{request}",
-                {"text": (0, len(text))},
-                options,
-                reply=reply if encoder.format.chat else f"\n{reply}",
-            )
+            prompt = encoder.prompt(f"{text}\n{request}", spans, options, reply=begun)
         tokens, span = prompt.item.prompt, prompt.spans["text"]
         heads.add((tokens[: span[-1] + 1], max(1, span[0])))
         items.append(Item(tokens[span[-1] + 1 :], prompt.item.answers))
     if len(heads) != 1:
         raise TomlensError(f"In {name}: its tokens change with the question. End it with a stop.")
-    slot = encoder.tokenizer("?", add_special_tokens=False)["input_ids"][-1]
-    return Script(name, *heads.pop(), items, slot)
+    placeholder = encoder.tokenizer("?", add_special_tokens=False)["input_ids"][-1]
+    return Script(name, *heads.pop(), items, placeholder)
 
 
 def _write(state: Float[Tensor, " d_model"], values: Tensor) -> Tensor:

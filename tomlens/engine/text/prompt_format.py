@@ -10,10 +10,10 @@ DEFAULT_DATE = "2025-01-01"
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """BOS and the chat template, for the `format=` of every method.
+    """How a story becomes the text that a model reads: BOS and the chat template.
 
-    In a chat, prompt and answer have the tokens that the model's template gives the finished
-    conversation.
+    Every method takes one as `format=`. In a chat, prompt and answer have the tokens that the
+    model's template gives the finished conversation.
 
     Args:
         bos: Whether to put BOS first. By default as `model.to_tokens` does or, in a chat, as the
@@ -25,6 +25,12 @@ class Format:
             turn. With False, or with a `reply_start`, the whole prompt is the user's turn.
         thinking: The template's `enable_thinking`; by default the template's own.
         date: The day that a template prints as today, such as "2025-01-31".
+
+    Examples:
+        >>> chat = tomlens.Format(chat=True, system="Answer in one word.")  # for an instruct model
+        >>> result = tomlens.evaluate(model, pairs, format=tomlens.Format(bos=True))
+        >>> result.record["format"]["bos"]
+        True
     """
 
     bos: bool | None = None
@@ -52,6 +58,7 @@ class Format:
 
 
 def resolve_format(format: Format | None) -> Format:
+    """Check the argument `format`, and return it or, for None, the default."""
     if not isinstance(format, Format | None):
         raise TomlensError(f"format must be a tomlens.Format, not {format!r}.")
     return format or Format()

@@ -1,9 +1,10 @@
-"""Pairs as tokens: prompts, answers, and the tokens of each span."""
+"""Tokenizes texts and pairs: their prompts, their answers, and the tokens of each span."""
 
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
@@ -26,14 +27,23 @@ _SENTENCE = re.compile(
 
 @dataclass(frozen=True)
 class Prompt:
+    """One tokenized prompt, with what is known about the text of its tokens.
+
+    Attributes:
+        item: Its tokens and answers, as a runner takes them.
+        spans: The positions of each named span.
+        sentences: The positions of each sentence.
+        pieces: The text under each token, for labels.
+        runs: As `pieces`, but a character that takes several tokens is in the first alone, so that
+            these join to the whole text.
+        shared: How many of its last tokens are words that both answers begin with.
+    """
+
     item: Item
     spans: dict[str, Positions]
     sentences: list[Positions]
-    # The text under each token, for labels.
     pieces: list[str]
-    # The same, but a character of several tokens is in the first alone, so these join to the text.
     runs: Sequence[str] = ()
-    # How many of the last tokens are words that both answers begin with.
     shared: int = 0
 
     def __len__(self) -> int:
@@ -42,7 +52,10 @@ class Prompt:
 
 @dataclass(frozen=True)
 class TokenPair:
-    """A lone text stands beside itself, so that it gets its columns as a pair does."""
+    """A tokenized pair, with the name that errors call it by.
+
+    A single text is a pair whose two prompts are the same object, so that it can be treated alike.
+    """
 
     clean: Prompt
     corrupt: Prompt
@@ -50,16 +63,23 @@ class TokenPair:
 
     @property
     def spans(self) -> dict[str, tuple[Positions, Positions]]:
-        """Those that both prompts have: a case may name a span in one prompt only."""
+        """The positions of the spans that both prompts have. A case may name one in only one."""
         theirs = self.corrupt.spans
         return {name: (at, theirs[name]) for name, at in self.clean.spans.items() if name in theirs}
 
     @property
     def prompts(self) -> list[Prompt]:
+        """The clean and the corrupt prompt or, for a single text, its one prompt."""
         return [self.clean] if self.clean is self.corrupt else [self.clean, self.corrupt]
 
 
 class Encoder:
+    """Tokenizes texts and pairs for one model, in one `Format`.
+
+    Attributes:
+        render: Writes a prompt as the text that the model reads.
+    """
+
     def __init__(self, view: ModelView, format: Format) -> None:
         self.cfg, self.format = view.cfg, format
         self.tokenizer = view.model.tokenizer
@@ -74,33 +94,28 @@ class Encoder:
         self.render = Renderer(format, self.tokenizer, self._controls)
 
     def has_bos(self, is_templated: bool) -> bool:
-        """Whether a text is to begin with BOS."""
+        """Whether a text is to begin with BOS, given whether it is a templated conversation."""
         if is_templated and self.format.bos is None:
             return self.render.writes_bos
         by_default = self.cfg.default_prepend_bos and self.tokenizer.bos_token is not None
         return by_default if self.format.bos is None else self.format.bos
 
     def items(self, items: Any) -> list[TokenPair]:
-        """Texts, statements or pairs."""
+        """Tokenize a user's texts, statements or pairs."""
         listed = as_list(items)
         if listed and all(isinstance(item, str | Statement) for item in listed):
             texts = [item if isinstance(item, str) else item.text for item in listed]
             return [self.lone(text, f"item {index}") for index, text in enumerate(texts)]
         return self.pairs(check_pairs(listed))
 
-    def lone(
-        self,
-        text: str,
-        name: str,
-        answers: Sequence[str] = (),
-        **options: Any,
-    ) -> TokenPair:
-        """One text with no spans. The options are those of `prompt`."""
+    def lone(self, text: str, name: str, answers: Sequence[str] = (), **options: Any) -> TokenPair:
+        """Tokenize a single text with no spans. The options are those of `prompt`."""
         with naming(f"In {name}"):
             prompt = self.prompt(text, {}, answers, **options)
         return TokenPair(prompt, prompt, name)
 
     def pairs(self, pairs: Sequence[Pair], *, with_answers: bool = True) -> list[TokenPair]:
+        """Tokenize pairs with their spans and, unless `with_answers` is False, their answers."""
         encoded = []
         for index, pair in enumerate(pairs):
             name, ranges = name_item(index, pair), span_ranges(pair)
@@ -126,15 +141,20 @@ class Encoder:
         is_scored: bool = False,
         is_trace: bool = False,
     ) -> Prompt:
-        """The prompt ends where the answers part, unless they are to be scored `whole`.
+        """Tokenize one prompt together with its answers, and find its spans and sentences.
 
-        `reply` comes before them: in a chat, as the start of the assistant's turn. `is_scored`
-        says that an answer will follow though none is given. See `Renderer`.
+        Args:
+            prompt: The prompt's text.
+            spans: The range of characters of each named span.
+            answers: The answers to score. Words that all of them begin with move into the prompt.
+            reply: Text before the answers: in a chat, the start of the assistant's turn.
+            whole: Leave the answers whole, so that their shared words are scored too.
+            is_scored: Whether an answer will follow, although none is given here.
+            is_trace: Whether `reply` is the model's own continuation of its generation prompt.
         """
         check_unicode([prompt, *answers])
-        rendered = self.render(
-            prompt, reply, is_scored=is_scored or bool(answers), is_trace=is_trace
-        )
+        is_scored = is_scored or bool(answers)
+        rendered = self.render(prompt, reply, is_scored=is_scored, is_trace=is_trace)
         text = rendered.text
         if answers:
             item, offsets, text = self._with_answers(rendered, answers, whole)
@@ -153,11 +173,12 @@ class Encoder:
                 f"{self.cfg.n_ctx}. Shorten it."
             )
 
-        # Both rise from token to token, so a range of characters is found by bisection.
+        # Starts and ends rise from token to token, so a range of characters is found by bisection.
         starts = [start for start, _ in offsets]
         ends = list(accumulate((end for _, end in offsets), max, initial=0))
 
         def covering(start: int, end: int) -> Positions:
+            """Return the positions of the tokens that overlap these characters of the prompt."""
             # The space before a word belongs to the word's token, not to the span before it.
             inner = prompt[start:end]
             ranges = rendered.locate(start, start + len(inner.rstrip(" ") or inner))
@@ -173,7 +194,7 @@ class Encoder:
                 raise TomlensError(f"span {name!r} covers no token of the prompt. Widen it.")
         sentences = [covering(*found.span()) for found in _SENTENCE.finditer(prompt)]
         if sentences and sentences[-1]:
-            # The chat template's tail and words that moved into the prompt belong somewhere too.
+            # The last sentence also gets the template's tail, and words that the answers share.
             is_reply = len(rendered.pieces) > 1 and len(sentences) > 1 and sentences[-2]
             first = sentences[-2][-1] + 1 if is_reply else sentences[-1][0]
             sentences[-1] = tuple(range(first, len(item.prompt)))
@@ -183,17 +204,17 @@ class Encoder:
         return Prompt(item, positions, sentences, pieces, runs, shared)
 
     def words(self, prompt: Prompt) -> list[str]:
-        """A token that is only part of a character shows the whole character."""
+        """Return each token as text. One that is part of a character shows the whole character."""
         decoded = self.tokenizer.batch_decode([[token] for token in prompt.item.prompt])
         both = zip(decoded, prompt.pieces, strict=True)
         return [piece if piece and "\ufffd" in word else word for word, piece in both]
 
     def bare_words(self, tokens: Iterable[int]) -> list[str]:
-        """Each token alone, without spaces and in lower case."""
+        """Return each token as text, without spaces and in lower case."""
         return [word.strip().lower() for word in self.tokenizer.batch_decode([[t] for t in tokens])]
 
     def first_tokens(self, prompt: str, answers: Sequence[str]) -> list[int]:
-        """The token that each answer begins with, where it follows this prompt."""
+        """Return the token that each answer begins with when it follows this prompt."""
         rendered, firsts = self.render(prompt, is_scored=True), []
         end = len(rendered.text.rstrip(" "))
         for answer in answers:
@@ -202,11 +223,12 @@ class Encoder:
         return firsts
 
     def is_one_token(self, word: str) -> bool:
+        """Whether a word is a single token when it follows another word."""
         alone, after = (len(self._controls.encode(text, ())[0]) for text in ("the", f"the {word}"))
         return after == alone + 1
 
     def continuation(self, prompt: Tokens, new: Sequence[int]) -> str:
-        """Decoded after the prompt's end, since SentencePiece drops a text's leading space."""
+        """Decode new tokens after the prompt's end, since SentencePiece drops a leading space."""
         before, whole = (
             self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
             for tokens in (list(prompt[-8:]), [*prompt[-8:], *new])
@@ -216,23 +238,20 @@ class Encoder:
     def _with_answers(
         self, rendered: Rendered, options: Sequence[str], whole: bool
     ) -> tuple[Item, list[Range], str]:
-        """The item, the offsets of its prompt's tokens, and the text that they point into."""
-        shared, rests = (
-            ("", tuple(map(str.strip, options))) if whole else split_shared_words(*options)
-        )
+        """Tokenize the text with each answer, and split the tokens into prompt and answers.
+
+        Returns the item, the offsets of its prompt's tokens, and the text that they point into.
+        """
+        stripped = tuple(map(str.strip, options))
+        shared, rests = ("", stripped) if whole else split_shared_words(*options)
         if not rendered.text.strip(" ") and not shared and self.format.bos is None:
             # A whole sentence needs something to follow, also in a model that adds no BOS.
             rendered = Rendered(self.tokenizer.bos_token or "", (), (), is_at_reply=True)
         text = rendered.with_answer(shared) if shared else rendered.text.rstrip(" ")
         wholes = [text + rest if shared else rendered.with_answer(rest) for rest in rests]
-        encoded, offsets = zip(
-            *(
-                # An answer that is one control token, such as end-of-text, means that token.
-                self._encode(rendered, one, rest.strip() not in self._controls)
-                for one, rest in zip(wholes, rests, strict=True)
-            ),
-            strict=True,
-        )
+        # An answer that is one control token, such as end-of-text, means that token.
+        literal = [rest.strip() not in self._controls for rest in rests]
+        encoded, offsets = zip(*map(partial(self._encode, rendered), wholes, literal), strict=True)
         # A token that reaches past the prompt, or that differs with the answer, is the answer's.
         in_prompt = (
             len(set(tokens)) == 1 and end <= len(text)
@@ -244,9 +263,9 @@ class Encoder:
             raise TomlensError("the answer and the foil have the same tokens. Make them differ.")
 
         words = [[word.end() for word in WORD.finditer(one, len(text))] for one in wholes]
-        fewest = min(map(len, words))
+        n_words = min(map(len, words))
         compared = tuple(
-            max(1, sum(start < ends[fewest - 1] for start, _ in of_answer[length:]))
+            max(1, sum(start < ends[n_words - 1] for start, _ in of_answer[length:]))
             for ends, of_answer in zip(words, offsets, strict=True)
         )
         return Item(encoded[0][:length], answers, (), compared), offsets[0][:length], text
@@ -254,19 +273,20 @@ class Encoder:
     def _encode(
         self, rendered: Rendered, text: str, is_literal: bool = True
     ) -> tuple[Tokens, list[Range]]:
-        """Tokenize the rendered text, perhaps with an answer, which `is_literal` keeps as text.
+        """Tokenize as `model.to_tokens` does, but with offsets, one BOS at most and no truncation.
 
-        As `model.to_tokens`, but with offsets, one BOS at most, and no truncation.
+        `text` is the rendered text, perhaps with an answer. If `is_literal`, no control token is
+        read in that answer.
         """
         bos = self.tokenizer.bos_token
         add_bos = self.has_bos(rendered.is_templated) and not text.startswith(bos)
         # Where the tokenizer adds none, TransformerLens writes BOS into the text. That is not
         # the same: SentencePiece then gives the first word no leading space.
         lead = bos if add_bos and not self.cfg.tokenizer_prepends_bos else ""
-        literal = [*rendered.literal, *[(len(rendered.text), len(text))] * is_literal]
-        tokens, offsets = self._controls.encode(
-            lead + text, [(start + len(lead), end + len(lead)) for start, end in literal]
-        )
+        answer = len(rendered.text), len(text)
+        literal = [*rendered.literal, answer] if is_literal else rendered.literal
+        shifted = [(start + len(lead), end + len(lead)) for start, end in literal]
+        tokens, offsets = self._controls.encode(lead + text, shifted)
         offsets = [(start - len(lead), end - len(lead)) for start, end in offsets]
         if add_bos and not lead:
             return (self.tokenizer.bos_token_id, *tokens), [(0, 0), *offsets]
