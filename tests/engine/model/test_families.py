@@ -13,6 +13,7 @@ import tomlens
 from tests import by_hand, families, tiny
 from tests.samples import EQUAL, transfers
 from tomlens import TomlensError, TomlensWarning
+from tomlens.engine.model.view import ModelView
 
 pytestmark = pytest.mark.skipif(tiny.HAS_HOOKED, reason="TransformerLens 3 lacks some of these")
 PAIRS = transfers(2)
@@ -152,6 +153,12 @@ def test_a_lora_that_is_passed_by_is_refused_and_one_that_runs_is_measured(tmp_p
         ), expected
 
     model, _ = adapted("gpt2", "c_attn")
+    layers = [m for m in ModelView(model).modules if isinstance(m, peft.tuners.lora.LoraLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    clean_scores(model)  # the check that passes now must not be remembered once the LoRA is on
+    for layer in layers:
+        layer.enable_adapters(True)
     with pytest.raises(TomlensError, match=r"base model would be measured.*merge_and_unload"):
         clean_scores(model)
     for target in ("v_proj", "lm_head"):

@@ -28,7 +28,7 @@ from tomlens.stories.pair import Pair
 
 # For each model: its open `intervene` blocks with their threads, and a stack that, when it is
 # closed, takes the wrappers off the model's methods.
-_OPEN: dict[Model, tuple[list[tuple[int, "_Block"]], ExitStack]] = {}
+_OPEN: dict[Model, tuple[list[tuple[int, "_OpenBlock"]], ExitStack]] = {}
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def intervene(
         >>> bool(cache["blocks.1.attn.hook_z"][:, :, 0].any())
         False
     """
-    block, thread = _Block(BatchEditor(model, edits, pairs, format)), get_ident()
+    block, thread = _OpenBlock(BatchEditor(model, edits, pairs, format)), get_ident()
     with model_lock(model):
         if model not in _OPEN:
             _OPEN[model] = [], _wrap_methods(model)
@@ -78,7 +78,7 @@ def open_edits(model: Model) -> list[tuple[Binder, Edits]]:
     return [(block.editor.binder, block.editor.edits) for block in _own_blocks(model)]
 
 
-def _own_blocks(model: Model) -> list["_Block"]:
+def _own_blocks(model: Model) -> list["_OpenBlock"]:
     blocks, _ = _OPEN.get(model) or ([], None)
     return [block for thread, block in list(blocks) if thread == get_ident()]
 
@@ -119,7 +119,7 @@ class _Generation:
     batch: _Prompts | None = None
 
 
-class _Block:
+class _OpenBlock:
     """One open `intervene` block.
 
     It has a method for each wrapped method of the model. That gets the call, ready to run, and the
