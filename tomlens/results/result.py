@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from tomlens.errors import TomlensError, warn
 from tomlens.results import storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
+from tomlens.results.record import Record
 from tomlens.stories.generate.generators import named_wordings
 from tomlens.stories.items import (
     has_key,
@@ -58,6 +59,7 @@ class Result(storage.Storable):
 
     item_axis: ClassVar[str]
     has_full_record = True
+    record: Record[Any]
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Result(storage.Storable):
             raise TomlensError(f"There are {len(items)} {axis}s, but scores for {scored}.")
         self.data = data
         self.items = list(items)
-        self.record: Any = deepcopy(record)
+        self.record = cast(Record[Any], deepcopy(record))
         self.parts: dict[str, Any] = dict(parts or {})
 
     @abstractmethod
