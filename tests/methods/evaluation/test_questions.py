@@ -7,7 +7,7 @@ import torch
 import tomlens
 from tests import by_hand
 from tomlens import Question, TomlensError, TomlensWarning, stories
-from tomlens.engine.run.experiment import Experiment
+from tomlens.methods.evaluation import questions as asking
 from tomlens.stories.question import orders, prompt
 
 TWINS = stories.questions(stories.false_belief(6))
@@ -35,7 +35,7 @@ def test_the_rates_of_stub_answerers(planted, monkeypatch, reply, expected):
     # Twins that list their options in opposite orders must still be paired within one order.
     asked = [replace(q, options=q.options[::-1]) if n % 2 else q for n, q in enumerate(TWINS)]
     replies = [reply(q, order) for q in TWINS for order in orders(q)]
-    monkeypatch.setattr(Experiment, "generate", lambda *_: replies)
+    monkeypatch.setattr(asking, "generate_texts", lambda *_: replies)
     answers = tomlens.evaluate(planted.model, asked, method="generation")
     rates, notes = answers.rates, " ".join(answers.notes)
     assert ("guessing" in notes, "no one option" in notes) == (
@@ -87,7 +87,7 @@ def test_a_tie_is_wrong(planted):
 
 
 def test_a_model_that_always_picks_one_letter_is_exposed(planted, monkeypatch):
-    monkeypatch.setattr(Experiment, "generate", lambda _, prompts, *__: ["b)"] * len(prompts))
+    monkeypatch.setattr(asking, "generate_texts", lambda _, prompts, *__: ["b)"] * len(prompts))
     with pytest.warns(TomlensWarning, match="picks 'b' in 100%"):
         answers = tomlens.evaluate(planted.model, TWINS, method="generation")
     assert (answers.rates["accuracy"].value, answers.rates["both"].value) == (0.5, 0)

@@ -1,4 +1,4 @@
-"""How well a model predicts ordinary text, under any number of edits."""
+"""Perplexity on ordinary text, which shows whether an edit damages the model in general."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,12 +15,15 @@ from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, as_list
 
-# These tokens of a text are its prompt. The rest is scored, and steered as a reply is.
-LEAD = 4
+# The first so many tokens of a text are its prompt. The rest is scored, and steered like a reply.
+PROMPT_TOKENS = 4
 
 
 class PerplexityScorer:
-    """Texts, checked and tokenized with no chat template. Nothing runs until `read`."""
+    """Scores a fixed set of texts under any number of edits.
+
+    Creating it checks the texts and tokenizes them with no chat template. It runs no forward pass.
+    """
 
     def __init__(self, experiment: Experiment, texts: Iterable[str]) -> None:
         self._experiment = experiment
@@ -31,14 +34,19 @@ class PerplexityScorer:
         for index, text in enumerate(self._texts):
             name = f"neutral text {index}"
             whole = encoder.lone(text, name).clean if isinstance(text, str) else None
-            if whole is None or len(whole) <= LEAD:
-                raise TomlensError(f"The {name} is {text!r}. Give text of over {LEAD} tokens.")
+            if whole is None or len(whole) <= PROMPT_TOKENS:
+                raise TomlensError(
+                    f"The {name} is {text!r}. Give text of over {PROMPT_TOKENS} tokens."
+                )
             tokens = whole.item.prompt
-            prompt = replace(whole, item=Item(tokens[:LEAD], (tokens[LEAD:],)), sentences=[])
+            prompt = replace(
+                whole, item=Item(tokens[:PROMPT_TOKENS], (tokens[PROMPT_TOKENS:],)), sentences=[]
+            )
             prompts.append(TokenPair(prompt, prompt, name))
         self._prompts = experiment.place(prompts)
 
     def read(self, settings: Sequence[Edits]) -> xr.Dataset:
+        """The summed `loss` of each text under each set of edits, and how many `tokens` it has."""
         placed = [self._experiment.binder.place(self._prompts, edits) for edits in settings]
         jobs = [plain_job([one.clean.item for one in text]) for text in zip(*placed, strict=True)]
         pieces = [pair_piece(prompt, len(settings)) for prompt in self._prompts]
@@ -46,10 +54,5 @@ class PerplexityScorer:
             self._experiment, "perplexity", pieces, jobs.__getitem__, [answer_logprob]
         )
         tokens = [len(prompt.clean.item.answers[0]) for prompt in self._prompts]
-        return xr.Dataset(
-            {
-                "loss": (("text", "text_setting"), -np.stack(scores)[..., 0]),
-                "tokens": ("text", tokens),
-            },
-            {"text": self._texts},
-        )
+        loss = ("text", "text_setting"), -np.stack(scores)[..., 0]
+        return xr.Dataset({"loss": loss, "tokens": ("text", tokens)}, {"text": self._texts})

@@ -1,4 +1,4 @@
-"""Multiple-choice questions in every order of their options, under any number of edits."""
+"""Asking multiple-choice questions in every rotation of their options, under any edits."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -16,27 +16,25 @@ from tomlens.engine.run.generation import check_room, generate_texts
 from tomlens.engine.run.loop import Piece
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.methods.evaluation.results.answers import NOT_ASKED, Answers
+from tomlens.methods.evaluation.results.answers import NOT_ASKED, Answers, AnswersArguments
 from tomlens.results.statistics import best_options
 from tomlens.stories.items import group_labels, name_item
-from tomlens.stories.question import (
-    Question,
-    check_questions,
-    letters,
-    orders,
-    pose,
-    prompt,
-)
+from tomlens.stories.question import Question, check_questions, letters, orders, pose, prompt
 from tomlens.stories.replies import open_thinking, parse_reply
 
 METHODS = ("likelihood", "generation", "text")
 MAX_NEW_TOKENS = 20
-# Prompts of one scenario run together, since they share most of their text; at most so many.
-_TOGETHER = 24
+# Prompts of one scenario run together, since they share most of their text. This caps a batch.
+_MAX_BATCH = 24
+_DIMS = ("question", "setting", "order")
 
 
 class QuestionScorer:
-    """Questions, checked and tokenized. Nothing runs until `sit`."""
+    """Asks the model a fixed set of multiple-choice questions.
+
+    Creating it checks and tokenizes the questions, and runs no forward pass. Its arguments are
+    those of `evaluate`.
+    """
 
     def __init__(
         self,
@@ -51,9 +49,10 @@ class QuestionScorer:
         check_count("max_new_tokens", max_new_tokens)
         if not isinstance(instruction, str):
             raise TomlensError(f"instruction must be text, not {instruction!r}.")
-        self._arguments: dict[str, Any] = {"method": method, "instruction": instruction}
+        self._arguments = AnswersArguments(method=method, instruction=instruction)
         # An option's own words are scored with no list of options, so they have one order.
         self._orders = [orders(q)[: 1 if method == "text" else None] for q in self.questions]
+        # One prompt for each question in each order, as the indices of both.
         self._asked = [(n, o) for n, of in enumerate(self._orders) for o in range(len(of))]
 
         prompts, lone = [], experiment.encoder.lone
@@ -70,72 +69,70 @@ class QuestionScorer:
         if method == "generation":
             self._arguments["max_new_tokens"] = int(max_new_tokens)
             check_room(experiment, self._prompts, max_new_tokens)
-        # Where the model may think, its template may have opened the thinking for it.
+        # A chat template may have opened a thinking block, which the reply then continues.
         format = experiment.encoder.format
         may_think = format.thinking or not (format.prefill or format.reply_start)
-        self._opening = open_thinking(experiment.encoder.render.generation_prompt) * may_think
+        opening = open_thinking(experiment.encoder.render.generation_prompt)
+        self._opening = opening if may_think else ""
 
     def score(self, settings: Sequence[Edits], label: str, **coords: Any) -> Answers:
-        """What the settings leave unchanged of a prompt is computed once for them all."""
+        """Ask every question in every setting, where a setting is one set of edits.
+
+        The part of a prompt that no setting changes is computed once for them all.
+
+        Args:
+            settings: The edits of each setting.
+            label: The name on the progress bar.
+            **coords: Labels for the `setting` axis of the result, each with a value per setting.
+        """
         for edits in settings:
             self.experiment.binder.check(edits)
-        shape, dims = (
-            (len(self.questions), len(settings), max(map(len, self._orders))),
-            ("question", "setting", "order"),
-        )
-        choice, detail = np.full(shape, NOT_ASKED), np.zeros(shape, np.float32)
+        shape = len(self.questions), len(settings), max(map(len, self._orders))
         coords = {name: ("setting", values) for name, values in coords.items()}
-        coords |= {
-            "question": np.arange(shape[0]),
-            "group": ("question", group_labels(self.questions)),
-        }
+        coords["question"] = np.arange(len(self.questions))
+        coords["group"] = "question", group_labels(self.questions)
+        data = xr.Dataset({"choice": (_DIMS, np.full(shape, NOT_ASKED))}, coords)
+        if self._arguments["method"] == "generation":
+            self._choose_by_reply(data, settings)
+        else:
+            self._choose_by_score(data, settings, label)
+        record = self.experiment.record(self.questions, self._arguments)
+        return Answers(data, self.questions, record)
 
-        is_generated = self._arguments["method"] == "generation"
-        texts = np.full(shape, "", object)
-        replies, mass = (
-            (self._generate(settings), None) if is_generated else self._score(settings, label)
-        )
-        for (index, order), reply in zip(self._asked, replies, strict=True):
-            options = self._orders[index][order]
-            if is_generated:
-                choice[index, :, order] = [parse_reply(self._opening + t, options) for t in reply]
-                texts[index, :, order] = reply
-                continue
-            key = options.index(self.questions[index].answer)
-            choice[index, :, order] = best_options(reply)
-            detail[index, :, order] = reply[:, key] - np.delete(reply, key, 1).max(1)
-
-        data = xr.Dataset({"choice": (dims, choice)}, coords)
-        data = (
-            data.assign_coords(reply=(dims, texts))
-            if is_generated
-            else data.assign(margin=(dims, detail))
-        )
-        if mass is not None:
-            asked = np.array([index for index, _ in self._asked])
-            data["answer_mass"] = "question", np.bincount(asked, mass) / np.bincount(asked)
-        return Answers(
-            data, self.questions, self.experiment.record(self.questions, self._arguments)
-        )
-
-    def _score(self, settings: Sequence[Edits], label: str) -> tuple[np.ndarray, np.ndarray | None]:
-        """The options' scores and, for letters, how probable any letter is in the first setting."""
-        groups = group_labels(self.questions)
-        scenarios = [groups[index] for index, _ in self._asked]
+    def _choose_by_score(self, data: xr.Dataset, settings: Sequence[Edits], label: str) -> None:
+        """Fill in the most probable option, and the right option's margin over the best other."""
+        groups, asked = group_labels(self.questions), [index for index, _ in self._asked]
+        scenarios = [groups[index] for index in asked]
         score = partial(score_options, self.experiment, self._prompts, scenarios, settings, label)
-        if self._arguments["method"] != "text":
+        choice = data["choice"].values
+        data["margin"] = _DIMS, np.zeros(choice.shape, np.float32)
+        if self._arguments["method"] == "text":
+            scores = score(normalised=True)
+            for row, one in enumerate(self._prompts):
+                lengths = list(map(len, one.clean.item.answers))
+                scores[row, :, : len(lengths)] /= lengths
+        else:
             scores = score(with_mass=True)
-            return scores[..., :-1], scores[:, 0, -1]
-        scores = score(normalised=True)
-        for row, one in enumerate(self._prompts):
-            lengths = list(map(len, one.clean.item.answers))
-            scores[row, :, : len(lengths)] /= lengths
-        return scores, None
+            # The mass is the probability of replying with any letter, in the first setting.
+            scores, mass = scores[..., :-1], scores[:, 0, -1]
+            data["answer_mass"] = "question", np.bincount(asked, mass) / np.bincount(asked)
+        margin = data["margin"].values
+        for (index, order), found in zip(self._asked, scores, strict=True):
+            key = self._orders[index][order].index(self.questions[index].answer)
+            choice[index, :, order] = best_options(found)
+            margin[index, :, order] = found[:, key] - np.delete(found, key, 1).max(1)
 
-    def _generate(self, settings: Sequence[Edits]) -> np.ndarray:
-        placed = _under(self.experiment, self._prompts, settings)
+    def _choose_by_reply(self, data: xr.Dataset, settings: Sequence[Edits]) -> None:
+        """Fill in each greedy reply, and the option that it names."""
+        placed = _place_each(self.experiment, self._prompts, settings)
         replies = generate_texts(self.experiment, placed, self._arguments["max_new_tokens"])
-        return np.array(replies, object).reshape(len(self._prompts), len(settings))
+        choice, texts = data["choice"].values, np.full(data["choice"].shape, "", object)
+        by_prompt = np.array(replies, object).reshape(-1, len(settings))
+        for (index, order), found in zip(self._asked, by_prompt, strict=True):
+            options = self._orders[index][order]
+            choice[index, :, order] = [parse_reply(self._opening + text, options) for text in found]
+            texts[index, :, order] = found
+        data.coords["reply"] = _DIMS, texts
 
 
 def score_options(
@@ -147,11 +144,18 @@ def score_options(
     normalised: bool = False,
     with_mass: bool = False,
 ) -> Float[np.ndarray, "prompt setting option"]:
-    """Summed log-probabilities; unless `normalised`, plus what a prompt's options share.
+    """The summed log-probability of each option of each prompt, under each set of edits.
 
-    `with_mass` adds a last column: the probability of beginning any of the options.
+    Args:
+        experiment: The context of the call.
+        prompts: The tokenized prompts, with their options as answers.
+        scenarios: The scenario of each prompt. Neighbours of one scenario share a batch.
+        settings: The sets of edits.
+        label: The name on the progress bar.
+        normalised: If False, a prompt's options share an unknown offset. That is faster.
+        with_mass: Add a last column: the probability of beginning any of the options.
     """
-    size, batches = max(4, _TOGETHER // len(settings)), []
+    size, batches = max(4, _MAX_BATCH // len(settings)), []
     for _, members in groupby(range(len(prompts)), scenarios.__getitem__):
         together = [prompts[index] for index in members]
         batches += [together[start : start + size] for start in range(0, len(together), size)]
@@ -164,16 +168,16 @@ def score_options(
         experiment,
         label,
         list(map(piece, batches)),
-        lambda index: [one.clean.item for one in _under(experiment, batches[index], settings)],
+        lambda index: [one.clean.item for one in _place_each(experiment, batches[index], settings)],
         normalised=normalised,
         with_mass=with_mass,
     )
     return np.concatenate(found).reshape(len(prompts), len(settings), -1)
 
 
-def _under(
+def _place_each(
     experiment: Experiment, prompts: Sequence[TokenPair], settings: Sequence[Edits]
 ) -> list[TokenPair]:
-    """Each prompt in turn, under each setting."""
+    """A copy of each prompt for each setting, with that setting's edits placed on its tokens."""
     placed = [experiment.binder.place(prompts, edits) for edits in settings]
     return [one for of_prompt in zip(*placed, strict=True) for one in of_prompt]

@@ -1,4 +1,4 @@
-"""`evaluate_robustness`: accuracy and top heads under each variation."""
+"""`evaluate_robustness`: accuracy and top heads under each variation of the stories."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,7 +13,7 @@ from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, as_list, check_count, naming, quietly
 from tomlens.methods.evaluation.evaluate import evaluate
 from tomlens.methods.patching.patch import patch
-from tomlens.methods.robustness.result import ORIGINAL, Robustness
+from tomlens.methods.robustness.result import ORIGINAL, Robustness, RobustnessArguments
 from tomlens.stories.generate.variations import VARIATIONS, try_vary
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair
@@ -32,11 +32,25 @@ def evaluate_robustness(
     method: str = "likelihood",
     **options: Unpack[RunOptions],
 ) -> Robustness:
-    """How much of the accuracy holds under each variation of `tomlens.stories.vary`.
+    """Measure how much of a model's accuracy holds when the stories are varied.
 
     Args:
-        k: For pairs: also sweep the heads at the last token, and compare the top k.
-        names: As in `vary`. `method` is that of `evaluate`, for questions.
+        model: The model, as `tomlens.load_model` returns it.
+        items: Pairs, or multiple-choice questions.
+        variations: One or more of the variations of `tomlens.stories.vary`. By default all.
+        k: For pairs: also patch each head at the last token, and compare the top k heads under each
+            variation with those of the originals.
+        names: The characters' names in the stories, as in `tomlens.stories.vary`.
+        method: For questions: how an answer is read, as in `evaluate`.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        A `Robustness`, with a row for the originals and for each variation.
+
+    Examples:
+        >>> result = tomlens.evaluate_robustness(model, tomlens.stories.false_belief(4), "names")
+        >>> list(result.results)
+        ['original', 'names']
     """
     listed = check_stimuli(items)
     listed = [replace(i, group=g) for i, g in zip(listed, group_labels(listed), strict=True)]
@@ -47,10 +61,9 @@ def evaluate_robustness(
         if not isinstance(listed[0], Pair) or k > heads:
             raise TomlensError(f"k needs pairs, and can be at most {heads}, the number of heads.")
     names = names if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
-    chosen = as_list(variations)
-    varied = {ORIGINAL: listed} | {
-        name: try_vary(listed, name, experiment.seed, names) for name in chosen
-    }
+    # An item that a variation cannot change is None in its list.
+    varied = {name: try_vary(listed, name, experiment.seed, names) for name in as_list(variations)}
+    varied = {ORIGINAL: listed} | varied
     kept = {name: [item for item in found if item is not None] for name, found in varied.items()}
     for name, found in kept.items():
         if found and isinstance(found[0], Pair):
@@ -68,5 +81,5 @@ def evaluate_robustness(
                 right[[item is not None for item in varied[name]], column] = parts[name].hits
     coords = {"variation": list(varied), "group": ("item", group_labels(listed))}
     data = xr.Dataset({"right": (("item", "variation"), right)}, coords)
-    record = experiment.record(listed, {"k": k and int(k), "method": method})
+    record = experiment.record(listed, RobustnessArguments(k=k and int(k), method=method))
     return Robustness(data, listed, record, parts).issue_warnings()

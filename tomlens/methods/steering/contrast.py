@@ -1,7 +1,7 @@
-"""A steering vector from pairs: the mean of clean − corrupt."""
+"""`contrast_steering`: steering vectors from the mean difference between paired prompts."""
 
 from collections.abc import Iterable
-from typing import Unpack
+from typing import TypedDict, Unpack
 
 import numpy as np
 
@@ -13,9 +13,24 @@ from tomlens.engine.run.activations import read_values
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_number, warn
+from tomlens.results.record import Record
 from tomlens.results.statistics import group_sums
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, check_pairs, scenarios
+
+
+class ContrastArguments(TypedDict):
+    """The stored arguments of `contrast_steering`."""
+
+    alpha: float
+    read_at: str
+
+
+class ContrastRecord(Record[ContrastArguments]):
+    """The record of a contrast steering, with the scenarios that its vectors were measured on."""
+
+    method: str
+    scenarios: list[str]
 
 
 @public_method(without=["edits", "metric", "seed"])
@@ -30,12 +45,26 @@ def contrast_steering(
     read_at: str = "last",
     **options: Unpack[RunOptions],
 ) -> Steering:
-    """Add alpha × the mean of clean − corrupt: 1 moves corrupt prompts onto the clean mean.
+    """Make steering vectors from the mean activation on clean prompts minus that on corrupt ones.
 
     Args:
-        where: `.top(k)`, a list of `(layer, head)`, or layers with a `site` such as "resid".
-        at: Where it is added; by default "reply", or a cell's own span.
-        read_at: Where it is measured: "last", or the mean over "all" tokens or over a span.
+        model: The model, as `tomlens.load_model` returns it.
+        pairs: The pairs whose two prompts are contrasted.
+        where: The places to steer: `sweep.top(k)`, a list of `(layer, head)`, or layers.
+        site: The site of those layers, such as "resid".
+        alpha: The strength. At 1, the corrupt prompts' mean is moved onto the clean prompts' mean.
+        at: The tokens that the vector is added to. By default "reply", or a cell's own span.
+        read_at: Where activations are measured: "last", or the mean over "all" tokens or a span.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        A `Steering`, to give as `edits=` or to `tomlens.intervene`.
+
+    Examples:
+        >>> steering = tomlens.contrast_steering(model, pairs, [1], site="resid", alpha=2)
+        >>> list(steering.vectors)
+        [('resid', 1, None)]
+        >>> steered = tomlens.evaluate(model, pairs, edits=steering, controls=False)
     """
     pairs = check_pairs(pairs)
     check_number("alpha", alpha)
@@ -59,12 +88,13 @@ def contrast_steering(
                 raise TomlensError(
                     f"Some pair has no finite values at {read_at!r}. Choose another."
                 )
-            length = float(np.linalg.norm(vector))
-            pushes.append(
-                Push(*place, unit_length(vector), length, float(alpha), parts.astype(np.float32))
-            )
+            theta, length = unit_length(vector), float(np.linalg.norm(vector))
+            pushes.append(Push(*place, theta, length, float(alpha), parts.astype(np.float32)))
     if not any(push.sigma for push in pushes):
         warn(f"The two sides do not differ at {read_at!r} there, so this steering does nothing.")
-    record = experiment.record(pairs, {"alpha": float(alpha), "read_at": read_at})
-    record |= {"method": "contrast", "scenarios": sorted(set().union(*map(scenarios, pairs)))}
-    return Steering(pushes, [identify(experiment.view)], record)
+    record = ContrastRecord(
+        **experiment.record(pairs, ContrastArguments(alpha=float(alpha), read_at=read_at)),
+        method="contrast",
+        scenarios=sorted(set().union(*map(scenarios, pairs))),
+    )
+    return Steering(pushes, [identify(experiment.view)], dict(record))

@@ -21,12 +21,24 @@ def generate(
     pairs: Iterable[Pair] | None = None,
     **options: Unpack[RunOptions],
 ) -> list[str]:
-    """The continuation of each prompt, up to its end-of-text token. Batched, with a KV cache.
+    """Continue each prompt, up to the end-of-text token. It runs in batches, with a KV cache.
 
     Args:
+        model: The model, as `tomlens.load_model` returns it.
+        prompts: A text, or several.
+        max_new_tokens: The greatest length of a continuation.
         temperature: 0 is greedy. Above it, tokens are sampled with `seed`.
-        pairs: Where edits name spans: the pairs that the prompts come from.
-        engine: "reference" runs each prompt alone, with no cache.
+        pairs: The pairs that the prompts come from. They are needed if the edits name spans.
+        **options: The common arguments: see `tomlens.RunOptions`. With `engine="reference"`, each
+            prompt runs alone and with no cache.
+
+    Returns:
+        The continuation of each prompt, without the prompt.
+
+    Examples:
+        >>> (reply,) = tomlens.generate(model, pairs[0].clean, max_new_tokens=1)
+        >>> reply.strip() == pairs[0].answer
+        True
     """
     check_count("max_new_tokens", max_new_tokens)
     check_number("temperature", temperature)

@@ -1,9 +1,9 @@
-"""The result of `evaluate` on questions."""
+"""`Answers`: the result of `evaluate` on multiple-choice questions."""
 
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from tomlens.errors import counted
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
+from tomlens.results.record import Record
 from tomlens.results.result import Result
 from tomlens.results.statistics import SHARE, Estimate, mean_estimate
 from tomlens.stories.items import meta_values
@@ -27,24 +28,42 @@ from tomlens.stories.question import (
 )
 from tomlens.stories.replies import INVALID
 
-# The choice in an order that a question with fewer options does not have.
+# Pads the `order` axis, for a question that has fewer options than others.
 NOT_ASKED = -2
 
 
-class Measure(NamedTuple):
-    """A value for each question or pair of twins, averaged over the orders of its options."""
+class AnswersArguments(TypedDict):
+    """The stored arguments of `evaluate` on questions."""
+
+    method: str
+    instruction: str
+    max_new_tokens: NotRequired[int]
+
+
+class ItemScores(NamedTuple):
+    """One measure of each question, or of each pair of twins, averaged over the option orders.
+
+    Attributes:
+        groups: The scenario of each row of `values`.
+        chance: The value that guessing gives.
+    """
 
     values: Float[np.ndarray, "unit setting"]
     groups: np.ndarray
-    # What guessing gives.
     chance: float
 
 
 class Answers(Result):
-    """Replies to questions, in every order of their options. An invalid reply is wrong."""
+    """A model's answers to multiple-choice questions, in every rotation of their options.
+
+    A reply that names no single option is invalid, and counts as wrong. Twins are the true-belief
+    and the false-belief question of one scenario. A setting is one set of edits under which the
+    questions were asked: `evaluate` has one, and a steering study has many.
+    """
 
     kind = "answers"
     item_axis = "question"
+    record: Record[AnswersArguments]
 
     @staticmethod
     def read_item(text: str) -> Question:
@@ -52,24 +71,27 @@ class Answers(Result):
 
     @property
     def questions(self) -> list[Question]:
+        """The questions that were asked."""
         return self.items
 
     @cached_property
     def rates(self) -> dict[str, Estimate]:
-        """Shares: "accuracy", "invalid", and for twins "true_belief", "false_belief", "both"."""
-        return {name: self._rate(name, 0) for name in self._measures if name != "margin"}
+        """Shares of the questions, each with its 95% interval.
+
+        "accuracy" and "invalid" are always there. Questions on beliefs add "true_belief" and
+        "false_belief", and twins add "both": the share of twins with both questions right.
+        """
+        return {name: self.rate(name, 0) for name in self.measures if name != "margin"}
 
     @property
     def chance(self) -> float:
         """The accuracy of guessing."""
-        return self._measures["accuracy"].chance
+        return self.measures["accuracy"].chance
 
     def replies(self) -> pd.DataFrame:
-        """A row for each question, order and setting, with any generated text."""
-        scores = self.data.drop_dims("text", errors="ignore").drop_vars(
-            "answer_mass", errors="ignore"
-        )
-        table = scores.to_dataframe().reset_index()
+        """A table with a row for each question, order and setting, and any generated text."""
+        scores = self.data.drop_dims("text", errors="ignore")
+        table = scores.drop_vars("answer_mass", errors="ignore").to_dataframe().reset_index()
         table = table[table["choice"] != NOT_ASKED].reset_index(drop=True)
         by_number = dict(zip(self.data["question"].values.tolist(), self.questions, strict=True))
         asked = [by_number[number] for number in table["question"]]
@@ -79,21 +101,22 @@ class Answers(Result):
         return table.assign(right=table["chosen"] == table["answer"])
 
     def plot(self) -> Figure:
+        """A forest plot of the rates, with their intervals and the level of guessing."""
         title = Title("Answers to the questions", [*self.headline(), *self.notes])
-        return forest({"": self._forest()}, title)
+        return forest({"": self.forest_rows()}, title)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
         title = Title("Answers to the questions", shared_notes(results))
-        return forest({name: result._forest() for name, result in results.items()}, title)
+        return forest({name: result.forest_rows() for name, result in results.items()}, title)
 
-    def _forest(self) -> pd.DataFrame:
+    def forest_rows(self) -> pd.DataFrame:
+        """The rows that the forest plot draws. A rate of invalid replies that is 0 is left out."""
         table = self._table()
         table = table[~table["rate"].str.startswith("invalid") | (table["value"] > 0)]
         names = table["condition"].where(table["condition"] != "all", table["rate"])
-        return table.assign(
-            name=names.str.replace("_", " "), section="share of questions", unit="share"
-        )
+        names = names.str.replace("_", " ")
+        return table.assign(name=names, section="share of questions", unit="share")
 
     @cached_property
     def _choices(self) -> Int[np.ndarray, "question setting order"]:
@@ -101,6 +124,7 @@ class Answers(Result):
 
     @cached_property
     def correct(self) -> Bool[np.ndarray, "question setting order"]:
+        """Whether each answer is right."""
         choice = self._choices
         right = np.zeros(choice.shape, bool)
         for index, question in enumerate(self.questions):
@@ -114,19 +138,19 @@ class Answers(Result):
         return self.correct[:, 0].sum(-1) / (self._choices[:, 0] != NOT_ASKED).sum(-1)
 
     @cached_property
-    def _measures(self) -> dict[str, Measure]:
+    def measures(self) -> dict[str, ItemScores]:
+        """The scores behind each of the `rates`, and the right option's "margin" if it is known."""
         choice, right, asked = self._choices, self.correct, self._choices != NOT_ASKED
 
-        def measure(values: np.ndarray, members: list[int], guesses: int = 0) -> Measure:
+        def measure(values: np.ndarray, members: list[int], guesses: int = 0) -> ItemScores:
+            """`guesses` is how many right guesses a hit takes, or 0 where that has no meaning."""
             chance = np.mean([len(self.questions[n].options) ** -guesses for n in members])
-            total = np.where(asked[members], values, 0).sum(-1)
-            return Measure(
-                total / asked[members].sum(-1), self.groups[members], chance if guesses else np.nan
-            )
+            means = np.where(asked[members], values, 0).sum(-1) / asked[members].sum(-1)
+            return ItemScores(means, self.groups[members], chance if guesses else np.nan)
 
         measures = {}
-        true, false = self._twins
-        if true:
+        if twins := find_twins(self.questions):
+            true, false = map(list, zip(*twins, strict=True))
             measures["both"] = measure(right[true] & right[false], true, 2)
         conditions = [(question.meta or {}).get("condition") for question in self.questions]
         for condition in (TRUE_BELIEF, FALSE_BELIEF):
@@ -142,19 +166,18 @@ class Answers(Result):
             measures["margin"] = measure(self.data["margin"].values[distinct], distinct)
         return measures
 
-    @cached_property
-    def _twins(self) -> tuple[list[int], list[int]]:
-        twins = find_twins(self.questions)
-        return [true for true, _ in twins], [false for _, false in twins]
-
     @property
-    def _lead(self) -> str:
-        """A push towards one answer trades true belief for false, which "both" is proof against."""
-        return "both" if "both" in self._measures else "accuracy"
+    def main_measure(self) -> str:
+        """The name of the measure to judge by: "both" if there are twins, or else "accuracy".
 
-    def _rate(self, name: str, settings: int | list[int]) -> Estimate:
-        """Of one setting, or the mean of several."""
-        values, groups, _ = self._measures[name]
+        A push towards one answer gains on false belief what it loses on true belief, and so cannot
+        raise "both".
+        """
+        return "both" if "both" in self.measures else "accuracy"
+
+    def rate(self, name: str, settings: int | list[int]) -> Estimate:
+        """The mean of a measure, with its interval, in one setting or averaged over several."""
+        values, groups, _ = self.measures[name]
         values = values[:, np.atleast_1d(settings)].mean(1)
         return mean_estimate(values, groups, self.seed, None if name == "margin" else SHARE)
 
@@ -163,57 +186,37 @@ class Answers(Result):
         notes += [self._no_verdict] if self._no_verdict else []
         chosen = choice[choice >= 0]
         has_letters = self.record["arguments"]["method"] != "text"
-        if (
-            has_letters
-            and len(chosen) >= 10
-            and (counts := np.bincount(chosen)).max() >= 0.9 * len(chosen)
-        ):
+        counts = np.bincount(chosen)
+        if has_letters and len(chosen) >= 10 and counts.max() >= 0.9 * len(chosen):
             notes.append(
                 f"The model picks {letters(len(counts))[counts.argmax()]!r} in "
                 f"{counts.max() / len(chosen):.0%} of its valid replies, whichever option that is."
             )
-        guess = self.chance
+        name = self.main_measure
+        rate, chance = self.rates[name], self.measures[name].chance
         if (invalid := self.rates["invalid"].value) >= 0.5:
             notes.append(f"{invalid:.0%} of the replies name no one option. See .replies().")
-        elif not self.rates["accuracy"].low > guess + 1e-9 and self._lead == "accuracy":
-            notes.append(f"An accuracy of {self.rates['accuracy']} is not shown to beat guessing.")
-        elif self._lead == "both" and not self.rates["both"].low > self._measures["both"].chance:
-            notes.append(
-                f"Both beliefs are right in {self.rates['both']}: no better than guessing."
-            )
+        elif name == "accuracy" and not rate.low > chance + 1e-9:
+            notes.append(f"An accuracy of {rate} is not shown to beat guessing.")
+        elif name == "both" and not rate.low > chance:
+            notes.append(f"Both beliefs are right in {rate}: no better than guessing.")
         return notes
 
     def _table(self) -> pd.DataFrame:
-        """Every rate, then the accuracy in each further condition."""
+        """A row for every rate, and then for the accuracy in each further condition."""
         rated = [("all", self, name) for name in self.rates]
-        if all("condition" in (question.meta or {}) for question in self.questions):
-            parts = (
-                self.by("condition")
-                if len(set(meta_values(self.questions, "condition"))) > 1
-                else {}
-            )
-            rated += [
-                (str(c), part, "accuracy") for c, part in parts.items() if c not in self.rates
-            ]
-        rows = [
-            (
-                condition,
-                name,
-                *part.rates[name],
-                part._measures[name].chance,
-                len(part._measures[name].groups),
-            )
-            for condition, part, name in rated
-        ]
-        return pd.DataFrame(
-            rows, columns=["condition", "rate", "value", "low", "high", "chance", "count"]
-        )
+        has_conditions = all("condition" in (question.meta or {}) for question in self.questions)
+        if has_conditions and len(set(meta_values(self.questions, "condition"))) > 1:
+            parts = self.by("condition").items()
+            rated += [(str(c), part, "accuracy") for c, part in parts if c not in self.rates]
+        rows = []
+        for condition, part, name in rated:
+            _, groups, chance = part.measures[name]
+            rows.append((condition, name, *part.rates[name], chance, len(groups)))
+        columns = ["condition", "rate", "value", "low", "high", "chance", "count"]
+        return pd.DataFrame(rows, columns=columns)
 
     def headline(self) -> list[str]:
-        asked = (
-            f"{counted(len(self.questions), 'question')} by {self.record['arguments']['method']}"
-        )
-        rates = [
-            f"{name} {self.rates[name]}" for name in ("accuracy", "both") if name in self.rates
-        ]
-        return [f"{self.record['model']}: {asked}; {'; '.join(rates)}"]
+        asked, method = counted(len(self.questions), "question"), self.record["arguments"]["method"]
+        rates = [f"{n} {self.rates[n]}" for n in ("accuracy", "both") if n in self.rates]
+        return [f"{self.record['model']}: {asked} by {method}; {'; '.join(rates)}"]

@@ -1,8 +1,8 @@
-"""The result of `evaluate`."""
+"""`Evaluation`: the result of `evaluate` on pairs."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -13,28 +13,37 @@ from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import CHANCE, PairResult, right_sides
+from tomlens.results.record import Record
 from tomlens.results.statistics import Estimate, groups_to_beat, share
 from tomlens.stories.baselines import mention_margins
 from tomlens.stories.generate.generators import MINDLESS
 
 SIDES = ("clean", "corrupt", "both")
 PASS_MARK = 0.7
-# A guesser gets 2 of 2 pairs right one time in 16.
-FEWEST = 3
+# A pass takes this many scenarios, since guessing gets 2 of 2 pairs right one time in 16.
+MIN_SCENARIOS = 3
+
+
+class EvaluationArguments(TypedDict, total=False):
+    """The stored arguments of `evaluate` on pairs. The evaluation of a control has none."""
+
+    controls: list[str]
 
 
 class Evaluation(PairResult):
-    """Accuracy and gap, beside the controls and the baselines."""
+    """A model's accuracy on pairs, beside its accuracy on controls and that of simple rules."""
 
     kind = "evaluation"
+    record: Record[EvaluationArguments]
 
     @property
     def controls(self) -> dict[str, "Evaluation"]:
+        """The evaluation of each set of control pairs, by name."""
         return dict(self.parts)
 
     @cached_property
     def baselines(self) -> dict[str, dict[str, Estimate]]:
-        """The accuracy of picking the option that is mentioned first, or last."""
+        """The accuracy of a rule that picks the option which is mentioned first, or last."""
         found = {}
         for name, last in (("first mention", False), ("last mention", True)):
             margins = np.array([mention_margins(pair, last=last) for pair in self.pairs])
@@ -44,18 +53,18 @@ class Evaluation(PairResult):
 
     @property
     def verdict(self) -> str:
-        """One line: "Passes", "Suspect", "Unclear" or "Fails", and the numbers behind it.
+        """A sentence that begins "Passes", "Suspect", "Unclear" or "Fails", with its numbers.
 
-        It is "No verdict" where the answer and the foil together have almost no probability,
+        It begins "No verdict" where the answer and the foil together have almost no probability,
         and "Not tested" where there are too few scenarios to pass.
         """
         if self._no_verdict:
             return self._no_verdict
-        both = self.accuracy["both"]
-        facts = (
-            f"both sides right on {both:.0%} of {counted(len(self.pairs), 'pair')}, gap {self.gap}"
-        )
-        failed = _below_half({n: c for n, c in self.controls.items() if n not in MINDLESS})
+        both, pairs = self.accuracy["both"], counted(len(self.pairs), "pair")
+        facts = f"both sides right on {both:.0%} of {pairs}, gap {self.gap}"
+        # Controls with no mind in them, such as a photograph, are reported but cannot stop a pass.
+        tested = {name: one for name, one in self.controls.items() if name not in MINDLESS}
+        failed = _list_failing(tested)
         shortcuts = [f"it fails the controls {failed}"] if failed else []
         shortcuts += [
             f"the {name} alone gets {baseline['both'].value:.0%}"
@@ -66,9 +75,8 @@ class Evaluation(PairResult):
             return f"Fails: {'; '.join([facts, *shortcuts])}."
         if shortcuts:
             return f"Suspect: {facts}, but {' and '.join(shortcuts)}, so it may use a shortcut."
-        tested = {name: one for name, one in self.controls.items() if name not in MINDLESS}
         needed = max(groups_to_beat(one.chance) for one in (self, *tested.values()))
-        if self.counted_groups < (needed := max(needed, FEWEST)):
+        if self.counted_groups < (needed := max(needed, MIN_SCENARIOS)):
             return f"Not tested: {facts}, but a pass takes at least {needed} scenarios."
         if both.low <= self.chance or not (self.gap.excludes_zero or self.answers_stay):
             return f"Unclear: {facts}, which chance could give; use more pairs."
@@ -79,14 +87,14 @@ class Evaluation(PairResult):
             return f"Unclear: {facts}, but it is not shown to beat chance on the controls {listed}."
 
         remarks = ["its controls hold" if tested else "no controls were run to rule out a shortcut"]
-        if weak := _below_half(self._wordings()):
+        if weak := _list_failing(self._wordings()):
             remarks.append(f"it fails the wordings {weak}")
-        if weak := _below_half({n: c for n, c in self.controls.items() if n in MINDLESS}):
+        if weak := _list_failing({n: c for n, c in self.controls.items() if n in MINDLESS}):
             remarks.append(f"it fails the stories with no mind in them, {weak}")
         return f"Passes: {'; '.join([facts, *remarks])}."
 
     def plot(self) -> Figure:
-        """Accuracy of the task, its wordings, its controls and the baselines, with intervals."""
+        """A bar chart of the accuracy on the task, its wordings, its controls and the baselines."""
         rows = self._rows()
         names = [name if kind == "task" else f"{name}\n({kind})" for kind, name, _, _ in rows]
         title = Title("Can the model do the task?", [*self.headline(), *self.notes])
@@ -100,16 +108,18 @@ class Evaluation(PairResult):
 
     @property
     def chance(self) -> float:
-        """Where the answer stays, one guess serves for both sides."""
+        """How often guessing is right on both sides. If both have one answer, one guess serves."""
         return float(np.mean([0.5 if pair.same_answer else CHANCE for pair in self.pairs]))
 
     def _wordings(self) -> dict[str, Self]:
+        """The result for each wording of the stories, if there are several."""
         if not all("wording" in (pair.meta or {}) for pair in self.pairs):
             return {}
         parts = {str(wording): part for wording, part in self.by("wording").items()}
         return parts if len(parts) > 1 else {}
 
     def _rows(self) -> list[tuple[str, str, dict[str, Estimate], Self | None]]:
+        """For each row of the table: its kind, name and accuracy, and the result behind it."""
         results = {"task": {"all": self}, "wording": self._wordings(), "control": self.parts}
         rows: list[tuple[str, str, dict[str, Estimate], Self | None]] = [
             (kind, name, result.accuracy, result)
@@ -133,14 +143,15 @@ class Evaluation(PairResult):
         return [(part, {"control": name}) for name, part in [("", self), *self.parts.items()]]
 
     def _doubts(self) -> list[str]:
-        """None beyond the verdict."""
+        """No warnings about the model's behaviour, since the verdict says the same."""
         return []
 
     def headline(self) -> list[str]:
         return [str(self.record["model"]), self.verdict]
 
 
-def _below_half(results: Mapping[str, PairResult]) -> str:
+def _list_failing(results: Mapping[str, PairResult]) -> str:
+    """The names and accuracies of the results with both sides right on under half of the pairs."""
     both = {name: result.accuracy["both"].value for name, result in results.items()}
     return ", ".join(f"{name} ({value:.0%})" for name, value in both.items() if value < 0.5)
 
