@@ -10,7 +10,7 @@ from tomlens import TomlensError, stories
 from tomlens.edits.base import Edits
 from tomlens.engine.fast import runner
 from tomlens.engine.run.experiment import Experiment
-from tomlens.methods.evaluation.perplexity import LEAD, Reading
+from tomlens.methods.evaluation.perplexity import PROMPT_TOKENS, PerplexityScorer
 
 
 @pytest.fixture
@@ -119,11 +119,11 @@ def test_another_task_lends_its_sigma(planted, planted_probes, questions):
 def test_perplexity_is_steered_from_the_lead_on(model):
     text, push = EQUAL[0].clean, tomlens.add_vector((1, 2), np.full(8, 4.0))
     experiment = Experiment(model, format=None, engine="fast", progress=False)
-    read = Reading(experiment, [text]).read([Edits(), push])
+    read = PerplexityScorer(experiment, [text]).read([Edits(), push])
     tokens = model.to_tokens(text)
 
     def hook(z, hook):
-        z[:, LEAD - 1 :, 2] += 4
+        z[:, PROMPT_TOKENS - 1 :, 2] += 4
         return z
 
     for loss, hooks in zip(
@@ -132,8 +132,8 @@ def test_perplexity_is_steered_from_the_lead_on(model):
         losses = model.run_with_hooks(
             tokens, return_type="loss", loss_per_token=True, fwd_hooks=hooks
         )
-        assert loss == pytest.approx(losses[0, LEAD - 1 :].sum().item(), abs=1e-3)
-    assert read["tokens"] == tokens.shape[1] - LEAD
+        assert loss == pytest.approx(losses[0, PROMPT_TOKENS - 1 :].sum().item(), abs=1e-3)
+    assert read["tokens"] == tokens.shape[1] - PROMPT_TOKENS
     assert abs(read["loss"].diff("text_setting")) > 0.1
 
 

@@ -1,7 +1,7 @@
-"""Fitted probes on new text: other statements, or each token of a story."""
+"""Using fitted probes on new text: on other statements, or at each token of a story."""
 
 from collections.abc import Iterable
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from plotly.graph_objects import Figure
@@ -13,9 +13,10 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError
+from tomlens.methods.probes.drawing import token_lines
 from tomlens.methods.probes.features import collect
+from tomlens.methods.probes.fitted import ProbesRecord
 from tomlens.methods.probes.overlap import group_splits, held_out
-from tomlens.methods.probes.plots import token_lines
 from tomlens.methods.probes.result import Probes
 from tomlens.methods.probes.splits import as_statements, labelled_items, read_labels, scenario_names
 from tomlens.plots.theme import Title
@@ -31,10 +32,25 @@ def apply_probes(
     statements: Iterable[Statement] | Iterable[Pair],
     **options: Unpack[RunOptions],
 ) -> Probes:
-    """The same probes, ranking and controls on other statements, with nothing fitted again.
+    """Test fitted probes, with their ranking and controls, on other statements.
 
-    Statements of the scenarios that the probes were fitted or ranked on are not tested. They
-    give `.steering` its sigma, as is needed to steer another task.
+    Nothing is fitted again. Statements of the scenarios that fitted or ranked the probes are not
+    tested, but `.steering` takes its sigma from them, which is how another task is steered.
+
+    Args:
+        model: The model that the probes were fitted on.
+        probes: The result of `probe`. Its prompt format and seed are used.
+        statements: Statements that have the probes' target as a label, or pairs.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        `Probes` with the same weights, and accuracies on these statements.
+
+    Examples:
+        >>> probes = tomlens.probe(model, pairs, "oracle", method="mean_difference", n_shuffles=1)
+        >>> photographs = tomlens.stories.control(pairs, "photograph")
+        >>> tomlens.apply_probes(model, probes, photographs).target
+        'oracle'
     """
     experiment = probing_experiment(model, probes, options)
     items, listed = as_statements(labelled_items(statements, probes.target))
@@ -49,32 +65,28 @@ def apply_probes(
             labels[name] = np.full(len(listed), -1)
 
     arguments = probes.record["arguments"]
-    activations = collect(
-        experiment, items, arguments["site"], arguments["at"], arguments["layers"]
-    )
-    data = probes.data.drop_dims("statement").assign(
-        activations=activations, labels=(("target", "statement"), np.stack(list(labels.values())))
-    )
+    read = collect(experiment, items, arguments["site"], arguments["at"], arguments["layers"])
+    data = probes.data.drop_dims("statement").assign(activations=read)
+    data["labels"] = ("target", "statement"), np.stack(list(labels.values()))
     data = data.assign_coords(group=("statement", groups), split=("statement", splits))
-    record = probes.record | experiment.record(listed, arguments)
-    source = {name: probes.record[name] for name in ("stimuli_hash", "edits")}
-    record |= {"source": probes.record.get("source", source), "notes": []}
-    if record["edits"] != record["source"]["edits"]:
-        record["notes"].append(
-            "The probes were fitted under other edits than these statements ran under."
-        )
+    fit = {"stimuli_hash": probes.record["stimuli_hash"], "edits": probes.record["edits"]}
+    source, notes = probes.record.get("source", fit), []
+    if experiment.edits.descriptions != source["edits"]:
+        notes.append("The probes were fitted under other edits than these statements ran under.")
     if untested := len(splits) - splits.count("test"):
-        record["notes"].append(
+        notes.append(
             f"{untested} of the {len(splits)} statements are of scenarios that fitted or ranked "
             "the probes, and are not tested."
         )
     used = group_splits(probes)
     if reused := sum(g in used and s == "test" for g, s in zip(groups, splits, strict=True)):
-        record["notes"].append(
+        notes.append(
             f"{reused} statements have the group of a scenario that fitted or ranked the probes, "
             "but tell another story, so they are tested."
         )
-    return Probes(data, listed, record)
+    record = experiment.record(listed, arguments, notes)
+    applied: ProbesRecord = {**probes.record, **record, "source": source}
+    return Probes(data, listed, applied)
 
 
 def show_probe(
@@ -86,22 +98,34 @@ def show_probe(
     toward: Label | None = None,
     edits: GivenEdits = None,
 ) -> Figure:
-    """Draw what probes read at each token of a text: by default the top three.
+    """Draw the probability that probes give to a class at each token of a text.
 
-    `toward` is the class whose probability is drawn, as in `probes.steering`.
+    Args:
+        model: The model that the probes were fitted on.
+        probes: The result of `probe`.
+        text: One text, or a statement.
+        heads: The heads or layers whose probes are drawn; by default the top three.
+        toward: The class whose probability is drawn; by default 1.
+        edits: Edits that hold while the text is read.
+
+    Returns:
+        A plotly figure with a line for each probe.
+
+    Examples:
+        >>> probes = tomlens.probe(model, pairs, method="mean_difference", n_shuffles=1)
+        >>> len(tomlens.show_probe(model, probes, pairs[0].clean).data)
+        3
     """
     experiment = probing_experiment(model, probes, RunOptions(edits=edits, progress=False))
     if not isinstance(text, str | Statement):
         raise TomlensError("show_probe draws one text or statement, such as statements[0].")
-    cells = probes.cell_indices(
-        probes.top(min(3, probes.accuracy.size)) if heads is None else heads
-    )
+    cells = probes.ranking(None, 3) if heads is None else probes.cell_indices(heads)
     number, arguments = probes.class_number(toward), probes.record["arguments"]
     values = collect(experiment, [text], arguments["site"], "each", arguments["layers"]).values
 
     lines = {}
     for cell in cells:
-        scores = probes._scores(values[:, cell[0], cell[1]], cell).astype(float)
+        scores = probes.scores(values[:, cell[0], cell[1]], cell).astype(float)
         chances = np.exp(scores - scores.max(-1, keepdims=True))
         name = f"{probes.cell_name(cell)} (test {probes.correct[:, cell[0], cell[1]].mean():.0%})"
         lines[name] = chances[:, number] / chances.sum(-1)
@@ -115,12 +139,11 @@ def show_probe(
 
 
 def probing_experiment(model: Model, probes: Probes, options: RunOptions) -> Experiment:
-    """In the format that the probes were fitted in."""
+    """An experiment with the probes' format and seed. Any model but their own is refused."""
     if not isinstance(probes, Probes):
         raise TomlensError(f"Expected the result of tomlens.probe, not a {type(probes).__name__}.")
-    experiment = Experiment(
-        model, **options | {"format": probe_format(probes), "seed": probes.seed}
-    )
+    options = options | {"format": probe_format(probes), "seed": probes.seed}
+    experiment = Experiment(model, **options)
     check_fitted_on(experiment.view, [probes.record["fitted_on"]], "These probes were")
     if experiment.view.is_processed != probes.record["fitted_on"]["processed"]:
         raise TomlensError(
@@ -131,11 +154,16 @@ def probing_experiment(model: Model, probes: Probes, options: RunOptions) -> Exp
 
 
 def probe_format(probes: Probes) -> Format:
-    """A record with no `prefill` is of prompts that stood whole in the user's turn."""
-    return Format(**{"prefill": False} | probes.record.get("format_given", probes.record["format"]))
+    """The prompt format that the probes were fitted in.
+
+    An older record has no `prefill`: its prompts stood whole in the user's turn.
+    """
+    stored: dict[str, Any] = probes.record.get("format_given", probes.record["format"])
+    return Format(**{"prefill": False, **stored})
 
 
 def _class_numbers(statements: list[Statement], target: str, classes: list[Label]) -> np.ndarray:
+    """The index in `classes` of each statement's label."""
     labels = read_labels(statements, target)
     for index, label in enumerate(labels):
         if label not in classes:

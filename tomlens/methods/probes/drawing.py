@@ -1,4 +1,4 @@
-"""Figures of probes: two accuracies for each head, points in a plane, and a line along tokens."""
+"""Plotly charts for probes, drawn from plain arrays and tables."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,7 @@ _LEVEL = {"line": {"color": "grey", "width": 1, "dash": "dash"}, "annotation_fon
 
 
 def add_level(figure: Figure, level: float, name: str, side: str = "bottom") -> Figure:
+    """Add a dashed horizontal line, with its name on the given side of it."""
     return figure.add_hline(
         level, annotation_text=name, annotation_position=f"{side} left", **_LEVEL
     )
@@ -30,7 +31,14 @@ def add_level(figure: Figure, level: float, name: str, side: str = "bottom") -> 
 def views_scatter(
     table: pd.DataFrame, chance: Sequence[float], words: Sequence[float], title: Title
 ) -> Figure:
-    """`table` has `oracle`, `protagonist`, `name`, `layer` and `best`. Levels are for (x, y)."""
+    """Scatter each head's oracle accuracy against its protagonist accuracy.
+
+    Args:
+        table: A row for each head, with `oracle`, `protagonist`, `name`, `layer` and `best`.
+        chance: The level of chance on the x axis and on the y axis.
+        words: The level of the best word-count baseline on both axes.
+        title: The figure's title.
+    """
     hover = [
         f"{name}<br>oracle {x:.3f}<br>protagonist {y:.3f}"
         for name, x, y in table[["name", "oracle", "protagonist"]].itertuples(index=False)
@@ -57,6 +65,7 @@ def views_scatter(
 def plane_scatter(
     axes: Mapping[str, np.ndarray], classes: Sequence[str], texts: Sequence[str], title: Title
 ) -> Figure:
+    """Scatter statements along two named axes, with a colour for each class and text on hover."""
     (x_name, x), (y_name, y) = axes.items()
     figure = Figure()
     for number, name in enumerate(sorted(set(classes))):
@@ -74,6 +83,7 @@ def plane_scatter(
 def token_lines(
     tokens: Sequence[str], lines: Mapping[str, np.ndarray], title: Title, unit: str
 ) -> Figure:
+    """Draw named lines of probabilities along the tokens of a text."""
     places, labels = list(range(len(tokens))), [token_label(token) for token in tokens]
     figure = Figure()
     for name, values in lines.items():

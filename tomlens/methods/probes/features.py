@@ -1,4 +1,4 @@
-"""The activations that probes read, always over statement, layer, head and unit."""
+"""Collecting the activations that probes read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,13 @@ from tomlens.edits.sites import HOOKS
 from tomlens.engine.run.activations import read_values
 from tomlens.engine.run.experiment import Experiment
 from tomlens.errors import TomlensError, check_choice
-from tomlens.methods.probes.result import SLICES
+from tomlens.methods.probes.fitted import SLICES
 
 SITES = (*(site for site in HOOKS if site != "pattern"), SLICES)
 
 
 def check_place(site: str, at: str) -> None:
+    """Refuse a site, or a choice of tokens, that does not give one vector for each statement."""
     check_choice("site", site, SITES)
     if not isinstance(at, str) or at in ("each", "spans"):
         raise TomlensError(f"A probe reads one column, not at={at!r}. Use 'last', 'all' or a span.")
@@ -24,7 +25,11 @@ def check_place(site: str, at: str) -> None:
 def collect(
     experiment: Experiment, items: Sequence[Any], site: str, at: str, layers: list[int]
 ) -> xr.DataArray:
-    """A site with no heads gets one. With at="each", the tokens of one text are the statements."""
+    """Run the items, and return their activations over statement, layer, head and unit.
+
+    A site with no heads gets a head axis of size 1. With `at="each"`, there must be one text, and
+    its tokens lie along the statement axis.
+    """
     view, encoded = experiment.view, experiment.encode(items)
     heads = view.n_heads if site == SLICES else view.heads(site) or 1
     if site == SLICES and view.cfg.d_model % heads:

@@ -1,7 +1,7 @@
-"""What each figure of a set of probes shows."""
+"""The figures of `Probes.plot`. This module picks their numbers, and `drawing` draws them."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,37 +10,37 @@ from plotly.graph_objects import Figure
 
 from tomlens.edits.steering import unit_length
 from tomlens.errors import TomlensError, check_choice
-from tomlens.methods.probes.plots import add_level, plane_scatter, views_scatter
+from tomlens.methods.probes.drawing import add_level, plane_scatter, views_scatter
+from tomlens.methods.probes.fitted import FittedProbes, Index
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 
-if TYPE_CHECKING:
-    from tomlens.methods.probes.result import Index, Probes
-
 _TWO_VIEWS = ("oracle", "protagonist")
 _JOINT_CLASSES = ("false, not held", "false, but held", "true, not held", "true and held")
 
 
-def draw(probes: "Probes", kind: str, head: Any) -> Figure:
+def draw(probes: FittedProbes, kind: str, head: Any) -> Figure:
+    """The figure of one kind, with the arguments of `Probes.plot`."""
     check_choice("kind of plot", kind, ("accuracy", "controls", "views", "plane"))
     if head is not None and kind != "plane":
         raise TomlensError("head belongs to plot('plane').")
     if not probes.tested.any():
         raise TomlensError(f"{probes.verdict} Apply the probes to statements of new scenarios.")
     if kind == "plane":
-        return _plane(
-            probes, (probes.ranking(1) if head is None else probes.cell_indices([head]))[0]
-        )
+        cells = probes.ranking(1) if head is None else probes.cell_indices([head])
+        return _plane_figure(probes, cells[0])
     if kind == "controls":
-        return controls({view.target: view for view in _views(probes, probes.record["classes"])})
-    return _views_figure(probes) if kind == "views" else _accuracy(probes)
+        return controls({v.target: v for v in _tested_views(probes, probes.record["classes"])})
+    return _views_figure(probes) if kind == "views" else _accuracy_figure(probes)
 
 
-def controls(results: Mapping[str, "Probes"]) -> Figure:
-    def shuffled(probes: "Probes") -> tuple[float, float, float]:
+def controls(results: Mapping[str, FittedProbes]) -> Figure:
+    """Bars for the best probe of each result, its best word-count baseline and its shuffles."""
+
+    def shuffled(probes: FittedProbes) -> tuple[float, float, float]:
         accuracy = probes.shuffled["accuracy"]
         return accuracy.mean(), accuracy.min(), accuracy.max()
 
@@ -57,15 +57,16 @@ def controls(results: Mapping[str, "Probes"]) -> Figure:
     return interval_bars(names, series, title, "", "test accuracy").update_yaxes(range=[0, 1.02])
 
 
-def _accuracy(probes: "Probes") -> Figure:
+def _accuracy_figure(probes: FittedProbes) -> Figure:
+    """A heatmap of the test accuracy by layer and head, or a line if there are no heads."""
     low, high = (probes.interval.sel(bound=bound, drop=True) for bound in ("low", "high"))
     panel = xr.Dataset({"value": probes.accuracy, "low": low, "high": high})
     panel.attrs["at"] = probes.record["arguments"]["at"]
     title = Title("Test accuracy of each probe", [*probes.headline(), *probes.notes])
-    if probes._has_heads:
-        marked = np.zeros(probes._shape, bool)
+    if probes.has_heads:
+        marked = np.zeros(probes.shape, bool)
         marked[tuple(np.transpose(probes.ranking(None, 5)))] = True
-        panel["significant"] = probes._labelled(marked)
+        panel["significant"] = probes.labelled(marked)
         dots = "White is chance. Dots are the best on select."
         return heatmaps({"": panel}, title, "test accuracy", centre=probes.chance, dots=dots)
     figure = layer_lines(panel, title, "test accuracy").update_yaxes(range=[0, 1.02])
@@ -73,16 +74,18 @@ def _accuracy(probes: "Probes") -> Figure:
     return add_level(figure, probes.baselines[probes.best_baseline].value, "word counts", "top")
 
 
-def _views(probes: "Probes", names: Any) -> list["Probes"]:
+def _tested_views(probes: FittedProbes, names: Iterable[str]) -> list[FittedProbes]:
+    """The probes of those named targets that were fitted and have test statements."""
     views = [probes.view(name) for name in names if name in probes.record["classes"]]
     return [view for view in views if view.tested.any()]
 
 
-def _views_figure(probes: "Probes") -> Figure:
-    views = _views(probes, _TWO_VIEWS)
+def _views_figure(probes: FittedProbes) -> Figure:
+    """A point for each head: its accuracy on what is true against that on what is believed."""
+    views = _tested_views(probes, _TWO_VIEWS)
     if len(views) < 2:
         raise TomlensError("This plot needs statements labelled 'oracle' and 'protagonist'.")
-    cells = list(np.ndindex(probes._shape))
+    cells = list(np.ndindex(probes.shape))
     table = pd.DataFrame({view.target: view.accuracy.values.ravel() for view in views})
     table["name"] = [probes.cell_name((layer, head)) for layer, head in cells]
     table["layer"] = [probes.data["layer"].values[layer] for layer, _ in cells]
@@ -93,40 +96,39 @@ def _views_figure(probes: "Probes") -> Figure:
     return views_scatter(table, [view.chance for view in views], words, title)
 
 
-def _plane(probes: "Probes", cell: "Index") -> Figure:
+def _plane_figure(probes: FittedProbes, cell: Index) -> Figure:
+    """The test statements in one head's activations, along the oracle and protagonist probes."""
     shown = probes.in_test_split
     values = probes.data["activations"].values[shown, cell[0], cell[1]].astype(float)
-    views = [view for view in _views(probes, _TWO_VIEWS) if len(view.classes) == 2]
-    names = [
-        f"{probes.target} = {probes.classes[number]}"
-        for number in probes._own["labels"].values[shown]
-    ]
+    views = [view for view in _tested_views(probes, _TWO_VIEWS) if len(view.classes) == 2]
+    names = [f"{probes.target} = {probes.classes[number]}" for number in probes.labels[shown]]
     if len(views) == 2:
-        joint = 2 * views[0]._own["labels"].values + views[1]._own["labels"].values
+        joint = 2 * views[0].labels + views[1].labels
         names = [_JOINT_CLASSES[number] for number in joint[shown]]
     if len(views) == 2 and probes.target in _TWO_VIEWS:
-        axes = {f"{v.target} probe's score": np.diff(v._scores(values, cell))[:, 0] for v in views}
+        axes = {f"{v.target} probe's score": np.diff(v.scores(values, cell))[:, 0] for v in views}
     else:
         views, axes = [probes], _own_axes(probes, values, cell)
     texts = [s.text for s, tested in zip(probes.statements, shown, strict=True) if tested]
-    found = [f"{v.target} {v._share(v.correct[:, cell[0], cell[1]])}" for v in views]
+    found = [f"{v.target} {v.estimate(v.correct[:, cell[0], cell[1]])}" for v in views]
     lines = [f"{probes.record['model']}; test accuracy: {', '.join(found)}", *probes.notes]
     title = Title(f"Test statements in the probe plane of {probes.cell_name(cell)}", lines)
     return plane_scatter(axes, names, texts, title)
 
 
-def _own_axes(probes: "Probes", values: np.ndarray, cell: "Index") -> dict[str, np.ndarray]:
-    scores = probes._scores(values, cell)
+def _own_axes(probes: FittedProbes, values: np.ndarray, cell: Index) -> dict[str, np.ndarray]:
+    """Two axes for the plane of a single probe: each one's title, and the points along it."""
+    scores = probes.scores(values, cell)
     if len(probes.classes) > 2:
-        components = _components(scores)
-        return {f"component {n + 1} of the class scores": components[:, n] for n in range(2)}
-    direction = unit_length(probes._own["weights"].values[cell][1])
-    rest = _components(values - np.outer(values @ direction, direction))
+        components = enumerate(_principal_components(scores).T, start=1)
+        return {f"component {n} of the class scores": one for n, one in components}
+    direction = unit_length(probes.target_data["weights"].values[cell][1])
+    rest = _principal_components(values - np.outer(values @ direction, direction))
     return {"probe's score": np.diff(scores)[:, 0], "largest other direction": rest[:, 0]}
 
 
-def _components(points: np.ndarray) -> np.ndarray:
-    """The first two principal components. Two rows of zeros see that there are two."""
+def _principal_components(points: np.ndarray) -> np.ndarray:
+    """The points along their first two principal components. Zero rows ensure there are two."""
     centred = points - points.mean(0)
     axes = np.linalg.svd(np.pad(centred, ((0, 2), (0, 0))), full_matrices=False).Vh
     return centred @ axes[:2].T

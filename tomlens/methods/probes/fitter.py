@@ -1,7 +1,7 @@
-"""Fitting every head's probe and its controls: on one split, and on each of several in turn."""
+"""Fitting a probe on every head, and its two controls: shuffled labels and word counts."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,21 +18,36 @@ from tomlens.stories.statement import SPLITS, Statement
 _CELLS = ("layer", "head")
 
 
-class _Run(NamedTuple):
+class _Fit(NamedTuple):
+    """One fit of all the probes.
+
+    Attributes:
+        right: For each split, whether each probe is right on each statement.
+        best: The probe that is best on select. Of equals, the one surest of the right labels.
+    """
+
     probes: Linear
-    # For each split, over probe and statement.
     right: dict[str, np.ndarray]
-    # The probe that is best on select. Of equals, the one that is surest of the right labels.
     best: int
 
 
-class _Words(NamedTuple):
+class _WordModel(NamedTuple):
+    """A linear classifier on which of these words and phrases a text has."""
+
     vocabulary: list[str]
     weights: Float[np.ndarray, "n_classes feature"]
     bias: Float[np.ndarray, " n_classes"]
 
 
 class Fitter:
+    """Fits probes on one set of activations, for any target and any division into splits.
+
+    Its arguments are those of `probe`. `progress` is called after each fit of all the probes.
+
+    Attributes:
+        unconverged: How many of the probes that `fit` returned stopped before they converged.
+    """
+
     def __init__(
         self,
         activations: xr.DataArray,
@@ -50,57 +65,53 @@ class Fitter:
         self._method, self._c, self._shuffles, self._seed = method, c, shuffles, experiment.seed
         self._progress, self.unconverged = progress, 0
 
-    def fit(self, labels: np.ndarray, count: int, splits: np.ndarray) -> xr.Dataset:
-        """The weights of the probes, of the best one under each shuffle, and of the baselines."""
-        features = self._features(splits, SPLITS[:2])
-        real = {name: labels[splits == name] for name in features}
-        probes, right, _ = self._run(features, real, count)
-        self.unconverged += probes.unconverged
+    def fit(self, labels: np.ndarray, n_classes: int, splits: np.ndarray) -> xr.Dataset:
+        """Fit on one division into splits, and return the weights and their accuracies.
 
-        rng, winners = np.random.default_rng(self._seed), []
+        They are those of every probe, of the best probe under each shuffle of the labels, and of
+        the word-count baselines.
+        """
+        features, rng = self._features(splits, SPLITS[:2]), np.random.default_rng(self._seed)
+        real = {name: labels[splits == name] for name in features}
+        probes, right, _ = self._fit_once(features, real, n_classes)
+        self.unconverged += probes.unconverged
+        data: dict[str, Any] = {"labels": ("statement", labels)}
+        weights, bias = (one.unflatten(0, self._grid).numpy() for one in probes[:2])
+        data["weights"] = (*_CELLS, "class", "unit"), weights
+        data["bias"] = (*_CELLS, "class"), bias
+        for name, hits in right.items():
+            data[f"{name}_accuracy"] = _CELLS, hits.mean(1).reshape(self._grid)
+
+        winners = []
         for _ in range(self._shuffles):
-            run = self._run(features, {n: rng.permutation(y) for n, y in real.items()}, count)
-            select = run.right["select"].mean(1)
+            fit = self._fit_once(features, _shuffle(real, rng), n_classes)
+            select = fit.right["select"].mean(1)
             best = int(select.argmax())
-            kept = run.probes.weights[best].numpy().copy(), run.probes.bias[best].numpy().copy()
+            kept = fit.probes.weights[best].numpy().copy(), fit.probes.bias[best].numpy().copy()
             winners.append((*kept, best, select[best]))
         weights, bias, cell, select = map(np.array, zip(*winners, strict=True))
+        data["shuffled_weights"] = ("shuffle", "class", "unit"), weights
+        data["shuffled_bias"] = ("shuffle", "class"), bias
+        data["shuffled_cell"], data["shuffled_select"] = ("shuffle", cell), ("shuffle", select)
 
-        words = self._fit_words(self._texts[splits == "fit"].tolist(), real["fit"], count)
+        words = self._fit_words(self._texts[splits == "fit"].tolist(), real["fit"], n_classes)
         listed = pd.Index(list(dict.fromkeys(f for one in words for f in one.vocabulary)))
-        table = np.zeros((len(words), count, len(listed)), np.float32)
+        table = np.zeros((len(words), n_classes, len(listed)), np.float32)
         for rows, one in zip(table, words, strict=True):
             rows[:, listed.get_indexer(pd.Index(one.vocabulary))] = one.weights
-        accuracies = {
-            f"{n}_accuracy": (_CELLS, r.mean(1).reshape(self._grid)) for n, r in right.items()
-        }
-        return xr.Dataset(
-            {
-                "labels": ("statement", labels),
-                "weights": (
-                    (*_CELLS, "class", "unit"),
-                    probes.weights.unflatten(0, self._grid).numpy(),
-                ),
-                "bias": ((*_CELLS, "class"), probes.bias.unflatten(0, self._grid).numpy()),
-                **accuracies,
-                "shuffled_weights": (("shuffle", "class", "unit"), weights),
-                "shuffled_bias": (("shuffle", "class"), bias),
-                "shuffled_cell": ("shuffle", cell),
-                "shuffled_select": ("shuffle", select),
-                "word_weights": (("baseline", "class", "feature"), table),
-                "word_bias": (("baseline", "class"), np.array([one.bias for one in words])),
-            },
-            {
-                "class": range(count),
-                "baseline": list(word_counts.BASELINES),
-                "feature": listed.tolist(),
-            },
-        )
+        data["word_weights"] = ("baseline", "class", "feature"), table
+        data["word_bias"] = ("baseline", "class"), np.array([one.bias for one in words])
+        coords = {"class": range(n_classes), "baseline": list(word_counts.BASELINES)}
+        return xr.Dataset(data, coords | {"feature": listed.tolist()})
 
     def cross_fit(
-        self, labels: np.ndarray, count: int, rotations: Sequence[np.ndarray]
-    ) -> xr.Dataset:
-        """Whether each statement is right in the rotation that tests it, and its chosen head."""
+        self, labels: np.ndarray, n_classes: int, rotations: Sequence[np.ndarray]
+    ) -> dict[str, tuple[Any, np.ndarray]]:
+        """Fit on each rotation of the splits, and return what happened to each tested statement.
+
+        That is whether each probe, each shuffle's best probe and each baseline was right on it, and
+        which probe its rotation chose. No weights are kept.
+        """
         rng, n = np.random.default_rng(self._seed), len(labels)
         right, chosen = np.zeros((n, len(self._by_probe)), bool), np.zeros(n, int)
         shuffled = np.zeros((n, self._shuffles), bool)
@@ -108,31 +119,32 @@ class Fitter:
         for splits in rotations:
             features, tested = self._features(splits, SPLITS), splits == "test"
             real = {name: labels[splits == name] for name in features}
-            run = self._run(features, real, count)
-            right[tested], chosen[tested] = run.right["test"].T, run.best
+            fit = self._fit_once(features, real, n_classes)
+            right[tested], chosen[tested] = fit.right["test"].T, fit.best
             for number in range(self._shuffles):
-                run = self._run(features, {n: rng.permutation(y) for n, y in real.items()}, count)
-                shuffled[tested, number] = run.right["test"][run.best]
-            fitted = self._fit_words(self._texts[splits == "fit"].tolist(), real["fit"], count)
-            for number, (vocabulary, weights, bias) in enumerate(fitted):
+                fit = self._fit_once(features, _shuffle(real, rng), n_classes)
+                shuffled[tested, number] = fit.right["test"][fit.best]
+            words = self._fit_words(self._texts[splits == "fit"].tolist(), real["fit"], n_classes)
+            for number, (vocabulary, weights, bias) in enumerate(words):
                 table = word_counts.presence(self._texts[tested].tolist(), vocabulary)
                 by_words[tested, number] = (table @ weights.T + bias).argmax(1) == real["test"]
-        return xr.Dataset(
-            {
-                "crossed_right": (("statement", *_CELLS), right.reshape(n, *self._grid)),
-                "crossed_cell": ("statement", chosen),
-                "crossed_shuffled": (("statement", "shuffle"), shuffled),
-                "crossed_words": (("statement", "baseline"), by_words),
-            }
-        )
+        return {
+            "crossed_right": (("statement", *_CELLS), right.reshape(n, *self._grid)),
+            "crossed_cell": ("statement", chosen),
+            "crossed_shuffled": (("statement", "shuffle"), shuffled),
+            "crossed_words": (("statement", "baseline"), by_words),
+        }
 
     def _features(self, splits: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
+        """The activations of each named split, over probe, statement and unit."""
         return {n: self._by_probe[:, np.flatnonzero(splits == n)].to(self._device) for n in names}
 
-    def _run(self, features: dict[str, Tensor], labels: dict[str, np.ndarray], count: int) -> _Run:
-        given = features["fit"], self._tensor(labels["fit"]), count
+    def _fit_once(
+        self, features: dict[str, Tensor], labels: dict[str, np.ndarray], n_classes: int
+    ) -> _Fit:
+        given = features["fit"], self._tensor(labels["fit"]), n_classes
         if self._method == "logistic":
-            weights, bias, unconverged = solver.logistic(*given, self._c or _usual_c(count))
+            weights, bias, unconverged = solver.logistic(*given, self._c or _default_c(n_classes))
         else:
             weights, bias, unconverged = solver.mean_difference(*given)
         scores = {n: torch.baddbmm(bias[:, None], x, weights.mT) for n, x in features.items()}
@@ -141,24 +153,25 @@ class Fitter:
         sureness = select[:, np.arange(select.shape[1]), labels["select"]].mean(1)
         best = int(np.lexsort((-sureness, -right["select"].mean(1)))[0])
         self._progress()
-        return _Run(Linear(weights.cpu(), bias.cpu(), unconverged), right, best)
+        return _Fit(Linear(weights.cpu(), bias.cpu(), unconverged), right, best)
 
-    def _fit_words(self, texts: list[str], labels: np.ndarray, count: int) -> list[_Words]:
-        found = []
+    def _fit_words(self, texts: list[str], labels: np.ndarray, n_classes: int) -> list[_WordModel]:
+        found, targets, c = [], self._tensor(labels), _default_c(n_classes)
         for vocabulary in word_counts.vocabularies(texts):
-            # A column of zeros, for texts with no words at all.
+            # The extra column of zeros keeps the table from being empty if no text has a word.
             table = self._tensor(word_counts.presence(texts, [*vocabulary, ""]))
-            weights, bias, _ = solver.logistic(
-                table[None], self._tensor(labels), count, _usual_c(count)
-            )
-            found.append(
-                _Words(vocabulary, weights[0, :, :-1].cpu().numpy(), bias[0].cpu().numpy())
-            )
+            weights, bias, _ = solver.logistic(table[None], targets, n_classes, c)
+            kept = weights[0, :, :-1].cpu().numpy(), bias[0].cpu().numpy()
+            found.append(_WordModel(vocabulary, *kept))
         return found
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self._device)
 
 
-def _usual_c(count: int) -> float:
-    return 10.0 if count == 2 else 1.0
+def _shuffle(labels: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    return {split: rng.permutation(found) for split, found in labels.items()}
+
+
+def _default_c(n_classes: int) -> float:
+    return 10.0 if n_classes == 2 else 1.0

@@ -1,7 +1,8 @@
-"""Which new texts belong to scenarios that fitted or ranked some probes.
+"""Finding the new statements whose scenarios already fitted or ranked a set of probes.
 
-Two files may both call their scenarios 1, 2, 3 or A, B, C. So a shared name makes two scenarios
-one only where their texts agree, and a shared story does so under any name.
+Those must not count as tests. A group's name alone cannot tell, since two files may both call their
+scenarios 1, 2, 3. So a shared name makes two scenarios one only where their texts agree, and a
+shared story does so under any name.
 """
 
 import re
@@ -21,17 +22,14 @@ _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff
 
 
 def held_out(probes: Probes, statements: Sequence[Statement]) -> list[str]:
-    """The split that each statement's scenario had for these probes. A new one is "test"."""
+    """The split that each statement's scenario had for these probes. A new scenario gets "test"."""
     splits = group_splits(probes)
     theirs, ours = _texts_by_group(probes.statements), _texts_by_group(statements)
     same = _same_scenarios(theirs, ours)
     stories = shared_stories([s.text for s in (*probes.statements, *statements)])
     count = len(probes.statements)
-    used = {
-        story: split
-        for story, split in zip(stories[:count], probes.splits, strict=True)
-        if split != "test"
-    }
+    probed = zip(stories[:count], probes.splits, strict=True)
+    used = {story: split for story, split in probed if split != "test"}
     return [
         (splits.get(group) if group in same else None) or used.get(story, "test")
         for group, story in zip(scenario_names(statements), stories[count:], strict=True)
@@ -39,7 +37,7 @@ def held_out(probes: Probes, statements: Sequence[Statement]) -> list[str]:
 
 
 def group_splits(probes: Probes) -> dict[str, str]:
-    """The groups that fitted the probes, and those that ranked them."""
+    """The split, "fit" or "select", of each group that fitted or ranked the probes."""
     return {group: name for name, used in probes.record["groups"].items() for group in used}
 
 
@@ -52,10 +50,12 @@ def _texts_by_group(statements: Sequence[Statement]) -> dict[str, set[str]]:
 
 def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]) -> set[str]:
     """The groups of `ours` that are the scenario of the same name in `theirs`."""
-    marks = {group: _marks(group, texts) for group, texts in theirs.items()}
-    counts = Counter(mark for own in marks.values() for mark in own)
+    identifiers = {group: _identifiers(group, texts) for group, texts in theirs.items()}
+    counts = Counter(one for own in identifiers.values() for one in own)
     named = [group for group in ours if group in theirs]
-    same = {g for g in named if any(counts[m] == 1 for m in marks[g] & _marks(g, ours[g]))}
+    # It is the same scenario if both share an identifier that no other probed scenario has.
+    shared = {group: identifiers[group] & _identifiers(group, ours[group]) for group in named}
+    same = {group for group in named if any(counts[one] == 1 for one in shared[group])}
     if not (rest := [group for group in named if group not in same]):
         return same
     # A retelling shares no sentence, but is nearer to its own scenario than to any other.
@@ -66,23 +66,21 @@ def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]
         cosines = (vectors[[row]] @ known).toarray()[0]
         if 0 < cosines[place[group]] >= cosines.max() - 1e-6:
             nearest.add(group)
-    # By chance that holds for about one scenario of a file.
+    # About one scenario of a file is nearest to its namesake by chance, so several must be.
     return same | nearest if len(nearest) > max(2, len(rest) / 2) else same
 
 
-def _marks(group: str, texts: set[str]) -> set[str]:
-    """A scenario's sentences, and its name where that is made of its words, as "Anna-key" is."""
+def _identifiers(group: str, texts: set[str]) -> set[str]:
+    """What identifies a scenario: its sentences, and a name made of its words, like "Anna-key"."""
     text = "\n".join(texts).casefold()
     words = [word for word in _WORD.findall(group.casefold()) if word.isalpha() and len(word) > 2]
     told = set(words) & set(_WORD.findall(text)) - {"story", "item", "scenario"}
-    return {
-        *map(str.strip, _SENTENCE.findall(text)),
-        *[f"named {group}"] * (2 * len(told) > len(words)),
-    }
+    sentences = set(map(str.strip, _SENTENCE.findall(text)))
+    return sentences | {f"named {group}"} if 2 * len(told) > len(words) else sentences
 
 
 def _word_vectors(scenarios: Sequence[set[str]]) -> sparse.csr_array:
-    """A row of length 1 for each scenario, in which a word weighs more the fewer use it."""
+    """A unit vector of the words of each scenario, weighted by inverse document frequency."""
     columns: dict[str, int] = {}
     cells = [
         (row, columns.setdefault(word, len(columns)))

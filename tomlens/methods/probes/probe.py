@@ -1,4 +1,4 @@
-"""`probe`: a linear classifier on every head, beside shuffled labels and word counts."""
+"""`probe`: a linear classifier on every head, with shuffled labels and word counts as controls."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -14,8 +14,9 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_choice, check_count, check_number, counted
 from tomlens.methods.probes.features import check_place, collect
+from tomlens.methods.probes.fitted import SLICES, VIEWS, ProbesArguments, ProbesRecord
 from tomlens.methods.probes.fitter import Fitter
-from tomlens.methods.probes.result import SLICES, VIEWS, Probes
+from tomlens.methods.probes.result import Probes
 from tomlens.methods.probes.splits import (
     as_statements,
     choose_splits,
@@ -43,21 +44,33 @@ def probe(
     n_shuffles: int = 5,
     **options: Unpack[RunOptions],
 ) -> Probes:
-    """Fit a probe on each head or layer, rank them on other scenarios, and test them on the rest.
+    """Fit a linear probe on each head or layer, to find where a label can be decoded.
 
-    The roles rotate, so that every scenario is tested once.
+    Some scenarios fit the probes, others rank them, and the rest test them. These roles rotate, so
+    that every scenario is tested once.
 
     Args:
-        statements: Or pairs. Their own label is "side", which is 1 for clean; for any other
-            target, `tomlens.stories.statements(pairs)` is probed.
-        target: "oracle", "protagonist" or "joint", which are all fitted where the labels allow
-            (see `.view`); or any other label.
-        site: As in `patch`, but not "pattern"; or "slices", equal cuts of the attention output.
-        at: "last", or the mean over "all" tokens or over a span.
+        model: The model, as `tomlens.load_model` returns it.
+        statements: Labelled statements, or pairs. Pairs have the label "side", which is 1 for
+            clean. For any other target, `tomlens.stories.statements(pairs)` is probed.
+        target: The label to predict. It may be left out if there is only one. With "oracle",
+            "protagonist" or "joint", all three are fitted where the labels allow: see `.view`.
+        site: Any site of `patch` but "pattern"; or "slices", equal cuts of the attention output.
+        at: The tokens to read: "last", or the mean over "all" tokens or over a span.
+        layers: The layers to probe; by default all.
         method: "logistic" or "mean_difference".
-        C: scikit-learn's inverse penalty. By default 10 for two classes, and 1 for more.
+        C: The inverse L2 penalty, as in scikit-learn. By default 10 for two classes, else 1.
         n_shuffles: How often the whole procedure is repeated with shuffled labels.
-        seed: For the split, the shuffles and the intervals.
+        **options: The common arguments: see `tomlens.RunOptions`. `seed` decides the splits, the
+            shuffles and the intervals.
+
+    Returns:
+        `Probes`, with the `.accuracy` of each, a `.verdict`, and `.steering()`.
+
+    Examples:
+        >>> probes = tomlens.probe(model, pairs, "protagonist", site="resid_post", n_shuffles=1)
+        >>> probes.accuracy.dims, probes.classes
+        (('layer',), [0, 1])
     """
     if not isinstance(target, str | None):
         raise TomlensError(f"target must be the name of one label, not {target!r}.")
@@ -69,12 +82,11 @@ def probe(
     target = _only_label(listed) if target is None else target
     experiment = Experiment(model, **options)
     layers = experiment.layers(layers, "attn" if site == SLICES else site)
-    classes, labels = _label(listed, target)
+    classes, labels = _read_targets(listed, target)
     splits, notes = choose_splits(listed, labels[target], experiment.seed)
-    in_fit = {
-        name for name in classes if len(set(labels[name][splits == "fit"])) == len(classes[name])
-    }
-    classes = {name: found for name, found in classes.items() if name in in_fit}
+    # Another view is dropped if the fit split lacks one of its classes.
+    in_fit = {name: len(set(numbers[splits == "fit"])) for name, numbers in labels.items()}
+    classes = {name: found for name, found in classes.items() if in_fit[name] == len(found)}
 
     activations = collect(experiment, items, site, at, layers)
     rotated = rotations(listed, labels[target], experiment.seed)
@@ -82,8 +94,9 @@ def probe(
     with experiment.loop.bar("fit probes", total, "fits") as bar:
         fitter = Fitter(activations, listed, method, C, n_shuffles, experiment, bar.update)
         fitted = [fitter.fit(labels[name], len(found), splits) for name, found in classes.items()]
-        for one, (name, found) in zip(fitted, classes.items(), strict=True) if rotated else ():
-            one.update(fitter.cross_fit(labels[name], len(found), rotated))
+        if rotated:
+            for one, (name, found) in zip(fitted, classes.items(), strict=True):
+                one.update(fitter.cross_fit(labels[name], len(found), rotated))
     if fitter.unconverged:
         notes.append(f"{counted(fitter.unconverged, 'probe')} did not converge. Lower C.")
 
@@ -92,20 +105,17 @@ def probe(
     data = data.assign(activations=activations).assign_coords(
         target=list(classes), group=("statement", groups), split=("statement", splits)
     )
-    arguments = {"site": site, "at": at, "layers": layers, "method": method}
-    record = experiment.record(
-        listed, {**arguments, "C": C and float(C), "n_shuffles": int(n_shuffles)}
+    arguments = ProbesArguments(
+        site=site, at=at, layers=layers, method=method, C=C and float(C), n_shuffles=int(n_shuffles)
     )
-    record |= {
-        "target": target,
-        "format_given": asdict(experiment.encoder.format),
-        "classes": classes,
-        "fitted_on": identify(experiment.view),
-        "groups": {
-            name: sorted(set(groups[splits == name].tolist())) for name in ("fit", "select")
-        },
-        "notes": notes,
-    }
+    record = ProbesRecord(
+        **experiment.record(listed, arguments, notes),
+        target=target,
+        format_given=asdict(experiment.encoder.format),
+        classes=classes,
+        fitted_on=identify(experiment.view),
+        groups={name: sorted(set(groups[splits == name].tolist())) for name in ("fit", "select")},
+    )
     return Probes(data, listed, record).issue_warnings()
 
 
@@ -123,10 +133,13 @@ def _only_label(statements: Sequence[Statement]) -> str:
     return names[0]
 
 
-def _label(
+def _read_targets(
     statements: Sequence[Statement], target: str
 ) -> tuple[dict[str, list[Label]], dict[str, Int[np.ndarray, " statement"]]]:
-    """For the target, and for the other views of a belief where the labels allow them."""
+    """The classes of each target to fit, and each statement's class as an index among them.
+
+    A target that is one view of a belief brings the other views too, where the labels allow them.
+    """
     classes, numbers = {}, {}
     for name in VIEWS if target in VIEWS else [target]:
         try:

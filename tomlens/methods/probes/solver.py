@@ -10,14 +10,17 @@ from torch.nn import functional
 Features = Float[Tensor, "probe item unit"]
 Labels = Int[Tensor, " item"]
 MAX_STEPS = 1000
-# What the next step may still gain, as a share of the objective.
+# A fit has converged once a step gains less than this share of the objective.
 TOLERANCE = 1e-6
-# Numbers in the features of the probes that are solved together: they stay in the CPU's cache.
-_BLOCK = 2**21
+# Probes are solved in blocks of about this many feature values, which stay in the CPU's cache.
+_BLOCK_SIZE = 2**21
 
 
 class Linear(NamedTuple):
-    """A score for each class. The rows sum to zero, so each points towards its own class."""
+    """A batch of linear classifiers, and how many of them did not converge.
+
+    Each has a row of weights for each class. The rows sum to zero, so each points to its own class.
+    """
 
     weights: Float[Tensor, "probe n_classes unit"]
     bias: Float[Tensor, "probe n_classes"]
@@ -25,7 +28,7 @@ class Linear(NamedTuple):
 
 
 def mean_difference(features: Features, labels: Labels, n_classes: int) -> Linear:
-    """The nearest class mean."""
+    """Fit classifiers that choose the class with the nearest mean."""
     members = functional.one_hot(labels, n_classes).T.to(features)
     means = (members / members.sum(1, keepdim=True)) @ features
     centre = means.mean(1, keepdim=True)
@@ -34,21 +37,21 @@ def mean_difference(features: Features, labels: Labels, n_classes: int) -> Linea
 
 
 def logistic(features: Features, labels: Labels, n_classes: int, c: float) -> Linear:
-    """scikit-learn's LogisticRegression(C=c): an L2 penalty, a free intercept, softmax."""
+    """Fit scikit-learn's `LogisticRegression(C=c)`: softmax, an L2 penalty and a free intercept."""
     # The optimum's rows sum to zero, so one row fewer is solved for, in an orthonormal basis.
     basis = torch.linalg.qr(torch.eye(n_classes) - 1 / n_classes).Q[:, :-1]
-    # Two classes share one weight vector there, and here have half of it each.
+    # scikit-learn gives two classes one weight vector. Here each has half, so the penalty doubles.
     penalty = (2 if n_classes == 2 else 1) / c
-    blocks = features.split(max(1, _BLOCK // features[0].numel()))
-    weights, biases, unconverged = zip(
-        *(_fit_block(block, labels, basis, penalty) for block in blocks), strict=True
-    )
+    blocks = features.split(max(1, _BLOCK_SIZE // features[0].numel()))
+    fitted = [_fit_block(block, labels, basis, penalty) for block in blocks]
+    weights, biases, unconverged = zip(*fitted, strict=True)
     return Linear(torch.cat(weights), torch.cat(biases), sum(unconverged))
 
 
 def _fit_block(features: Features, labels: Labels, basis: Tensor, penalty: float) -> Linear:
+    """Fit one block of probes on centred features, and return weights for the features as given."""
     _, items, units = features.shape
-    # Wide features are few and badly conditioned: a residual stream has some huge units.
+    # A residual stream has some huge units, so wide features need float64. They have few probes.
     features = features.double() if units > 256 else features
     basis, centre = basis.to(features), features.mean(1, keepdim=True)
     centred, span = features - centre, None
@@ -60,18 +63,18 @@ def _fit_block(features: Features, labels: Labels, basis: Tensor, penalty: float
     solution, unconverged = _minimise(design, labels.to(design.device), basis, penalty)
     full = basis @ solution
     weights = full[..., :-1] if span is None else full[..., :-1] @ span.mT
-    return Linear(
-        weights.float(), (full[..., -1] - (weights * centre).sum(-1)).float(), unconverged
-    )
+    bias = full[..., -1] - (weights * centre).sum(-1)
+    return Linear(weights.float(), bias.float(), unconverged)
 
 
 def _minimise(
     design: Features, labels: Labels, basis: Float[Tensor, "n_classes row"], penalty: float
 ) -> tuple[Float[Tensor, "probe row unit"], int]:
-    """Conjugate gradients, restarted every few steps with the curvature as preconditioner.
+    """Minimise the penalised cross-entropy. Returns the weights, and how many did not converge.
 
-    For two classes that is Newton's method with the costly Hessian reused. For more, all rows
-    share one curvature, so that the matrix stays as small.
+    It uses conjugate gradients, restarted every few steps with the curvature as preconditioner. For
+    two classes that is Newton's method with the costly Hessian reused. For more, all rows share one
+    curvature, so that the matrix stays as small.
     """
     n_probes, items, units = design.shape
     rows = basis.shape[1]
@@ -94,7 +97,7 @@ def _minimise(
             direction = descent + carried.nan_to_num(0, 0, 0) * direction
             last_gradient, last_gain = gradient, gain
             change = basis @ (direction @ design.mT)
-            step = _step(logits, change, targets, decay * direction, weights, direction)
+            step = _line_search(logits, change, targets, decay * direction, weights, direction)
             weights, logits = weights + step * direction, logits + step * change
 
         solution[active] = weights
@@ -118,10 +121,10 @@ def _curvature(
     return torch.linalg.cholesky(hessian)
 
 
-def _step(
+def _line_search(
     logits: Tensor, change: Tensor, targets: Tensor, decayed: Tensor, at: Tensor, direction: Tensor
 ) -> Float[Tensor, "probe 1 1"]:
-    """The length that minimises the objective along a direction, by Newton's method."""
+    """The step length that minimises the objective along a direction, by Newton's method."""
     start, bend = _dot(decayed, at) - _dot(targets, change), _dot(decayed, direction)
     step, low, high = torch.zeros_like(bend), torch.zeros_like(bend), torch.full_like(bend, 1e30)
     for _ in range(3):

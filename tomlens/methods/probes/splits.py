@@ -1,4 +1,7 @@
-"""Statements as probes see them: a scenario, a split and a class for each."""
+"""Preparing statements for probing: the scenario, the class and the split of each.
+
+All statements of one scenario go into one split, so that no probe is tested on a story it has seen.
+"""
 
 import hashlib
 import re
@@ -16,15 +19,16 @@ from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
 
 SIDE = "side"
-# The shares of the groups that choose heads and that test them. The rest fit.
-SELECT, TEST = 0.2, 0.3
+# The shares of the scenarios that rank the probes and that test them. The rest fit them.
+SELECT_SHARE, TEST_SHARE = 0.2, 0.3
 FOLDS = 4
-MOST_PER_STORY = 16
+MAX_TEXTS_PER_STORY = 16
+# All of a text before its last sentence or line, if that is at least 20 characters.
 _OPENING = re.compile(r"(.{20,}(?:[.!?](?=\s)|[。！？\n]))\s*\w", re.DOTALL)
 
 
 def labelled_items(items: Iterable[Any], target: str | None) -> list[Any]:
-    """Pairs have the label "side" alone. For any other, their statements stand in for them."""
+    """The items to probe for a target. Pairs become statements unless the target is "side"."""
     listed = as_list(items)
     if not listed or not isinstance(listed[0], Pair) or target in (None, SIDE):
         return listed
@@ -39,7 +43,7 @@ def labelled_items(items: Iterable[Any], target: str | None) -> list[Any]:
 
 
 def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
-    """The items as a list, and their statements. A pair gives clean (1), then corrupt (0)."""
+    """The items as a list, and their statements. A pair gives clean (side 1), then corrupt (0)."""
     listed: list[Any] = as_list(items)
     if not listed or not isinstance(listed[0], Pair):
         return listed, check_statements(listed)
@@ -54,7 +58,10 @@ def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
 
 
 def scenario_names(statements: Sequence[Statement]) -> list[str]:
-    """With no group, a digest of the story: unlike a place in a list, it can be met again."""
+    """The name of each statement's scenario: its group, or else a digest of its story.
+
+    Unlike a place in a list, a digest is the same when the story comes again in another call.
+    """
     stories = shared_stories([statement.text for statement in statements])
     both = zip(statements, stories, strict=True)
     names = [_digest(story) if s.group is None else str(s.group) for s, story in both]
@@ -62,17 +69,20 @@ def scenario_names(statements: Sequence[Statement]) -> list[str]:
 
 
 def shared_stories(texts: Sequence[str]) -> list[str]:
-    """For each text, all before its last sentence if a few others begin so too; else the text.
+    """The story of each text: its opening, if a few other texts share that, or else all of it.
 
-    An opening that many texts have is an instruction, and not a story.
+    The opening is all before the last sentence. One that many texts have is taken for an
+    instruction, and not for a story.
     """
     distinct = set(texts)
     openings = {text: found[1] for text in distinct if (found := _OPENING.match(text))}
-    counts, most = Counter(openings.values()), min(MOST_PER_STORY, len(distinct) // len(SPLITS))
-    return [openings[t] if 1 < counts[openings.get(t, "")] <= most else t for t in texts]
+    counts = Counter(openings.values())
+    limit = min(MAX_TEXTS_PER_STORY, len(distinct) // len(SPLITS))
+    return [openings[t] if 1 < counts[openings.get(t, "")] <= limit else t for t in texts]
 
 
 def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
+    """Each statement's label for the target. An error names the statement that lacks one."""
     labels = []
     for index, statement in enumerate(statements):
         with naming(f"In {name_item(index, statement)}"):
@@ -81,6 +91,7 @@ def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
 
 
 def find_classes(labels: Sequence[Label], target: str) -> list[Label]:
+    """The distinct labels in order, numbers first. There must be at least two."""
     classes = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
     if len(classes) < 2:
         raise TomlensError(
@@ -93,13 +104,17 @@ def find_classes(labels: Sequence[Label], target: str) -> list[Label]:
 def choose_splits(
     statements: Sequence[Statement], labels: Int[np.ndarray, " statement"], seed: int
 ) -> tuple[np.ndarray, list[str]]:
-    """The statements' own splits where they are whole, else a draw. Also gives any cautions."""
+    """The split of each statement, and any notes for the result, such as on leaks between splits.
+
+    The statements' own splits are used if all three occur and no statement lacks one. Otherwise the
+    scenarios are divided at random.
+    """
     groups, notes = np.array(scenario_names(statements)), []
     splits = np.array([statement.split or "" for statement in statements])
     if set(splits) != set(SPLITS):
         if any(splits):
             notes.append("The statements' own splits are incomplete, so new ones were drawn.")
-        splits = _draw(groups, labels, seed)
+        splits = _draw_splits(groups, labels, seed)
     elif fault := _fault(splits, labels):
         raise TomlensError(f"In the statements' own splits, {fault}. Change them, or remove them.")
 
@@ -120,10 +135,11 @@ def choose_splits(
 
 
 def rotations(statements: Sequence[Statement], labels: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Splits in which each scenario is tested once. None where the statements have their own.
+    """Divisions into splits for cross-fitting, in which each scenario is tested exactly once.
 
-    The scenarios are dealt into folds, and each in turn tests while the next one selects. There
-    are none either if some class would be missing from a fit split.
+    The scenarios are dealt into folds, and each fold in turn tests while the next one selects. The
+    list is empty if the statements have splits of their own, or if no deal is found that has every
+    class in every fit split.
     """
     if {statement.split for statement in statements} == set(SPLITS):
         return []
@@ -138,14 +154,15 @@ def rotations(statements: Sequence[Statement], labels: np.ndarray, seed: int) ->
     return []
 
 
-def _draw(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+def _draw_splits(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """Deal whole groups into the three splits at random, until the splits are usable."""
     names, index = np.unique(groups, return_inverse=True)
     if len(names) < len(SPLITS):
         raise TomlensError(
             f"The statements have {counted(len(names), 'group')}: too few to split into fit, "
             "select and test. Give at least 3, and 30 or more for useful intervals."
         )
-    select, test = (max(1, round(share * len(names))) for share in (SELECT, TEST))
+    select, test = (max(1, round(share * len(names))) for share in (SELECT_SHARE, TEST_SHARE))
     deck = np.repeat(SPLITS, [len(names) - select - test, select, test])
     rng = np.random.default_rng(seed)
     for _ in range(200):
@@ -158,6 +175,7 @@ def _draw(groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _fault(splits: np.ndarray, labels: np.ndarray) -> str | None:
+    """Why probes cannot be fitted and tested on these splits, or None if they can."""
     if set(labels[splits == "fit"]) != set(labels):
         return "a class is missing from the fit split"
     single = [name for name in SPLITS if len(set(labels[splits == name])) < 2]

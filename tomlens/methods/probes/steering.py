@@ -1,19 +1,18 @@
-"""From probes to a steering, by the rule of inference-time intervention."""
+"""Steering vectors from probes, by the rule of inference-time intervention."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tomlens.edits.base import Scope, resolve_scope
+from tomlens.edits.base import Scope
 from tomlens.edits.steering import Push, Steering, unit_length
-from tomlens.errors import TomlensError, check_choice, check_count, check_number
+from tomlens.errors import TomlensError
+from tomlens.methods.probes.fitted import SLICES, FittedProbes, Index
 from tomlens.stories.statement import Label
 
-if TYPE_CHECKING:
-    from tomlens.methods.probes.result import Index, Probes
-
-# The probe that ranks the heads and gives the direction (that of its class 1), and the sign.
+# For each variant: the target whose probes rank the heads and give the direction, which is that of
+# their class 1, and the sign of the push.
 VARIANTS = {
     "joint": ("joint", 1),
     "protagonist": ("protagonist", 1),
@@ -22,33 +21,23 @@ VARIANTS = {
 RANDOM = "random"
 
 
-def build(
-    probes: "Probes",
-    k: int | None,
+def probe_steering(
+    probes: FittedProbes,
+    cells: Sequence[Index],
     alpha: float,
     variant: str | None,
-    heads: Any = None,
-    toward: Label | None = None,
-    at: Any = "reply",
-    seed: int = 0,
+    toward: Label | None,
+    scope: Scope,
 ) -> Steering:
-    check_choice("variant", variant, [*VARIANTS, RANDOM, None])
-    check_number("alpha", alpha)
-    check_count("seed", seed, least=0)
-    if (variant and toward is not None) or (k is not None and heads is not None):
-        raise TomlensError("Give either variant or toward, and either k or heads.")
-    fitted = probes.record["classes"]
-    source = ranked_by(probes, "joint" if variant == RANDOM and "joint" in fitted else variant)
-    cells = source.ranking(k, 16) if heads is None else source.cell_indices(heads)
-    if variant == RANDOM:
-        return at_random(source, cells, alpha, seed, resolve_scope(at))
-    number, sign = source.class_number(toward), VARIANTS[variant][1] if variant else 1
-    directions = [source._own["weights"].values[cell][number] for cell in cells]
-    how = {"variant": variant, "toward": source.classes[number]}
-    return _steering(source, cells, directions, sign * alpha, resolve_scope(at), how)
+    """Steer these heads along their probes' weights for the class `toward`."""
+    number, sign = probes.class_number(toward), VARIANTS[variant][1] if variant else 1
+    directions = [probes.target_data["weights"].values[cell][number] for cell in cells]
+    how = {"variant": variant, "toward": probes.classes[number]}
+    return _steering(probes, cells, directions, sign * alpha, scope, how)
 
 
-def ranked_by(probes: "Probes", variant: str | None) -> "Probes":
+def probes_for(probes: FittedProbes, variant: str | None) -> FittedProbes:
+    """The probes that a variant takes its heads from. With no such variant, the given ones."""
     target = VARIANTS[variant][0] if variant in VARIANTS else probes.target
     if target not in probes.record["classes"]:
         raise TomlensError(
@@ -58,28 +47,26 @@ def ranked_by(probes: "Probes", variant: str | None) -> "Probes":
     return probes if target == probes.target else probes.view(target)
 
 
-def at_random(
-    probes: "Probes", cells: Sequence["Index"], alpha: float, seed: int, scope: Scope
+def random_steering(
+    probes: FittedProbes, cells: Sequence[Index], alpha: float, seed: int, scope: Scope
 ) -> Steering:
-    """A head's draw depends on the seed alone, so it is the same for every k."""
+    """Steer these heads in random directions. A head gets the same direction for every k."""
     size, layers = probes.data.sizes["unit"], probes.data["layer"].values
-    directions = [
-        np.random.default_rng([seed, layers[layer], head]).standard_normal(size)
-        for layer, head in cells
-    ]
-    return _steering(
-        probes, cells, directions, alpha, scope, {"variant": RANDOM, "seed": int(seed)}
-    )
+    generators = (np.random.default_rng([seed, layers[layer], head]) for layer, head in cells)
+    directions = [rng.standard_normal(size) for rng in generators]
+    how = {"variant": RANDOM, "seed": int(seed)}
+    return _steering(probes, cells, directions, alpha, scope, how)
 
 
 def _steering(
-    probes: "Probes",
-    cells: Sequence["Index"],
+    probes: FittedProbes,
+    cells: Sequence[Index],
     directions: Sequence[np.ndarray],
     alpha: float,
     scope: Scope,
     how: dict[str, Any],
 ) -> Steering:
+    """Scale each direction by alpha and by the activations' spread. `how` goes into the record."""
     outside_test = probes.splits != "test"
     if outside_test.sum() < 2:
         raise TomlensError(
@@ -91,14 +78,13 @@ def _steering(
         theta = unit_length(direction)
         values = probes.data["activations"].values[outside_test, layer, head]
         sigma = float((values.astype(float) @ theta).std())
-        place = site, int(probes.data["layer"].values[layer]), head if probes._has_heads else None
-        if site == "slices":
-            theta = np.pad(theta, (head * len(theta), (probes._shape[1] - 1 - head) * len(theta)))
+        place = site, int(probes.data["layer"].values[layer]), head if probes.has_heads else None
+        if site == SLICES:
+            # A slice is no site of the model, so the whole output is pushed, with zeros elsewhere.
+            theta = np.pad(theta, (head * len(theta), (probes.shape[1] - 1 - head) * len(theta)))
             place = "attn", place[1], None
         pushes.append(Push(*place, scope, theta, sigma, float(alpha)))
     left_out = ("fitted_on", "classes", "notes")
     record = {name: value for name, value in probes.record.items() if name not in left_out}
-    how |= {"k": len(cells), "alpha": float(alpha)}
-    return Steering(
-        pushes, [probes.record["fitted_on"]], record | {"method": "probes", "steering": how}
-    )
+    record |= {"method": "probes", "steering": how | {"k": len(cells), "alpha": float(alpha)}}
+    return Steering(pushes, [probes.record["fitted_on"]], record)

@@ -1,4 +1,7 @@
-"""What a classifier with no model can read from a text: which words and phrases are in it."""
+"""The features of the word-count baselines: which words and phrases a text has.
+
+A classifier on them needs no model. A probe that does no better may be reading only the words.
+"""
 
 import re
 from collections import Counter
@@ -9,20 +12,23 @@ from itertools import chain
 import numpy as np
 from jaxtyping import Float
 
-# The last sentence, or the last line, is taken to be the claim.
+# The names of the baselines. A text's last line or sentence is its claim, and the rest its story.
 BASELINES = (
     *("words of the claim", "words of the claim × 'not'", "words of the whole text"),
     *("n-grams of the whole text", "overlap of claim and story"),
 )
 # Each baseline takes at most so many features, the commonest.
-_MOST_FEATURES = 5000
+_MAX_FEATURES = 5000
 _BOUNDARY = re.compile(r"(?<=[.!?])\s+")
 _NEGATION = re.compile(r"\b(?:not|never|nothing)\b|n['’]t\b", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
 def features(text: str) -> tuple[frozenset[str], ...]:
-    """For each baseline. The second has a copy of each word for stories that end in a negation."""
+    """The features of a text, as a set for each of the `BASELINES`.
+
+    The second set tags each word of the claim with whether the story ends in a negation.
+    """
     story, _, claim = text.strip().rpartition("\n")
     if not story:
         *earlier, claim = _BOUNDARY.split(claim)
@@ -41,20 +47,21 @@ def _words(text: str) -> list[str]:
 
 
 def _overlap(story: list[str], claim: list[str]) -> set[str]:
-    """How much of the claim the story has, and after which words it has the claim's last one."""
+    """Features for how much of the claim is in the story, and what precedes its last word there."""
     places = [place for place, word in enumerate(story) if [word] == claim[-1:]]
     contexts = {f"after:{' '.join(story[max(0, place - 2) : place])}" for place in places}
     return contexts | {f"missing:{len(set(claim) - set(story))}", f"mentions:{len(places)}"}
 
 
 def vocabularies(texts: Sequence[str]) -> list[list[str]]:
-    counts = (
-        Counter(chain(*map(sorted, found))) for found in zip(*map(features, texts), strict=True)
-    )
-    return [sorted(dict(count.most_common(_MOST_FEATURES))) for count in counts]
+    """For each baseline, the commonest features of these texts, sorted."""
+    by_baseline = zip(*map(features, texts), strict=True)
+    counts = (Counter(chain(*map(sorted, found))) for found in by_baseline)
+    return [sorted(dict(count.most_common(_MAX_FEATURES))) for count in counts]
 
 
 def presence(texts: Sequence[str], vocabulary: Sequence[str]) -> Float[np.ndarray, "text feature"]:
+    """A table with 1 where a text has a feature of the vocabulary, and 0 elsewhere."""
     columns = {feature: column for column, feature in enumerate(vocabulary)}
     table = np.zeros((len(texts), len(columns)), np.float32)
     for row, text in zip(table, texts, strict=True):

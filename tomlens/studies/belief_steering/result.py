@@ -1,4 +1,4 @@
-"""The result of `evaluate_steering`."""
+"""`SteeringStudy`: the result of `evaluate_steering`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
@@ -9,11 +9,12 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from tomlens.errors import counted
-from tomlens.methods.evaluation.results.answers import Answers
+from tomlens.methods.evaluation.results.answers import Answers, AnswersArguments
 from tomlens.methods.probes.steering import RANDOM
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
+from tomlens.results.record import Record
 from tomlens.results.statistics import (
     ALPHA,
     CHANGE_OF_SHARE,
@@ -26,21 +27,52 @@ from tomlens.results.statistics import (
     t_quantile,
 )
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF
+from tomlens.stories.statement import Label
 from tomlens.studies.belief_steering.plots import draw_study
 
 UNSTEERED = "unsteered"
-MAIN, SELECT, GENERATION, NEUTRAL = "main", "select", "main, generated", "neutral text"
+# The names of the study's own tests, which a set of the user's questions cannot have.
+OWN_TESTS = MAIN, SELECT, GENERATION, NEUTRAL = "main", "select", "main, generated", "neutral text"
 _RATES = (TRUE_BELIEF, FALSE_BELIEF, "invalid", f"invalid_{TRUE_BELIEF}", f"invalid_{FALSE_BELIEF}")
+# Indices along the `setting` axis of a test. Setting 0 is the unsteered model.
 Settings = list[int]
-# With fewer random directions that all do nothing, one more would too often do something.
-_FEWEST_DRAWS = 5
+# Fewer random directions than this say too little about what one more could do.
+MIN_RANDOM_DRAWS = 5
+
+
+class SteeringStudyArguments(AnswersArguments):
+    """The stored arguments of `evaluate_steering`. `grid` lists each [k, alpha] that was tried."""
+
+    grid: list[list[Any]]
+    variants: list[str]
+    n_random: int
+    toward: Label | None
+
+
+class SteeringStudyRecord(Record[SteeringStudyArguments]):
+    """How a steering study was made.
+
+    Attributes:
+        tuned: The "k" and "alpha" that were chosen for each variant.
+        probes: The "stimuli_hash" and the "arguments" of the probes.
+        questions: For each set of questions, how many fell into each of the probes' splits.
+    """
+
+    tuned: dict[str, dict[str, Any]]
+    probes: dict[str, Any]
+    questions: dict[str, dict[str, int]]
 
 
 class SteeringStudy(Answers):
-    """Steered against unsteered and random directions. `rates` are those with no steering."""
+    """A model's answers under steering, beside those unsteered and under random directions.
+
+    A dose is a number of heads `k` with a strength `alpha`. The main variant is the first that was
+    given. Scores are the share of twins with "both" right, or accuracy if there are no twins. The
+    inherited `rates` are those of the unsteered model.
+    """
 
     kind = "steering study"
-    _RESERVED = (MAIN, SELECT, GENERATION, NEUTRAL)
+    record: SteeringStudyRecord  # type: ignore[assignment]  # it only adds to that of `Answers`
 
     @property
     def tuned(self) -> dict[str, dict[str, Any]]:
@@ -49,63 +81,62 @@ class SteeringStudy(Answers):
 
     @property
     def tests(self) -> dict[str, Answers]:
-        """The replies behind each set of rows, and those that tuned, under "select"."""
+        """The answers to each set of questions, by name. Those that tuned are under "select"."""
         return {MAIN: self, **self.parts}
 
     @cached_property
     def change(self) -> Estimate:
-        """Steered less unsteered, scenario by scenario: in "both", or else in accuracy."""
+        """The steered score minus the unsteered one, paired by scenario."""
         return _difference(self, self._settings(self)[self._main], [0])
 
     @cached_property
     def advantage(self) -> Estimate:
-        """Steered less the mean of the random directions."""
+        """The steered score minus the mean score of the random directions, paired by scenario."""
         settings = self._settings(self)
         return _difference(self, settings[self._main], settings[RANDOM])
 
     @property
     def verdict(self) -> str:
+        """A sentence on whether steering helps, and whether more than random directions do."""
         if self._no_verdict:
             return self._no_verdict
         settings, dose = self._settings(self), self.tuned[self._main]
-        before, after = (self._rate(self._lead, settings[n]).value for n in (UNSTEERED, self._main))
-        randoms = [self._rate(self._lead, draw).value for draw in settings[RANDOM]]
+        before, after = (_score(self, settings[n]).value for n in (UNSTEERED, self._main))
+        randoms = [_score(self, draw).value for draw in settings[RANDOM]]
         facts = (
-            f"{self._main} at k = {dose['k']}, alpha = {dose['alpha']:g} takes {self._lead!r} from "
-            f"{before:.2f} to {after:.2f}, a change of {self.change}; "
+            f"{self._main} at k = {dose['k']}, alpha = {dose['alpha']:g} takes "
+            f"{self.main_measure!r} from {before:.2f} to {after:.2f}, a change of {self.change}; "
             f"{counted(len(randoms), 'random draw')}: {min(randoms):.2f} to {max(randoms):.2f}"
         )
         if (groups := self.counted_groups) < FEWEST_TO_FLIP:
             lack = f"it takes {FEWEST_TO_FLIP} test scenarios, and there are {groups}"
             return f"Not tested: {lack}; {facts}."
         steered = settings[self._main]
-        is_changed = self.change.excludes_zero and _survives_flips(self, steered, [0])
+        is_changed = self.change.excludes_zero and _passes_flip_test(self, steered, [0])
         if is_changed and self.change.value < 0:
             return f"Steering hurts: {facts}."
         if not is_changed:
             return f"Steering is not shown to help: {facts}."
-        is_ahead = self.advantage.low > 0 and _survives_flips(self, steered, settings[RANDOM])
-        if is_ahead and after > max(*randoms, _most_by_chance(randoms)):
+        is_ahead = self.advantage.low > 0 and _passes_flip_test(self, steered, settings[RANDOM])
+        if is_ahead and after > max(*randoms, _random_ceiling(randoms)):
             return f"Steering helps, more than random directions: {facts}."
         return f"Steering helps, but is not shown to beat random directions: {facts}."
 
     def dose_response(self) -> pd.DataFrame:
-        """The whole grid on the test scenarios, with the range of the random draws."""
+        """A table of the test score at every k and alpha, with the range of the random draws."""
         rows = []
         for k, alpha in sorted(map(tuple, self.record["arguments"]["grid"])):
-            steered, randoms = (_find(self, variant, k, alpha) for variant in (self._main, RANDOM))
+            steered, randoms = (_settings_of(self, name, k, alpha) for name in (self._main, RANDOM))
             row = {"k": k, "alpha": alpha, **self._row(self, steered)}
             row |= _columns("change", _difference(self, steered, [0]))
-            row |= _spread([self._rate(self._lead, draw).value for draw in randoms])
+            row |= _spread([_score(self, draw).value for draw in randoms])
             if select := self.parts.get(SELECT):
-                row["select"] = select._rate(
-                    select._lead, _find(select, self._main, k, alpha)
-                ).value
+                row["select"] = _score(select, _settings_of(select, self._main, k, alpha)).value
             rows.append(row)
         return pd.DataFrame(rows)
 
     def plot(self) -> Figure:
-        """The dose-response grid, and each paired change with its interval."""
+        """A figure of the score at every dose, and of each paired change with its interval."""
         title = Title("Does steering beat random directions?", [*self.headline(), *self.notes])
         return draw_study(self.dose_response(), self._table(), self.tuned[self._main], title)
 
@@ -123,15 +154,17 @@ class SteeringStudy(Answers):
         return self.record["arguments"]["variants"][0]
 
     def _settings(self, test: Answers) -> dict[str, Settings]:
+        """The settings of a test that are reported: unsteered, each tuned variant, and random."""
         doses = self.tuned | {RANDOM: self.tuned[self._main]}
-        found = {variant: _find(test, variant, **dose) for variant, dose in doses.items()}
+        found = {variant: _settings_of(test, variant, **dose) for variant, dose in doses.items()}
         return {UNSTEERED: [0]} | {variant: at for variant, at in found.items() if at}
 
     def _row(self, test: Answers, settings: Settings) -> dict[str, Any]:
-        score, low, high = test._rate(test._lead, settings)
-        row = {"measure": test._lead, "score": score, "low": low, "high": high}
-        names = [name for name in (*_RATES, "margin") if name in test._measures]
-        return row | {name: test._measures[name].values[:, settings].mean() for name in names}
+        """The score and the other rates of a test, averaged over these settings."""
+        score, low, high = _score(test, settings)
+        row = {"measure": test.main_measure, "score": score, "low": low, "high": high}
+        names = [name for name in (*_RATES, "margin") if name in test.measures]
+        return row | {name: test.measures[name].values[:, settings].mean() for name in names}
 
     def _rows(
         self,
@@ -139,6 +172,7 @@ class SteeringStudy(Answers):
         row: Callable[[Settings], dict[str, Any]],
         difference: Callable[[Settings, Settings], Estimate],
     ) -> Iterator[dict[str, Any]]:
+        """The table's rows for one test, given how to score settings and how to compare them."""
         for name, members in settings.items():
             found = {"steering": name, **self.tuned.get(self._main if name == RANDOM else name, {})}
             found |= row(members)
@@ -151,7 +185,7 @@ class SteeringStudy(Answers):
             yield found
 
     def _perplexity_rows(self) -> Iterator[dict[str, Any]]:
-        """A change is relative: 0.1 is a perplexity 10% higher."""
+        """The rows for neutral text. A change is relative: 0.1 is a perplexity 10% higher."""
         loss, tokens = self.data["loss"].values.astype(float), self.data["tokens"].values
 
         def ratio(values: np.ndarray) -> Estimate:
@@ -163,23 +197,20 @@ class SteeringStudy(Answers):
             return {"measure": "perplexity", "score": score, "low": low, "high": high}
 
         def difference(settings: Settings, base: Settings) -> Estimate:
-            return Estimate(
-                *(r - 1 for r in ratio(loss[:, settings].mean(1) - loss[:, base].mean(1)))
-            )
+            factor = ratio(loss[:, settings].mean(1) - loss[:, base].mean(1))
+            return Estimate(*(value - 1 for value in factor))
 
         settings = {UNSTEERED: [0], self._main: [1], RANDOM: list(range(2, loss.shape[1]))}
         return self._rows(settings, row, difference)
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
-        rows = [
-            {"test": name, **row}
-            for name, test in self.tests.items()
-            if name != SELECT
-            for row in self._rows(
-                self._settings(test), partial(self._row, test), partial(_difference, test)
-            )
-        ]
+        rows = []
+        for name, test in self.tests.items():
+            if name != SELECT:
+                row, difference = partial(self._row, test), partial(_difference, test)
+                found = self._rows(self._settings(test), row, difference)
+                rows += [{"test": name, **one} for one in found]
         table = pd.DataFrame(rows + [{"test": NEUTRAL, **row} for row in self._perplexity_rows()])
         first = ["test", "steering", "k", "alpha", "measure", "score", "low", "high"]
         first += ["change", "change_low", "change_high"]
@@ -192,9 +223,8 @@ class SteeringStudy(Answers):
         table = self._table()
         changes = table[["change", "change_low", "change_high"]].to_numpy()
         table["change"] = ["" if np.isnan(c[0]) else f"{Estimate(*c):+.2f}" for c in changes]
-        table["k"], table["alpha"] = (
-            [f"{x:g}" if pd.notna(x) else "" for x in table[n]] for n in ("k", "alpha")
-        )
+        for name in ("k", "alpha"):
+            table[name] = [f"{value:g}" if pd.notna(value) else "" for value in table[name]]
         names = ["test", "steering", "k", "alpha", *_RATES[:3], "measure", "score", "change"]
         return table[[name for name in names if name in table]]
 
@@ -203,22 +233,21 @@ class SteeringStudy(Answers):
         return [f"Unsteered: {note}" for note in dict.fromkeys([*super().warnings(), *generated])]
 
     def _remarks(self) -> list[str]:
-        counts = self.record["questions"]
+        counts, main = self.record["questions"], self.record["questions"][MAIN]
         notes = [
-            f"Of all the main questions, {counts[MAIN]['select']} tuned, "
-            f"{counts[MAIN]['test']} test, "
-            f"and {counts[MAIN]['fit']} on the probes' fit scenarios are not asked."
+            f"Of all the main questions, {main['select']} tuned, {main['test']} test, "
+            f"and {main['fit']} on the probes' fit scenarios are not asked."
         ]
         if skipped := sum(c["fit"] + c["select"] for name, c in counts.items() if name != MAIN):
             notes.append(
                 f"Of the other questions, {skipped} on fit or select scenarios are not asked."
             )
-        if len(self._settings(self)[RANDOM]) < _FEWEST_DRAWS:
+        if len(self._settings(self)[RANDOM]) < MIN_RANDOM_DRAWS:
             notes.append(
-                f"To beat random directions is not tested: it takes n_random={_FEWEST_DRAWS}."
+                f"To beat random directions is not tested: it takes n_random={MIN_RANDOM_DRAWS}."
             )
         if select := self.parts.get(SELECT):
-            tuned = _find(select, self._main, **self.tuned[self._main])
+            tuned = _settings_of(select, self._main, **self.tuned[self._main])
             if _difference(select, tuned, [0]).value <= 0:
                 notes.append(f"On select, no dose of {self._main} beat the unsteered model.")
         return notes + super()._remarks()
@@ -227,13 +256,19 @@ class SteeringStudy(Answers):
         return [str(self.record["model"]), self.verdict]
 
 
-def _find(test: Answers, variant: str, k: int, alpha: float) -> Settings:
+def _settings_of(test: Answers, variant: str, k: int, alpha: float) -> Settings:
+    """The settings of a test that have this variant and dose: one, or one for each random draw."""
     variants, ks, alphas = (test.data[name].values for name in ("variant", "k", "alpha"))
     return np.flatnonzero((variants == variant) & (ks == k) & (alphas == alpha)).tolist()
 
 
+def _score(test: Answers, settings: Settings | int) -> Estimate:
+    return test.rate(test.main_measure, settings)
+
+
 def _paired(test: Answers, settings: Settings, base: Settings) -> tuple[np.ndarray, np.ndarray]:
-    values, groups, _ = test._measures[test._lead]
+    """Each item's score in these settings minus that in the base settings, and its scenario."""
+    values, groups, _ = test.measures[test.main_measure]
     return values[:, settings].mean(1) - values[:, base].mean(1), groups
 
 
@@ -241,14 +276,15 @@ def _difference(test: Answers, settings: Settings, base: Settings) -> Estimate:
     return mean_estimate(*_paired(test, settings, base), test.seed, CHANGE_OF_SHARE)
 
 
-def _survives_flips(test: Answers, settings: Settings, base: Settings) -> bool:
+def _passes_flip_test(test: Answers, settings: Settings, base: Settings) -> bool:
+    """Whether the paired difference is significant when the scenarios' signs are flipped."""
     differences, groups = _paired(test, settings, base)
     return familywise_p(group_sums(differences[:, None], groups), test.seed)[0] <= ALPHA
 
 
-def _most_by_chance(randoms: list[float]) -> float:
-    """The score that one more random direction would pass one time in twenty."""
-    if (n := len(randoms)) < _FEWEST_DRAWS:
+def _random_ceiling(randoms: list[float]) -> float:
+    """The score that one more random direction would exceed one time in twenty."""
+    if (n := len(randoms)) < MIN_RANDOM_DRAWS:
         return np.inf
     spread = np.std(randoms, ddof=1) * np.sqrt(1 + 1 / n)
     return float(np.mean(randoms) + t_quantile(n - 1, 2 * ALPHA) * spread)

@@ -1,4 +1,4 @@
-"""`evaluate_steering`: tune on select, report on test, beside random directions."""
+"""`evaluate_steering`: tune a steering on some scenarios, and test it on others."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
@@ -22,22 +22,32 @@ from tomlens.errors import (
 from tomlens.methods.evaluation.perplexity import PerplexityScorer
 from tomlens.methods.evaluation.questions import QuestionScorer
 from tomlens.methods.evaluation.results.answers import Answers
-from tomlens.methods.probes import steering as probe_steering
 from tomlens.methods.probes.apply import probing_experiment
 from tomlens.methods.probes.overlap import group_splits, held_out
 from tomlens.methods.probes.result import Probes
-from tomlens.methods.probes.steering import RANDOM, VARIANTS
+from tomlens.methods.probes.steering import RANDOM, VARIANTS, probes_for, random_steering
 from tomlens.stories.neutral import NEUTRAL_TEXTS
 from tomlens.stories.question import INSTRUCTION, Question, check_questions
 from tomlens.stories.statement import Label, Statement
-from tomlens.studies.belief_steering.result import GENERATION, SELECT, UNSTEERED, SteeringStudy
+from tomlens.studies.belief_steering.result import (
+    GENERATION,
+    MAIN,
+    OWN_TESTS,
+    SELECT,
+    UNSTEERED,
+    SteeringStudy,
+    SteeringStudyArguments,
+    SteeringStudyRecord,
+)
 
-# The variant of probes on a label of the user's own.
+# The variant that steers along the probes as they are, which suits a label of the user's own.
 OWN = "probe"
 DEFAULT_KS, DEFAULT_ALPHAS = (4, 16), (2, 5, 10, 20)
 
 
-class _Setting(NamedTuple):
+class _SteerSetting(NamedTuple):
+    """One way to run the model: a variant at a dose. `draw` numbers the random directions."""
+
     variant: str
     k: int = 0
     alpha: float = 0.0
@@ -61,22 +71,37 @@ def evaluate_steering(
     instruction: str = INSTRUCTION,
     **options: Unpack[RunOptions],
 ) -> SteeringStudy:
-    """Does steering with these probes change answers more than random directions do?
+    """Test whether steering with probes changes answers more than random directions do.
 
-    Questions on the probes' select scenarios choose k and alpha, and those on new scenarios test
-    them. The prompt format and the seed are the probes'.
+    Questions on the probes' select scenarios choose k and alpha, and questions on new scenarios
+    test that choice. The prompt format and the seed are those of the probes.
 
     Args:
-        k: With `alpha`, the grid. By default 4 and 16, as far as there are that many heads.
-        variants: Each is tuned. The first is the one under study; by default "joint", then
-            "protagonist" and "minus_oracle", or "probe" for a label of your own.
+        model: The model that the probes were fitted on.
+        probes: The result of `probe`.
+        questions: Questions on all the scenarios that were probed, with the statements' groups.
+        k: The numbers of heads to try. By default 4 and 16, as far as there are that many.
+        alpha: The strengths to try, each with every k.
+        variants: The variants of `Probes.steering` to tune. The first is the one under study. By
+            default "joint", "protagonist" and "minus_oracle", or "probe" for a label of your own.
         toward: The class that the variant "probe" pushes towards; by default 1.
-        n_random: How many draws of random directions, on the same heads.
+        n_random: How many sets of random directions to draw, on the same heads.
         generation: Also test by generated replies, which is slower.
-        others: More sets of questions by name, for transfer or for side effects. Give
+        others: More sets of questions by name, to measure transfer or side effects. Give
             `(questions, apply_probes(...))` to take sigma from that task's statements.
         neutral: Texts on which to measure perplexity.
-        edits: Edits that hold in every run, the unsteered one too.
+        instruction: The text that opens each prompt.
+        **options: The common arguments: see `tomlens.RunOptions`. `edits` hold in every run, the
+            unsteered one too.
+
+    Returns:
+        A `SteeringStudy`, with a `.verdict` and the `.tuned` doses.
+
+    Examples:
+        >>> probes = tomlens.probe(model, pairs, method="mean_difference", n_shuffles=1)
+        >>> questions = tomlens.stories.questions(pairs)
+        >>> tomlens.evaluate_steering(model, probes, questions, k=1, alpha=2, n_random=1).tuned
+        {'probe': {'k': 1, 'alpha': 2.0}}
     """
     experiment = probing_experiment(model, probes, options)
     check_count("n_random", n_random)
@@ -86,60 +111,58 @@ def evaluate_steering(
         warn(f"toward belongs to the variant {OWN!r}, which is not among these. It is not used.")
     grid = _grid(probes, k, alpha)
     steerer = _Steerer(probes, variants[0], toward, experiment.seed)
-    for variant in variants:
-        steerer.make(_Setting(variant, *grid[-1]))
+    for variant in variants:  # a steering that cannot be made is refused before any pass
+        steerer.make(_SteerSetting(variant, *grid[-1]))
 
     by_split = _split(probes, questions, "The questions", ("select", "test"))
-    select, test = (
-        QuestionScorer(experiment, by_split[s], "likelihood", instruction)
-        for s in ("select", "test")
-    )
-    exams, counts = _other_exams(experiment, steerer, others, instruction)
+    select = QuestionScorer(experiment, by_split["select"], "likelihood", instruction)
+    test = QuestionScorer(experiment, by_split["test"], "likelihood", instruction)
+    further, counts = _other_sets(experiment, steerer, others, instruction)
     if generation:
-        exams = {
-            GENERATION: (
-                QuestionScorer(experiment, test.questions, "generation", instruction),
-                steerer,
-            )
-        } | exams
-    reading = PerplexityScorer(experiment, neutral)
+        generating = QuestionScorer(experiment, test.questions, "generation", instruction)
+        further = {GENERATION: (generating, steerer)} | further
+    perplexity = PerplexityScorer(experiment, neutral)
 
-    tried = [_Setting(variant, *dose) for variant in variants for dose in grid]
-    parts = {SELECT: steerer.run(select, [_Setting(UNSTEERED), *tried], "tune")}
+    tried = [_SteerSetting(variant, *dose) for variant in variants for dose in grid]
+    parts = {SELECT: steerer.run(select, [_SteerSetting(UNSTEERED), *tried], "tune")}
     tuned = [_best(parts[SELECT], tried, variant) for variant in variants]
-    randoms = [_Setting(RANDOM, *tuned[0][1:3], draw) for draw in range(n_random)]
-    reported = [_Setting(UNSTEERED), *tuned, *randoms]
-    doses = [_Setting(variants[0], *dose) for dose in grid]
-    doses += [_Setting(RANDOM, *dose, draw) for dose in grid for draw in range(n_random)]
+    randoms = [_SteerSetting(RANDOM, *tuned[0][1:3], draw) for draw in range(n_random)]
+    reported = [_SteerSetting(UNSTEERED), *tuned, *randoms]
+    doses = [_SteerSetting(variants[0], *dose) for dose in grid]
+    doses += [_SteerSetting(RANDOM, *dose, draw) for dose in grid for draw in range(n_random)]
     main = steerer.run(test, list(dict.fromkeys(reported + doses)), "test")
 
-    brief = [_Setting(UNSTEERED), tuned[0], *randoms]
-    for name, (scorer, its_steerer) in exams.items():
+    brief = [_SteerSetting(UNSTEERED), tuned[0], *randoms]
+    for name, (scorer, its_steerer) in further.items():
         parts[name] = its_steerer.run(scorer, reported if name == GENERATION else brief, name)
-    data = main.data.merge(reading.read([steerer.make(setting) for setting in brief]))
+    data = main.data.merge(perplexity.read([steerer.make(setting) for setting in brief]))
 
-    arguments: dict[str, Any] = {
-        "grid": list(map(list, grid)),
-        "variants": variants,
-        "n_random": int(n_random),
-    }
-    arguments["toward"] = probes.classes[probes.class_number(toward)] if OWN in variants else None
-    record = experiment.record(test.questions, {**main.record["arguments"], **arguments})
-    record["tuned"] = {s.variant: {"k": s.k, "alpha": s.alpha} for s in tuned}
-    record["probes"] = {name: probes.record[name] for name in ("stimuli_hash", "arguments")}
-    record["questions"] = {"main": {name: len(found) for name, found in by_split.items()}} | counts
+    arguments = SteeringStudyArguments(
+        **main.record["arguments"],
+        grid=list(map(list, grid)),
+        variants=variants,
+        n_random=int(n_random),
+        toward=probes.classes[probes.class_number(toward)] if OWN in variants else None,
+    )
+    fit = probes.record
+    record = SteeringStudyRecord(
+        **experiment.record(test.questions, arguments),
+        tuned={one.variant: {"k": one.k, "alpha": one.alpha} for one in tuned},
+        probes={"stimuli_hash": fit["stimuli_hash"], "arguments": fit["arguments"]},
+        questions={MAIN: {name: len(found) for name, found in by_split.items()}} | counts,
+    )
     return SteeringStudy(data, test.questions, record, parts).issue_warnings()
 
 
 class _Steerer(NamedTuple):
-    """Random directions go on the heads of the variant under study."""
+    """Makes the steering of each setting. Random directions go on the `main` variant's heads."""
 
     probes: Probes
     main: str
     toward: Label | None
     seed: int
 
-    def make(self, setting: _Setting) -> Edits:
+    def make(self, setting: _SteerSetting) -> Edits:
         variant, k, alpha, draw = setting
         if variant == UNSTEERED:
             return Edits()
@@ -147,13 +170,12 @@ class _Steerer(NamedTuple):
             return self.probes.steering(k, alpha, toward=self.toward)
         if variant != RANDOM:
             return self.probes.steering(k, alpha, variant)
-        ranked = probe_steering.ranked_by(self.probes, self.main)
-        return probe_steering.at_random(
-            ranked, ranked.ranking(k), alpha, self.seed + draw, Scope("reply")
-        )
+        ranked = probes_for(self.probes, self.main)
+        return random_steering(ranked, ranked.ranking(k), alpha, self.seed + draw, Scope("reply"))
 
-    def run(self, scorer: QuestionScorer, settings: Sequence[_Setting], label: str) -> Answers:
-        coords = dict(zip(_Setting._fields, map(list, zip(*settings, strict=True)), strict=True))
+    def run(self, scorer: QuestionScorer, settings: Sequence[_SteerSetting], label: str) -> Answers:
+        """Ask the questions under each setting, whose fields label the `setting` axis."""
+        coords = {name: [getattr(one, name) for one in settings] for name in _SteerSetting._fields}
         return scorer.score([self.make(setting) for setting in settings], label, **coords)
 
 
@@ -164,10 +186,10 @@ def _listed(given: Any, name: str) -> list[Any]:
 
 
 def _variants(probes: Probes, given: str | Iterable[str] | None) -> list[str]:
+    """The variants that a user names, checked. By default, all whose probes were fitted."""
     if given is None:
-        return [v for v, (target, _) in VARIANTS.items() if target in probes.record["classes"]] or [
-            OWN
-        ]
+        fitted = probes.record["classes"]
+        return [variant for variant, (target, _) in VARIANTS.items() if target in fitted] or [OWN]
     variants = _listed(given, "variants")
     for variant in variants:
         check_choice("variant", variant, [*VARIANTS, OWN])
@@ -175,7 +197,7 @@ def _variants(probes: Probes, given: str | Iterable[str] | None) -> list[str]:
 
 
 def _grid(probes: Probes, k: Any, alpha: Any) -> list[tuple[int, float]]:
-    """Weakest first, which is how ties are settled."""
+    """Every (k, alpha) to try. The weakest comes first, and so wins a tie."""
     ks = [min(one, probes.accuracy.size) for one in DEFAULT_KS] if k is None else _listed(k, "k")
     alphas = _listed(alpha, "alpha")
     for one in ks:
@@ -190,6 +212,10 @@ def _grid(probes: Probes, k: Any, alpha: Any) -> list[tuple[int, float]]:
 def _split(
     probes: Probes, questions: Iterable[Question], what: str, needed: Sequence[str]
 ) -> dict[str, list[Question]]:
+    """Sort questions by the split that their scenario had for the probes.
+
+    Each of the `needed` splits must get a question. `what` names the questions in an error.
+    """
     with naming(what):
         listed = check_questions(questions)
     if "select" in needed:  # these are the probed scenarios, so their groups can be trusted
@@ -200,13 +226,11 @@ def _split(
         splits = held_out(probes, told)
     found: dict[str, list[Question]] = {"fit": [], "select": [], "test": []}
     probed = {str(s.group) for s in probes.statements if s.group is not None}
-    used = [
-        (s.text, split)
-        for s, split in zip(probes.statements, probes.splits, strict=True)
-        if split != "test"
-    ]
+    with_splits = zip(probes.statements, probes.splits, strict=True)
+    used = [(s.text, split) for s, split in with_splits if split != "test"]
     for question, split in zip(listed, splits, strict=True):
         if split == "test" and str(question.group) not in probed:
+            # Under another group, or none, the question may still tell a story that was probed.
             story = question.story.strip()
             split = next((name for text, name in used if story and story in text), "test")
         found[split].append(question)
@@ -220,14 +244,15 @@ def _split(
     return found
 
 
-def _other_exams(
+def _other_sets(
     experiment: Experiment, steerer: _Steerer, others: Any, instruction: str
 ) -> tuple[dict[str, tuple[QuestionScorer, _Steerer]], dict[str, dict[str, int]]]:
+    """For each set in `others`: its scorer with its steerer, and its count in each split."""
     if not isinstance(others, Mapping | None):
         raise TomlensError("others must be a dict from names to lists of questions.")
-    exams, counts = {}, {}
+    further, counts = {}, {}
     for name, given in (others or {}).items():
-        if not isinstance(name, str) or name in SteeringStudy._RESERVED:
+        if not isinstance(name, str) or name in OWN_TESTS:
             raise TomlensError(f"A set of questions cannot be named {name!r}. Rename it.")
         its_steerer = steerer
         if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Probes):
@@ -235,19 +260,18 @@ def _other_exams(
             if not applied.data["weights"].equals(steerer.probes.data["weights"]):
                 raise TomlensError(f"The probes of {name!r} must be apply_probes of the main ones.")
             its_steerer = steerer._replace(probes=applied.view(steerer.probes.target))
-            its_steerer.make(_Setting(steerer.main, 1, 1.0))
+            its_steerer.make(_SteerSetting(steerer.main, 1, 1.0))
         by_split = _split(steerer.probes, given, f"The questions {name!r}", ["test"])
         with naming(f"The questions {name!r}"):
-            exams[name] = (
-                QuestionScorer(experiment, by_split["test"], "likelihood", instruction),
-                its_steerer,
-            )
+            scorer = QuestionScorer(experiment, by_split["test"], "likelihood", instruction)
+        further[name] = scorer, its_steerer
         counts[name] = {split: len(found) for split, found in by_split.items()}
-    return exams, counts
+    return further, counts
 
 
-def _best(select: Answers, tried: list[_Setting], variant: str) -> _Setting:
-    """By the leading rate, then by the margin of the right answer."""
-    rate, margin = (select._measures[name].values.mean(0)[1:] for name in (select._lead, "margin"))
+def _best(select: Answers, tried: list[_SteerSetting], variant: str) -> _SteerSetting:
+    """A variant's best dose on select: by the main measure, then by the right option's margin."""
+    names = select.main_measure, "margin"
+    rate, margin = (select.measures[name].values.mean(0)[1:] for name in names)
     own = [index for index, setting in enumerate(tried) if setting.variant == variant]
     return tried[max(own, key=lambda index: (np.round(rate[index], 9), np.round(margin[index], 3)))]

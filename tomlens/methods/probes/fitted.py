@@ -1,0 +1,386 @@
+"""What a set of fitted probes measured: accuracies, the ranking of heads, and the controls.
+
+The scenarios are divided into three splits: "fit" trains the probes, "select" ranks them, and
+"test" measures them. With cross-fitting, this is repeated with the roles rotated, so that every
+scenario is tested once. Only the weights and the ranking of one division are kept.
+"""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Bool, Float, Int
+
+from tomlens.errors import TomlensError, check_choice, check_count, counted, is_whole_number
+from tomlens.methods.probes import word_counts
+from tomlens.results.cells import label
+from tomlens.results.record import Record
+from tomlens.results.result import Result
+from tomlens.results.statistics import (
+    CHANGE_OF_SHARE,
+    Estimate,
+    groups_to_beat,
+    mean_estimate,
+    share,
+)
+from tomlens.stories.statement import SPLITS, Label, Statement
+
+# The targets that describe a belief. Probing for one of them fits the others too.
+VIEWS = ("oracle", "protagonist", "joint")
+# A site that only probes have: the attention output, cut into one equal slice for each head.
+SLICES = "slices"
+# A probe's indices along the layer and head axes. A site with no heads has a head axis of size 1.
+Index = tuple[int, int]
+
+
+class ProbesArguments(TypedDict):
+    """The stored arguments of `probe`."""
+
+    site: str
+    at: str
+    layers: list[int]
+    method: str
+    C: float | None
+    n_shuffles: int
+
+
+class ProbesRecord(Record[ProbesArguments]):
+    """How a set of probes was made.
+
+    Attributes:
+        target: The label that this result shows.
+        format_given: The prompt format as the user gave it, with no default resolved.
+        classes: The classes of each target that was fitted.
+        fitted_on: What identifies the model, so that another one can be refused.
+        groups: The scenarios of the "fit" split and of the "select" split.
+        source: After `apply_probes`: the "stimuli_hash" and the "edits" of the original fit.
+    """
+
+    target: str
+    format_given: NotRequired[dict[str, Any]]
+    classes: dict[str, list[Label]]
+    fitted_on: dict[str, Any]
+    groups: dict[str, list[str]]
+    source: NotRequired[dict[str, Any]]
+
+
+class _Outcomes(NamedTuple):
+    """Whether each classifier is right on each tested statement.
+
+    Attributes:
+        probes: For every probe.
+        shuffled: For the best probe of each run with shuffled labels.
+        baselines: For each classifier on word counts.
+        chosen: The flat index of the probe that was best on select, for each statement or for all.
+    """
+
+    probes: Bool[np.ndarray, "tested layer head"]
+    shuffled: Bool[np.ndarray, "shuffle tested"]
+    baselines: Bool[np.ndarray, "baseline tested"]
+    chosen: Int[np.ndarray, " #tested"]
+
+
+class FittedProbes(Result):
+    """The weights and statistics of a linear probe on each head, or on each layer.
+
+    This is all that figures and steering read. Users get its subclass `Probes`, which offers those.
+    """
+
+    item_axis = "statement"
+    record: ProbesRecord
+
+    @staticmethod
+    def read_item(text: str) -> Statement:
+        return Statement(**json.loads(text))
+
+    @property
+    def statements(self) -> list[Statement]:
+        """The statements that were probed."""
+        return self.items
+
+    @property
+    def target(self) -> str:
+        """The name of the label that the probes predict."""
+        return self.record["target"]
+
+    @property
+    def classes(self) -> list[Label]:
+        """The values that the target takes, in the order of the `class` axis of `weights`."""
+        return self.record["classes"][self.target]
+
+    def view(self, target: str) -> Self:
+        """The probes of another target that was fitted in the same call.
+
+        Args:
+            target: "oracle", "protagonist" or "joint".
+
+        Returns:
+            The same result, showing that target.
+        """
+        check_choice("target among these probes", target, self.record["classes"])
+        return type(self)(self.data, self.items, self.record | {"target": target})
+
+    @cached_property
+    def accuracy(self) -> xr.DataArray:
+        """The test accuracy of each probe, over `layer` and `head`.
+
+        Every statement counts, in the rotation that tests it. If the statements have splits of
+        their own, or the probes come from `apply_probes`, only the one test split counts.
+        """
+        return self._accuracy_of(self.correct)
+
+    def accuracy_on(self, split: str) -> xr.DataArray:
+        """The accuracy of the kept weights on one split.
+
+        Args:
+            split: "fit", "select" or "test". The first two always refer to the statements of the
+                original fit, also after `apply_probes`.
+
+        Returns:
+            The accuracies, over `layer` and `head`.
+        """
+        check_choice("split", split, SPLITS)
+        if split == "test":
+            return self._accuracy_of(self._right_on_test_split)
+        return self.labelled(self.target_data[f"{split}_accuracy"].values).rename("accuracy")
+
+    @cached_property
+    def interval(self) -> xr.DataArray:
+        """The 95% interval of `accuracy`, along `bound`."""
+        bounds = [self.estimate(self.correct[:, *cell])[1:] for cell in np.ndindex(self.shape)]
+        shaped = np.reshape(bounds, (*self.shape, 2))
+        return self.labelled(shaped, bound=["low", "high"]).rename("interval")
+
+    @property
+    def weights(self) -> xr.DataArray:
+        """The weights over `layer`, `head`, `class` and `unit`. A row points towards its class."""
+        rows = self.target_data["weights"].values[:, :, : len(self.classes)]
+        axes = {"class": self.classes, "unit": range(rows.shape[-1])}
+        return self.labelled(rows.copy(), **axes).rename("weights")
+
+    @cached_property
+    def best(self) -> Estimate:
+        """The test accuracy of the probe that is best on select, chosen anew in each rotation."""
+        return self.estimate(self._best_is_right)
+
+    @cached_property
+    def shuffled(self) -> pd.DataFrame:
+        """A row for each run with shuffled labels: its best probe, and that probe's accuracies."""
+        cells, select = (self.target_data[f"shuffled_{n}"].values for n in ("cell", "select"))
+        names = [self.cell_name(self._cell(number)) for number in cells]
+        accuracy = [self.estimate(right).value for right in self._outcomes.shuffled]
+        return pd.DataFrame({"best": names, "select": select, "accuracy": accuracy})
+
+    @cached_property
+    def baselines(self) -> dict[str, Estimate]:
+        """The test accuracy of classifiers that see only which words are present, by name."""
+        names = self.data["baseline"].values.tolist()
+        return dict(zip(names, map(self.estimate, self._outcomes.baselines), strict=True))
+
+    @cached_property
+    def advantage(self) -> Estimate:
+        """The accuracy of the best probe minus that of the best baseline, paired by statement."""
+        words = self._outcomes.baselines[list(self.baselines).index(self.best_baseline)]
+        gains = self._best_is_right - words.astype(float)
+        return mean_estimate(gains, self.groups[self.tested], self.seed, CHANGE_OF_SHARE)
+
+    @property
+    def verdict(self) -> str:
+        """A sentence on whether the target can be decoded, and better than from word counts."""
+        if not self.tested.any():
+            return f"Not tested: no statement of a new scenario has the label {self.target!r}."
+        facts = (
+            f"the best on select, {self.best_name}, tests at {self.best}; "
+            f"chance {self.chance:.2f}, shuffled labels up to {self.shuffled_top:.2f}, word "
+            f"counts {self.baselines[self.best_baseline].value:.2f}"
+        )
+        if self.chance < 1 and (needed := groups_to_beat(self.chance)) > self.counted_groups:
+            had = self.counted_groups
+            return f"Not tested: it takes {needed} test scenarios, and there are {had}; {facts}."
+        floor = max(self.chance, self.shuffled["accuracy"].mean())
+        if not self.best.low > floor or self.best.value <= self.shuffled_top:
+            return f"Not shown to be decodable: {facts}."
+        if self.advantage.low > 0:
+            return f"Decodable beyond word counts: {facts}."
+        return f"Decodable, but not shown to beat word counts: {facts}."
+
+    @cached_property
+    def target_data(self) -> xr.Dataset:
+        """The stored arrays of the target that this result shows."""
+        return self.data.sel(target=self.target)
+
+    @property
+    def shape(self) -> Index:
+        """The number of layers, and the number of probes in each."""
+        return self.data.sizes["layer"], self.data.sizes["head"]
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether there is a probe for each head, and not one for each layer."""
+        return self.record["arguments"]["site"] in ("head", "q", "k", "v", SLICES)
+
+    @property
+    def splits(self) -> np.ndarray:
+        """The split of each statement, in the division whose weights are kept."""
+        return self.data["split"].values
+
+    @property
+    def labels(self) -> Int[np.ndarray, " statement"]:
+        """Each statement's class as an index into `classes`, or -1 if it lacks the label."""
+        return self.target_data["labels"].values
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        """Whether the splits were rotated, so that every statement was tested once."""
+        return "crossed_right" in self.data
+
+    @cached_property
+    def in_test_split(self) -> Bool[np.ndarray, " statement"]:
+        """Which statements have the label and are in the test split of the kept weights."""
+        return (self.splits == "test") & (self.labels >= 0)
+
+    @property
+    def tested(self) -> Bool[np.ndarray, " statement"]:
+        """Which statements count towards `accuracy`."""
+        return self.in_test_split | self.is_cross_fitted
+
+    @property
+    def counted_groups(self) -> int:
+        return len(set(self.groups[self.tested]))
+
+    @property
+    def correct(self) -> Bool[np.ndarray, "tested layer head"]:
+        """Whether each probe is right on each tested statement."""
+        return self._outcomes.probes
+
+    @property
+    def best_name(self) -> str:
+        """The name of the probe that is best on select, or that most rotations chose."""
+        counts = np.bincount(self._outcomes.chosen)
+        name = self.cell_name(self._cell(counts.argmax()))
+        return name if np.count_nonzero(counts) == 1 else f"such as {name}"
+
+    @property
+    def best_baseline(self) -> str:
+        """The name of the most accurate of the `baselines`."""
+        return max(self.baselines, key=lambda name: self.baselines[name].value)
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of always naming the commonest class."""
+        counts = np.bincount(self.labels[self.tested], minlength=1)
+        return counts.max() / (self.tested.sum() or np.nan)
+
+    @property
+    def shuffled_top(self) -> float:
+        """The highest test accuracy that a run with shuffled labels reached."""
+        return self.shuffled["accuracy"].max()
+
+    def scores(
+        self, features: Float[np.ndarray, "item unit"], cell: Index
+    ) -> Float[np.ndarray, "item n_classes"]:
+        """The score that one probe gives to each class, for each row of activations."""
+        return self._class_scores(features, "", cell)
+
+    def estimate(self, right: Bool[np.ndarray, " tested"]) -> Estimate:
+        """The share of tested statements that are right, with an interval over scenarios."""
+        return share(right, self.groups[self.tested])
+
+    def ranking(self, k: int | None, default: int = 1) -> list[Index]:
+        """The k probes that are best on select. With no k, up to `default` of them."""
+        order = np.argsort(-self.target_data["select_accuracy"].values.ravel(), kind="stable")
+        check_count("k", k := min(default, len(order)) if k is None else k)
+        if k > len(order):
+            what = counted(len(order), "head" if self.has_heads else "layer")
+            raise TomlensError(f"k is {k}, but there are probes for only {what}. Lower k.")
+        return list(map(self._cell, order[:k]))
+
+    def cell_indices(self, heads: Any) -> list[Index]:
+        """The probes that a user names: by `(layer, head)`, or by layer if there are no heads."""
+        is_one = isinstance(heads, tuple) and self.has_heads and all(map(is_whole_number, heads))
+        layers, cells = self.data["layer"].values.tolist(), []
+        for one in [heads] if is_one or not isinstance(heads, Iterable) else heads:
+            index = tuple(one) if isinstance(one, Iterable) else (one,)
+            if len(index) != 1 + self.has_heads or not all(map(is_whole_number, index)):
+                wanted = "(layer, head)" if self.has_heads else "a layer"
+                raise TomlensError(f"{one!r} does not name a probe. Give {wanted}.")
+            layer, head = (*index, 0)[:2]
+            if layer not in layers or not 0 <= head < self.shape[1]:
+                heads_had = f", heads 0 to {self.shape[1] - 1}" if self.has_heads else ""
+                raise TomlensError(
+                    f"There is no probe {one!r}. Choose from layers {layers}{heads_had}."
+                )
+            cells.append((layers.index(layer), int(head)))
+        if not cells:
+            raise TomlensError("heads is empty. Name at least one.")
+        return list(dict.fromkeys(cells))
+
+    def class_number(self, toward: Label | None) -> int:
+        """The index in `classes` of the class that a user names. The default is the class 1."""
+        if toward is None and 1 in self.classes:
+            return self.classes.index(1)
+        if toward not in self.classes:
+            listed = ", ".join(map(repr, self.classes))
+            raise TomlensError(f"Set toward to one of the classes of {self.target!r}: {listed}.")
+        return self.classes.index(toward)
+
+    def cell_name(self, cell: Index) -> str:
+        """A probe's name, such as "14.7" or "layer 14"."""
+        return label(self.data["layer"].values[cell[0]], cell[1] if self.has_heads else None, None)
+
+    def labelled(self, values: np.ndarray, **axes: Any) -> xr.DataArray:
+        """Label an array over layers, heads and further `axes`. A dummy head axis is dropped."""
+        coords = {name: self.data[name] for name in ("layer", "head")} | axes
+        array = xr.DataArray(values, coords, list(coords))
+        return array if self.has_heads else array.squeeze("head", drop=True)
+
+    @cached_property
+    def _outcomes(self) -> _Outcomes:
+        """Cross-fitting stored them. On a single test split they are computed from the weights."""
+        data = self.target_data
+        if self.is_cross_fitted:
+            controls = data["crossed_shuffled"].values.T, data["crossed_words"].values.T
+            return _Outcomes(data["crossed_right"].values, *controls, data["crossed_cell"].values)
+        labels, shuffled, words = self.labels[self.tested], [], []
+        for run, number in enumerate(data["shuffled_cell"].values):
+            features = data["activations"].values[self.tested, *self._cell(number)]
+            permuted = np.random.default_rng([self.seed, run]).permutation(labels)
+            shuffled.append(self._class_scores(features, "shuffled_", run).argmax(-1) == permuted)
+        texts = [s.text for s, tested in zip(self.items, self.tested, strict=True) if tested]
+        table = word_counts.presence(texts, data["feature"].values.tolist())
+        for number in range(data.sizes["baseline"]):
+            words.append(self._class_scores(table, "word_", number).argmax(-1) == labels)
+        chosen = np.array([data["select_accuracy"].values.argmax()])
+        return _Outcomes(self._right_on_test_split, np.array(shuffled), np.array(words), chosen)
+
+    @cached_property
+    def _right_on_test_split(self) -> Bool[np.ndarray, "tested layer head"]:
+        """Whether the kept weights are right on each statement of their own test split."""
+        rows, activations = self.in_test_split, self.data["activations"].values
+        right = np.empty((rows.sum(), *self.shape), bool)
+        for layer, head in np.ndindex(self.shape):
+            scores = self.scores(activations[rows, layer, head], (layer, head))
+            right[:, layer, head] = scores.argmax(-1) == self.labels[rows]
+        return right
+
+    @property
+    def _best_is_right(self) -> Bool[np.ndarray, " tested"]:
+        layers, heads = np.divmod(self._outcomes.chosen, self.shape[1])
+        return self.correct[np.arange(len(self.correct)), layers, heads]
+
+    def _class_scores(self, features: np.ndarray, prefix: str, index: Index | int) -> np.ndarray:
+        """Apply one of the classifiers that are stored as `<prefix>weights` and `<prefix>bias`."""
+        weights, bias = (self.target_data[prefix + n].values[index] for n in ("weights", "bias"))
+        # All targets share one class axis, of which this target fills the start.
+        return (features @ weights.T + bias)[:, : len(self.classes)]
+
+    def _accuracy_of(self, right: Bool[np.ndarray, "tested layer head"]) -> xr.DataArray:
+        return self.labelled(right.sum(0) / (len(right) or np.nan)).rename("accuracy")
+
+    def _cell(self, number: int | np.integer) -> Index:
+        """The indices of a probe, from its place in the flattened grid of layers and heads."""
+        return divmod(int(number), self.shape[1])
