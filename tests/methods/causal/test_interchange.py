@@ -12,7 +12,7 @@ from tomlens.edits.sites import SCORES
 from tomlens.engine.fast import unedited
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import Hide, Job, Pass, Patch
-from tomlens.methods.causal.interchange import Plan
+from tomlens.methods.causal.plan import InterchangePlan
 
 CAUSAL = CausalModel(place=lambda first: first, answer=lambda place: place)
 SPANS = {"one": ["Anna", "key"], "two": ["Ben", "coin"], "ask": "It is"}
@@ -32,21 +32,25 @@ ONE, TWO, LAST = [1, 4], [9, 12], -1
 
 def planned(model, writes, engine="fast", cases=CASES):
     experiment = Experiment(model, format=None, engine=engine, progress=False)
-    return Plan(experiment, cases, CAUSAL, "place", writes, None, "resid_post", None, "strict")
+    return InterchangePlan(
+        experiment, cases, CAUSAL, "place", writes, None, "resid_post", None, "strict"
+    )
 
 
 def recorded(plan, layer, keys, index=0):
-    run = plan._pass(index, layer, None)
-    (values,) = plan.trial.experiment.runner.record([run], keys, tuple(range(len(run.item.prompt))))
+    run = plan.patched_pass(index, layer, None)
+    (values,) = plan.scorer.experiment.runner.record(
+        [run], keys, tuple(range(len(run.item.prompt)))
+    )
     return values
 
 
 def final_logits(plan, layer):
     """Of all cases as one batch, at a sample of the vocabulary."""
-    runs = [plan._pass(index, layer, None) for index in range(len(plan.trial.cases))]
+    runs = [plan.patched_pass(index, layer, None) for index in range(len(plan.scorer.cases))]
     metrics = [lambda out, n=n: out.logits[:, n] for n in range(0, 250, 25)]
     return np.concatenate(
-        plan.trial.experiment.runner.score([Job(r.item, [r]) for r in runs], metrics, lambda _: 0)
+        plan.scorer.experiment.runner.score([Job(r.item, [r]) for r in runs], metrics, lambda _: 0)
     )
 
 
@@ -128,15 +132,15 @@ def test_the_top_token_is_scored_against_the_causal_model(model):
 @pytest.mark.parametrize("engine", ["fast", "reference"])
 def test_a_knockout_zeroes_its_weights_and_nothing_before_them(any_model, engine):
     plan, queries, keys = planned(any_model, Write("last"), engine), (9, 10), (4, 7)
-    item, runner = plan.trial.encoded[0].clean.item, plan.trial.experiment.runner
-    edits = tuple(
+    item, runner = plan.scorer.encoded[0].clean.item, plan.scorer.experiment.runner
+    patches = tuple(
         Patch(SCORES, layer, None, queries, Hide(keys)) for layer in range(1, tiny.LAYERS)
     )
     wanted, every = (
         [("resid_post", 0), ("resid_post", 1), ("head", 1)],
         tuple(range(len(item.prompt))),
     )
-    plain, blocked = runner.record([Pass(item), Pass(item, edits)], wanted, every)
+    plain, blocked = runner.record([Pass(item), Pass(item, patches)], wanted, every)
     assert_allclose(blocked[wanted[0]], plain[wanted[0]], atol=1e-5)
     assert_allclose(blocked[wanted[1]][:9], plain[wanted[1]][:9], atol=1e-5)
 

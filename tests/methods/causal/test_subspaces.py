@@ -7,7 +7,7 @@ import tomlens
 from tests.methods.causal.test_interchange import CASES, final_logits, planned
 from tomlens import Write
 from tomlens.methods.causal.masks import learn_masks, project
-from tomlens.methods.causal.subspace import _Search
+from tomlens.methods.causal.subspace import _MaskSearch
 
 BASIS = torch.linalg.qr(torch.randn(32, 32, generator=torch.Generator().manual_seed(0))).Q
 
@@ -55,7 +55,7 @@ def test_a_mask_that_drops_a_cancelling_direction_is_flagged(lookback):
 def test_whole_masks_give_the_full_patch_and_leave_the_weights_alone(model):
     writes = [Write(("one", "two"), crossed=True, layers="up_to"), Write("ask", frozen=True)]
     plan = planned(model, writes, cases=CASES[:1])
-    search = _Search(plan, [0], 2)
+    search = _MaskSearch(plan, [0], 2)
     masks = {key: torch.ones(len(search._bases[key])) for key in search._keys[1]}
     assert list(masks) == [(0, 0), (0, 1)]
     # The basis spans only the vectors that it was made of, so one layer is exact.

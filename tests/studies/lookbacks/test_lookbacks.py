@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ from tests.samples import bigtom_row, write_bigtom
 from tomlens import TomlensError, TomlensWarning, Write, lookbacks
 from tomlens.engine.run.experiment import Experiment
 from tomlens.lookbacks import causal_model
-from tomlens.methods.causal.cases import Trial
+from tomlens.methods.causal.cases import CaseScorer
 from tomlens.studies.lookbacks import stimuli as causaltom
 from tomlens.studies.lookbacks.catalogue import EXPERIMENTS
 
@@ -63,7 +64,7 @@ def test_both_prompts_have_one_length_and_spans_decode_to_their_words(gpt2, name
     cases = lookbacks.cases(gpt2, name, 4)
     experiment = Experiment(gpt2, format=None, engine="auto", progress=False)
     for case, tokens in zip(
-        cases, Trial(experiment, cases, causal_model, [], [], None).encoded, strict=True
+        cases, CaseScorer(experiment, cases, causal_model, [], [], None).encoded, strict=True
     ):
         assert len(tokens.clean) == len(tokens.corrupt)
         for prompt, inputs in zip(
@@ -270,3 +271,22 @@ def test_pointer_and_payload_on_a_trained_model():
     pointer, payload = (result.iia for result in overview.results.values())
     assert (pointer[-1], payload[-1]) == (0, 1)
     assert (pointer + payload <= 1).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("run", "name draws instruction layers candidates edits late_freeze"),
+        ("overview", "experiments draws instruction layers candidates edits late_freeze"),
+        ("trace", "entity draws instruction layers candidates edits"),
+        ("block", "keys queries draws instruction layers candidates edits"),
+        ("subspace", "name draws instruction layers sparsity epochs n_basis"),
+        ("bigtom", "benchmark name layers align edits"),
+    ],
+)
+def test_a_function_shows_the_arguments_that_it_takes_and_refuses_others(name, expected):
+    common = {"model", "n", "only", "format", "engine", "seed", "progress", "checkpoint"}
+    function = getattr(lookbacks, name)
+    assert set(inspect.signature(function).parameters) == {*common, *expected.split()}
+    with pytest.raises(TomlensError, match=f"{name} has no option 'metric'"):
+        function(None, metric="kl")

@@ -1,4 +1,4 @@
-"""What interchange, knockout and subspace search share: cases as tokens, a filter, top tokens."""
+"""Running cases and reading their top tokens, for interchange, knockout and subspace search."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,28 +13,47 @@ from tomlens.engine.runners.jobs import Job, Pass, Positions
 from tomlens.engine.runners.metrics import top_option, top_token
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError, check_choice, check_count, naming
-from tomlens.methods.causal.results.interchange import SIDES
-from tomlens.methods.causal.writes import names
+from tomlens.methods.causal.results.interchange import (
+    SIDES,
+    InterchangeArguments,
+    InterchangeRecord,
+)
+from tomlens.methods.causal.writes import check_names
 from tomlens.results.statistics import share
 from tomlens.stories.case import Case, CausalModel, check_cases
 from tomlens.stories.items import group_labels, name_item
 
-# Cases filtered at a time, between looks at whether enough have passed, or ever will.
-_BATCH = 16
-# The fewest cases that give a result, where no number is asked for.
-LEAST = 2
+# The filter runs at most so many cases before it checks whether enough have passed, or ever can.
+_FILTER_BATCH = 16
+# How many cases must pass the filter if the user asks for no number.
+MIN_CASES = 2
 
 
 class TooFewCases(TomlensError):
-    """The model fails the task, so no experiment on it can be run."""
+    """The model answers too few cases correctly for an experiment to be run on them.
+
+    Attributes:
+        kept: How many cases passed the filter.
+        tried: How many it ran.
+    """
 
     def __init__(self, message: str, kept: int = 0, tried: int = 0) -> None:
         super().__init__(message)
         self.kept, self.tried = kept, tried
 
 
-class Trial:
-    """Cases, checked and tokenized: `clean` is the original. Nothing runs until `filter`."""
+class CaseScorer:
+    """Runs a fixed set of cases, with or without patches, and reads the model's top token.
+
+    Creating it checks and tokenizes the cases, and runs no forward pass. Its arguments are those of
+    `interchange`. Tokens are compared as words: stripped, and in lower case.
+
+    Attributes:
+        encoded: The tokens of each case. `clean` is the original, `corrupt` the counterfactual.
+        targets: For each case, the first token of the predicted answer, of the original's own
+            answer and of the counterfactual's.
+        counts: What the filter found, as `InterchangeRecord` stores it.
+    """
 
     def __init__(
         self,
@@ -53,47 +72,54 @@ class Trial:
         is_many = isinstance(candidates, Iterable) and not isinstance(candidates, str)
         if candidates is not None and not is_many:
             raise TomlensError("candidates must be a list of words.")
-        self.candidates = None if candidates is None else names("candidates", candidates)
+        self.candidates = None if candidates is None else check_names("candidates", candidates)
         if both := set(variables) & set(hold):
             raise TomlensError(f"{min(both)!r} is in both variables and hold. Keep it in one.")
         self.encoded: list[TokenPair] = []
-        # For each case: the first tokens of the predicted answer, and of the two prompts' own.
         self.targets: list[list[int]] = []
         for index, case in enumerate(self.cases):
             name = name_item(index, case)
             with naming(f"In {name}"):
-                self._encode(case, name, causal_model, variables, hold)
+                predicted = causal_model.predict(case, variables, hold)
+                own = map(causal_model.answer, (case.inputs, case.counterfactual_inputs))
+                self._encode(case, name, [predicted, *own])
         self.encoded = experiment.place(self.encoded)
         self.counts: dict[str, Any] = {"given": len(self.cases)}
 
     def filter(self, only: str | None, n: int | None, sides: int = 2) -> list[int]:
-        """The first n cases whose first `sides` prompts the model answers correctly."""
+        """The indices of the first n cases that the model answers correctly, or of any n.
+
+        Args:
+            only: "correct", or None to keep cases without running them.
+            n: How many cases are needed. With None, all that pass are kept.
+            sides: 2 if both prompts must be answered correctly, 1 if only the original.
+
+        Raises:
+            TooFewCases: If too few pass. It stops as soon as that is clear.
+        """
         check_choice("value of only", only, ("correct", None))
         total = len(self.cases)
         if n is not None:
             check_count("n", n)
-            if n > total:
-                raise TomlensError(
-                    f"n is {n}, but there are {total} cases. Lower it, or add cases."
-                )
+        if (wanted := n or total) > total:
+            raise TomlensError(f"n is {n}, but there are {total} cases. Lower it, or add cases.")
         if only is None:
-            return list(range(n or total))
+            return list(range(wanted))
         right: list[np.ndarray] = []
-        with self.experiment.loop.bar("filter", n or total, "cases") as bar:
-            while (kept := sum(map(all, right))) < (n or total) and len(right) < total:
+        with self.experiment.loop.bar("filter", wanted, "cases") as bar:
+            while (kept := sum(map(all, right))) < wanted and len(right) < total:
                 if n and right and not _within_reach(right, total, n):
                     break
-                batch = range(
-                    len(right), min(total, len(right) + max(4, min(_BATCH, (n or total) - kept)))
-                )
-                tops = self.tops(batch, sides=sides)
+                size = max(4, min(_FILTER_BATCH, wanted - kept))
+                batch = range(len(right), min(total, len(right) + size))
+                tops = self.top_words(batch, sides=sides)
                 right += list(tops == self.words(np.array(self.targets)[batch, 1 : 1 + sides]))
                 bar.update((sum(map(all, right)) if n else len(right)) - bar.n)
         passed = [index for index, answered in enumerate(right) if all(answered)]
-        if len(passed) < (n or min(LEAST, total)):
+        if len(passed) < (needed := n or min(MIN_CASES, total)):
             raise TooFewCases(
                 f"Too few cases are left after the filter: the model is right on {len(passed)} of "
-                f"the {len(right)} tried, and {n or min(LEAST, total)} are needed. Give more "
+                f"the {len(right)} tried, and {needed} are needed. Give more "
                 "cases, a lower n or only=None, or use a model that can do the task.",
                 len(passed),
                 len(right),
@@ -102,17 +128,22 @@ class Trial:
         self.counts |= {"tried": len(right), "passed": len(passed), "accuracy": list(accuracy)}
         return passed[:n]
 
-    def tops(
+    def top_words(
         self,
         kept: Sequence[int],
         passes_of: Callable[[int], Sequence[Pass]] = lambda _: (),
         sides: int = 2,
         label: str = "",
-        count: int = 0,
+        n_passes: int = 0,
     ) -> np.ndarray:
-        """The top word of each case's unpatched prompts, then of its `count` passes.
+        """A row of top words for each kept case: of its unpatched prompts, then of its passes.
 
-        `passes_of` is given a case's index among all cases.
+        Args:
+            kept: The indices of the cases to run.
+            passes_of: Makes the patched passes of a case, from its index among all cases.
+            sides: 2 runs both prompts unpatched, and 1 only the original.
+            label: The name on the progress bar.
+            n_passes: How many passes `passes_of` makes.
         """
 
         def job(number: int) -> Job:
@@ -121,69 +152,57 @@ class Trial:
             return Job(case.clean.item, [*unpatched, *passes_of(kept[number])])
 
         metric = top_token if self.candidates is None else top_option
-        pieces = [pair_piece(self.encoded[index], sides + count) for index in kept]
+        pieces = [pair_piece(self.encoded[index], sides + n_passes) for index in kept]
         tokens = np.stack(score_jobs(self.experiment, label, pieces, job, [metric]))[..., 0]
         return self.words(tokens.astype(int))
 
     def words(self, tokens: np.ndarray) -> np.ndarray:
+        """The word of each token: stripped, and in lower case."""
         distinct, index = np.unique(tokens, return_inverse=True)
         words = self.experiment.encoder.bare_words(distinct.tolist())
         return np.array(words, object)[index].reshape(tokens.shape)
 
     def data(self, kept: list[int], unpatched: np.ndarray, **tops: xr.DataArray) -> xr.Dataset:
-        """Words are stored as numbers along the axis `word`."""
+        """A result's data, from arrays of top words. Each word is stored as an index on `word`."""
         targets = self.words(np.array(self.targets)[kept])
         named = tops | {
             "predicted": xr.DataArray(targets[:, 0], dims="case"),
             "answer": xr.DataArray(targets[:, 1:], {"side": list(SIDES)}, ("case", "side")),
             "unpatched": xr.DataArray(unpatched, {"side": list(SIDES)}, ("case", "side")),
         }
-        words = np.array(
-            sorted({word for array in named.values() for word in array.values.ravel()}), object
-        )
+        distinct = {word for array in named.values() for word in array.values.ravel()}
+        words = np.array(sorted(distinct), object)
         numbered = {n: a.copy(data=np.searchsorted(words, a.values)) for n, a in named.items()}
         groups = np.array(group_labels(self.cases))[kept]
-        return xr.Dataset(
-            numbered, {"case": kept, "group": ("case", groups), "word": words.tolist()}
-        )
+        coords = {"case": kept, "group": ("case", groups), "word": words.tolist()}
+        return xr.Dataset(numbered, coords)
 
-    def record(self, kept: list[int], notes: list[str], **arguments: Any) -> dict[str, Any]:
-        record = self.experiment.record(
-            [self.cases[n] for n in kept], {**arguments, "candidates": self.candidates}
-        )
-        metric = "top token" if self.candidates is None else "top candidate"
-        return record | {"metric": metric, "counts": self.counts, "notes": notes}
+    def record(
+        self, kept: list[int], arguments: InterchangeArguments, notes: Iterable[str] = ()
+    ) -> InterchangeRecord:
+        """The record of a result on the kept cases."""
+        record = self.experiment.record([self.cases[n] for n in kept], arguments, notes)
+        return {**record, "metric": metric_name(self.candidates), "counts": self.counts}
 
-    def _encode(
-        self,
-        case: Case,
-        name: str,
-        model: CausalModel,
-        variables: Sequence[str],
-        hold: Sequence[str],
-    ) -> None:
-        answers = [
-            model.predict(case, variables, hold),
-            *map(model.answer, (case.inputs, case.counterfactual_inputs)),
-        ]
+    def _encode(self, case: Case, name: str, answers: list[str]) -> None:
+        """Add a case to `encoded` and `targets`. Its answers must differ in their first token."""
         if self.candidates is not None and (missing := set(answers) - set(self.candidates)):
             raise TomlensError(f"the answer {min(missing)!r} is not among the candidates. Add it.")
         words = list(dict.fromkeys([*answers, *(self.candidates or ())]))
         encoder = self.experiment.encoder
-        firsts = dict(
-            zip(words, encoder.first_tokens(case.original.rstrip(" "), words), strict=True)
-        )
+        tokens = encoder.first_tokens(case.original.rstrip(" "), words)
+        firsts = dict(zip(words, tokens, strict=True))
         seen: dict[str, str] = {}
-        for word, start in zip(words, self.words(np.array(list(firsts.values()))), strict=True):
+        for word, start in zip(words, self.words(np.array(tokens)), strict=True):
             if not start or seen.setdefault(start, word.strip().lower()) != word.strip().lower():
                 raise TomlensError(
                     f"the answer {word!r} cannot be told from another by its first token, "
                     f"{start!r}. Choose words of one token."
                 )
-        options = tuple((token,) for token in dict.fromkeys(firsts.values()))
+        options = tuple((token,) for token in dict.fromkeys(tokens))
 
         def prompt(side: str) -> Prompt:
-            """The encoder takes one range for a name, so each part of a span gets its own."""
+            """Tokenize a prompt. The encoder takes one range per name, so parts are numbered."""
             parts = [(name, part) for name, ranges in case.ranges(side).items() for part in ranges]
             numbered = {f"{name} ({n})": part for n, (name, part) in enumerate(parts)}
             found = encoder.prompt(getattr(case, side).rstrip(" "), numbered, is_scored=True)
@@ -196,7 +215,12 @@ class Trial:
         self.targets.append([firsts[answer] for answer in answers])
 
 
+def metric_name(candidates: Sequence[str] | None) -> str:
+    """What a record calls the metric of an interchange."""
+    return "top token" if candidates is None else "top candidate"
+
+
 def _within_reach(right: list[np.ndarray], total: int, n: int) -> bool:
-    """Even at the top of the interval of the pass rate so far."""
+    """Whether n cases could still pass, at the top of the interval of the pass rate so far."""
     passed = np.array(list(map(all, right)))
     return passed.sum() + share(passed, np.arange(len(passed))).high * (total - len(passed)) >= n

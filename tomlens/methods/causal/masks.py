@@ -16,6 +16,7 @@ def project(
     mask: Float[Tensor, " direction"],
     rows: Float[Tensor, "row unit"],
 ) -> Float[Tensor, "row unit"]:
+    """Keep of each row its components along an orthonormal basis, each times its mask squared."""
     basis = basis.to(rows.device)
     return (rows @ basis.T * mask.to(rows.device).square()) @ basis
 
@@ -27,7 +28,17 @@ def learn_masks(
     sparsity: float,
     epochs: int,
 ) -> dict[K, Tensor]:
-    """Masks of zeros and ones. They start whole, and see one case at a time."""
+    """Learn masks that raise a logit with few directions, and round them to zeros and ones.
+
+    They start as all ones, and Adam takes a step for each case.
+
+    Args:
+        target_logit: The logit to raise, from the number of a case and the masks.
+        sizes: The number of directions of each mask.
+        n_cases: The number of training cases.
+        sparsity: The weight of the L1 penalty on the masks.
+        epochs: How often the cases are gone through.
+    """
     masks = {key: torch.ones(size, requires_grad=True) for key, size in sizes.items()}
     trained = list(masks.values())
     optimiser = torch.optim.Adam(trained, LEARNING_RATE)
@@ -35,7 +46,7 @@ def learn_masks(
         with torch.enable_grad():
             loss = sparsity * torch.cat(trained).abs().sum() - target_logit(case, masks).cpu()
             optimiser.zero_grad()
-            # To the masks alone: the model's weights get no gradient.
+            # Only the masks get a gradient, and not the model's weights.
             loss.backward(inputs=trained)
         optimiser.step()
         with torch.no_grad():

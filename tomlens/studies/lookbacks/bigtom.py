@@ -1,14 +1,16 @@
 """The lookback experiments on BigToM's forward-belief stories."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple, Unpack
 
-from tomlens.engine.model.view import Model, ModelView
-from tomlens.engine.text.prompt_format import resolve_format
+from tomlens.engine.model.view import Model
+from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.tokens import Encoder
-from tomlens.errors import TomlensError, check_choice, check_count, check_options, warn
-from tomlens.methods.causal.interchange import interchange
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.methods.causal.plan import InterchangePlan
 from tomlens.methods.causal.results.interchange import Interchange
 from tomlens.methods.causal.writes import Write
 from tomlens.stories.benchmarks.bigtom import BigToM
@@ -16,51 +18,60 @@ from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.pair import Pair, span_ranges, split_shared_words
 from tomlens.studies.lookbacks.stimuli import UNKNOWN
 
-_MODEL = CausalModel(
+_CAUSAL_MODEL = CausalModel(
     pointer=lambda aware, is_protagonist: int(aware) if is_protagonist else None,
     payload=lambda words, pointer: UNKNOWN if pointer is None else words[pointer],
 )
 
 
-class _Telling(NamedTuple):
+class _Version(NamedTuple):
+    """One prompt of a case, with its inputs to the causal model and its spans."""
+
     text: str
     inputs: dict[str, Any]
     spans: dict[str, Any]
 
 
-class _Scenario(NamedTuple):
-    """`words` are the first in which the unaware and the aware answer differ."""
+class _BeliefStory(NamedTuple):
+    """A BigToM scenario, whose protagonist may or may not be aware of a change.
+
+    Attributes:
+        pair: The story with the protagonist unaware (clean) and aware (corrupt).
+        name: The protagonist's name.
+        shared: The words that both answers begin with.
+        words: The first word in which they differ: of the unaware answer, then of the aware one.
+    """
 
     pair: Pair
     name: str
     shared: str
     words: list[str]
 
-    def tell(self, aware: bool, about: str | None = None) -> _Telling:
-        """The words that both answers begin with end the prompt."""
+    def tell(self, aware: bool, about: str | None = None) -> _Version:
+        """The prompt of one version, ending in the `shared` words. `about` asks of another name."""
         text, spans = (self.pair.clean, self.pair.corrupt)[aware], span_ranges(self.pair)
         start, name = spans["question"][aware][0], about or self.name
-        tail = re.sub(
-            rf"\b{re.escape(self.name)}\b", lambda _: name, f"{text[start:]} {self.shared}"
-        )
+        tail = f"{text[start:]} {self.shared}"
+        tail = re.sub(rf"\b{re.escape(self.name)}\b", lambda _: name, tail)
         text = text[:start] + tail.rstrip()
         found = {"ending": spans["ending"][aware], "tail": (start, len(text))}
         for span, offset in (("q_char", start), ("cue_char", text.rindex("Answer:"))):
             match = re.compile(rf"\b{re.escape(name)}\b ?\S+").search(text, offset)
             found |= {span: match.span()} if match and match.end() < len(text) else {}
         inputs = {"aware": aware, "is_protagonist": name == self.name, "words": self.words}
-        return _Telling(text, inputs, found)
+        return _Version(text, inputs, found)
 
 
-# From a scenario and another: the original, and the counterfactual.
-_Design = Callable[[_Scenario, _Scenario], tuple[_Telling, _Telling]]
+# Makes the original and the counterfactual prompt, from a story and an unrelated one.
+_Design = Callable[[_BeliefStory, _BeliefStory], tuple[_Version, _Version]]
 
 
-def _noticed(one: _Scenario, _: _Scenario) -> tuple[_Telling, _Telling]:
+def _noticed(one: _BeliefStory, _: _BeliefStory) -> tuple[_Version, _Version]:
+    """The same story twice: the protagonist notices the change only in the counterfactual."""
     return one.tell(False), one.tell(True)
 
 
-# The design, the variable and the spans of each.
+# For each experiment: its design, the variable that is interchanged, and the spans that hold it.
 EXPERIMENTS: dict[str, tuple[_Design, str, tuple[str, ...]]] = {
     "answer_pointer": (lambda a, b: (a.tell(True), b.tell(False)), "pointer", ("last",)),
     "answer_payload": (lambda a, b: (a.tell(True), b.tell(True)), "payload", ("last",)),
@@ -75,70 +86,83 @@ EXPERIMENTS: dict[str, tuple[_Design, str, tuple[str, ...]]] = {
 }
 
 
-def bigtom(model: Model, benchmark: BigToM, name: str, n: int = 80, **options: Any) -> Interchange:
-    """An experiment on the first n usable scenarios, unfiltered, with spans matched at their ends.
+@public_method(without=["metric"])
+def bigtom(
+    model: Model,
+    benchmark: BigToM,
+    name: str,
+    n: int = 80,
+    *,
+    layers: int | Iterable[int] | None = None,
+    only: str | None = None,
+    align: str = "end",
+    **options: Unpack[RunOptions],
+) -> Interchange:
+    """Run a lookback experiment on the forward-belief stories of BigToM.
 
     Args:
-        benchmark: `tomlens.read_benchmark("bigtom")`.
+        model: The model, as `tomlens.load_model` returns it.
+        benchmark: The result of `tomlens.read_benchmark("bigtom")`.
         name: "answer_pointer", "answer_payload", "character_pointer", "visibility_source",
-            "visibility_payload" or "visibility_address". The options are `tomlens.interchange`'s.
+            "visibility_payload" or "visibility_address".
+        n: Use the first n scenarios that suit the experiment.
+        layers: The layers to sweep; by default all.
+        only: "correct" keeps only cases that the model answers correctly. By default all are kept.
+        align: "end" lines up spans of unequal length at their ends; "strict" refuses them.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        An `Interchange`, with the accuracy by layer as `.iia`.
+
+    Examples:
+        >>> bigtom = tomlens.read_benchmark("bigtom")
+        >>> result = tomlens.lookbacks.bigtom(model, bigtom, "visibility_source", n=2)
     """
     check_choice("experiment on BigToM", name, EXPERIMENTS)
     check_count("n", n)
-    check_options(
-        "bigtom",
-        options,
-        ("layers", "only", "align", "edits", "format", "engine", "seed", "progress", "checkpoint"),
-    )
     if not isinstance(benchmark, BigToM):
         raise TomlensError("Give the benchmark as tomlens.read_benchmark('bigtom').")
-    encoder = Encoder(ModelView(model), resolve_format(options.get("format")))
-    design, variable, spans = EXPERIMENTS[name]
-    scenarios, cases = [_scenario(pair) for pair in benchmark.pairs()], []
-    for number, one in enumerate(scenarios):
-        others = scenarios[number + 1 :] + scenarios[:number]
-        other = next(
-            (s for s in others if s.name != one.name and not set(s.words) & set(one.words)), one
-        )
-        original, counterfactual = design(one, other)
-        words = list({UNKNOWN, *original.inputs["words"], *counterfactual.inputs["words"]})
-        tokens = encoder.first_tokens(original.text, words)
-        starts = set(encoder.bare_words(tokens)) - {""}
-        has_spans = set(spans) - {"last"} <= original.spans.keys() & counterfactual.spans.keys()
-        if (
-            has_spans
-            and len(starts) == len(words)
-            and len(set(one.words)) == 2
-            and (other is not one or design is _noticed)
-        ):
-            fields: list[Any] = [
-                f for both in zip(original, counterfactual, strict=True) for f in both
-            ]
-            cases.append(Case(*fields, group=one.pair.group, meta=one.pair.meta))
+    experiment, (design, variable, spans) = Experiment(model, **options), EXPERIMENTS[name]
+    stories = [_belief_story(pair) for pair in benchmark.pairs()]
+    cases, notes = list(_usable_cases(stories, design, spans, experiment.encoder)), []
     if len(cases) < n:
         raise TomlensError(
             f"n is {n}, but only {len(cases)} scenarios are usable for this experiment. Lower it."
         )
-    options = {"only": None, "align": "end"} | options
-    result = interchange(model, cases, _MODEL, variable, Write(spans), n=n, **options)
-    result.record["name"] = f"{name} on BigToM"
-    notes = []
-    if skipped := len(scenarios) - len(cases):
+    if skipped := len(stories) - len(cases):
         notes.append(
-            f"{skipped} of {len(scenarios)} scenarios are not usable: their answers begin with one "
+            f"{skipped} of {len(stories)} scenarios are not usable: their answers begin with one "
             "token, or the protagonist is not named where the experiment needs it."
         )
     if design is _noticed:
         notes.append(
             "The prediction is the counterfactual's own answer, which plain copying gives too."
         )
-    result.record["notes"] += notes
-    for note in notes:
-        warn(note)
-    return result
+    plan = InterchangePlan(
+        experiment, cases, _CAUSAL_MODEL, variable, Write(spans), None, "resid_post", layers, align
+    )
+    return plan.run(plan.scorer.filter(only, n), f"{name} on BigToM", notes).issue_warnings()
 
 
-def _scenario(pair: Pair) -> _Scenario:
+def _usable_cases(
+    stories: list[_BeliefStory], design: _Design, spans: tuple[str, ...], encoder: Encoder
+) -> Iterator[Case]:
+    """A case for each story that has the spans, and whose answers differ in their first token."""
+    for number, one in enumerate(stories):
+        others = stories[number + 1 :] + stories[:number]
+        unrelated = (s for s in others if s.name != one.name and not set(s.words) & set(one.words))
+        other = next(unrelated, one)
+        original, counterfactual = design(one, other)
+        words = list({UNKNOWN, *original.inputs["words"], *counterfactual.inputs["words"]})
+        starts = set(encoder.bare_words(encoder.first_tokens(original.text, words))) - {""}
+        are_distinct = len(starts) == len(words) and len(set(one.words)) == 2
+        has_spans = set(spans) - {"last"} <= original.spans.keys() & counterfactual.spans.keys()
+        if has_spans and are_distinct and (other is not one or design is _noticed):
+            fields: list[Any] = list(chain(*zip(original, counterfactual, strict=True)))
+            yield Case(*fields, group=one.pair.group, meta=one.pair.meta)
+
+
+def _belief_story(pair: Pair) -> _BeliefStory:
     shared, rests = split_shared_words(pair.answer, pair.foil)
     words = [rest.split()[0].rstrip(".,").lower() or rest.strip() for rest in rests]
-    return _Scenario(pair, pair.answer.split()[0], shared, words)
+    return _BeliefStory(pair, pair.answer.split()[0], shared, words)

@@ -1,22 +1,44 @@
-"""The thirteen experiments: what is written, what that should change, and what was published."""
+"""The paper's thirteen interchange experiments, as data.
+
+A lookback is attention from a token that holds a pointer to an earlier token that holds the
+matching address, which fetches that token's payload. Pointer and address are copies of one source.
+The paper finds three: binding, answer and visibility. An "OI" is an ordering ID, which says whether
+an entity came first or second in the story.
+"""
 
 from typing import NamedTuple
 
 from tomlens.methods.causal.writes import Write
 from tomlens.studies.lookbacks.designs import Design, newly_seen, renewed, reversed_rows
 
-PUBLISHED_DEPTH = 80
+# The depth of Llama-3-70B-Instruct, on which the paper's windows were measured.
+_PUBLISHED_LAYERS = 80
 
 
 class Entry(NamedTuple):
+    """One experiment: its stories, what it overwrites, and what that should change.
+
+    Attributes:
+        design: Makes the original and the counterfactual story.
+        variables: The variables of the causal model that the writes should interchange.
+        published: The first and the last layer of the paper's window. A control has none.
+        hold: The variables that the frozen writes should keep as they were.
+        sparsity: The penalty for the mask of a subspace, or None where the paper has no mask.
+    """
+
     design: Design
     variables: tuple[str, ...]
     writes: tuple[Write, ...]
-    # The first and last layer of the window in Llama-3-70B-Instruct.
     published: tuple[int, int] | None
     hold: tuple[str, ...] = ()
-    # The penalty for a subspace's mask; None where the paper has none.
     sparsity: float | None = 0.1
+
+    @property
+    def published_depth(self) -> list[float] | None:
+        """The start and the end of the published window, as fractions of that model's depth."""
+        if self.published is None:
+            return None
+        return [self.published[0] / _PUBLISHED_LAYERS, (self.published[1] + 1) / _PUBLISHED_LAYERS]
 
 
 _SAME, _OTHER_CHARACTER, _OTHER_CONTAINER = renewed("ii"), renewed("ij"), renewed("ji")
@@ -41,7 +63,7 @@ EXPERIMENTS = {
         ("address",),
         0.01,
     ),
-    # Scored against the same prediction. Addresses and pointers swap together, so it should fail.
+    # The same prediction with no freeze. Addresses and pointers swap together, so it should fail.
     "binding_source_control": Entry(
         _SAME, _SOURCES, (_CHARACTERS_CROSSED, _OBJECTS_CROSSED), None, ("address",), 0.01
     ),

@@ -1,20 +1,25 @@
-"""The original and the counterfactual story of each experiment."""
+"""How each experiment's original and counterfactual story differ, and drawing such cases."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
 
 from tomlens.engine.text.tokens import Encoder
-from tomlens.errors import TomlensError, check_count, warn
+from tomlens.errors import TomlensError, warn
 from tomlens.stories.case import Case
 from tomlens.studies.lookbacks.stimuli import WORDS, Row, Tale
 
-# From four rows of distinct entities, and the rows that are asked about (i) and not (j).
+# A design makes the original and the counterfactual story of a case. It is given four rows of
+# distinct entities, and the indices of the row that is asked about (i) and of the other one (j).
 Design = Callable[[Sequence[Row], int, int], tuple[Tale, Tale]]
 _ROWS = 4
 
 
 def renewed(asks: str) -> Design:
-    """The rows change places and get new states. `asks` is "ii", "ij" or "ji": who, then what."""
+    """A design whose counterfactual has the two rows in the other order, with new states.
+
+    `asks` gives the rows of the character and of the container that the original asks about: "ii",
+    "ij" or "ji". The counterfactual always asks about row i.
+    """
 
     def design(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
         who, what = ({"i": i, "j": j}[index] for index in asks)
@@ -25,22 +30,29 @@ def renewed(asks: str) -> Design:
 
 
 def reversed_rows(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
+    """The counterfactual tells the same two rows in the other order, and asks the same question."""
     return Tale(rows[:2], *rows[i][:2]), Tale(rows[1::-1], *rows[i][:2])
 
 
 def newly_seen(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
-    return Tale(rows[:2], rows[0][0], rows[1][1], []), Tale(
-        rows[2:], rows[2][0], rows[3][1], [(1, 2)]
-    )
+    """Both stories ask the first character about the second's container.
+
+    Only in the counterfactual, which has other entities, does the first see what the second does.
+    """
+    original = Tale(rows[:2], rows[0][0], rows[1][1], [])
+    return original, Tale(rows[2:], rows[2][0], rows[3][1], [(1, 2)])
 
 
 def watched(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
-    """For a knockout, which has no use for a counterfactual."""
+    """The first character sees the second. It comes twice: a knockout needs no counterfactual."""
     return (Tale(rows[:2], rows[0][0], rows[1][1], [(1, 2)]),) * 2
 
 
 def replaced(entity: int) -> Design:
-    """For a trace: one entity of the first row is another, in the story but not the question."""
+    """A design for a trace: the original's story, but not its question, has one entity replaced.
+
+    `entity` is its index in the first row: 0 for the character, 1 the container and 2 the state.
+    """
 
     def design(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
         c, o, s = (rows[2 if n == entity else 0][n] for n in range(3))
@@ -50,7 +62,7 @@ def replaced(entity: int) -> Design:
 
 
 def usable_words(encoder: Encoder) -> dict[str, list[str]]:
-    """Those that are one token after a space, so that all stories of a design line up."""
+    """The words of each kind that are one token after a space, so that all stories line up."""
     usable = {kind: [w for w in words if encoder.is_one_token(w)] for kind, words in WORDS.items()}
     for kind, words in usable.items():
         if len(words) < _ROWS:
@@ -66,32 +78,19 @@ def usable_words(encoder: Encoder) -> dict[str, list[str]]:
 def draw(
     design: Design, words: Mapping[str, Sequence[str]], n: int, seed: int, instruction: str
 ) -> list[Case]:
-    check_count("n", n)
+    """Draw n cases of a design from these words. They ask about the two rows in turn."""
     if not isinstance(instruction, str):
         raise TomlensError(f"instruction must be text, not {instruction!r}.")
     rng, cases = random.Random(seed), []
     for number in range(n):
-        rows: list[Row] = list(
-            zip(*(rng.sample(list(of), _ROWS) for of in words.values()), strict=True)
-        )
+        columns = [rng.sample(list(of_kind), _ROWS) for of_kind in words.values()]
+        rows: list[Row] = list(zip(*columns, strict=True))
         i = number % 2
         original, counterfactual = design(rows, i, 1 - i)
-        (text, spans), (other, other_spans) = (
-            original.tell(instruction),
-            counterfactual.tell(instruction),
-        )
+        text, spans = original.tell(instruction)
+        other, other_spans = counterfactual.tell(instruction)
         group = "-".join(sorted(word for row in rows[:2] for word in row))
-        asked = next(n for n, row in enumerate(rows, 1) if row[1] == original.what)
-        cases.append(
-            Case(
-                text,
-                other,
-                original.inputs,
-                counterfactual.inputs,
-                spans,
-                other_spans,
-                group=group,
-                meta={"row": asked},
-            )
-        )
+        meta = {"row": next(n for n, row in enumerate(rows, 1) if row[1] == original.what)}
+        inputs = original.inputs, counterfactual.inputs
+        cases.append(Case(text, other, *inputs, spans, other_spans, group=group, meta=meta))
     return cases

@@ -1,7 +1,7 @@
-"""The result of `lookbacks.overview`: every experiment's window by layer."""
+"""`Overview`: the result of `lookbacks.overview`."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -11,48 +11,73 @@ from tomlens.errors import TomlensError
 from tomlens.methods.causal.plots import draw_windows
 from tomlens.methods.causal.results.interchange import WINDOW, Interchange, spell_layers
 from tomlens.plots.theme import Title
+from tomlens.results.record import Record
 from tomlens.results.result import Result
 
 
+class OverviewArguments(TypedDict):
+    """The stored arguments of `lookbacks.overview`, and the model's number of layers."""
+
+    n: int
+    draws: int
+    only: str | None
+    layers: list[int]
+    n_layers: int
+    instruction: str
+    candidates: bool
+    late_freeze: bool
+
+
+class ExperimentSummary(TypedDict):
+    """The counts of an experiment's filter, and its published window as fractions of depth."""
+
+    passed: int | None
+    tried: int | None
+    published: list[float] | None
+
+
+class OverviewRecord(Record[OverviewArguments]):
+    """The record of an overview, with a summary of every experiment, also of those not run."""
+
+    experiments: dict[str, ExperimentSummary]
+
+
 class Overview(Result):
-    """`results` has the experiments that ran; the others had too few cases after the filter."""
+    """Several lookback experiments on one model, each with the layers in which it works."""
 
     kind = "overview"
     item_axis = "case"
+    record: OverviewRecord
     read_item = staticmethod(Interchange.read_item)
 
     @property
     def results(self) -> dict[str, Interchange]:
+        """The result of each experiment that ran. For the others, too few cases were answered."""
         return dict(self.parts)
 
     def by(self, key: str) -> Any:
+        """Refuse a breakdown, which belongs to one experiment: use `results[name].by(key)`.
+
+        Args:
+            key: A key of the cases' `meta`.
+
+        Returns:
+            Nothing: it always raises `TomlensError`.
+        """
         raise TomlensError("Break down one experiment: overview.results[name].by(key).")
 
     def plot(self) -> Figure:
-        """A row for each experiment, with the published window at the same fraction of depth."""
-        depth, rows = self.record["arguments"]["n_layers"], {}
+        """A heatmap of accuracy by experiment and layer, with the published windows outlined."""
+        depth, rows, published = self.record["arguments"]["n_layers"], {}, {}
         for name, found in self.record["experiments"].items():
-            if name in self.parts:
-                rows[name] = (
-                    self.parts[name].panel(self.parts[name].hits).reindex(layer=range(depth))
-                )
-            else:
-                rows[name] = (
-                    f"cannot do the task: right on {found['passed']} of {found['tried']} cases"
-                )
-        published = {
-            n: found["published"]
-            for n, found in self.record["experiments"].items()
-            if found["published"]
-        }
-        lines = [
-            *self.headline(),
-            "Outlines are the published windows of Llama-3-70B, scaled to this depth.",
-            *self.notes,
-        ]
-        return draw_windows(
-            rows, published, depth, Title("Where each variable lives", lines), self.unit
-        )
+            rows[name] = f"cannot do the task: right on {found['passed']} of {found['tried']} cases"
+            if part := self.parts.get(name):
+                rows[name] = part.panel(part.hits).reindex(layer=range(depth))
+            if found["published"]:
+                published[name] = found["published"]
+        legend = "Outlines are the published windows of Llama-3-70B, scaled to this depth."
+        title = Title("Where each variable lives", [*self.headline(), legend, *self.notes])
+        return draw_windows(rows, published, depth, title, self.unit)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
@@ -60,6 +85,7 @@ class Overview(Result):
 
     @property
     def unit(self) -> str:
+        """What the experiments' accuracy is called in text and figures."""
         return next((part.unit for part in self.parts.values()), "IIA")
 
     @property
@@ -69,25 +95,16 @@ class Overview(Result):
     def _table(self) -> pd.DataFrame:
         rows, depth = [], self.record["arguments"]["n_layers"]
         for name, found in self.record["experiments"].items():
-            row = {
-                "experiment": name,
-                "passed": found["passed"],
-                "tried": found["tried"],
-                "window": "not run",
-            }
+            row = {"experiment": name, "passed": found["passed"], "tried": found["tried"]}
+            row["window"] = "not run"
             if part := self.parts.get(name):
                 window, best = part.window(), int(part.iia.values.argmax())
-                row |= {
-                    "window": spell_layers(window, part._layers) or "none",
-                    "peak": part.iia.values[best],
-                }
-                row |= dict(zip(("low", "high"), part.interval.values[best], strict=True))
-                row |= {"peak_layer": part.iia["layer"].values[best]}
-                row |= {
-                    "depth": _fractions(np.divide([window[0], window[-1] + 1], depth))
-                    if window
-                    else ""
-                }
+                row["window"] = spell_layers(window, part.layers) or "none"
+                row["peak"] = part.iia.values[best]
+                row["low"], row["high"] = part.interval.values[best]
+                row["peak_layer"] = part.iia["layer"].values[best]
+                ends = np.divide([window[0], window[-1] + 1], depth) if window else None
+                row["depth"] = _fractions(ends)
             rows.append(row | {"published_depth": _fractions(found["published"])})
         return pd.DataFrame(rows).astype({"peak_layer": "Int64"} if self.parts else {})
 
@@ -100,10 +117,8 @@ class Overview(Result):
         for name, part in self.parts.items():
             for note in part.warnings():
                 noted.setdefault(note, []).append(name)
-        return [
-            *super().warnings(),
-            *(f"{', '.join(names)}: {note}" for note, names in noted.items()),
-        ]
+        named = [f"{', '.join(names)}: {note}" for note, names in noted.items()]
+        return super().warnings() + named
 
     def _remarks(self) -> list[str]:
         arguments, notes = self.record["arguments"], super()._remarks()
@@ -112,15 +127,13 @@ class Overview(Result):
                 f"Only {swept} of {arguments['n_layers']} layers were swept, so a narrow window "
                 "may be missed."
             )
-        return (
-            notes + ["States are frozen only from the swept layer on."] * arguments["late_freeze"]
-        )
+        if arguments["late_freeze"]:
+            notes.append("States are frozen only from the swept layer on.")
+        return notes
 
     def headline(self) -> list[str]:
-        total, windows = (
-            len(self.record["experiments"]),
-            sum(bool(p.window()) for p in self.parts.values()),
-        )
+        total = len(self.record["experiments"])
+        windows = sum(bool(part.window()) for part in self.parts.values())
         return [
             f"{self.record['model']}: {len(self.parts)} of {total} experiments could be run, and "
             f"in {windows} the {self.unit} reaches {WINDOW:g} at some layer."

@@ -1,4 +1,7 @@
-"""CausalToM: model-written stories of two characters who each fill a container, and their logic."""
+"""The CausalToM stories, in which two characters each fill a container, and their causal model.
+
+The template is model-written, after the paper's.
+"""
 
 import re
 from collections.abc import Sequence
@@ -38,7 +41,15 @@ Row = tuple[str, str, str]  # character, container, state
 
 
 class Tale(NamedTuple):
-    """`sees` holds (observer, observed) ordering IDs; None leaves the visibility statements out."""
+    """One story with its question, before it is put into words.
+
+    Attributes:
+        rows: The character, the container and the state of each of the two actions.
+        who: The character whose belief is asked about.
+        what: The container that is asked about.
+        sees: Who watches whom, as (observer, observed), where the characters are 1 and 2. With
+            None, the story has no sentences on who sees what.
+    """
 
     rows: Sequence[Row]
     who: str
@@ -47,23 +58,25 @@ class Tale(NamedTuple):
 
     @property
     def inputs(self) -> dict[str, Any]:
+        """The story as the inputs of `causal_model`."""
         rows, sees = list(map(list, self.rows)), list(map(list, self.sees or ()))
         return {"rows": rows, "who": self.who, "what": self.what, "sees": sees}
 
     def tell(self, instruction: str) -> tuple[str, dict[str, list[Range]]]:
-        """The text, and the characters of each span as they were written: words recur."""
-        words = {
-            f"{kind}{n}": word
-            for n, row in enumerate(self.rows, 1)
-            for kind, word in zip("cos", row, strict=True)
-        }
-        words |= {"who": self.who, "what": self.what}
+        """The prompt, and the character ranges of each span.
+
+        The ranges are noted while the text is written, since a search could not tell a word's
+        occurrences apart.
+        """
+        words = {"who": self.who, "what": self.what}
+        for n, row in enumerate(self.rows, 1):
+            words |= zip((f"c{n}", f"o{n}", f"s{n}"), row, strict=True)
         for n, link in enumerate([(2, 1), (1, 2)], start=1):
             words[f"sees_{n}"] = "always" if link in (self.sees or ()) else "never"
-        text, opened = instruction + "\n\n" * bool(instruction[-1:].strip()), {}
+        text, opened = f"{instruction}\n\n" if instruction[-1:].strip() else instruction, {}
         spans: dict[str, list[Range]] = {}
-        template = _STORY + _VISIBILITY * (self.sees is not None) + _QUESTION
-        for literal, field in _pieces(template):
+        template = _STORY + ("" if self.sees is None else _VISIBILITY) + _QUESTION
+        for literal, field in re.findall(r"([^{]*)\{(.*?)\}", template):
             text += literal
             if field.startswith("["):
                 opened[field[1:]] = len(text)
@@ -74,13 +87,10 @@ class Tale(NamedTuple):
         return text, spans
 
 
-def _pieces(template: str) -> list[tuple[str, str]]:
-    return re.findall(r"([^{]*)\{(.*?)\}", template)
-
-
 def _pointer(
     address: dict[str, Any], state_oi: dict[str, int], q_char: int, q_obj: int, watched: list[int]
 ) -> int | None:
+    """The ordering ID of the state in the container, if the character filled it or watched."""
     hits = (at for at, (c, o) in address.items() if o == q_obj and (c == q_char or c in watched))
     return state_oi.get(next(hits, ""))
 

@@ -1,216 +1,279 @@
-"""Running the lookback experiments on CausalToM stories."""
+"""The public functions that run the lookback experiments on CausalToM stories."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack, cast
 
 import numpy as np
 import xarray as xr
 
 from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.run.options import public_method
 from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import Encoder
-from tomlens.errors import TomlensError, check_choice, check_count, check_options
-from tomlens.methods.causal.cases import TooFewCases
-from tomlens.methods.causal.interchange import Plan, interchange, knockout
+from tomlens.errors import TomlensError, check_choice, check_count
+from tomlens.methods.causal.cases import TooFewCases, metric_name
+from tomlens.methods.causal.interchange import interchange, knockout
+from tomlens.methods.causal.plan import InterchangePlan
 from tomlens.methods.causal.results.interchange import Interchange
 from tomlens.methods.causal.results.subspace import Subspace
-from tomlens.methods.causal.subspace import find_subspace
-from tomlens.methods.causal.writes import Write, names
+from tomlens.methods.causal.subspace import EPOCHS, N_BASIS, find_subspace
+from tomlens.methods.causal.writes import Write, check_names
 from tomlens.stories.case import Case
 from tomlens.studies.lookbacks import designs
 from tomlens.studies.lookbacks.catalogue import (
     EXPERIMENTS,
     FROZEN_STATES,
     LATE_FROZEN_STATES,
-    PUBLISHED_DEPTH,
     Entry,
 )
 from tomlens.studies.lookbacks.designs import Design
-from tomlens.studies.lookbacks.result import Overview
+from tomlens.studies.lookbacks.options import LookbackOptions, lookback_method, run_options
+from tomlens.studies.lookbacks.result import (
+    ExperimentSummary,
+    Overview,
+    OverviewArguments,
+    OverviewRecord,
+)
 from tomlens.studies.lookbacks.stimuli import INSTRUCTION, UNKNOWN, WORDS, causal_model
 
-# Cases drawn for each that is wanted. The filter stops as soon as it has enough.
-DRAWS = 6
-# The options that every study takes, and those that the ones on the fast engine add.
-_COMMON = ("draws", "instruction", "only", "format", "engine", "seed", "progress", "checkpoint")
-_OF_SWEEPS = (*_COMMON, "layers", "candidates", "edits")
-
-_OF_STUDY: dict[str, Any] = {"draws": None, "instruction": INSTRUCTION, "candidates": False}
-_OF_STUDY |= {"late_freeze": False, "layers": None, "only": "correct"}
+# By default, so many cases are drawn for each that is needed. The filter stops once it has enough.
+DRAWS_PER_CASE = 6
 
 
 def cases(
     model: Model, name: str, n: int = 80, seed: int = 0, *, instruction: str = INSTRUCTION
 ) -> list[Case]:
-    """An experiment's cases, unfiltered, in words that are one token each for this model."""
-    return _draw(model, _entry(name).design, n, seed, instruction)
+    """Generate the cases of one experiment, with no filter.
 
-
-@public_method(without=["metric"], **_OF_STUDY)
-def run(model: Model, name: str, n: int = 80, **options: Any) -> Interchange:
-    """One of `EXPERIMENTS`, on n cases that the model answers. The options are `overview`'s."""
-    return _Study(model, [name], n, **options).run(name).issue_warnings()
-
-
-@public_method(without=["metric"], **_OF_STUDY)
-def overview(
-    model: Model, experiments: str | Iterable[str] | None = None, n: int = 80, **options: Any
-) -> Overview:
-    """These experiments, or all. One whose task the model cannot do is reported, not an error.
-
-    Options:
-        draws: How many cases may be tried; 6 n by default.
+    Args:
+        model: The model. Only words that are one token for it are used.
+        name: One of `EXPERIMENTS`.
+        n: How many cases.
+        seed: The seed of the choice of words.
         instruction: The text before each story.
-        candidates: True scores by the best state word, for models that reply in other words.
-        late_freeze: Freeze the states only from the swept layer on, as the published curves did.
-        layers, only, edits, format, engine, seed, progress: As in `tomlens.interchange`.
+
+    Returns:
+        The cases, for `tomlens.interchange` with `causal_model`.
+
+    Examples:
+        >>> len(tomlens.lookbacks.cases(model, "answer_pointer", n=4))
+        4
     """
-    listed = (
-        list(EXPERIMENTS)
-        if experiments is None
-        else list(dict.fromkeys(names("experiments", experiments)))
-    )
-    study, parts, found = _Study(model, listed, n, **options), {}, {}
+    options = LookbackOptions(draws=n, seed=seed, instruction=instruction)
+    return _draw(model, _entry(name).design, n, options)
+
+
+@lookback_method()
+def run(model: Model, name: str, n: int = 80, **options: Unpack[LookbackOptions]) -> Interchange:
+    """Run one of the paper's interchange experiments.
+
+    Args:
+        model: The model, as `tomlens.load_model` returns it.
+        name: One of `EXPERIMENTS`.
+        n: How many cases to use, of those that the model answers correctly.
+        **options: See `tomlens.lookbacks.LookbackOptions`.
+
+    Returns:
+        An `Interchange`, with the accuracy by layer as `.iia`.
+
+    Examples:
+        >>> tomlens.lookbacks.run(model, "answer_pointer", n=4).window()
+        [2]
+    """
+    return _SharedCases(model, [name], n, options).run(name).issue_warnings()
+
+
+@lookback_method()
+def overview(
+    model: Model,
+    experiments: str | Iterable[str] | None = None,
+    n: int = 80,
+    **options: Unpack[LookbackOptions],
+) -> Overview:
+    """Run several of the paper's experiments, to set their windows beside the published ones.
+
+    An experiment whose task the model cannot do is reported as such, and raises no error.
+
+    Args:
+        model: The model, as `tomlens.load_model` returns it.
+        experiments: One or more of `EXPERIMENTS`; by default all.
+        n: How many cases to use, of those that the model answers correctly.
+        **options: See `tomlens.lookbacks.LookbackOptions`.
+
+    Returns:
+        An `Overview`, with each experiment's `Interchange` in `.results`.
+
+    Examples:
+        >>> overview = tomlens.lookbacks.overview(model, ["answer_pointer", "answer_payload"], n=2)
+        >>> overview.to_frame()["window"].tolist()
+        ['2', '3']
+    """
+    named = EXPERIMENTS if experiments is None else check_names("experiments", experiments)
+    listed = list(dict.fromkeys(named))
+    shared, parts, outcomes = _SharedCases(model, listed, n, options), {}, {}
     for name in listed:
         try:
-            parts[name] = study.run(name)
-            counts = {key: parts[name].record["counts"].get(key) for key in ("passed", "tried")}
+            parts[name] = shared.run(name)
+            passed, tried = map(parts[name].record["counts"].get, ("passed", "tried"))
         except TooFewCases as error:
-            counts = {"passed": error.kept, "tried": error.tried}
-        window = EXPERIMENTS[name].published
-        found[name] = counts | {
-            "published": window and [window[0] / PUBLISHED_DEPTH, (window[1] + 1) / PUBLISHED_DEPTH]
-        }
-    tried = [case for part in parts.values() for case in part.cases]
-    record = study.experiment.record(tried, study.arguments)
-    empty = xr.Dataset(coords={"case": np.arange(0)})
-    return Overview(
-        empty,
-        [],
-        record
-        | {
-            "metric": "top candidate" if study.arguments["candidates"] else "top token",
-            "experiments": found,
-        },
-        parts,
-    ).issue_warnings()
+            passed, tried = error.kept, error.tried
+        published = EXPERIMENTS[name].published_depth
+        outcomes[name] = ExperimentSummary(passed=passed, tried=tried, published=published)
+    used = [case for part in parts.values() for case in part.cases]
+    record: OverviewRecord = {
+        **shared.experiment.record(used, shared.arguments),
+        "metric": metric_name(shared.candidates),
+        "experiments": outcomes,
+    }
+    return Overview(xr.Dataset(coords={"case": np.arange(0)}), [], record, parts).issue_warnings()
 
 
-def trace(model: Model, entity: str, n: int = 50, **options: Any) -> Interchange:
-    """Causal mediation by layer and token, for the "character", the "container" or the "state".
+@lookback_method("late_freeze")
+def trace(
+    model: Model, entity: str, n: int = 50, **options: Unpack[LookbackOptions]
+) -> Interchange:
+    """Follow one entity of the story through the layers and tokens, by causal mediation.
 
-    The original has another such entity in its story. One token at a time is restored.
+    The original has another such entity in its story than the question needs. One token at a time
+    is then restored from the story that has the right one.
+
+    Args:
+        model: The model, as `tomlens.load_model` returns it.
+        entity: "character", "container" or "state".
+        n: How many cases to use, of those that the model answers correctly.
+        **options: See `tomlens.lookbacks.LookbackOptions`. It takes no `late_freeze`.
+
+    Returns:
+        An `Interchange`, whose `.iia` is over `layer` and `position`.
+
+    Examples:
+        >>> tomlens.lookbacks.trace(model, "state", n=2, layers=3).iia.dims
+        ('layer', 'position')
     """
     check_choice("entity", entity, WORDS)
-    check_options("trace", options, _OF_SWEEPS)
-    drawn = _drawn(model, designs.replaced(list(WORDS).index(entity)), n, options)
-    return interchange(
-        model, drawn, causal_model, "payload", Write("story", each=True), n=n, **options
-    )
+    drawn = _draw(model, designs.replaced(list(WORDS).index(entity)), n, options)
+    write = Write("story", each=True)
+    return interchange(model, drawn, causal_model, "payload", write, n=n, **_passed_on(options))
 
 
+@lookback_method("late_freeze")
 def block(
     model: Model,
     keys: str | Sequence[str] = ("act_2", "vis_1"),
     n: int = 80,
     *,
     queries: str | Sequence[str] = "vis_2",
-    **options: Any,
+    **options: Unpack[LookbackOptions],
 ) -> Interchange:
-    """Attention knockout in the story where the first character sees the second."""
-    check_options("block", options, _OF_SWEEPS)
-    drawn = _drawn(model, designs.watched, n, options)
-    return knockout(model, drawn, causal_model, queries, keys, n=n, **options)
+    """Knock out attention in the story where the first character sees what the second does.
+
+    Args:
+        model: The model, as `tomlens.load_model` returns it.
+        keys: The spans that cannot be attended to. By default, the second character's action and
+            the first sentence on who sees whom.
+        n: How many cases to use, of those that the model answers correctly.
+        queries: The spans whose attention is blocked; by default the second such sentence.
+        **options: See `tomlens.lookbacks.LookbackOptions`. It takes no `late_freeze`.
+
+    Returns:
+        An `Interchange` whose `.iia` is the accuracy, by the first layer that is blocked.
+
+    Examples:
+        >>> tomlens.lookbacks.block(model, "vis_2", n=2, queries="last").iia.values.tolist()
+        [0.0, 0.0, 0.0, 1.0]
+    """
+    drawn = _draw(model, designs.watched, n, options)
+    return knockout(model, drawn, causal_model, queries, keys, n=n, **_passed_on(options))
 
 
+@lookback_method("edits", "candidates", "late_freeze", "layers")
 def subspace(
-    model: Model, name: str, layers: int | Iterable[int], n: int = 80, **options: Any
+    model: Model,
+    name: str,
+    layers: int | Iterable[int],
+    n: int = 80,
+    *,
+    sparsity: float | None = None,
+    epochs: int = EPOCHS,
+    n_basis: int = N_BASIS,
+    **options: Any,  # `LookbackOptions`, which cannot be unpacked beside an argument `layers`
 ) -> Subspace:
-    """An experiment's low-rank subspace: n cases train the masks, and n others test them."""
+    """Find the low-dimensional subspace through which one experiment's interchange works.
+
+    Args:
+        model: The model, as `tomlens.load_model` returns it.
+        name: One of `EXPERIMENTS`.
+        layers: The layers to sweep.
+        n: How many cases train the masks. As many others test them.
+        sparsity: The penalty on each direction that is kept; by default the paper's.
+        epochs: As in `tomlens.find_subspace`.
+        n_basis: As in `tomlens.find_subspace`.
+        **options: See `tomlens.lookbacks.LookbackOptions`. It takes no `edits`, `candidates` or
+            `late_freeze`, and by default draws at least n + 250 cases.
+
+    Returns:
+        A `Subspace`, with the `.masked_iia` and the `.rank` by layer.
+
+    Examples:
+        >>> tomlens.lookbacks.subspace(model, "answer_pointer", layers=2, n=2, draws=8).iia.item()
+        1.0
+    """
     entry = _entry(name)
-    check_options("subspace", options, (*_COMMON, "sparsity", "epochs", "n_basis"))
-    if entry.sparsity is None and "sparsity" not in options:
+    if (sparsity := entry.sparsity if sparsity is None else sparsity) is None:
         raise TomlensError(f"The paper has no mask for {name!r}. Give sparsity= to learn one.")
     check_count("n", n)
-    options = {"sparsity": entry.sparsity, "draws": max(2 * DRAWS * n, n + 250)} | options
-    drawn = _drawn(model, entry.design, 2 * n, options)
-    experiment = drawn, causal_model, entry.variables, entry.writes
-    return find_subspace(model, *experiment, hold=entry.hold, layers=layers, n=2 * n, **options)
+    shared = cast(LookbackOptions, options)
+    if shared["draws"] is None:
+        # The basis needs 250 cases outside the test, for its 500 prompts.
+        shared["draws"] = max(2 * DRAWS_PER_CASE * n, n + 250)
+    given = _draw(model, entry.design, 2 * n, shared), causal_model, entry.variables, entry.writes
+    search: dict[str, Any] = {"sparsity": sparsity, "epochs": epochs, "n_basis": n_basis}
+    search |= {"only": shared["only"], **run_options(shared)}
+    return find_subspace(model, *given, hold=entry.hold, layers=layers, n=2 * n, **search)
 
 
-class _Study:
-    """Experiments of one design share its cases and its filter."""
+class _SharedCases:
+    """Runs experiments so that those of one design share its cases, which are filtered once."""
 
-    def __init__(
-        self,
-        model: Model,
-        experiments: Sequence[str],
-        n: int,
-        *,
-        draws: int | None = None,
-        instruction: str = INSTRUCTION,
-        candidates: bool = False,
-        late_freeze: bool = False,
-        layers: int | Iterable[int] | None = None,
-        only: str | None = "correct",
-        **options: Any,
-    ) -> None:
-        check_choice("late_freeze", late_freeze, (False, True))
-        self.experiment, self._n, self._only = Experiment(model, **options), n, only
-        self._layers = self.experiment.view.resolve_layers(layers)
-        self._late_freeze, self._candidates = late_freeze, _candidates(candidates)
-        given = {
-            "draws": draws,
-            "instruction": instruction,
-            "seed": self.experiment.seed,
-            "only": only,
-        }
-        used = dict.fromkeys(_entry(name).design for name in experiments)
-        self._cases = {design: _drawn(model, design, n, dict(given)) for design in used}
-        self.arguments: dict[str, Any] = {
-            "n": int(n),
-            "draws": len(next(iter(self._cases.values()))),
-            "only": only,
-        }
-        self.arguments |= {"layers": self._layers, "n_layers": self.experiment.view.n_layers}
-        self.arguments |= {
-            "instruction": instruction,
-            "candidates": candidates,
-            "late_freeze": late_freeze,
-        }
+    def __init__(self, model: Model, names: list[str], n: int, options: LookbackOptions) -> None:
+        check_choice("late_freeze", options["late_freeze"], (False, True))
+        self.experiment = Experiment(model, **run_options(options))
+        layers = self.experiment.view.resolve_layers(options["layers"])
+        self.candidates = _candidates(options["candidates"])
+        used = dict.fromkeys(_entry(name).design for name in names)
+        self._cases = {design: _draw(model, design, n, options) for design in used}
+        self.arguments = OverviewArguments(
+            n=int(n),
+            draws=len(next(iter(self._cases.values()))),
+            only=options["only"],
+            layers=layers,
+            n_layers=self.experiment.view.n_layers,
+            instruction=options["instruction"],
+            candidates=options["candidates"],
+            late_freeze=options["late_freeze"],
+        )
+        # For each design: the cases that were kept and the filter's counts, or the filter's error.
         self._filtered: dict[Design, tuple[list[int], dict[str, Any]] | TooFewCases] = {}
 
     def run(self, name: str) -> Interchange:
-        entry = EXPERIMENTS[name]
+        """Run one experiment, or raise `TooFewCases` if the model cannot do its task."""
+        entry, arguments = EXPERIMENTS[name], self.arguments
         if isinstance(known := self._filtered.get(entry.design), TooFewCases):
             raise known
         late = [LATE_FROZEN_STATES if write == FROZEN_STATES else write for write in entry.writes]
-        hypothesis = (
-            causal_model,
-            entry.variables,
-            late if self._late_freeze else entry.writes,
-            entry.hold,
+        writes = late if arguments["late_freeze"] else entry.writes
+        given = self._cases[entry.design], causal_model, entry.variables, writes, entry.hold
+        plan = InterchangePlan(
+            self.experiment, *given, "resid_post", arguments["layers"], "strict", self.candidates
         )
-        plan = Plan(
-            self.experiment,
-            self._cases[entry.design],
-            *hypothesis,
-            "resid_post",
-            self._layers,
-            "strict",
-            self._candidates,
-        )
+        scorer = plan.scorer
         try:
-            known = known or (plan.trial.filter(self._only, self._n), plan.trial.counts)
+            known = known or (scorer.filter(arguments["only"], arguments["n"]), scorer.counts)
         except TooFewCases as error:
             self._filtered[entry.design] = error
             raise
-        self._filtered[entry.design] = kept, plan.trial.counts = known
-        result = plan.run(kept)
-        result.record["name"] = name
-        return result
+        self._filtered[entry.design] = kept, scorer.counts = known
+        return plan.run(kept, name)
 
 
 def _entry(name: str) -> Entry:
@@ -219,24 +282,23 @@ def _entry(name: str) -> Entry:
 
 
 def _candidates(wanted: bool) -> list[str] | None:
+    """The words that the option `candidates=True` stands for."""
     check_choice("value of candidates", wanted, (False, True))
     return [*WORDS["state"], UNKNOWN] if wanted else None
 
 
-def _draw(model: Model, design: Design, count: int, seed: int, instruction: str) -> list[Case]:
-    check_count("seed", seed, least=0)
-    words = designs.usable_words(Encoder(ModelView(model), Format()))
-    return designs.draw(design, words, count, int(seed), instruction)
+def _passed_on(options: LookbackOptions) -> dict[str, Any]:
+    """The options as `interchange` and `knockout` take them."""
+    sweep = {"layers": options["layers"], "only": options["only"]}
+    return {**sweep, "candidates": _candidates(options["candidates"]), **run_options(options)}
 
 
-def _drawn(model: Model, design: Design, n: int, options: dict[str, Any]) -> list[Case]:
-    """Takes the options that are the stories' out of `options`, and spells out the candidates."""
+def _draw(model: Model, design: Design, n: int, options: LookbackOptions) -> list[Case]:
+    """Draw enough cases of a design that n are likely to pass the filter."""
     check_count("n", n)
-    if (draws := options.pop("draws", None)) is None:
-        draws = DRAWS * n if options.get("only", "correct") else n
+    if (draws := options["draws"]) is None:
+        draws = DRAWS_PER_CASE * n if options["only"] else n
     check_count("draws", draws, least=n)
-    if "candidates" in options:
-        options["candidates"] = _candidates(options["candidates"])
-    return _draw(
-        model, design, draws, options.get("seed", 0), options.pop("instruction", INSTRUCTION)
-    )
+    check_count("seed", options["seed"], least=0)
+    words = designs.usable_words(Encoder(ModelView(model), Format()))
+    return designs.draw(design, words, draws, int(options["seed"]), options["instruction"])

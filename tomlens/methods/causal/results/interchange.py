@@ -1,10 +1,10 @@
-"""The result of `interchange` and of `knockout`."""
+"""`Interchange`: the result of `interchange` and of `knockout`."""
 
 import json
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import groupby
-from typing import Self
+from typing import Any, NotRequired, Required, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,20 +15,61 @@ from tomlens.errors import TomlensError, check_number, counted
 from tomlens.methods.causal.plots import share_heatmaps, share_lines
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
+from tomlens.results.record import Record
 from tomlens.results.result import Result
 from tomlens.results.statistics import share
 from tomlens.stories.case import Case
 
 SIDES = ("original", "counterfactual")
-# The accuracy from which a layer is in a variable's window.
+# A variable's window is the layers at which the interchange accuracy is at least this.
 WINDOW = 0.7
 
 
+class InterchangeArguments(TypedDict, total=False):
+    """The stored arguments of an `experiment`, which is "interchange" or "knockout"."""
+
+    experiment: Required[str]
+    layers: Required[list[int]]
+    candidates: Required[list[str] | None]
+    # Of an interchange, and of a subspace search.
+    site: str
+    align: str
+    variables: list[str]
+    hold: list[str]
+    writes: list[str]
+    # Of a knockout.
+    queries: list[str]
+    keys: list[str]
+    # Of a subspace search. The last two count the training cases, and the prompts of the basis.
+    sparsity: float
+    epochs: int
+    trained_on: int
+    basis: int
+
+
+class InterchangeRecord(Record[InterchangeArguments]):
+    """How an interchange or a knockout was made.
+
+    Attributes:
+        counts: How many cases were "given". After a filter, also how many were "tried" and
+            "passed", and the "accuracy" on their prompts with its interval.
+        name: The experiment's name, if it is one of a published study.
+    """
+
+    counts: dict[str, Any]
+    name: NotRequired[str]
+
+
 class Interchange(Result):
-    """The model's top token under the writes, for each case and layer."""
+    """The model's top token for each case and layer, under an interchange or a knockout.
+
+    The main number is the interchange intervention accuracy (IIA): the share of cases in which the
+    top token is the answer that the causal model predicts.
+    """
 
     kind = "interchange"
     item_axis = "case"
+    record: InterchangeRecord
 
     @staticmethod
     def read_item(text: str) -> Case:
@@ -36,57 +77,66 @@ class Interchange(Result):
 
     @property
     def cases(self) -> list[Case]:
+        """The cases that were kept and run."""
         return self.items
 
     @cached_property
     def iia(self) -> xr.DataArray:
         """The share of cases whose top token is the predicted answer, over `layer`.
 
-        For a knockout that is the right answer; with `candidates` it is the top candidate.
+        For a knockout, the prediction is the right answer. With `candidates`, the top candidate
+        stands in for the top token.
         """
         return self.hits.mean("case").rename("iia")
 
     @cached_property
     def interval(self) -> xr.DataArray:
-        """Wilson's 95% interval of `iia`, counting groups, along `bound`."""
+        """The 95% Wilson interval of `iia`, along `bound`. A group of cases counts as one."""
         panel = self.panel(self.hits)
         bounds = xr.concat([panel["low"], panel["high"]], "bound").transpose(..., "bound")
         return bounds.assign_coords(bound=["low", "high"]).rename("interval")
 
     @property
     def baseline(self) -> float:
-        """The share that gives the predicted answer with nothing written."""
+        """The share of cases that give the predicted answer with nothing overwritten."""
         return float((self.data["unpatched"].isel(side=0) == self.data["predicted"]).mean())
 
     @property
     def words(self) -> xr.DataArray:
-        """The top token of each case in each cell, stripped and in lower case."""
+        """The top token of each case at each layer, stripped and in lower case."""
         return self.data["top"].copy(data=self.data["word"].values[self.data["top"].values])
 
     def share_of(self, words: Iterable[str]) -> xr.DataArray:
-        """Score the same passes against another prediction: a word of one token for each case."""
+        """Score the same runs against another prediction.
+
+        Args:
+            words: A word of one token for each of `cases`.
+
+        Returns:
+            The share of cases whose top token is that word, in the shape of `iia`.
+        """
         given = words.values.tolist() if isinstance(words, xr.DataArray) else list(words)
-        if (
-            isinstance(words, str)
-            or len(given) != len(self.cases)
-            or not all(isinstance(w, str) for w in given)
-        ):
+        are_words = not isinstance(words, str) and all(isinstance(word, str) for word in given)
+        if not are_words or len(given) != len(self.cases):
             raise TomlensError(f"Give a list of {len(self.cases)} words: one for each of .cases.")
-        listed, tokens = (
-            [word.strip().lower() for word in given],
-            set(self.data["word"].values.tolist()),
-        )
+        listed = [word.strip().lower() for word in given]
+        tokens = set(self.data["word"].values.tolist())
         for word in set(listed) - tokens:
-            if starts := sorted(
-                token for token in tokens if len(token) > 1 and word.startswith(token)
-            ):
+            if starts := sorted(one for one in tokens if len(one) > 1 and word.startswith(one)):
                 raise TomlensError(
                     f"{word!r} may take several tokens. Give its first, such as {starts[-1]!r}."
                 )
         return (self.words == xr.DataArray(listed, dims="case")).mean("case")
 
     def window(self, threshold: float = WINDOW) -> list[int]:
-        """The layers at which `iia` reaches the threshold, at any token."""
+        """Find the layers in which the interchange works.
+
+        Args:
+            threshold: The `iia` that a layer must reach, at any token.
+
+        Returns:
+            Those layers, in order.
+        """
         check_number("threshold", threshold)
         if not 0 < threshold <= 1:
             raise TomlensError(f"threshold is {threshold}. Give a share above 0, up to 1.")
@@ -94,33 +144,35 @@ class Interchange(Result):
         return self.iia["layer"].values[reached].tolist()
 
     def plot(self) -> Figure:
-        """By layer, beside the shares of the two prompts' own answers; or by layer and token."""
-        title = Title(self._name(), [*self.headline()[1:], *self.notes])
+        """Lines of `iia` and the prompts' own answers by layer; a heatmap if tokens were swept."""
+        title = Title(self.heading(), [*self.headline()[1:], *self.notes])
         if "position" in self.iia.dims:
             return share_heatmaps({"": self.panel(self.hits)}, title, self.unit)
         lines = {"right answer" if self._is_knockout else "predicted answer": self.panel(self.hits)}
-        return share_lines(lines | self._other_lines(), title)
+        return share_lines(lines | self.other_lines(), title)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
         first, (models, *notes) = next(iter(results.values())), shared_notes(results)
         panels = {name: result.panel(result.hits) for name, result in results.items()}
-        title = Title(first._name(), [f"{models}: {first.unit}", *notes])
+        title = Title(first.heading(), [f"{models}: {first.unit}", *notes])
         if "position" not in first.iia.dims:
-            return share_lines(panels | first._beside(results), title)
+            return share_lines(panels | cls._extra_lines(results), title)
         return share_heatmaps(panels, title, first.unit)
 
     @classmethod
-    def _beside(cls, results: Mapping[str, Self]) -> dict[str, xr.Dataset]:
-        """Further lines of a breakdown's figure."""
+    def _extra_lines(cls, results: Mapping[str, Self]) -> dict[str, xr.Dataset]:
+        """The lines that a subclass adds to the figure of several results."""
         return {}
 
     @property
-    def _layers(self) -> list[int]:
+    def layers(self) -> list[int]:
+        """The layers that were swept."""
         return self.data["layer"].values.tolist()
 
     @property
     def hits(self) -> xr.DataArray:
+        """Whether each top token is the predicted answer."""
         return self.data["top"] == self.data["predicted"]
 
     @property
@@ -129,18 +181,19 @@ class Interchange(Result):
 
     @property
     def unit(self) -> str:
+        """What `iia` is called in text and figures."""
         if self.record["arguments"]["candidates"]:
             return "accuracy among candidates"
         return "accuracy" if self._is_knockout else "IIA"
 
     def _own_answers(self) -> dict[str, xr.DataArray]:
+        """For each of a case's two prompts, whether each top token is that prompt's own answer."""
+        top, answer = self.data["top"], self.data["answer"]
         sides = [] if self._is_knockout else SIDES
-        return {
-            side: self.data["top"] == self.data["answer"].sel(side=side, drop=True)
-            for side in sides
-        }
+        return {side: top == answer.sel(side=side, drop=True) for side in sides}
 
-    def _other_lines(self) -> dict[str, xr.Dataset]:
+    def other_lines(self) -> dict[str, xr.Dataset]:
+        """The lines that are drawn beside `iia`, by name."""
         return {
             f"{side}'s answer": xr.Dataset({"value": hits.mean("case")})
             for side, hits in self._own_answers().items()
@@ -148,14 +201,11 @@ class Interchange(Result):
         }
 
     def panel(self, hits: xr.DataArray) -> xr.Dataset:
-        layout = hits.isel(case=0, drop=True)
-        found = np.array(
-            [share(cell, self.groups) for cell in hits.values.reshape(len(hits), -1).T]
-        )
-        columns = zip(("value", "low", "high"), found.T, strict=True)
-        return xr.Dataset(
-            {name: layout.copy(data=values.reshape(layout.shape)) for name, values in columns}
-        )
+        """The share of cases that are hits, as `value`, with its interval as `low` and `high`."""
+        layout, cells = hits.isel(case=0, drop=True), hits.values.reshape(len(hits), -1).T
+        found = np.transpose([share(cell, self.groups) for cell in cells]).reshape(3, *layout.shape)
+        columns = zip(("value", "low", "high"), found, strict=True)
+        return xr.Dataset({name: layout.copy(data=values) for name, values in columns})
 
     def _table(self) -> pd.DataFrame:
         shares = {side: hits.mean("case") for side, hits in self._own_answers().items()}
@@ -179,7 +229,8 @@ class Interchange(Result):
             )
         return notes
 
-    def _name(self) -> str:
+    def heading(self) -> str:
+        """A line that says which experiment this is."""
         arguments = self.record["arguments"]
         if self._is_knockout:
             return f"Knockout of {', '.join(arguments['queries'])} → {', '.join(arguments['keys'])}"
@@ -188,25 +239,17 @@ class Interchange(Result):
 
     def headline(self) -> list[str]:
         counts, cases = self.record["counts"], counted(len(self.cases), "case")
-        kept = (
-            f"{counts['passed']} of {counts['tried']} passed the filter"
-            if "tried" in counts
-            else "unfiltered"
-        )
-        found = (
-            f"at least {WINDOW:g} at layer {spell_layers(self.window(), self._layers)}"
-            if self.window()
-            else f"below {WINDOW:g} throughout"
-        )
-        return [
-            self._name(),
-            f"{self.record['model']}: {cases} ({kept}); {self.unit} is {found}, "
-            f"and peaks at {self.iia.max().item():.2f}.",
-        ]
+        kept, found = "unfiltered", f"below {WINDOW:g} throughout"
+        if "tried" in counts:
+            kept = f"{counts['passed']} of {counts['tried']} passed the filter"
+        if window := self.window():
+            found = f"at least {WINDOW:g} at layer {spell_layers(window, self.layers)}"
+        summary = f"{self.unit} is {found}, and peaks at {self.iia.max().item():.2f}."
+        return [self.heading(), f"{self.record['model']}: {cases} ({kept}); {summary}"]
 
 
 def spell_layers(layers: Iterable[int], swept: Iterable[int]) -> str:
-    """Layers that are neighbours among those swept form a range."""
+    """Write layers as ranges, such as "2–4, 7". Neighbours among those swept form a range."""
     chosen = set(layers)
     runs = [list(run) for is_chosen, run in groupby(swept, chosen.__contains__) if is_chosen]
     return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,54 @@
+"""The keyword arguments that the lookback experiments share, and their defaults."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar, cast
+
+from tomlens.engine.run.options import RunOptions, public_method
+from tomlens.studies.lookbacks.stimuli import INSTRUCTION
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class LookbackOptions(RunOptions, total=False):
+    """The keyword arguments of the lookback experiments, beyond those of `tomlens.RunOptions`.
+
+    Attributes:
+        draws: How many cases may be tried; by default 6 for each that is needed.
+        instruction: The text before each story.
+        candidates: True scores by the best state word, for models that reply in other words.
+        late_freeze: Freeze the states only from the swept layer on, as the published curves did.
+        layers: The layers to sweep; by default all.
+        only: "correct" (the default) keeps cases that the model answers correctly; None keeps all.
+    """
+
+    draws: int | None
+    instruction: str
+    candidates: bool
+    late_freeze: bool
+    layers: int | Iterable[int] | None
+    only: str | None
+
+
+_DEFAULTS = LookbackOptions(draws=None, instruction=INSTRUCTION, candidates=False)
+_DEFAULTS |= LookbackOptions(late_freeze=False, layers=None, only="correct")
+
+
+def lookback_method(*without: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """As `public_method`, for a function that takes all `LookbackOptions` but those named."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        method = public_method(without=["metric", *without], **_DEFAULTS)(function)
+        entries = re.findall(r"^(    (\w+): .*)", inspect.getdoc(LookbackOptions) or "", re.M)
+        described = [entry for entry, name in entries if name not in without]
+        method.__doc__ = "\n".join([method.__doc__ or "", *described])
+        return method
+
+    return decorate
+
+
+def run_options(options: LookbackOptions) -> RunOptions:
+    """Those of the options that every method takes."""
+    return cast(RunOptions, {n: value for n, value in options.items() if n not in _DEFAULTS})
