@@ -10,7 +10,7 @@ from tomlens import TomlensError, stories
 from tomlens.edits.base import Edits
 from tomlens.engine.fast import runner
 from tomlens.engine.run.experiment import Experiment
-from tomlens.methods.evaluation.perplexity import PROMPT_TOKENS, PerplexityScorer
+from tomlens.methods.evaluation.perplexity import N_PROMPT, PerplexityScorer
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_perplexity_is_steered_from_the_lead_on(model):
     tokens = model.to_tokens(text)
 
     def hook(z, hook):
-        z[:, PROMPT_TOKENS - 1 :, 2] += 4
+        z[:, N_PROMPT - 1 :, 2] += 4
         return z
 
     for loss, hooks in zip(
@@ -132,8 +132,8 @@ def test_perplexity_is_steered_from_the_lead_on(model):
         losses = model.run_with_hooks(
             tokens, return_type="loss", loss_per_token=True, fwd_hooks=hooks
         )
-        assert loss == pytest.approx(losses[0, PROMPT_TOKENS - 1 :].sum().item(), abs=1e-3)
-    assert read["tokens"] == tokens.shape[1] - PROMPT_TOKENS
+        assert loss == pytest.approx(losses[0, N_PROMPT - 1 :].sum().item(), abs=1e-3)
+    assert read["tokens"] == tokens.shape[1] - N_PROMPT
     assert abs(read["loss"].diff("text_setting")) > 0.1
 
 

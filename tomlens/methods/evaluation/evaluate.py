@@ -111,9 +111,8 @@ def _controls(
     """The control pairs by name: those that the pairs carry, and then the user's own."""
     if given is False:
         return {}
-    if given is not None and not (
-        isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
-    ):
+    is_named = isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+    if given is not None and not is_named:
         raise TomlensError("controls must be a dict from names to lists of pairs, or False.")
     carried = defaultdict(list)
     for pair, group in zip(pairs, group_labels(pairs), strict=True):

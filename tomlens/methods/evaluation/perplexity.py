@@ -16,7 +16,7 @@ from tomlens.engine.text.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, as_list
 
 # The first so many tokens of a text are its prompt. The rest is scored, and steered like a reply.
-PROMPT_TOKENS = 4
+N_PROMPT = 4
 
 
 class PerplexityScorer:
@@ -34,14 +34,13 @@ class PerplexityScorer:
         for index, text in enumerate(self._texts):
             name = f"neutral text {index}"
             whole = encoder.lone(text, name).clean if isinstance(text, str) else None
-            if whole is None or len(whole) <= PROMPT_TOKENS:
+            if whole is None or len(whole) <= N_PROMPT:
                 raise TomlensError(
-                    f"The {name} is {text!r}. Give text of over {PROMPT_TOKENS} tokens."
+                    f"The {name} is {text!r}. Give text of over {N_PROMPT} tokens."
                 )
             tokens = whole.item.prompt
-            prompt = replace(
-                whole, item=Item(tokens[:PROMPT_TOKENS], (tokens[PROMPT_TOKENS:],)), sentences=[]
-            )
+            item = Item(tokens[:N_PROMPT], (tokens[N_PROMPT:],))
+            prompt = replace(whole, item=item, sentences=[])
             prompts.append(TokenPair(prompt, prompt, name))
         self._prompts = experiment.place(prompts)
 

@@ -23,9 +23,8 @@ _LEVEL = {"line": {"color": "grey", "width": 1, "dash": "dash"}, "annotation_fon
 
 def add_level(figure: Figure, level: float, name: str, side: str = "bottom") -> Figure:
     """Add a dashed horizontal line, with its name on the given side of it."""
-    return figure.add_hline(
-        level, annotation_text=name, annotation_position=f"{side} left", **_LEVEL
-    )
+    position = f"{side} left"
+    return figure.add_hline(level, annotation_text=name, annotation_position=position, **_LEVEL)
 
 
 def views_scatter(

@@ -102,9 +102,8 @@ def probe(
 
     groups = np.array(scenario_names(listed))
     data = xr.concat(fitted, "target", join="outer", fill_value=0).drop_vars("class")
-    data = data.assign(activations=activations).assign_coords(
-        target=list(classes), group=("statement", groups), split=("statement", splits)
-    )
+    coords = {"group": ("statement", groups), "split": ("statement", splits)}
+    data = data.assign(activations=activations).assign_coords({"target": list(classes), **coords})
     arguments = ProbesArguments(
         site=site, at=at, layers=layers, method=method, C=C and float(C), n_shuffles=int(n_shuffles)
     )

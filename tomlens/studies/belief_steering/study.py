@@ -144,11 +144,10 @@ def evaluate_steering(
         n_random=int(n_random),
         toward=probes.classes[probes.class_number(toward)] if OWN in variants else None,
     )
-    fit = probes.record
     record = SteeringStudyRecord(
         **experiment.record(test.questions, arguments),
         tuned={one.variant: {"k": one.k, "alpha": one.alpha} for one in tuned},
-        probes={"stimuli_hash": fit["stimuli_hash"], "arguments": fit["arguments"]},
+        probes={name: probes.record.get(name) for name in ("stimuli_hash", "arguments")},
         questions={MAIN: {name: len(found) for name, found in by_split.items()}} | counts,
     )
     return SteeringStudy(data, test.questions, record, parts).issue_warnings()

@@ -116,7 +116,7 @@ def bigtom(
 
     Examples:
         >>> bigtom = tomlens.read_benchmark("bigtom")
-        >>> result = tomlens.lookbacks.bigtom(model, bigtom, "visibility_source", n=2)
+        >>> result = tomlens.lookbacks.bigtom(model, bigtom, "answer_pointer")  # doctest: +SKIP
     """
     check_choice("experiment on BigToM", name, EXPERIMENTS)
     check_count("n", n)
