@@ -35,9 +35,7 @@ class PerplexityScorer:
             name = f"neutral text {index}"
             whole = encoder.lone(text, name).clean if isinstance(text, str) else None
             if whole is None or len(whole) <= N_PROMPT:
-                raise TomlensError(
-                    f"The {name} is {text!r}. Give text of over {N_PROMPT} tokens."
-                )
+                raise TomlensError(f"The {name} is {text!r}. Give text of over {N_PROMPT} tokens.")
             tokens = whole.item.prompt
             item = Item(tokens[:N_PROMPT], (tokens[N_PROMPT:],))
             prompt = replace(whole, item=item, sentences=[])

@@ -32,7 +32,7 @@ class _Version(NamedTuple):
     spans: dict[str, Any]
 
 
-class _BeliefStory(NamedTuple):
+class _BigToMStory(NamedTuple):
     """A BigToM scenario, whose protagonist may or may not be aware of a change.
 
     Attributes:
@@ -63,10 +63,10 @@ class _BeliefStory(NamedTuple):
 
 
 # Makes the original and the counterfactual prompt, from a story and an unrelated one.
-_Design = Callable[[_BeliefStory, _BeliefStory], tuple[_Version, _Version]]
+_Design = Callable[[_BigToMStory, _BigToMStory], tuple[_Version, _Version]]
 
 
-def _noticed(one: _BeliefStory, _: _BeliefStory) -> tuple[_Version, _Version]:
+def _noticed(one: _BigToMStory, _: _BigToMStory) -> tuple[_Version, _Version]:
     """The same story twice: the protagonist notices the change only in the counterfactual."""
     return one.tell(False), one.tell(True)
 
@@ -123,7 +123,7 @@ def bigtom(
     if not isinstance(benchmark, BigToM):
         raise TomlensError("Give the benchmark as tomlens.read_benchmark('bigtom').")
     experiment, (design, variable, spans) = Experiment(model, **options), EXPERIMENTS[name]
-    stories = [_belief_story(pair) for pair in benchmark.pairs()]
+    stories = [_read_story(pair) for pair in benchmark.pairs()]
     cases, notes = list(_usable_cases(stories, design, spans, experiment.encoder)), []
     if len(cases) < n:
         raise TomlensError(
@@ -145,7 +145,7 @@ def bigtom(
 
 
 def _usable_cases(
-    stories: list[_BeliefStory], design: _Design, spans: tuple[str, ...], encoder: Encoder
+    stories: list[_BigToMStory], design: _Design, spans: tuple[str, ...], encoder: Encoder
 ) -> Iterator[Case]:
     """A case for each story that has the spans, and whose answers differ in their first token."""
     for number, one in enumerate(stories):
@@ -162,7 +162,7 @@ def _usable_cases(
             yield Case(*fields, group=one.pair.group, meta=one.pair.meta)
 
 
-def _belief_story(pair: Pair) -> _BeliefStory:
+def _read_story(pair: Pair) -> _BigToMStory:
     shared, rests = split_shared_words(pair.answer, pair.foil)
     words = [rest.split()[0].rstrip(".,").lower() or rest.strip() for rest in rests]
-    return _BeliefStory(pair, pair.answer.split()[0], shared, words)
+    return _BigToMStory(pair, pair.answer.split()[0], shared, words)
