@@ -43,9 +43,8 @@ class Probes(FittedProbes):
         """
         rows = [layer * self.shape[1] + head for layer, head in self.ranking(k, 10)]
         table, arguments = self._table().iloc[rows].reset_index(drop=True), self.record["arguments"]
-        chosen_on = {f"group {g}" for groups in self.record["groups"].values() for g in groups}
-        shared = {"chosen_on": frozenset(chosen_on), "_columns": 1, "linked": True}
-        shared |= {"site": arguments["site"], "at": arguments["at"], "head": None, "position": None}
+        chosen_on = frozenset(f"group {g}" for used in self.record["groups"].values() for g in used)
+        shared = {"site": arguments["site"], "at": arguments["at"], "chosen_on": chosen_on}
         dims = list(self.accuracy.dims)
         found: list[Any] = table[[*dims, "accuracy"]].to_dict("records")
         return Cells([Cell(tuple(row[d] for d in dims), **(shared | row)) for row in found], table)
