@@ -7,8 +7,8 @@ from time import perf_counter
 from workload import describe_machine, make_pairs
 
 import tomlens
-from tomlens.engine.fast import prefix_cache as stems
-from tomlens.explorer.worker import the_worker
+from tomlens.engine.fast import prefix_cache
+from tomlens.explorer.worker import shared_worker
 
 
 def main() -> None:
@@ -17,20 +17,23 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=8)
     args = parser.parse_args()
 
-    explorer, shown = tomlens.explore(tomlens.load_model(args.model), make_pairs(args.pairs)), {}
-    explorer.observe(
-        lambda change: shown.update({change.name: perf_counter()}), ["_scores", "_replies"]
-    )
-    explorer._action, explorer._heads = "steer", [[8, 6], [9, 9], [10, 0]]
-    the_worker().wait()
+    model, shown = tomlens.load_model(args.model), {}
     print(describe_machine())
-    for name, room in {"kept": stems.MOST_BYTES, "not kept": -1}.items():
-        stems.MOST_BYTES, times = room, []
-        explorer._session.stems.clear()
+    for name, room in {"kept": prefix_cache.MAX_BYTES, "not kept": -1}.items():
+        prefix_cache.MAX_BYTES, times = room, []
+        explorer = tomlens.explore(model, make_pairs(args.pairs))
+        explorer.observe(
+            lambda change: shown.update({change.name: perf_counter()}), ["_scores", "_replies"]
+        )
+        # `set_state` is how a front end's choices reach a widget.
+        explorer.set_state({"_action": "steer", "_heads": [[8, 6], [9, 9], [10, 0]]})
+        shared_worker().wait()
         for strength in range(2, 9):
-            start, explorer._strength = perf_counter(), float(strength)
-            the_worker().wait()
+            start = perf_counter()
+            explorer.set_state({"_strength": float(strength)})
+            shared_worker().wait()
             times.append((shown["_scores"] - start, shown["_replies"] - start))
+        explorer.close()
         scores, reply = map(median, zip(*times[1:], strict=True))
         print(f"Unedited pass {name}: probabilities in {scores:.2f} s, the reply in {reply:.2f} s")
 

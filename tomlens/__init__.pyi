@@ -64,8 +64,8 @@ from .methods.steering.generate import generate as generate
 from .methods.validation.result import Validation as Validation
 from .methods.validation.validate import validate as validate
 from .plots.paper import save_figure as save_figure
-from .reporting.report import Report as Report
 from .reporting.report import report as report
+from .reporting.result import Report as Report
 from .results.breakdown import Breakdown as Breakdown
 from .results.cells import Cells as Cells
 from .results.grid import Grid as Grid

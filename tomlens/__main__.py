@@ -1,4 +1,4 @@
-"""For `torchrun -m tomlens` and `accelerate launch -m tomlens`."""
+"""Runs the command line as a module, for `torchrun -m tomlens` and `accelerate launch -m`."""
 
 from tomlens.cli.main import main
 

@@ -77,7 +77,7 @@ def test_the_installed_command_shows_no_traceback(tmp_path):
 def test_import_and_help_load_no_torch():
     code = (
         "import sys, tomlens.cli.main as cli; cli.app(['patch', '--help'], standalone_mode=False); "
-        "print({'torch', 'transformer_lens'} & set(sys.modules))"
+        "print({'torch', 'transformer_lens', 'pandas', 'plotly'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "A name on" in printed

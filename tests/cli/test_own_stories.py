@@ -7,7 +7,7 @@ import tomlens
 from tests import tiny
 from tests.cli.test_belief_commands import figures
 from tests.cli.test_cli import run
-from tomlens.cli.stimuli import find_others
+from tomlens.cli.stimuli import read_test_sets
 from tomlens.stories.question import find_twins
 
 
@@ -100,7 +100,7 @@ def test_two_test_sets_of_one_name_are_both_kept(planted, tmp_path):
     paths = [
         str(tomlens.write_pairs(planted.pairs(n), tmp_path / str(n) / "a.csv")) for n in (1, 2)
     ]
-    assert list(map(len, find_others(paths, 9, 0, twins=False).values())) == [1, 2]
+    assert list(map(len, read_test_sets(paths, 9, 0, twins=False).values())) == [1, 2]
 
 
 def test_a_sheet_of_lettered_questions_by_item_and_condition():

@@ -15,7 +15,7 @@ from tomlens.edits.sites import HOOKS
 from tomlens.engine.fast import unedited
 from tomlens.engine.run.options import Engine
 from tomlens.explorer import session
-from tomlens.explorer.worker import the_worker
+from tomlens.explorer.worker import shared_worker
 
 
 def act(explorer, **choices):
@@ -23,7 +23,7 @@ def act(explorer, **choices):
     with explorer.hold_trait_notifications():
         for name, value in choices.items():
             setattr(explorer, f"_{name}", value)
-    the_worker().wait()
+    shared_worker().wait()
     return explorer
 
 
@@ -133,7 +133,7 @@ def test_a_move_runs_only_the_last_tokens(explorer, monkeypatch):
 
 
 @pytest.mark.parametrize("at", ["reply", "cue", "everywhere"])
-def test_kept_stems_change_no_score(any_model, at):
+def test_a_prefix_cache_changes_no_score(any_model, at):
     prefixes = {}
     for factor in (0, 2):
         options = {"edits": tomlens.scale([(0, 1), (1, 2)], factor, at=at), "controls": False}
@@ -166,9 +166,9 @@ def test_a_cell_of_the_notebook_makes_it_forget(build):
     model = build("llama")
     explorer = act(opened(model, transfers(2)), heads=[[1, 2]])
     before = answer(explorer, "clean", "unedited")
-    the_worker().pause()
+    shared_worker().pause()
     next(model.embed.parameters()).data.mul_(-1)
-    the_worker().resume()
+    shared_worker().resume()
     assert explorer._grid["is_old"]
     assert not np.isclose(answer(act(explorer, strength=0.5), "clean", "unedited"), before)
 

@@ -175,7 +175,7 @@ def test_text_stays_text_in_the_report_and_in_figures(browser, tmp_path):
         fit_to_column(tomlens.patch(model, pairs, "mlp", at=TEXT).plot(), 9, 2, None, True)[0]
     )
     sections = [Section("", "", [*with_tokens, *with_names])]
-    (tmp_path / "figures.html").write_text(render_page(TEXT, [], sections), encoding="utf-8")
+    (tmp_path / "figures.html").write_bytes(render_page(TEXT, [], sections))
 
     page, asked = browser.new_page(offline=True), []
     page.on("request", lambda request: asked.append(request.url))

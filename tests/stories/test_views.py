@@ -2,7 +2,7 @@ import pytest
 
 from tests.samples import EQUAL
 from tomlens import TomlensError, stories
-from tomlens.cli.lookup import GENERATORS
+from tomlens.cli.stimuli import GENERATORS
 from tomlens.stories.replies import INVALID, parse_reply
 from tomlens.stories.statement import label_of
 

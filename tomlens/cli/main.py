@@ -1,45 +1,54 @@
-"""The `tomlens` command. Heavy imports wait until the arguments are known to be good."""
+"""The entry point of the `tomlens` program, and the list of its commands.
+
+Every command's module is imported at the start, even for `--help`. So none of them imports torch,
+pandas or plotly at its top: it calls the public names, such as `tomlens.patch`, which load lazily.
+"""
 
 import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
+from pkgutil import resolve_name
 
 import typer
 
-from tomlens.cli.dialogue_arguments import align, trace
-from tomlens.cli.flags import with_shared_flags
-from tomlens.cli.method_arguments import evaluate, patch, probe, steer
-from tomlens.cli.study_arguments import localize, lookbacks
+import tomlens
 from tomlens.engine.run.launchers import this_process
 from tomlens.errors import TomlensError
-from tomlens.reporting.command import report, show
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Each is module:function, in the order of `tomlens --help`.
+COMMANDS = (
+    "tomlens.reporting.command:report",
+    "tomlens.methods.evaluation.command:evaluate",
+    "tomlens.methods.patching.command:patch",
+    "tomlens.methods.probes.command:probe",
+    "tomlens.studies.belief_steering.command:steer",
+    "tomlens.studies.lookbacks.command:lookbacks",
+    "tomlens.studies.localizers.command:localize",
+    "tomlens.studies.costom.commands.trace:trace",
+    "tomlens.studies.costom.commands.align:align",
+    "tomlens.cli.show:show",
+)
+
+app = typer.Typer(
+    help="Find where a language model represents beliefs, and change them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for name in COMMANDS:
+    app.command()(resolve_name(name))
 
 
-@app.callback()
-def overview() -> None:
-    """Find where a language model represents beliefs, and change them."""
-
-
-for command in (report, evaluate, patch, probe, steer, lookbacks, localize, trace, align):
-    app.command()(with_shared_flags(command))
-app.command()(show)
-
-
-def _processes() -> AbstractContextManager[object]:
-    """Under torchrun, accelerate launch or mpirun, every command shares out its items."""
-    if this_process().size == 1:
-        return nullcontext()
-    from tomlens.engine.run.distributed import distributed
-
-    return distributed()
+def _share_work() -> AbstractContextManager[object]:
+    """Under torchrun, accelerate launch or mpirun, share a command's work among the processes."""
+    return nullcontext() if this_process().size == 1 else tomlens.distributed()
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. Bad input ends it with one message and no traceback."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        with _processes():
+        with _share_work():
             app()
     except (TomlensError, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -1,4 +1,4 @@
-"""What a model will cost to load, said before it is loaded."""
+"""Estimating the memory that a model needs before loading it, and choosing one that fits."""
 
 import re
 from collections.abc import Callable
@@ -9,17 +9,17 @@ import psutil
 from tomlens.engine.model.loading import footprint
 
 GB = 1e9
-# Python, torch and a sweep's working memory.
+# The memory for Python, torch and the work of a sweep.
 OVERHEAD = 1.0 * GB
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory() -> float:
-    """A container's limit counts too: psutil sees only the host."""
+    """The free bytes of memory, within a container's limit. psutil alone sees only the host."""
     free = psutil.virtual_memory().available
     for limit in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
         if limit.is_file() and (allowed := limit.read_text().strip()).isdigit():
-            # Its total use would count the file cache, which gives way.
+            # The total use would count the file cache, which the system frees when it must.
             usage = limit.with_name("memory.stat").read_text()
             held = re.findall(r"^(?:anon|total_rss) (\d+)$", usage, re.MULTILINE)
             free = min(free, int(allowed) - sum(map(int, held)))
@@ -27,7 +27,7 @@ def free_memory() -> float:
 
 
 def choose_model(name: str, fallback: str | None, say: Callable[[str], None]) -> str:
-    """For float32 on the CPU."""
+    """Say what a model needs in float32 on the CPU. Return its name, or else the fallback's."""
     cost, free = footprint(name), free_memory()
     if not cost.parameters:
         return name

@@ -1,14 +1,18 @@
-"""What `--stories` names: built-in stories, a benchmark or a file, as the items a command needs."""
+"""The flags that choose stimuli: `--stories`, and those that narrow it down.
+
+`--stories` names built-in stories, a benchmark or a file. `Stimuli` reads that source, and gives it
+to a command as pairs, questions or statements.
+"""
 
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from tomlens import stories
-from tomlens.cli.lookup import GENERATORS
+from tomlens.cli.flags import Seed, option
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.stories.benchmarks.benchmark import About, Benchmark
 from tomlens.stories.benchmarks.bigtom import TASKS, BigToM
@@ -20,51 +24,106 @@ from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question, find_twins
 from tomlens.stories.statement import Statement
 
+GENERATORS = {
+    generator.__name__: generator
+    for generator in (
+        stories.false_belief,
+        stories.unexpected_contents,
+        stories.belief_vs_reality,
+        stories.whose_belief,
+        stories.second_order,
+    )
+}
+_HELP = f"A file of yours, a benchmark such as bigtom or tomi, or one of: {', '.join(GENERATORS)}."
+_SCENARIOS = (
+    "How many scenarios. Default: all of a file or benchmark; of built-in stories 8 for patch, "
+    "100 for probe and steer, else 32."
+)
+OptionalStories = Annotated[str | None, option(_HELP)]
+Encoding = Annotated[str | None, option("Of your file, if it is not Unicode.")]
+SetSize = Annotated[
+    int, option("At most so many scenarios of each of those sets.", "--also-n", "--set-n")
+]
 
-class Task(NamedTuple):
+
+class TaskItems(NamedTuple):
+    """The stories of one task, as statements to probe and as questions to steer."""
+
     statements: list[Statement]
     questions: list[Question]
 
 
-class Material(NamedTuple):
-    """`tests` are statements on which a word trick fails; `transfers` are other tasks."""
+class ProbingSets(NamedTuple):
+    """The stimuli of `tomlens probe` and `tomlens steer`.
+
+    Attributes:
+        main: The task that probes are fitted on.
+        tests: Other statements by name, on which a probe that only reads single words fails.
+        transfers: Other tasks by name, on which a steering is tested too.
+    """
 
     name: str
-    main: Task
+    main: TaskItems
     tests: dict[str, list[Statement]]
-    transfers: dict[str, Task]
+    transfers: dict[str, TaskItems]
+
+    def choose_target(self, given: str | None, usual: str) -> str:
+        """The label to probe for: the one given, else `usual` if it exists, else the first."""
+        labels = list(self.main.statements[0].labels)
+        if {"oracle", "protagonist"} <= set(labels):
+            labels.append("joint")
+        check_choice("target", given, [*labels, None])
+        return given or (usual if usual in labels else labels[0])
 
 
 @dataclass(frozen=True)
-class FileOptions:
-    """How to read a user's file, as the command line gives it."""
+class FileFlags:
+    """The flags that say how to read a user's file."""
 
-    column: list[str] | None = None
-    conditions: str | None = None
-    sheet: str | None = None
-    encoding: str | None = None
-    key: str | None = None
-    exact: bool = False
+    column: Annotated[
+        list[str] | None,
+        option("FIELD=NAME: your file's column for a field, or FIELD= for none; repeat it."),
+    ] = None
+    conditions: Annotated[
+        str | None, option("CLEAN,CORRUPT: two conditions of your file to pair up.")
+    ] = None
+    sheet: Annotated[str | None, option("The sheet of your workbook.")] = None
+    encoding: Encoding = None
+    key: Annotated[
+        str | None, option("How your file names a right option: text, letter, from_0 or from_1.")
+    ] = None
+    exact: Annotated[
+        bool, option("Take your file's prompts as they stand, with spaces and blanks.", "--exact")
+    ] = False
 
 
 @dataclass(frozen=True)
 class Stimuli:
-    """`default_n` holds for built-in stories. Of others, `n` scenarios are drawn with `seed`."""
+    """The flags that choose a command's stimuli, with a method for each form they can take.
 
-    name: str
-    n: int | None
-    default_n: int
-    seed: int
-    data: Path | None = None
-    task: str | None = None
-    file: FileOptions = field(default_factory=FileOptions)
-    wording: str | None = None
-    order: str | None = None
-    # Whether fewer scenarios than n will do.
-    is_limit: bool = False
+    Of a file or a benchmark, `n` scenarios are drawn with `seed`, and by default all are used.
 
-    def up_to(self, most: int) -> "Stimuli":
-        return replace(self, n=most, is_limit=True)
+    Attributes:
+        default_n: How many built-in stories to generate where `n` is not given.
+        allows_fewer: Whether a source with fewer than `n` scenarios will do.
+    """
+
+    stories: Annotated[str, option(_HELP)] = "false_belief"
+    data: Annotated[
+        Path | None, option("A benchmark's file or folder; by default it is downloaded.")
+    ] = None
+    task: Annotated[str | None, option("One task of a benchmark, such as forward_action.")] = None
+    n: Annotated[int | None, option(_SCENARIOS)] = None
+    wording: Annotated[str | None, option("One wording; by default all.")] = None
+    order: Annotated[str | None, option("Of mention: plain or swapped; by default both.")] = None
+    seed: Seed = 0
+    file: FileFlags = field(default_factory=FileFlags)
+    default_n: int = 32
+    allows_fewer: bool = False
+
+    def up_to(self, n: int) -> "Stimuli":
+        """The same source, cut to at most n scenarios."""
+        return replace(self, n=n, allows_fewer=True)
 
     def items(self) -> list[Any]:
         """Pairs or questions, whichever the source has."""
@@ -72,127 +131,129 @@ class Stimuli:
             return self._sample(self._source.questions(self.task or "forward_belief"))
         if isinstance(self._source[0], Statement):
             raise TomlensError(
-                f"{self.name!r} holds statements, which only probe takes. Give pairs or questions."
+                f"{self.stories!r} holds statements, which only probe takes. Give pairs or "
+                "questions."
             )
         return self._sample(self._of_task)
 
     def pairs(self) -> list[Pair]:
+        """The source's pairs, or its questions paired with their twins."""
         source = self._source
         if isinstance(source, BigToM):
             return self._sample(source.pairs(self.task or "forward_belief"))
         if isinstance(source[0], Pair | Statement):
             return self.items()
-        has_pairs = not isinstance(source, Benchmark) or source._has_pairs
-        about = About(self.name, "", "", has_pairs=has_pairs)
+        about = About(self.stories, "", "", has_pairs=self._allows_twins)
         return self._sample(Benchmark(about, self._of_task).pairs())
 
-    def contrasted(self) -> list[Any]:
-        """Labelled statements, or else pairs."""
-        is_labelled = not isinstance(self._source, BigToM) and isinstance(
-            self._source[0], Statement
-        )
-        return self._sample(self._source) if is_labelled else self.pairs()
+    def statements_or_pairs(self) -> list[Any]:
+        """The source's labelled statements, if that is what it holds, or else its pairs."""
+        source = self._source
+        is_labelled = not isinstance(source, BigToM) and isinstance(source[0], Statement)
+        return self._sample(source) if is_labelled else self.pairs()
 
     def twins_or_all(self) -> list[Question]:
-        """Where a set has twins, only they show a belief."""
+        """The questions that have a twin, since only those test a belief. With no twins, all."""
         found = self._of_task
         if isinstance(self._source, BigToM) or not isinstance(found[0], Question):
             found = self.items()
             return stories.questions(found) if isinstance(found[0], Pair) else found
-        has_twins = not isinstance(self._source, Benchmark) or self._source._has_pairs
-        twins = [found[index] for both in find_twins(found) for index in both if has_twins]
+        twins = [found[i] for both in find_twins(found) for i in both if self._allows_twins]
         return self._sample(twins or found)
 
-    def material(self) -> Material:
+    def probing_sets(self) -> ProbingSets:
+        """The statements and questions for probing and steering, with any controls."""
         source = self._source
         if isinstance(source, BigToM):
-            return _bigtom(source, self.task or "forward_belief", self.n)
+            return _bigtom_sets(source, self.task or "forward_belief", self.n)
         if isinstance(source[0], Statement):
-            return Material(self.name, Task(self._sample(source), []), {}, {})
+            return ProbingSets(self.stories, TaskItems(self._sample(source), []), {}, {})
         items = self.items()
-        main = Task(
-            stories.statements(items),
-            stories.questions(items) if isinstance(items[0], Pair) else items,
-        )
-        # In the other tasks the two sides of a control are one story.
-        has_controls = self.name in GENERATORS.keys() - {"belief_vs_reality", "whose_belief"}
-        controls = {
-            c: stories.control(items, c) for c in ("no_cue", "saw", *MINDLESS) if has_controls
-        }
-        tasks = {c: Task(stories.statements(p), stories.questions(p)) for c, p in controls.items()}
+        # In these two tasks, the clean and corrupt sides of a control are the same story.
+        has_controls = self.stories in GENERATORS.keys() - {"belief_vs_reality", "whose_belief"}
+        controls = ("no_cue", "saw", *MINDLESS) if has_controls else ()
+        main, tasks = _as_task(items), {c: _as_task(stories.control(items, c)) for c in controls}
         tests = {control: found.statements for control, found in tasks.items()}
-        return Material(self.name, main, tests, {c: t for c, t in tasks.items() if c != "saw"})
+        tasks.pop("saw", None)
+        return ProbingSets(self.stories, main, tests, tasks)
 
     @cached_property
     def _source(self) -> Any:
+        """All that `--stories` names: a list of items, or a benchmark."""
         if self.n is not None:
             check_count("n", self.n)
-        is_file = self.name not in (*GENERATORS, *READERS)
-        for given, fits, message in (
-            (
-                self.data or self.task,
-                self.name in READERS,
-                "--data and --task belong to a benchmark",
-            ),
-            (
-                self.wording or self.order,
-                self.name in GENERATORS,
-                "--wording and --order belong to built-in stories",
-            ),
-            (
-                self.file != FileOptions(),
-                is_file,
-                "--column, --conditions, --sheet, --encoding, --key and --exact belong to a file",
-            ),
-        ):
-            if given and not fits:
-                raise TomlensError(f"{message}, and --stories is {self.name!r}.")
-        if self.name in GENERATORS:
+        name, is_file = self.stories, self.stories not in (*GENERATORS, *READERS)
+        misplaced = ""
+        if (self.data or self.task) and name not in READERS:
+            misplaced = "--data and --task belong to a benchmark"
+        elif (self.wording or self.order) and name not in GENERATORS:
+            misplaced = "--wording and --order belong to built-in stories"
+        elif self.file != FileFlags() and not is_file:
+            misplaced = (
+                "--column, --conditions, --sheet, --encoding, --key and --exact belong to a file"
+            )
+        if misplaced:
+            raise TomlensError(f"{misplaced}, and --stories is {name!r}.")
+        if name in GENERATORS:
             count = self.n or self.default_n
-            return GENERATORS[self.name](count, self.seed, wording=self.wording, order=self.order)
-        return _read_file(self.name, self.file) if is_file else read_benchmark(self.name, self.data)
+            return GENERATORS[name](count, self.seed, wording=self.wording, order=self.order)
+        return _read_file(name, self.file) if is_file else read_benchmark(name, self.data)
+
+    @property
+    def _allows_twins(self) -> bool:
+        """False for a benchmark whose similar questions are not minimal pairs."""
+        return not isinstance(self._source, Benchmark) or self._source.has_pairs
 
     @property
     def _of_task(self) -> list[Any]:
+        """The source's items of the task that `--task` names."""
         if self.task is None:
             return list(self._source)
         key = "task" if "task" in self._source[0].meta else "condition"
         return self._source.where(**{key: self.task})
 
     def _sample(self, items: list[Any]) -> list[Any]:
-        if self.n is None or self.name in GENERATORS:
+        """The items of n scenarios, drawn at random. Generated stories already have that size."""
+        if self.n is None or self.stories in GENERATORS:
             return items
         groups = group_labels(items)
-        if self.n > len(distinct := list(dict.fromkeys(groups))) and not self.is_limit:
+        if self.n > len(distinct := list(dict.fromkeys(groups))) and not self.allows_fewer:
             raise TomlensError(
-                f"n is {self.n}, but {self.name!r} has {len(distinct)} scenarios. Lower it."
+                f"n is {self.n}, but {self.stories!r} has {len(distinct)} scenarios. Lower it."
             )
         kept = set(random.Random(self.seed).sample(distinct, min(self.n, len(distinct))))
         return [item for item, group in zip(items, groups, strict=True) if group in kept]
 
 
-def choose_target(material: Material, given: str | None, usual: str) -> str:
-    labels = list(material.main.statements[0].labels)
-    labels += ["joint"] * ({"oracle", "protagonist"} <= set(labels))
-    check_choice("target", given, [*labels, None])
-    return given or (usual if usual in labels else labels[0])
-
-
-def find_others(
-    names: Iterable[str], most: int, seed: int, twins: bool = True
+def read_test_sets(
+    names: Iterable[str], max_n: int, seed: int, twins: bool = True
 ) -> dict[str, list[Any]]:
-    others = {}
+    """Read further sets to test on, each named as a file or as BENCHMARK[=PATH].
+
+    Args:
+        names: The values of a flag such as `--also`.
+        max_n: The most scenarios to keep of each set.
+        seed: For drawing those scenarios.
+        twins: Give each set as `Stimuli.twins_or_all` does, and not as it stands.
+    """
+    sets = {}
     for given in dict.fromkeys(names):
         name, _, path = given.partition("=")
         if name not in READERS:
             name, path = given, ""
-        source = Stimuli(name, None, most, seed, Path(path) if path else None).up_to(most)
-        label = given if Path(name).stem in others else Path(name).stem
-        others[label] = source.twins_or_all() if twins else source.items()
-    return others
+        source = Stimuli(name, Path(path) if path else None, seed=seed).up_to(max_n)
+        label = given if Path(name).stem in sets else Path(name).stem
+        sets[label] = source.twins_or_all() if twins else source.items()
+    return sets
 
 
-def _read_file(name: str, options: FileOptions) -> list[Any]:
+def _as_task(items: list[Any]) -> TaskItems:
+    questions = stories.questions(items) if isinstance(items[0], Pair) else items
+    return TaskItems(stories.statements(items), questions)
+
+
+def _read_file(name: str, options: FileFlags) -> list[Any]:
+    """The pairs, questions or statements of a user's file, told apart by its columns."""
     if not Path(name).expanduser().exists():
         raise TomlensError(
             f"Unknown story set {name!r}. Give the path of a file, or one of: "
@@ -210,22 +271,23 @@ def _read_file(name: str, options: FileOptions) -> list[Any]:
     return read_items(name, mapped, conditions, options.key, **reading)
 
 
-def _bigtom(bigtom: BigToM, task: str, n: int | None) -> Material:
+def _bigtom_sets(bigtom: BigToM, task: str, n: int | None) -> ProbingSets:
+    """One task of BigToM to fit on, with its other tasks and its controls to test on."""
     check_choice("task", task, TASKS)
     rows = sorted({(question.meta or {})["row"] for question in bigtom})
     if n is not None and n > len(rows):
         raise TomlensError(f"n is {n}, but the file has {len(rows)} scenarios. Lower it.")
-    # From both halves, which have different splits.
+    # Take rows from both halves of the file, since the halves belong to different splits.
     half, count = len(rows) // 2, n or len(rows)
     kept = {*rows[: count // 2], *rows[half : half + count - count // 2]}
 
     def chosen(items: list[Any]) -> list[Any]:
         return [item for item in items if item.meta["row"] in kept]
 
-    tasks = {t: Task(chosen(bigtom.statements(t)), chosen(bigtom.questions(t))) for t in TASKS}
+    tasks = {t: TaskItems(chosen(bigtom.statements(t)), chosen(bigtom.questions(t))) for t in TASKS}
     main = tasks.pop(task)
     tests = {other: found.statements for other, found in tasks.items()}
     tests["false_control"] = chosen(bigtom.statements(task, "false_control"))
     if task != "backward_belief":
         tests["crossed_endings"] = chosen(bigtom.statements(task, crossed=True))
-    return Material(f"BigToM {task}", main, tests, tasks)
+    return ProbingSets(f"BigToM {task}", main, tests, tasks)

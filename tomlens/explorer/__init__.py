@@ -1,1 +1,1 @@
-"""`tomlens.explore`: sweeps, cells and edits in one widget."""
+"""`tomlens.explore`: a notebook widget to run sweeps, inspect their cells, and edit heads."""

@@ -1,4 +1,4 @@
-"""What is chosen on the screen, and the edit that it means."""
+"""The state of the explorer's controls, and the edit that it stands for."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,26 @@ from tomlens.methods.steering.contrast import contrast_steering
 from tomlens.reporting.calls import Call
 
 Head = tuple[int, int]
-# An edit at these places goes on through the reply.
+# For a sweep at these positions, the edit's `at` that also covers the generated reply.
 _SCOPES = {"last": "reply", "all": "everywhere"}
-# Keys and values may have fewer heads than attend.
-ATTENDING = ("head", "q", "pattern")
+# The sites whose heads have an attention pattern. Keys and values may be shared among heads.
+SITES_WITH_PATTERN = ("head", "q", "pattern")
 
 
 @dataclass(frozen=True)
 class Choice:
+    """What the user has chosen on the screen.
+
+    Attributes:
+        site: The site of the sweep.
+        at: The positions of the sweep.
+        cell: The clicked cell's index on the sweep's axes. It is empty until one is clicked.
+        pair: The index of the pair whose text is shown.
+        heads: The heads selected for editing.
+        action: "ablate" or "steer".
+        strength: The slider: the share of the heads' output removed, or the steering's multiple.
+    """
+
     site: str
     at: str
     cell: tuple[int, ...]
@@ -26,15 +38,17 @@ class Choice:
 
     @property
     def head(self) -> Head | None:
+        """The clicked cell as a head, if the sweep is over heads."""
         return (self.cell[0], self.cell[1]) if self.cell and self.site in PER_HEAD else None
 
     @property
     def is_at_span(self) -> bool:
+        """Whether `at` names a span of the story, so that an edit needs the pairs to find it."""
         return self.at not in _SCOPES
 
     @property
     def edit(self) -> Call:
-        """With its first arguments left out. A steering is then multiplied by the strength."""
+        """The call that makes the edit, less its heads. A steering is yet to be scaled."""
         place = {"site": self.site, "at": _SCOPES.get(self.at, self.at)}
         if self.action == "ablate":
             return Call(scale, {"factor": round(1 - self.strength, 6), **place})

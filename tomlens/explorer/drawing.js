@@ -1,4 +1,5 @@
-// Draws the kernel's data. Text only ever enters the page as text nodes.
+// Draws the explorer's panels from the data that panels.py makes. Text enters the page only as
+// text nodes, and never as HTML.
 
 const SVG_TAGS = new Set(["svg", "g", "rect", "circle", "text", "title", "line"]);
 

@@ -1,4 +1,5 @@
-// The controls, and what is redrawn when. It follows drawing.js in one module.
+// Builds the explorer's controls, and redraws each panel when its data changes. widget.py joins
+// drawing.js and this file into one module.
 
 const SLIDERS = {
   ablate: { min: 0, max: 1, step: 0.05, unit: "of their output removed" },
@@ -18,7 +19,8 @@ function render({ model, el }) {
   };
   const menu = get("menu"), listeners = [];
 
-  // One question at a time. A few idle answers in a row end it, as a choice may be on its way.
+  // In Colab the front end polls the kernel, one message at a time. It stops only after several
+  // idle answers in a row, since a new choice may still be on its way.
   let patience = 0, timer;
   const ask = () => model.send({ do: "poll" });
   const poll = () => {

@@ -1,7 +1,7 @@
-"""The explorer's calls: made, kept while the model cannot have changed, and written as Python."""
+"""The computations behind the explorer's screen, and the Python that repeats them."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 from tomlens.edits.base import Edits
 from tomlens.engine.fast.prefix_cache import PrefixCache
@@ -13,7 +13,7 @@ from tomlens.engine.run.progress import ProgressCallback
 from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, counted
-from tomlens.explorer.choice import ATTENDING, Choice, Head
+from tomlens.explorer.choice import SITES_WITH_PATTERN, Choice, Head
 from tomlens.methods.evaluation.evaluate import evaluate
 from tomlens.methods.evaluation.results.evaluation import Evaluation
 from tomlens.methods.patching.heads import random_sets, resolve_head
@@ -23,15 +23,24 @@ from tomlens.methods.patching.result import Sweep
 from tomlens.methods.probes.probe import probe
 from tomlens.methods.probes.result import Probes
 from tomlens.methods.steering.generate import generate
-from tomlens.reporting.calls import Call, belief_label, keywords
+from tomlens.reporting.calls import Call, write_keywords
+from tomlens.reporting.pairs import belief_label
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.views import statements
 
-T = TypeVar("T")
 REPLY_TOKENS = 12
 
 
 class Session:
+    """One explorer's model and pairs, with a method for each thing that the screen shows.
+
+    Results that no edit affects are cached, until the model may have changed.
+
+    Attributes:
+        options: The keyword arguments that every call gets, and that its Python shows.
+        encoded: The pairs as tokens.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -54,56 +63,54 @@ class Session:
         self.view, self.encoder = experiment.view, experiment.encoder
         self.encoded = self.encoder.pairs(self.pairs)
         self._prefix_cache: PrefixCache = {}
-        # What the calls are made with, beside the options that their Python shows.
+        # Options that every call gets, but that the Python on the screen does not show.
         self._hidden: dict[str, Any] = {"engine": Engine(engine, self._prefix_cache)}
-        self._kept: dict[Hashable, Any] = {}
+        self._results: dict[Hashable, Any] = {}
 
     def report_progress_to(self, callback: ProgressCallback) -> None:
+        """Have every later call report its progress to this function."""
         self._hidden["progress"] = callback
 
-    def forget(self) -> None:
+    def clear_caches(self) -> None:
+        """Forget all that was computed, since the model may have changed."""
         self._prefix_cache.clear()
-        self._kept.clear()
+        self._results.clear()
 
     @property
     def spans(self) -> list[str]:
-        """None where the pairs name different ones."""
+        """The names of the spans, or an empty list if the pairs name different ones."""
         try:
             return [str(name) for name in choose_columns(self.encoded, "spans").names[:-1]]
         except TomlensError:
             return []
 
     def sweep(self, choice: Choice) -> Sweep:
-        call = self._sweeping(choice)
-        return self._once(
-            ("sweep", choice.site, choice.at), lambda: call(self.model, self.pairs, **self._hidden)
-        )
+        """The patching sweep at the chosen site and positions."""
+        key = "sweep", choice.site, choice.at
+        return self._cached(key, self._patch_call(choice), self.pairs)
 
     def attention(self, choice: Choice) -> Any:
-        """From the last token, over side and key."""
-        if not choice.head or choice.site not in ATTENDING:
+        """The clicked head's attention from the last token, as [side, key], or None."""
+        if not choice.head or choice.site not in SITES_WITH_PATTERN:
             return None
         (layer, head), pair = choice.head, [self.pairs[choice.pair]]
-        found = activations(
-            self.model, pair, "pattern", layers=layer, **self.options | self._hidden
-        )
-        return found.values[0, :, 0, head]
+        options = self.options | self._hidden
+        return activations(self.model, pair, "pattern", layers=layer, **options).values[
+            0, :, 0, head
+        ]
 
     def probes(self, site: str) -> Probes:
+        """The user's probes if they are of this site, or else ones fitted on the pairs."""
         if given := self._given_probes(site):
             return given
-        call = self._probing(site)
-        return self._once(
-            ("probes", site), lambda: call(self.model, statements(self.pairs), **self._hidden)
-        )
+        return self._cached(("probes", site), self._probe_call(site), statements(self.pairs))
 
     def edits(self, choice: Choice, heads: tuple[Head, ...]) -> Edits:
+        """The chosen ablation or steering at the chosen strength, for these heads."""
         if choice.action == "ablate":
             return choice.edit(heads)
-        steering = self._once(
-            ("steering", choice.site, choice.at, heads),
-            lambda: choice.edit(self.model, self.pairs, heads, **self.options | self._hidden),
-        )
+        key = "steering", choice.site, choice.at, heads
+        steering = self._cached(key, choice.edit, self.pairs, heads, **self.options)
         if heads == choice.heads and not any(push.sigma for push in steering.pushes):
             raise TomlensError(
                 f"These heads are the same in clean and corrupt at {choice.at!r}, so there is "
@@ -111,8 +118,8 @@ class Session:
             )
         return choice.strength * steering
 
-    def other_heads(self, choice: Choice) -> tuple[Head, ...]:
-        """As many, from the same layers. None where a layer has too few others."""
+    def random_heads(self, choice: Choice) -> tuple[Head, ...]:
+        """As many other heads from the same layers, as a control. Empty if there are too few."""
         chosen = [resolve_head(h, None, self.view)._replace(site=choice.site) for h in choice.heads]
         try:
             (drawn,) = random_sets(chosen, self.view, 1, self.seed)
@@ -122,60 +129,55 @@ class Session:
         return others if set(others).isdisjoint(choice.heads) else ()
 
     def probabilities(self, edits: Edits | None) -> Evaluation:
-        call = self._scoring()
-        return self._under(
-            edits, "scores", lambda: call(self.model, self.pairs, edits=edits, **self._hidden)
-        )
+        """The probabilities of all pairs' answers, under these edits."""
+        return self._cached("scores", self._evaluate_call(), self.pairs, edits=edits)
 
     def replies(self, choice: Choice, edits: Edits | None) -> list[str]:
+        """The model's replies to the chosen pair's clean and corrupt prompts, under these edits."""
         pair, spans = self.pairs[choice.pair], self.pairs if choice.is_at_span else None
-        call = self._replying()
-        return self._under(
-            edits,
-            ("reply", choice.pair),
-            lambda: call(
-                self.model, [pair.clean, pair.corrupt], edits=edits, pairs=spans, **self._hidden
-            ),
-        )
+        key, texts = ("reply", choice.pair), [pair.clean, pair.corrupt]
+        return self._cached(key, self._generate_call(), texts, edits=edits, pairs=spans)
 
     def python(self, choice: Choice, has_probe: bool) -> str:
+        """A program that repeats what is on the screen."""
         pair = f"pairs[{choice.pair}]"
         lines = [
             f"# model and pairs are what you gave to explore: {counted(len(self.pairs), 'pair')}.",
-            f"sweep = {self._sweeping(choice).python('model', 'pairs')}",
+            f"sweep = {self._patch_call(choice).python('model', 'pairs')}",
             "sweep.plot().show()",
         ]
         if choice.cell:
             lines += ["", f"patched = sweep.scores[:, {', '.join(map(str, choice.cell))}]"]
             lines += ["print((patched - sweep.corrupt).values)  # the change in each pair"]
-        if (head := choice.head) and choice.site in ATTENDING:
-            lines += [
-                f"tomlens.show_attention(model, {pair}, {head}{keywords(**self.options)}).show()"
-            ]
+        if (head := choice.head) and choice.site in SITES_WITH_PATTERN:
+            options = write_keywords(**self.options)
+            lines += [f"tomlens.show_attention(model, {pair}, {head}{options}).show()"]
         if head and has_probe:
-            fit = self._probing(choice.site).python("model", "tomlens.stories.statements(pairs)")
-            lines += [
-                "# with your probes" if self._given_probes(choice.site) else f"probes = {fit}"
-            ]
+            fit = self._probe_call(choice.site).python("model", "tomlens.stories.statements(pairs)")
+            is_given = self._given_probes(choice.site)
+            lines += ["# with your probes" if is_given else f"probes = {fit}"]
             lines += [f"print(probes.accuracy.sel(layer={head[0]}, head={head[1]}))"]
         return "\n".join(lines + (self._editing_python(choice, pair) if choice.heads else []))
 
     def _editing_python(self, choice: Choice, pair: str) -> list[str]:
+        """The lines that compare the unedited model, the edit, and its random control."""
+
         def edit(heads: tuple[Head, ...]) -> str:
             if choice.action == "ablate":
                 return choice.edit.python(str(list(heads)))
             call = choice.edit.python("model", "pairs", str(list(heads)), **self.options)
             return f"{choice.strength:g} * {call}"
 
-        runs = {"edited": choice.heads, "random heads": self.other_heads(choice)}
-        texts, spans = f"[{pair}.clean, {pair}.corrupt]", ["pairs=pairs"] * choice.is_at_span
+        runs = {"edited": choice.heads, "random heads": self.random_heads(choice)}
+        texts = f"[{pair}.clean, {pair}.corrupt]"
+        spans = ["pairs=pairs"] if choice.is_at_span else []
         return [
             "",
             "runs = {'unedited': None}",
             *(f"runs[{name!r}] = {edit(heads)}" for name, heads in runs.items() if heads),
             "for name, edits in runs.items():",
-            f"    found = {self._scoring().python('model', 'pairs', 'edits=edits')}",
-            f"    replies = {self._replying().python('model', texts, 'edits=edits', *spans)}",
+            f"    found = {self._evaluate_call().python('model', 'pairs', 'edits=edits')}",
+            f"    replies = {self._generate_call().python('model', texts, 'edits=edits', *spans)}",
             "    print(name, found.clean.mean().item(), found.corrupt.mean().item(), replies)",
         ]
 
@@ -183,24 +185,26 @@ class Session:
         is_fit = self._probes is not None and self._probes.record["arguments"]["site"] == site
         return self._probes if is_fit else None
 
-    def _sweeping(self, choice: Choice) -> Call:
+    def _patch_call(self, choice: Choice) -> Call:
         return Call(patch, {"site": choice.site, "at": choice.at, "seed": self.seed} | self.options)
 
-    def _scoring(self) -> Call:
+    def _evaluate_call(self) -> Call:
         options = {"metric": "probability", "controls": False, "seed": self.seed}
         return Call(evaluate, options | self.options)
 
-    def _replying(self) -> Call:
+    def _generate_call(self) -> Call:
         return Call(generate, {"max_new_tokens": REPLY_TOKENS} | self.options)
 
-    def _probing(self, site: str) -> Call:
+    def _probe_call(self, site: str) -> Call:
         target = belief_label(self.pairs)
         return Call(probe, {"target": target, "site": site, "seed": self.seed, **self.options})
 
-    def _under(self, edits: Edits | None, key: Hashable, compute: Callable[[], T]) -> T:
-        return self._once(key, compute) if edits is None else compute()
-
-    def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        if key not in self._kept:
-            self._kept[key] = compute()
-        return self._kept[key]
+    def _cached(self, key: Hashable, call: Call, *inputs: Any, **options: Any) -> Any:
+        """Make a call on the model, once for each key. A call with edits is made every time."""
+        is_plain = options.get("edits") is None
+        if is_plain and key in self._results:
+            return self._results[key]
+        result = call(self.model, *inputs, **options | self._hidden)
+        if is_plain:
+            self._results[key] = result
+        return result

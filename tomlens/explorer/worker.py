@@ -1,4 +1,4 @@
-"""One background thread for all explorers, which gives way to the notebook's own cells."""
+"""The one background thread in which all explorers compute. It pauses while a cell runs."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,68 +9,84 @@ from IPython.core.getipython import get_ipython
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that nothing between a progress report and the worker catches it."""
+    """Raised inside a task to end it early.
+
+    It is no `Exception`, so that no handler between the task and the worker catches it.
+    """
 
 
-class Task(NamedTuple):
-    """`run` reads its inputs when it starts, so a task that waits is never out of date."""
+class BackgroundTask(NamedTuple):
+    """A piece of work that can be submitted again and again.
+
+    Attributes:
+        run: Does the work. It reads its inputs when it starts, so a waiting task is never stale.
+        priority: Of the waiting tasks, the one with the lowest goes first.
+        restarts: Whether it stops for a newer or more urgent request, and starts again later.
+    """
 
     run: Callable[[], None]
-    # The lowest goes first.
     priority: int
-    # Whether it starts again for a newer request, or finishes first.
     restarts: bool = True
 
 
 class Worker:
+    """A thread that runs tasks one at a time, the most urgent first.
+
+    Attributes:
+        after_cell: Functions to call after each notebook cell, which may have changed a model.
+    """
+
     def __init__(self) -> None:
         self._changed = Condition()
-        self._waiting: dict[Task, None] = {}
-        self._running: Task | None = None
+        self._waiting: dict[BackgroundTask, None] = {}
+        self._running: BackgroundTask | None = None
         self._must_stop = self._is_paused = False
-        # Called after each of the notebook's cells, any of which may have changed a model.
         self.after_cell: set[Callable[[], None]] = set()
         Thread(target=self._serve, name="tomlens explorer", daemon=True).start()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: BackgroundTask) -> None:
+        """Queue a task, unless it is already waiting. The running task may have to give way."""
         with self._changed:
             self._waiting[task] = None
-            running = self._running
-            if (
-                running
-                and running.restarts
-                and (running is task or running.priority > task.priority)
-            ):
+            now = self._running
+            if now and now.restarts and (now is task or now.priority > task.priority):
                 self._postpone()
             self._changed.notify_all()
 
-    def cancel(self, *tasks: Task) -> None:
+    def cancel(self, *tasks: BackgroundTask) -> None:
+        """Take these tasks out of the queue, and stop the running one if it is among them."""
         with self._changed:
             self._waiting = {task: None for task in self._waiting if task not in tasks}
             self._must_stop |= self._running in tasks
             self._changed.notify_all()
 
-    def has(self, *tasks: Task) -> bool:
+    def is_busy_with(self, *tasks: BackgroundTask) -> bool:
+        """Whether any of these tasks is running or waiting."""
         with self._changed:
             return any(task is self._running or task in self._waiting for task in tasks)
 
-    def check(self) -> None:
-        """For a task to call as it goes."""
+    def raise_if_stopped(self) -> None:
+        """End the running task if it has been told to stop. A task calls this as it goes."""
         if self._must_stop:
             raise Stopped
 
     def wait(self) -> None:
+        """Block until no task is running or waiting."""
         with self._changed:
             self._changed.wait_for(lambda: not (self._running or self._waiting))
 
     def pause(self, *_: Any) -> None:
-        """A cell and a task must not run the model at once: each attaches hooks to it."""
+        """Postpone the running task, and start none until `resume`.
+
+        A notebook cell and a task must not run the model at once, since each attaches hooks to it.
+        """
         with self._changed:
             self._is_paused = True
             self._postpone()
             self._changed.wait_for(lambda: self._running is None)
 
     def resume(self, *_: Any) -> None:
+        """Call the `after_cell` functions, and go on with the tasks."""
         with self._changed:
             for call in list(self.after_cell):
                 call()
@@ -78,6 +94,7 @@ class Worker:
             self._changed.notify_all()
 
     def _postpone(self) -> None:
+        """Tell the running task to stop, and queue it again."""
         if self._running and not self._must_stop:
             self._waiting[self._running], self._must_stop = None, True
 
@@ -98,7 +115,8 @@ class Worker:
 
 
 @cache
-def the_worker() -> Worker:
+def shared_worker() -> Worker:
+    """The process's one worker. In a notebook it is set to pause during every cell."""
     worker = Worker()
     if shell := get_ipython():
         shell.events.register("pre_run_cell", worker.pause)

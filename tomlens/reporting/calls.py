@@ -1,24 +1,23 @@
-"""Calls that are both made and shown as Python, so that the two cannot differ."""
+"""A call that can be both made and written as Python, so that the code shown is the code run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tomlens.engine.text.prompt_format import Format
-from tomlens.stories.pair import Pair
-from tomlens.stories.views import is_built_in
 
 
-def keywords(**options: Any) -> str:
-    """To follow other arguments. What is None is left to its default."""
-    written = {
-        name: f"{'tomlens.' * isinstance(value, Format)}{value!r}"
+def write_keywords(**options: Any) -> str:
+    """Keyword arguments as Python, each after a comma. Those that are None are left out."""
+    return "".join(
+        f", {name}={'tomlens.' if isinstance(value, Format) else ''}{value!r}"
         for name, value in options.items()
         if value is not None
-    }
-    return "".join(f", {name}={value}" for name, value in written.items())
+    )
 
 
 class Call(NamedTuple):
+    """A public function of tomlens with its keyword arguments. The others are given on calling."""
+
     function: Callable[..., Any]
     options: dict[str, Any]
 
@@ -26,10 +25,6 @@ class Call(NamedTuple):
         return self.function(*first, **self.options | more)
 
     def python(self, *first: str, **more: Any) -> str:
-        rest = keywords(**self.options, **more)
+        """The call as a line of Python. `first` holds the code of its positional arguments."""
+        rest = write_keywords(**self.options, **more)
         return f"tomlens.{self.function.__name__}({', '.join(first)}{rest})"
-
-
-def belief_label(pairs: Sequence[Pair]) -> str:
-    """The label that `stories.statements` gives to what is believed."""
-    return "protagonist" if all(map(is_built_in, pairs)) else "correct"

@@ -1,4 +1,7 @@
-"""The report's sentences. Each says only what its numbers show."""
+"""The sentences in which a report answers its questions. Each claims only what the numbers show.
+
+"The gap" is the difference in the metric between the clean and the corrupt prompts.
+"""
 
 from itertools import groupby
 
@@ -13,21 +16,27 @@ from tomlens.results.statistics import ALPHA, FEWEST_TO_FLIP, mean_estimate
 
 
 def in_the_stream(resid: Grid) -> str:
-    """With the sweep's cautions, which hold for the later answers too."""
+    """Say where the residual stream carries the effect.
+
+    The sweep's warnings are added here, once, though they hold for the later answers too.
+    """
     swept = resid.raw["layer"].values.tolist()
     step = swept[1] - swept[0] if swept[1:] else 1
-    said = [_places(resid, swept), *[f"One layer in {step} was swept."] * (step > 1)]
+    said = [_places(resid, swept)]
+    if step > 1:
+        said.append(f"One layer in {step} was swept.")
     if any(pair.group is None for pair in resid.pairs):
         said.append("Pairs with no group count as scenarios of their own, even if they are not.")
     return " ".join([*said, *resid.warnings()])
 
 
 def _places(resid: Grid, swept: list[int]) -> str:
+    """List the positions and layers at which a patch restores a third of the gap or more."""
     if not resid.can_normalize:
         return f"With a gap of {resid.gap} on these pairs, there may be no effect to locate."
     is_carried = ((resid.effect >= 1 / 3) & (resid.interval.sel(bound="low") > 0)).transpose()
     places = [
-        (layers[0], f"{_column(column)} in {_layers(layers, swept)}")
+        (layers[0], f"{_name_column(column)} in {_name_layers(layers, swept)}")
         for column in is_carried
         if (layers := column["layer"].values[column.values].tolist())
     ]
@@ -40,15 +49,16 @@ def _places(resid: Grid, swept: list[int]) -> str:
 
 
 def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
+    """Say which heads carry the effect. `specific` is the sweep less its non-mental control."""
     if (groups := heads.counted_groups) < FEWEST_TO_FLIP:
         tested = f"Not tested: a head needs {FEWEST_TO_FLIP} scenarios, and there are {groups}"
     else:
-        marked = heads.significant.values.ravel() & (abs(_sizes(heads)) > _least(heads))
+        marked = heads.significant.values.ravel() & (abs(_effects(heads)) > _min_effect(heads))
         tested = (
             f"At the last token, {marked.sum()} of {heads.raw.size} heads pass the family-wise test"
         )
-        tested += " with over 1% of the gap" * heads.can_normalize
-    top = heads.top(max(1, min(3, k, len(sizeable(heads)))))
+        tested += " with over 1% of the gap" if heads.can_normalize else ""
+    top = heads.top(max(1, min(3, k, len(large_cells(heads)))))
     text = f"{tested}. The strongest: {_strongest(heads, len(top))}."
     if groups > 1:
         text += f" On scenarios that did not choose it, the first gives {top[0].held_out:.2f}."
@@ -56,27 +66,31 @@ def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
         return f"{text} With no non-mental control, they may only copy the answer."
     if not specific.can_normalize:
         return f"{text} The stories or their non-mental control have no clear gap to compare by."
-    stronger = found(specific)
-    left = [cell for cell in found(heads) if cell in stronger]
+    stronger = significant_cells(specific)
+    left = [cell for cell in significant_cells(heads) if cell in stronger]
     if names := ", ".join(label(cell.layer, cell.head, None) for cell in left):
         return f"{text} Stronger for a belief than in a story with no mind in it: {names}."
     return f"{text} None is shown to be specific to belief, beside a story with no mind in it."
 
 
-def sizeable(grid: Grid) -> list[Cell]:
+def large_cells(grid: Grid) -> list[Cell]:
     """The cells with over 1% of the gap, strongest first."""
-    count = int((_sizes(grid) > _least(grid)).sum())
+    count = int((_effects(grid) > _min_effect(grid)).sum())
     return list(grid.top(count)) if count else []
 
 
-def found(grid: Grid) -> list[Cell]:
-    """Those of them that pass the family-wise test."""
-    return [c for c in sizeable(grid) if grid.significant.sel(layer=c.layer, head=c.head)]
+def significant_cells(grid: Grid) -> list[Cell]:
+    """The heads among `large_cells` that pass the family-wise test."""
+    return [c for c in large_cells(grid) if grid.significant.sel(layer=c.layer, head=c.head)]
 
 
 def same_heads(heads: Grid, k: int, probes: Probes) -> str:
-    """Probes that tie are all in or all out: a ranking would favour early layers."""
-    if not (chosen := found(heads)[:k]):
+    """Say whether the heads that patching finds have the best probes more often than by chance.
+
+    Probes that tie are all counted among the best, or none is: ranking them would favour early
+    layers.
+    """
+    if not (chosen := significant_cells(heads)[:k]):
         return "Not tested: no head passes the family-wise test in patching."
     if not probes.verdict.startswith("Decodable"):
         return "Not tested: the probes are not shown to decode anything."
@@ -87,25 +101,29 @@ def same_heads(heads: Grid, k: int, probes: Probes) -> str:
     shared, n_top = [cell for cell in cells if is_top[cell]], int(is_top.sum())
     p = hypergeom.sf(len(shared) - 1, accuracy.size, n_top, len(cells))
     names = ", ".join(map(probes.cell_name, shared))
-    # Depth alone makes a head both easier to probe and stronger to patch.
+    # Depth alone makes a head easier to probe and stronger to patch, so compare within a layer.
     right = probes.correct.astype(float)
     beyond = np.mean([right[:, y, x] - right[:, y].mean(1) for y, x in cells], axis=0)
     lead = mean_estimate(beyond, probes.groups[probes.tested], probes.seed)
     verdict = "More than by chance" if p <= ALPHA else "Not shown to be"
-    verdict += ", though depth alone may explain it" * bool(p <= ALPHA and not lead.low > 0)
+    if p <= ALPHA and not lead.low > 0:
+        verdict += ", though depth alone may explain it"
+    ties, named = ", with ties" if n_top > len(cells) else "", f" ({names})" if names else ""
     return (
         f"{verdict}: {len(shared)} of the {len(cells)} heads that patching finds are among the "
-        f"{n_top} best probes{', with ties' * (n_top > len(cells))}{f' ({names})' * bool(names)}; "
+        f"{n_top} best probes{ties}{named}; "
         f"chance gives {len(cells) * n_top / accuracy.size:.1f}, p = {p:.3f}. Their probes test "
         f"{lead:+.2f} from the mean of their layers."
     )
 
 
-def _sizes(grid: Grid) -> np.ndarray:
+def _effects(grid: Grid) -> np.ndarray:
+    """Every cell's effect: as a share of the gap, or raw where the gap is too small."""
     return (grid.effect if grid.can_normalize else grid.raw).values.ravel()
 
 
-def _least(grid: Grid) -> float:
+def _min_effect(grid: Grid) -> float:
+    """The effect that a cell must exceed to count, in the unit of `_effects`."""
     return 0.01 if grid.can_normalize else grid.noise_floor
 
 
@@ -114,13 +132,14 @@ def _strongest(grid: Grid, k: int) -> str:
     return f"{'; '.join(said)} ({grid.unit(grid.can_normalize)})"
 
 
-def _column(column: xr.DataArray) -> str:
+def _name_column(column: xr.DataArray) -> str:
     if "token" in column.coords:
         return f"token {column['position'].item()} “{column['token'].item().strip()}”"
     return "the last token" if (name := column["position"].item()) == "last" else f"“{name}”"
 
 
-def _layers(layers: list[int], swept: list[int]) -> str:
+def _name_layers(layers: list[int], swept: list[int]) -> str:
+    """Such as "layers 0 to 4, 8". Neighbours among the swept layers are joined into a range."""
     runs = [list(run) for is_in, run in groupby(swept, layers.__contains__) if is_in]
-    spans = ", ".join(f"{run[0]}" + f" to {run[-1]}" * (len(run) > 1) for run in runs)
-    return f"layer{'s' * (len(layers) > 1)} {spans}"
+    spans = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layers {spans}" if len(layers) > 1 else f"layer {spans}"

@@ -1,24 +1,18 @@
-"""`report`: the core methods on one model and one set of stories, as one page."""
+"""`report`: run the core methods on one model and one set of stories, and make one page."""
 
-import html
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from tomlens import disk
-from tomlens.cli.lookup import is_first_process
-from tomlens.cli.output import PAGE, Output, name_run
 from tomlens.disk import FilePath
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
+from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, quietly
 from tomlens.methods.evaluation.evaluate import evaluate
-from tomlens.methods.patching.command import columns, first_pair, mindless_control
 from tomlens.methods.patching.heads import check_k
 from tomlens.methods.patching.patch import patch
 from tomlens.methods.probes.probe import probe
@@ -27,64 +21,26 @@ from tomlens.methods.steering.contrast import contrast_steering
 from tomlens.methods.validation.result import Validation
 from tomlens.methods.validation.validate import validate
 from tomlens.reporting import findings
-from tomlens.reporting.calls import Call, belief_label
-from tomlens.reporting.page import Section, render_page
-from tomlens.results.display import as_text
+from tomlens.reporting.calls import Call
+from tomlens.reporting.output import name_run
+from tomlens.reporting.page import Section
+from tomlens.reporting.pairs import belief_label, non_mental_control, positions_to_sweep
+from tomlens.reporting.result import RESULT_NAMES, Destination, Report
 from tomlens.stories import views
-from tomlens.stories.generate.generators import MINDLESS, control
+from tomlens.stories.generate.generators import control
 from tomlens.stories.items import to_json
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement, check_statements
 
-# The residual stream changes slowly with depth, and is the dearest sweep.
-_MOST_LAYERS = 12
+# The sweep of the residual stream costs the most and changes slowly with depth, so it skips layers.
+_MAX_LAYERS = 12
 _HALVES = ("first", "second")
-_RESULTS = (
-    *("evaluation", "resid", "heads", *MINDLESS, *(f"heads_minus_{name}" for name in MINDLESS)),
-    *("probes", "steering", "steered", "ablated"),
-)
+# The fields of a record that describe one result, and not the whole report.
+_OF_ONE_STEP = {"arguments", "edits", "metric", "notes"}
 
 
-@dataclass(repr=False)
-class Report:
-    """`findings` has the answer to each question, and `results` the results behind them.
-
-    `page` is the path of the page that `out=` wrote.
-    """
-
-    results: dict[str, Any]
-    _title: str
-    _sections: list[Section]
-    page: Path | None = None
-
-    @property
-    def findings(self) -> dict[str, str]:
-        return {s.heading: s.text for s in self._sections if s.heading.endswith("?")}
-
-    def write_html(self, path: FilePath, *, overwrite: bool = False) -> Path:
-        """Write one file with all figures, which opens offline.
-
-        It replaces an unchanged page of tomlens. Any other file needs `overwrite=True`.
-        """
-        return disk.write(path, self._html(), "page", overwrite=overwrite)
-
-    def _html(self) -> bytes:
-        sections = [Section("In short", "", [], self), *self._sections]
-        return render_page(self._title, first_pair(self._pairs), sections).encode()
-
-    @property
-    def _pairs(self) -> list[Pair]:
-        return self.results["evaluation"].pairs
-
-    def __repr__(self) -> str:
-        return "\n\n".join([self._title, *(f"{q}\n{a}" for q, a in self.findings.items())])
-
-    def _repr_html_(self) -> str:
-        answers = (map(html.escape, both) for both in self.findings.items())
-        return as_text("".join(f"<p><b>{q}</b><br>{a}</p>" for q, a in answers))
-
-
+@public_method(without=["edits", "metric"], may_change=["out", "overwrite"])
 def report(
     model: Model,
     pairs: Iterable[Pair],
@@ -93,48 +49,40 @@ def report(
     k: int = 5,
     out: FilePath | None = None,
     overwrite: bool = False,
-    format: Format | None = None,
-    engine: str = "auto",
-    seed: int = 0,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Report:
-    """Evaluate, patch, probe, ablate and steer.
+    """Evaluate, patch, probe, ablate and steer, and say in sentences what that shows.
 
     Heads are chosen on each half of the scenarios, and are ablated and steered on the other.
 
     Args:
+        model: The model to study.
+        pairs: The stories, from at least two scenarios.
         statements: What to probe, for "protagonist" or their first label. By default the pairs'.
         k: The most heads to ablate and steer: the strongest, of those with over 1% of the gap.
         out: A folder for index.html and each result, or the name of an .html file. If the
             folder holds another run, this one goes into a subfolder.
         overwrite: Write into `out` itself, and replace files that this call did not write.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The answer to each of the report's questions, and the results behind them.
+
+    Examples:
+        >>> found = tomlens.report(model, pairs[:2], k=1, out="report.html")
+        >>> list(found.findings)[:2]
+        ['Can the model do the task, and for the right reason?', 'Where is the effect?']
     """
-    options = {"format": format, "engine": engine, "progress": progress}
-    study = Study(model, pairs, statements, k, seed, options)
-    return study.run(None if out is None else Destination(out, study.name, overwrite))
+    builder = ReportBuilder(model, pairs, statements, k, **options)
+    return builder.run(None if out is None else Destination(out, builder.run_name, overwrite))
 
 
-class Destination:
-    """Where a report goes: a folder, or one .html file. Making one checks that it may."""
+class ReportBuilder:
+    """Runs the steps of a report, and notes for each the line of Python that repeats it.
 
-    def __init__(self, out: FilePath, run: str, overwrite: bool) -> None:
-        self._path, self._overwrite = Path(out).expanduser(), overwrite
-        self.output: Output | None = None
-        if self._path.suffix.lower() in (".html", ".htm"):
-            disk.check_writable(self._path, "page", overwrite=overwrite)
-        else:
-            self.output = Output(self._path, run, overwrite).reserve(*_RESULTS)
-
-    def write(self, made: Report) -> Path:
-        if self.output:
-            return self.output.write(PAGE, made._html())
-        if is_first_process():
-            made.write_html(self._path, overwrite=self._overwrite)
-        return self._path
-
-
-class Study:
-    """Each step runs as the line of Python that the page shows."""
+    A step takes its inputs by the names that they have in that Python, so the code on the page is
+    the code that ran. Creating a builder checks the arguments, and runs no forward pass.
+    """
 
     def __init__(
         self,
@@ -142,93 +90,97 @@ class Study:
         pairs: Iterable[Pair],
         statements: Iterable[Statement] | None,
         k: int,
-        seed: int,
-        options: dict[str, Any],
+        **options: Unpack[RunOptions],
     ) -> None:
-        pairs = check_pairs(pairs)
+        pairs, seed = check_pairs(pairs), options.pop("seed")
         first, second = split(pairs, seed=seed)
-        experiment = Experiment(model, seed=seed, **options)
+        experiment = Experiment(model, **options | {"seed": seed})
         experiment.encode(pairs)
         check_k(k, experiment.view)
-        self._names: dict[str, Any] = {
-            "model": model,
-            "pairs": pairs,
-            "first": first,
-            "second": second,
-        }
+        self._variables: dict[str, Any] = {"pairs": pairs, "first": first, "second": second}
         self._lines = [f"first, second = tomlens.split(pairs, seed={seed})"]
         depth, self._target = experiment.view.n_layers, belief_label(pairs)
-        self._layers = range(0, depth, math.ceil(depth / _MOST_LAYERS))
+        self._layers = range(0, depth, math.ceil(depth / _MAX_LAYERS))
         if statements is not None:
-            self._names["statements"] = listed = check_statements(statements)
+            self._variables["statements"] = listed = check_statements(statements)
             labels = list(listed[0].labels)
             self._target = "protagonist" if "protagonist" in labels else labels[0]
             read_labels(listed, self._target)
             experiment.encode(listed)
         self._k, self._seed, self._options = int(k), int(seed), options
-        self._experiment = experiment
+        self._model, self._experiment = model, experiment
         self._results: dict[str, Any] = {}
 
     @property
-    def name(self) -> str:
-        """The same for the same model, stories and arguments."""
+    def run_name(self) -> str:
+        """A name that is the same for the same model, stories and arguments."""
         experiment = self._experiment
-        given = [*self._names["pairs"], *self._names.get("statements", ())]
+        given = [*self._variables["pairs"], *self._variables.get("statements", ())]
         same = [identify(experiment.view), experiment.edits.descriptions, self._k, self._seed]
         return name_run("report", [*same, experiment.encoder.format, list(map(to_json, given))])
 
     def run(self, destination: Destination | None, command: str = "") -> Report:
-        self._output = destination.output if destination else None
-        given = "model, pairs and statements" if "statements" in self._names else "model and pairs"
+        """Run every step and write the report. `command` is a command line to show on it."""
+        self._destination = destination
+        given = (
+            "model, pairs and statements" if "statements" in self._variables else "model and pairs"
+        )
         with quietly():
             sections = [self._behaviour(), *self._patching(), *self._probing(), *self._editing()]
         record = self._results["evaluation"].record
-        about = {key: record[key] for key in record.keys() - {"arguments", "edits", "metric"}}
-        sections += [Section("To repeat this", "", [], code=command)] * bool(command)
-        sections += [
+        about = {key: record[key] for key in record.keys() - _OF_ONE_STEP}
+        appendix = [Section("To repeat this", "", [], code=command)] if command else []
+        appendix += [
             Section("The same in Python", f"With {given}:", [], code="\n".join(self._lines)),
             Section("What it ran on", "", [], code=json.dumps(about, indent=1, sort_keys=True)),
         ]
-        made = Report(self._results, f"Beliefs in {record['model']}", sections)
+        made = Report(self._results, f"Beliefs in {record['model']}", sections, appendix)
         made.page = destination.write(made) if destination else None
         return made
 
     def _behaviour(self) -> Section:
         found = self._step("evaluation", evaluate, "pairs", seed=self._seed)
         question = "Can the model do the task, and for the right reason?"
-        return Section(question, found.verdict, [found.plot()], found)
+        return Section.of(question, found, found.verdict)
 
     def _patching(self) -> list[Section]:
-        pairs, at_last = self._names["pairs"], {"site": "head", "at": "last", "seed": self._seed}
-        where = {"at": columns(pairs), "layers": self._layers}
+        """Sweep the residual stream, the heads on each half, and any non-mental control."""
+        pairs, at_last = (
+            self._variables["pairs"],
+            {"site": "head", "at": "last", "seed": self._seed},
+        )
+        where = {"at": positions_to_sweep(pairs), "layers": self._layers}
         resid = self._step("resid", patch, "pairs", site="resid", **where, seed=self._seed)
         halves = [self._step(f"heads_of_{half}", patch, half, **at_last) for half in _HALVES]
         for half, sweep in zip(_HALVES, halves, strict=True):
-            k = max(1, min(self._k, len(findings.sizeable(sweep))))
+            k = max(1, min(self._k, len(findings.large_cells(sweep))))
             self._define(f"chosen_on_{half}", sweep.top(k), f"heads_of_{half}.top({k})")
         heads = self._define("heads", halves[0] + halves[1], "heads_of_first + heads_of_second")
-        k = max(1, min(self._k, len(findings.found(heads) or findings.sizeable(heads))))
+        k = max(
+            1, min(self._k, len(findings.significant_cells(heads) or findings.large_cells(heads)))
+        )
         self._define("chosen", heads.top(k), f"heads.top({k})")
-        mindless = specific = None
-        if name := mindless_control(pairs):
+        non_mental = specific = None
+        if name := non_mental_control(pairs):
             # In the order of `heads`, since pairs with no group are matched by their places.
             made = f"tomlens.stories.control(heads.pairs, {name!r})"
             self._define("controls", control(heads.pairs, name), made)
-            mindless = self._step(name, patch, "controls", **at_last)
-            specific = self._define(f"heads_minus_{name}", heads - mindless, f"heads - {name}")
-        figures = [heads.plot(), heads.plot("top", control=mindless)]
+            non_mental = self._step(name, patch, "controls", **at_last)
+            specific = self._define(f"heads_minus_{name}", heads - non_mental, f"heads - {name}")
+        figures = [heads.plot(), heads.plot("top", control=non_mental)]
         figures += [] if specific is None else [specific.plot()]
         said = findings.in_the_heads(heads, specific, self._k)
         return [
-            Section("Where is the effect?", findings.in_the_stream(resid), [resid.plot()], resid),
+            Section.of("Where is the effect?", resid, findings.in_the_stream(resid)),
             Section("Which heads carry it?", said, figures, heads),
         ]
 
     def _probing(self) -> list[Section]:
+        """Fit probes on every head, and compare the best with the heads that patching found."""
         questions = "What do probes decode?", "Are the heads of patching those of probes?"
         try:
-            if "statements" not in self._names:
-                made = views.statements(self._names["pairs"])
+            if "statements" not in self._variables:
+                made = views.statements(self._variables["pairs"])
                 self._define("statements", made, "tomlens.stories.statements(pairs)")
             probes = self._step("probes", probe, "statements", target=self._target, seed=self._seed)
         except TomlensError as error:
@@ -241,55 +193,49 @@ class Study:
         ]
 
     def _editing(self) -> list[Section]:
+        """Ablate and steer the chosen heads, each against random controls."""
         sections = []
         for action, run in {"ablating": self._ablating, "steering": self._steering}.items():
             question = f"Does {action} them beat random ones, on new stories?"
             try:
                 found = run()
-                sections.append(Section(question, found.verdict, [found.plot()], found))
+                sections.append(Section.of(question, found, found.verdict))
             except TomlensError as error:
                 sections.append(Section(question, f"Not tested. {error}", []))
         return sections
 
     def _ablating(self) -> Validation:
-        return self._crossed("ablated", "chosen_on", ablation="mean")
+        return self._cross_validate("ablated", "chosen_on", ablation="mean")
 
     def _steering(self) -> Validation:
         self._step("steering", contrast_steering, "pairs", "chosen")
         for half in _HALVES:
             self._step(f"steering_of_{half}", contrast_steering, half, f"chosen_on_{half}")
-        return self._crossed("steered", "steering_of")
+        return self._cross_validate("steered", "steering_of")
 
-    def _crossed(self, name: str, source: str, **options: Any) -> Validation:
-        """Validate on each half what the other half gave, and pool the two."""
-        first, second = (
-            self._step(
-                f"{name}_on_{half}",
-                validate,
-                f"{source}_{other}",
-                half,
-                **options,
-                seed=self._seed + n,
-            )
-            for n, (half, other) in enumerate([_HALVES, _HALVES[::-1]])
-        )
-        return self._define(name, first + second, f"{name}_on_first + {name}_on_second")
+    def _cross_validate(self, name: str, source: str, **options: Any) -> Validation:
+        """Test on each half the heads or the steering of the other half, and pool the two."""
+        tested = []
+        for n, (half, other) in enumerate([_HALVES, _HALVES[::-1]]):
+            inputs, seeded = (f"{source}_{other}", half), options | {"seed": self._seed + n}
+            tested.append(self._step(f"{name}_on_{half}", validate, *inputs, **seeded))
+        return self._define(name, tested[0] + tested[1], f"{name}_on_first + {name}_on_second")
 
     def _step(self, name: str, function: Any, *inputs: str, **options: Any) -> Any:
+        """Call a method on the model and the named variables, and keep its result as `name`."""
         call, shared = Call(function, options), self._options
-        value = call(self._names["model"], *(self._names[one] for one in inputs), **shared)
-        shown = {
-            "format": None if shared["format"] == Format() else shared["format"],
-            "engine": None if shared["engine"] == "auto" else shared["engine"],
-        }
+        value = call(self._model, *(self._variables[one] for one in inputs), **shared)
+        # The page shows only the options that can change a number, and not their defaults.
+        usual = {"format": Format(), "engine": "auto"}
+        shown = {key: shared.get(key) for key in usual if shared.get(key) != usual[key]}
         return self._define(name, value, call.python("model", *inputs, **shown))
 
     def _define(self, name: str, value: Any, python: str) -> Any:
-        """Give a value its name and its line of Python. One of the report's results is saved."""
-        self._names[name] = value
+        """Keep a value as a variable, with its line of Python. Save it if it is a result."""
+        self._variables[name] = value
         self._lines.append(f"{name} = {python}")
-        if name in _RESULTS:
+        if name in RESULT_NAMES:
             self._results[name] = value
-            if self._output:
-                self._output.keep(name, value, show=False)
+            if self._destination:
+                self._destination.keep(name, value)
         return value

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import tomlens
-from tomlens.cli.lookup import is_first_process
 from tomlens.cli.main import app
 from tomlens.engine.run.launchers import this_process
+from tomlens.reporting.output import is_first_process
 
 PROGRAM = str(Path(__file__).with_name("two_processes.py"))
 PATCH = ["patch", "--model", "planted", "--n", "6", "--wording", "sees"]

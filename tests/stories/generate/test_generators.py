@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 
 import tomlens
 from tomlens import TomlensError, stories
-from tomlens.cli.lookup import GENERATORS
+from tomlens.cli.stimuli import GENERATORS
 from tomlens.stories.baselines import mention_margins
 from tomlens.stories.pair import check_pairs
 

@@ -1,97 +1,113 @@
-"""What `tomlens evaluate` does once its arguments are read."""
+"""`tomlens evaluate`: score one or more models, and compare them."""
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tomlens import behaviour, stories
-from tomlens.cli.lookup import check_models
-from tomlens.cli.output import Output
-from tomlens.engine.model.view import Model
-from tomlens.engine.text.prompt_format import Format
-from tomlens.errors import check_choice, check_count, quietly
-from tomlens.methods.evaluation.evaluate import evaluate
-from tomlens.methods.robustness.evaluate import evaluate_robustness
+import tomlens
+from tomlens.cli.flags import RunFlags, command, option
+from tomlens.cli.models import SeveralModels
+from tomlens.cli.stimuli import OptionalStories, Stimuli
+from tomlens.errors import TomlensError, check_choice, check_count, quietly
+from tomlens.reporting.output import Output
 from tomlens.reporting.page import Section
-from tomlens.results.breakdown import Breakdown
-from tomlens.results.result import Result
 from tomlens.stories.items import meta_values
-from tomlens.stories.pair import Pair
-from tomlens.studies.behaviour.study import DEFAULT_N
 
+if TYPE_CHECKING:
+    from tomlens.engine.model.view import Model
+
+# The name of the result on the stories. The others are named after their tests.
 MAIN = "evaluation"
 
 
-@dataclass
-class Plan:
-    """Checked when made, before any model is loaded."""
+@command()
+def evaluate(
+    models: SeveralModels,
+    stimuli: Stimuli,
+    run: RunFlags,
+    stories: OptionalStories = None,
+    test: Annotated[list[str] | None, option("A behavioural test, or all; repeat it.")] = None,
+    method: Annotated[str, option("For questions: likelihood, generation or text.")] = "likelihood",
+    by: Annotated[
+        list[str] | None, option("A column to break the result down by; repeat it.")
+    ] = None,
+    robustness: Annotated[bool, option("Also vary names, places, order and wording.")] = False,
+    reasoning: Annotated[
+        int | None, option("For tests: a budget of tokens to reason with.")
+    ] = None,
+) -> None:
+    """Score models on stories, a benchmark or the behavioural tests, and compare them."""
+    check_choice("method", method, ("likelihood", "generation", "text"))
+    selects = stimuli.data or stimuli.task or stimuli.wording or stimuli.order
+    if test and not stories and (selects or by or robustness or method != "likelihood"):
+        raise TomlensError(
+            "--wording, --order, --by, --robustness, --method, --data and --task need --stories."
+        )
+    if reasoning is not None and not test:
+        raise TomlensError("--reasoning belongs to --test.")
+    stimuli = replace(stimuli, stories=stories or "false_belief")
+    items = stimuli.items() if stories or not test else []
+    size: dict[str, Any] = {} if stimuli.n is None else {"n": stimuli.n}
+    tests = _check_tests(test, size) if test else []
+    check_count("reasoning", reasoning or 0, least=0)
+    if items and isinstance(items[0], tomlens.Pair) and method != "likelihood":
+        items = tomlens.stories.questions(items)
+    for key in by or ():
+        meta_values(items, key)
 
-    name: str
-    items: list[Any]
-    tests: Sequence[str]
-    n: int | None
-    method: str
-    keys: Sequence[str]
-    robustness: bool
-    reasoning: int | None
+    saved = [name for name, wanted in ((MAIN, items), ("robustness", robustness)) if wanted] + tests
+    numbered = [f"{part}_[0-9]*" for part in saved if len(models.names) > 1]
+    run.output.reserve(*saved, *numbered, *(["by_[0-9]*"] if by else ()))
+    models.check_names()
 
-    def __post_init__(self) -> None:
-        for test in self.tests:
-            check_choice("test", test, [*behaviour.TESTS, "all"])
-        self.tests = behaviour.TESTS if "all" in self.tests else list(dict.fromkeys(self.tests))
-        for test in self.tests:
-            behaviour.pairs(test, DEFAULT_N if self.n is None else self.n)
-        check_count("reasoning", self.reasoning or 0, least=0)
-        if self.items and isinstance(self.items[0], Pair) and self.method != "likelihood":
-            self.items = stories.questions(self.items)
-        for key in self.keys:
-            meta_values(self.items, key)
+    def score(model: "Model") -> Iterator[tuple[str, Any]]:
+        options = run.options(model)
+        if items:
+            yield MAIN, tomlens.evaluate(model, items, method=method, **options)
+        if robustness:
+            yield "robustness", tomlens.evaluate_robustness(model, items, method=method, **options)
+        for name in tests:
+            yield name, tomlens.behaviour.run(model, name, reasoning=reasoning, **size, **options)
 
-    def run(
-        self,
-        models: Sequence[str],
-        load: Callable[[str], Model],
-        format: Format,
-        seed: int,
-        output: Output,
-    ) -> None:
-        names = list(dict.fromkeys(models))
-        saved = [MAIN] * bool(self.items) + ["robustness"] * self.robustness + [*self.tests]
-        numbered = [f"{part}_[0-9]*" for part in saved if len(names) > 1]
-        output.reserve(*saved, *numbered, *(["by_[0-9]*"] if self.keys else ()))
-        check_models(names)
-        results: dict[str, dict[str, Result]] = defaultdict(dict)
-        for number, name in enumerate(names, start=1):
-            with quietly():
-                for part, result in self._results(load(name), format=format, seed=seed):
-                    output.keep(f"{part}_{number}" if len(names) > 1 else part, result)
-                    results[part][name] = result
-            gc.collect()  # a model's modules refer to each other, and the next needs the room
+    results: dict[str, dict[Any, Any]] = defaultdict(dict)
+    for name in models.names:
+        with quietly():
+            for part, result in score(models.load_named(name)):
+                run.output.keep(part + models.suffix(name), result)
+                results[part][name] = result
+        gc.collect()  # a model's modules refer to each other, and the next one needs the room
+    _compare(results, stimuli.stories, by or [], models, run.output)
 
-        sections = []
-        for part, by_model in results.items():
-            shown: Any = (
-                Breakdown("model", dict(by_model.items())) if len(names) > 1 else by_model[names[0]]
-            )
-            output.table(part, shown.to_frame())
-            sections.append(Section(self.name if part == MAIN else part, "", [shown.plot()], shown))
-        for number, key in enumerate(self.keys, start=1):
-            for index, (name, result) in enumerate(results[MAIN].items(), start=1):
-                parts = result.by(key)
-                output.table(f"by_{number}" + f"_{index}" * (len(names) > 1), parts.to_frame())
-                sections.append(Section(f"{name}, by {key}", "", [parts.plot()], parts))
-        output.page(f"Evaluation of {', '.join(names)}", [], sections)
 
-    def _results(self, model: Model, **options: Any) -> Iterator[tuple[str, Result]]:
-        if self.items:
-            yield MAIN, evaluate(model, self.items, method=self.method, **options)
-        if self.robustness:
-            yield (
-                "robustness",
-                evaluate_robustness(model, self.items, method=self.method, **options),
-            )
-        for test in self.tests:
-            count = self.n or DEFAULT_N
-            yield test, behaviour.run(model, test, count, reasoning=self.reasoning, **options)
+def _check_tests(given: list[str], size: dict[str, Any]) -> list[str]:
+    """The behavioural tests that `--test` names. Each must have stories of this size."""
+    known = list(tomlens.behaviour.TESTS)
+    for name in given:
+        check_choice("test", name, [*known, "all"])
+    tests = known if "all" in given else list(dict.fromkeys(given))
+    for name in tests:
+        tomlens.behaviour.pairs(name, **size)
+    return tests
+
+
+def _compare(
+    results: dict[str, dict[Any, Any]],
+    stories: str,
+    keys: list[str],
+    models: SeveralModels,
+    output: Output,
+) -> None:
+    """Write a table of all models for each result, the breakdowns by `keys`, and the page."""
+    sections, names = [], models.names
+    for part, by_model in results.items():
+        shown = tomlens.Breakdown("model", by_model) if len(names) > 1 else by_model[names[0]]
+        output.table(part, shown.to_frame())
+        sections.append(Section.of(stories if part == MAIN else part, shown))
+    for number, key in enumerate(keys, start=1):
+        for name, result in results[MAIN].items():
+            parts = result.by(key)
+            output.table(f"by_{number}{models.suffix(name)}", parts.to_frame())
+            sections.append(Section.of(f"{name}, by {key}", parts))
+    output.page(f"Evaluation of {', '.join(names)}", [], sections)

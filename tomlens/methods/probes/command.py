@@ -1,76 +1,78 @@
-"""What `tomlens probe` does once its arguments are read."""
+"""`tomlens probe`: fit probes on every head, and test them on other statements."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import pandas as pd
-
-from tomlens.cli.lookup import say
-from tomlens.cli.output import Output
-from tomlens.cli.stimuli import Material
-from tomlens.engine.model.view import Model
-from tomlens.errors import quietly
-from tomlens.methods.probes import figures as probe_figures
-from tomlens.methods.probes.apply import apply_probes, show_probe
-from tomlens.methods.probes.overlap import held_out
-from tomlens.methods.probes.probe import probe
-from tomlens.methods.probes.result import Probes
+import tomlens
+from tomlens.cli.flags import RunFlags, command, option
+from tomlens.cli.models import OneModel
+from tomlens.cli.stimuli import ProbingSets, Stimuli
+from tomlens.errors import check_choice, quietly
+from tomlens.reporting.output import say
 from tomlens.reporting.page import Section
 
+if TYPE_CHECKING:
+    from tomlens.engine.model.view import Model
+    from tomlens.methods.probes.result import Probes
 
-def fit(model: Model, material: Material, output: Output, **options: Any) -> Probes:
+_SPLITS = "Each probe is fitted on some scenarios, ranked on others, and tested on the rest."
+_CLOSER = "The best probe's activations, and the top three along one story."
+_ELSEWHERE = "The same probes on other statements of the test scenarios, where word tricks fail."
+
+
+@command(default_n=100)
+def probe(
+    model: OneModel,
+    stimuli: Stimuli,
+    run: RunFlags,
+    target: Annotated[str | None, option("A label; by default protagonist, or the first.")] = None,
+    site: Annotated[str, option("Such as head or resid.")] = "head",
+    method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
+    tests: Annotated[bool, option("Also test on controls and other tasks.")] = True,
+) -> None:
+    """Probe every head for what is true and what a character believes."""
+    check_choice("method", method, ("logistic", "mean_difference"))
+    sets = stimuli.probing_sets()
+    target = sets.choose_target(target, "protagonist")
+    output = run.output.reserve("probes", "probes_on_*", "summary")
+
+    import pandas as pd
+
+    from tomlens.methods.probes.features import check_place
+    from tomlens.methods.probes.overlap import held_out
+
+    check_place(site, "last")
+    loaded = model.load()
+    probes = fit_probes(loaded, sets, run, target=target, site=site, method=method)
+    tested, checkpoint = {sets.name: probes}, run.options(loaded)["checkpoint"]
+    for name, statements in sets.tests.items() if tests else ():
+        splits = held_out(probes, statements)
+        unseen = [s for s, split in zip(statements, splits, strict=True) if split == "test"]
+        with quietly():
+            tested[name] = tomlens.apply_probes(loaded, probes, unseen, checkpoint=checkpoint)
+        output.keep(f"probes_on_{name}", tested[name], show=False)
+
+    targets = list(probes.record["classes"])
+    summary = pd.DataFrame([_summarize(n, r.view(t)) for t in targets for n, r in tested.items()])
+    output.table("summary", summary)
+    say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
+    sections = _make_sections(loaded, probes, tested)
+    verdicts = [f"{name}. {probes.view(name).verdict}" for name in targets]
+    output.page(f"Probes for {sets.name} on {probes.record['model']}", verdicts, sections)
+
+
+def fit_probes(model: "Model", sets: ProbingSets, run: RunFlags, **arguments: Any) -> "Probes":
+    """Fit probes on the main task's statements, save them, and print each target's verdict."""
     with quietly():
-        probes = probe(model, material.main.statements, **options)
-    output.keep("probes", probes)
+        probes = tomlens.probe(model, sets.main.statements, **arguments, **run.options(model))
+    run.output.keep("probes", probes)
     for name in probes.record["classes"]:
         if name != probes.target:
             say(f"\n{name}. {probes.view(name).verdict}")
     return probes
 
 
-def run(model: Model, material: Material, output: Output, with_tests: bool, **options: Any) -> None:
-    probes = fit(model, material, output, **options)
-    tested = {material.name: probes}
-    for name, statements in material.tests.items() if with_tests else ():
-        splits = held_out(probes, statements)
-        new = [s for s, split in zip(statements, splits, strict=True) if split == "test"]
-        with quietly():
-            tested[name] = apply_probes(model, probes, new)
-        output.keep(f"probes_on_{name}", tested[name], show=False)
-
-    targets = list(probes.record["classes"])
-    summary = pd.DataFrame(
-        [_row(name, result.view(target)) for target in targets for name, result in tested.items()]
-    )
-    output.table("summary", summary)
-    say(f"\n{summary.to_string(index=False, float_format='{:.2f}'.format)}")
-
-    example = next(
-        s for s, is_test in zip(probes.statements, probes.in_test_split, strict=True) if is_test
-    )
-    sections = [
-        Section(
-            "What is true, and what is believed",
-            "Each probe is fitted on some scenarios, ranked on others, and tested on the rest.",
-            [probes.plot("controls"), *(probes.plot("views") for _ in targets[1:2])],
-        ),
-        *(Section(f"The {t} probes", "", [probes.view(t).plot()], probes.view(t)) for t in targets),
-        Section(
-            "A closer look",
-            "The best probe's activations, and the top three along one story.",
-            [probes.plot("plane"), show_probe(model, probes, example)],
-        ),
-    ]
-    if len(tested) > 1:
-        figures = [
-            probe_figures.controls({n: r.view(t) for n, r in tested.items()}) for t in targets
-        ]
-        text = "The same probes on other statements of the test scenarios, where word tricks fail."
-        sections.append(Section("Do they hold elsewhere?", text, figures))
-    verdicts = [f"{target}. {probes.view(target).verdict}" for target in targets]
-    output.page(f"Probes for {material.name} on {probes.record['model']}", verdicts, sections)
-
-
-def _row(name: str, probes: Probes) -> dict[str, Any]:
+def _summarize(name: str, probes: "Probes") -> dict[str, Any]:
+    """One row of summary.csv: the best probe for one target, on the statements of this name."""
     return {
         "target": probes.target,
         "statements": name,
@@ -79,3 +81,22 @@ def _row(name: str, probes: Probes) -> dict[str, Any]:
         "word_counts": probes.baselines[probes.best_baseline].value,
         "shuffled_most": probes.shuffled_top,
     }
+
+
+def _make_sections(model: "Model", probes: "Probes", tested: dict[str, "Probes"]) -> list[Section]:
+    """The sections of the page. `tested` has the probes' result on each set of statements."""
+    from tomlens.methods.probes.figures import controls
+
+    targets = list(probes.record["classes"])
+    overview = [probes.plot("controls"), *([probes.plot("views")] if len(targets) > 1 else [])]
+    example = probes.statements[list(probes.in_test_split).index(True)]
+    closer = [probes.plot("plane"), tomlens.show_probe(model, probes, example)]
+    sections = [
+        Section("What is true, and what is believed", _SPLITS, overview),
+        *(Section.of(f"The {target} probes", probes.view(target)) for target in targets),
+        Section("A closer look", _CLOSER, closer),
+    ]
+    if len(tested) > 1:
+        figures = [controls({n: r.view(target) for n, r in tested.items()}) for target in targets]
+        sections.append(Section("Do they hold elsewhere?", _ELSEWHERE, figures))
+    return sections

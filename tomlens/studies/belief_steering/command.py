@@ -1,27 +1,94 @@
-"""What `tomlens steer` does once it has probes."""
+"""`tomlens steer`: fit or reuse belief probes, steer along them, and test the answers."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from tomlens.cli.output import Output
-from tomlens.cli.stimuli import Material
-from tomlens.engine.model.view import Model
+import tomlens
+from tomlens.cli.flags import RunFlags, command, option
+from tomlens.cli.models import OneModel
+from tomlens.cli.stimuli import ProbingSets, SetSize, Stimuli, read_test_sets
 from tomlens.engine.text.prompt_format import Format
-from tomlens.errors import TomlensError, quietly
-from tomlens.methods.probes.apply import apply_probes, probe_format
-from tomlens.methods.probes.overlap import held_out
-from tomlens.methods.probes.result import Probes
+from tomlens.errors import TomlensError, check_count, check_number, quietly
+from tomlens.methods.probes.command import fit_probes
 from tomlens.reporting.page import Section
-from tomlens.results.loading import load_result
-from tomlens.stories.question import Question
-from tomlens.studies.belief_steering.study import OWN, evaluate_steering
+
+_WHAT_COUNTS = (
+    "A push towards one answer raises false belief by spending true belief, so what counts is "
+    "the share of scenarios with both right."
+)
 
 
-def reuse(path: Path, material: Material, format: Format) -> Probes:
-    probes = load_result(path)
-    if not isinstance(probes, Probes) or probes.statements != material.main.statements:
+@command(default_n=100)
+def steer(
+    model: OneModel,
+    stimuli: Stimuli,
+    run: RunFlags,
+    probes: Annotated[Path | None, option("probes.tomlens of the same stories, to reuse.")] = None,
+    k: Annotated[list[int] | None, option("Heads to steer; repeat it. Default: 4, 16.")] = None,
+    alpha: Annotated[list[float] | None, option("Repeat it. Default: 2, 5, 10, 20.")] = None,
+    n_random: Annotated[int, option("Draws of random directions.")] = 5,
+    generation: Annotated[bool, option("Also test by generated replies.")] = False,
+    transfer: Annotated[bool, option("Also test on other tasks.")] = True,
+    also: Annotated[
+        list[str] | None,
+        option("A file, or BENCHMARK[=PATH], for transfer or side effects; repeat it."),
+    ] = None,
+    also_n: SetSize = 100,
+) -> None:
+    """Steer with belief probes, and test whether answers change more than by chance."""
+    for count in k or ():
+        check_count("k", count)
+    for strength in alpha or ():
+        check_number("alpha", strength)
+    check_count("n_random", n_random)
+    check_count("also_n", also_n)
+    stimuli.items()  # refuses a file of statements, which has no questions to steer
+    sets = stimuli.probing_sets()
+    others: dict[str, Any] = read_test_sets(also or (), also_n, run.seed)
+    saved = "study", "dose_response", "steering", *(() if probes else ["probes"])
+    output = run.output.reserve(*saved, builds_on=probes)
+
+    from tomlens.engine.model.view import ModelView
+    from tomlens.methods.patching.heads import check_k
+    from tomlens.methods.probes.overlap import held_out
+    from tomlens.studies.belief_steering.study import OWN
+
+    fitted = _load_probes(probes, sets, run.format) if probes else None
+    loaded = model.load()
+    if fitted is None:
+        check_k(max(k or [1]), ModelView(loaded))  # before the probes, which take minutes
+        fitted = fit_probes(loaded, sets, run, target=sets.choose_target(None, "joint"))
+    checkpoint = run.options(loaded)["checkpoint"]
+    options: dict[str, Any] = {
+        name: grid for name, grid in {"k": k, "alpha": alpha}.items() if grid
+    }
+    options |= {"n_random": n_random, "generation": generation, "checkpoint": checkpoint}
+    with quietly():
+        for name, (statements, questions) in sets.transfers.items() if transfer else ():
+            # Another task gives only the spread of its activations, never from test scenarios.
+            splits = held_out(fitted, statements)
+            seen = [s for s, split in zip(statements, splits, strict=True) if split != "test"]
+            applied = tomlens.apply_probes(loaded, fitted, seen, checkpoint=checkpoint)
+            others[name] = questions, applied
+        questions = sets.main.questions
+        study = tomlens.evaluate_steering(loaded, fitted, questions, others=others, **options)
+
+    output.keep("study", study)
+    output.table("dose_response", study.dose_response())
+    variant, dose = next(iter(study.tuned.items()))
+    steering = fitted.steering(variant=None if variant == OWN else variant, **dose)
+    output.keep("steering", steering, show=False)
+    title = f"Steering {study.record['model']} on {sets.name}"
+    output.page(title, [study.verdict], [Section.of("Steering", study, _WHAT_COUNTS)])
+
+
+def _load_probes(path: Path, sets: ProbingSets, format: Format) -> "tomlens.Probes":
+    """Load saved probes, and check that they were fitted on these stories in this format."""
+    from tomlens.methods.probes.apply import probe_format
+
+    probes = tomlens.load_result(path)
+    if not isinstance(probes, tomlens.Probes) or probes.statements != sets.main.statements:
         raise TomlensError(
             f"{str(path)!r} does not hold probes of these stories. Give the probes.tomlens of a "
             "run with the same --stories, --task, --n and --seed."
@@ -33,34 +100,3 @@ def reuse(path: Path, material: Material, format: Format) -> Probes:
             flag = name.replace("_", "-")
             raise TomlensError(f"{str(path)!r} was fitted with another --{flag}. Give the same.")
     return probes
-
-
-def run(
-    model: Model,
-    probes: Probes,
-    material: Material,
-    output: Output,
-    transfer: bool,
-    also: Mapping[str, list[Question]],
-    **options: Any,
-) -> None:
-    others: dict[str, Any] = dict(also)
-    with quietly():
-        for name, (statements, questions) in material.transfers.items() if transfer else ():
-            # Only sigma is taken from them, and never from the test scenarios.
-            splits = held_out(probes, statements)
-            known = [s for s, split in zip(statements, splits, strict=True) if split != "test"]
-            others[name] = questions, apply_probes(model, probes, known)
-        study = evaluate_steering(model, probes, material.main.questions, others=others, **options)
-    output.keep("study", study)
-    output.table("dose_response", study.dose_response())
-    variant, dose = next(iter(study.tuned.items()))
-    steering = probes.steering(variant=None if variant == OWN else variant, **dose)
-    output.keep("steering", steering, show=False)
-
-    text = (
-        "A push towards one answer raises false belief by spending true belief, so what counts is "
-        "the share of scenarios with both right."
-    )
-    title = f"Steering {study.record['model']} on {material.name}"
-    output.page(title, [study.verdict], [Section("Steering", text, [study.plot()], study)])

@@ -1,82 +1,130 @@
-"""What `tomlens localize` does once its arguments are read."""
+"""`tomlens localize`: find units that respond to mental states, ablate them, and compare models."""
 
 import gc
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from tomlens import localizers
-from tomlens.cli.lookup import say
-from tomlens.cli.output import Output
-from tomlens.engine.model.view import Model
-from tomlens.engine.run.experiment import Experiment
-from tomlens.errors import TomlensError, quietly
+import tomlens
+from tomlens.cli.flags import RunFlags, command, option
+from tomlens.cli.models import PLANTED, SeveralModels
+from tomlens.cli.stimuli import OptionalStories, SetSize, Stimuli, read_test_sets
+from tomlens.errors import TomlensError, check_count, quietly
+from tomlens.reporting.output import say
 from tomlens.reporting.page import Section
 from tomlens.stories.items import group_labels
 from tomlens.stories.statement import Statement, label_of
-from tomlens.studies.localizers.ablation import prepare_sets
-from tomlens.studies.localizers.results.across_models import LEAST_MODELS
 
-# From a name: the model, and the sets to test it on where the user gives none.
-Load = Callable[[str], tuple[Model, Mapping[str, Any]]]
+TestSets = Annotated[
+    list[str] | None, option("A file, or BENCHMARK[=PATH], to test on; repeat it.")
+]
 
 
-def own_texts(items: Sequence[Any]) -> dict[str, Any]:
-    """Pairs set clean against corrupt, in a paired test. Statements set label 1 against 0."""
+@command(default_n=100, wording=None, order=None)
+def localize(
+    models: SeveralModels,
+    stimuli: Stimuli,
+    run: RunFlags,
+    stories: OptionalStories = None,
+    localizer: Annotated[
+        list[str] | None, option("Such as 'LB simple'; repeat it. Default: all 8.")
+    ] = None,
+    n: Annotated[int | None, option("Stimuli in each condition. Default: 100, or all.")] = None,
+    site: Annotated[str, option("resid_post, neuron or head.")] = "resid_post",
+    share: Annotated[float, option("The most units to select, as a share of all.")] = 0.01,
+    folds: Annotated[int | None, option("Also cross-validate, in so many folds.")] = None,
+    exclude_massive: Annotated[bool, option("Keep massive activations out of masks.")] = False,
+    masks: Annotated[bool, option("Without them, models are only scored and compared.")] = True,
+    n_random: Annotated[int, option("Random masks for each localizer.")] = 10,
+    tom: TestSets = None,
+    pragmatics: TestSets = None,
+    language: TestSets = None,
+    set_n: SetSize = 100,
+) -> None:
+    """Find the units that respond to mental states, remove them, and see what suffers."""
+    check_count("n_random", n_random, least=0)
+    if (stimuli.data or stimuli.task) and not stories:
+        raise TomlensError("--data and --task need --stories.")
+    testing: dict[str, Any] = {"n_random": n_random}
+    for domain, names in {"tom": tom, "pragmatics": pragmatics, "language": language}.items():
+        if names:
+            check_count("set_n", set_n)
+            testing[domain] = read_test_sets(names, set_n, run.seed, twins=False)
+    localizing: dict[str, Any] = {"localizers": localizer or None, "n": 100 if n is None else n}
+    localizing |= {"site": site, "share": share, "folds": folds, "exclude_massive": exclude_massive}
+    if stories:
+        localizing |= _as_conditions(stimuli.statements_or_pairs())
+    tag = "_[0-9]*" if len(models.names) > 1 else ""
+    run.output.reserve(f"localization{tag}", f"study{tag}", f"accuracies{tag}", "across_models")
+    models.check_names()
+
+    from tomlens.studies.localizers.results.across_models import LEAST_MODELS
+
+    sections, studies = [], []
+    for name in models.names:
+        study, shown = _study_model(name, models, run, localizing if masks else None, testing)
+        studies.append(study)
+        sections += shown
+        gc.collect()  # a model's modules refer to each other, and the next one needs the room
+    if len(studies) >= LEAST_MODELS:
+        run.output.keep("across_models", across := tomlens.localizers.across_models(studies))
+        sections.insert(0, Section.of("Across models", across))
+    elif len(studies) > 1:
+        say(f"\nA correlation across models needs at least {LEAST_MODELS}.")
+    verdicts = [": ".join(study.headline()) for study in studies]
+    run.output.page("Do ToM and pragmatics share units?", verdicts, sections)
+
+
+def _study_model(
+    name: str,
+    models: SeveralModels,
+    run: RunFlags,
+    localizing: dict[str, Any] | None,
+    testing: dict[str, Any],
+) -> tuple["tomlens.AblationStudy", list[Section]]:
+    """Load one model, localize and ablate its units, and return the study with its sections.
+
+    `localizing` and `testing` are the arguments of `localizers.localize` and `localizers.study`.
+    Without `localizing`, the intact model is only scored.
+    """
+    from tomlens.engine.run.experiment import Experiment
+    from tomlens.studies.localizers.ablation import prepare_sets
+
+    if name == PLANTED:
+        planted = models.build_planted(tomlens.planted.localizer_model)
+        model, testing = planted.model, {**planted.sets, **testing}  # it knows only its own tasks
+    else:
+        model = models.load_named(name)
+    options, suffix, masks, sections = run.options(model), models.suffix(name), None, []
+    with quietly():
+        if localizing is not None:
+            # Refuse a bad test set now, and not after the localizers have run.
+            prepare_sets(Experiment(model, **options), **testing)
+            masks = tomlens.localizers.localize(model, **localizing, **options)
+            run.output.keep(f"localization{suffix}", masks)
+            sections.append(Section.of(f"Units of {name}", masks, "", masks.plot("overlap")))
+        study = tomlens.localizers.study(model, masks, **testing, **options)
+    run.output.keep(f"study{suffix}", study)
+    run.output.table(f"accuracies{suffix}", study.accuracies())
+    kinds = ["contrasts", "localizers", "accuracy"] if study.contrasts else ["accuracy"]
+    sections.append(Section(f"Ablation in {name}", "", list(map(study.plot, kinds)), study))
+    return study, sections
+
+
+def _as_conditions(items: Sequence[Any]) -> dict[str, Any]:
+    """A user's items as the `target` and `control` arguments of `localizers.localize`.
+
+    Pairs set clean against corrupt, in a paired test. Statements set label 1 against label 0.
+    """
     if not isinstance(items[0], Statement):
-        sides = {"target": "clean", "control": "corrupt"}
-        texts = {
-            side: {n: getattr(p, name) for n, p in enumerate(items)} for side, name in sides.items()
-        }
-        return texts | {"paired": True, "groups": [group_labels(items)] * 2}
+        target = {n: pair.clean for n, pair in enumerate(items)}
+        control = {n: pair.corrupt for n, pair in enumerate(items)}
+        groups = [group_labels(items)] * 2
+        return {"target": target, "control": control, "paired": True, "groups": groups}
     name = next(iter(items[0].labels))
     labels = [str(label_of(statement, name)).lower() for statement in items]
     if set(labels) not in ({"0", "1"}, {"target", "control"}):
         raise TomlensError(f"The label {name!r} must be 1 or 0, or target or control.")
-    is_target = [label in ("1", "target") for label in labels]
-    return {
-        side: [s for s, found in zip(items, is_target, strict=True) if found == wanted]
-        for side, wanted in (("target", True), ("control", False))
-    }
-
-
-def run(
-    models: Sequence[str],
-    load: Load,
-    output: Output,
-    localizing: dict[str, Any] | None,
-    studying: dict[str, Any],
-    **common: Any,
-) -> None:
-    """Without `localizing`, the intact models are only scored."""
-    sections, studies = [], []
-    for number, name in enumerate(models, start=1):
-        (model, sets), tag = load(name), f"_{number}" * (len(models) > 1)
-        masks = None
-        with quietly():
-            if localizing is not None:
-                # A bad set should not wait for the localizers.
-                experiment = Experiment(model, engine="auto", progress=False, **common)
-                prepare_sets(experiment, **{**sets, **studying})
-                del experiment  # or it would hold this model while the next one loads
-                masks = localizers.localize(model, **localizing, **common)
-                output.keep(f"localization{tag}", masks)
-                sections.append(
-                    Section(f"Units of {name}", "", [masks.plot(), masks.plot("overlap")], masks)
-                )
-            studies.append(
-                study := localizers.study(model, masks, **{**sets, **studying}, **common)
-            )
-        output.keep(f"study{tag}", study)
-        output.table(f"accuracies{tag}", study.accuracies())
-        kinds = ["contrasts", "localizers", "accuracy"] if study.contrasts else ["accuracy"]
-        sections.append(Section(f"Ablation in {name}", "", list(map(study.plot, kinds)), study))
-        del model
-        gc.collect()  # a model's modules refer to each other, and the next needs the room
-    if len(studies) >= LEAST_MODELS:
-        across = localizers.across_models(studies)
-        output.keep("across_models", across)
-        sections.insert(0, Section("Across models", "", [across.plot()], across))
-    elif len(studies) > 1:
-        say(f"\nA correlation across models needs at least {LEAST_MODELS}.")
-    verdicts = [": ".join(study.headline()) for study in studies]
-    output.page("Do ToM and pragmatics share units?", verdicts, sections)
+    conditions: dict[str, Any] = {"target": [], "control": []}
+    for statement, label in zip(items, labels, strict=True):
+        conditions["target" if label in ("1", "target") else "control"].append(statement)
+    return conditions

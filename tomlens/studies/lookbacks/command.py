@@ -1,47 +1,92 @@
-"""What `tomlens lookbacks` does once its arguments are read."""
+"""`tomlens lookbacks`: run the lookback experiments, or follow the answers of a user's pairs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tomlens import lookbacks
-from tomlens.cli.lookup import say
-from tomlens.cli.output import Output
-from tomlens.engine.model.view import Model
-from tomlens.errors import quietly
-from tomlens.methods.causal.cases import TooFewCases
-from tomlens.methods.causal.interchange import interchange
-from tomlens.methods.causal.results.interchange import Interchange
-from tomlens.methods.causal.writes import Write
+import tomlens
+from tomlens.cli.flags import RunFlags, command, option
+from tomlens.cli.models import PLANTED, OneModel
+from tomlens.cli.stimuli import OptionalStories, Stimuli
+from tomlens.errors import TomlensError, check_choice, check_count, quietly
+from tomlens.reporting.output import Output, say
 from tomlens.reporting.page import Section
-from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.pair import Pair, span_ranges, split_shared_words
-from tomlens.studies.lookbacks.stimuli import WORDS
+
+if TYPE_CHECKING:
+    from tomlens.engine.model.view import Model
+
+_ROWS = "Each row writes in a counterfactual's residual stream, and counts the predicted answers."
+_SPAN = "How often the corrupt prompt's residual stream, written in here, brings its answer."
 
 
-def run(
-    model: Model,
+@command(fallback=None, wording=None, order=None)
+def lookbacks(
+    model: OneModel,
+    stimuli: Stimuli,
+    run: RunFlags,
+    stories: OptionalStories = None,
+    experiment: Annotated[
+        list[str] | None, option("Such as answer_pointer; repeat it. Default: all.")
+    ] = None,
+    n: Annotated[int, option("Cases for each experiment, after the filter.")] = 20,
+    step: Annotated[int, option("Sweep only every so many layers, and the last.")] = 1,
+    candidates: Annotated[
+        bool, option("Score by the best state word, not by the top token.")
+    ] = False,
+    traces: Annotated[bool, option("Also trace each entity by layer and token.")] = False,
+    knockout: Annotated[
+        bool, option("Also knock out the visibility statement's attention.")
+    ] = False,
+) -> None:
+    """Test whether a model tracks beliefs by lookbacks, with interchange interventions."""
+    check_count("n", n)
+    check_count("step", step)
+    if stories and (experiment or traces or knockout or candidates):
+        raise TomlensError(
+            "The experiments need their own stories. Leave out --stories to run them."
+        )
+    if stimuli.task and not stories:
+        raise TomlensError("--task needs --stories.")
+    pairs = stimuli.up_to(n).pairs() if stories else []
+    run.output.reserve(*(("last", "span_[0-9]*") if pairs else ("overview", "trace_*", "knockout")))
+    for name in experiment or ():
+        check_choice("experiment", name, tomlens.lookbacks.EXPERIMENTS)
+
+    if model.model == PLANTED and not pairs:
+        loaded = model.build_planted(tomlens.planted.lookback_model).model
+    else:
+        loaded = model.load()
+    options = run.options(loaded) | {"layers": range(loaded.cfg.n_layers - 1, -1, -step)}
+    if pairs:
+        _follow_answers(loaded, pairs, run.output, options)
+    else:
+        options |= {"n": n, "candidates": candidates}
+        _run_experiments(loaded, experiment or None, traces, knockout, run.output, options)
+
+
+def _run_experiments(
+    model: "Model",
     experiments: Sequence[str] | None,
-    output: Output,
     traces: bool,
     knockout: bool,
-    **options: Any,
+    output: Output,
+    options: dict[str, Any],
 ) -> None:
+    """Run the paper's experiments, and then the traces and the knockout if they are wanted."""
+    from tomlens.methods.causal.cases import TooFewCases
+    from tomlens.studies.lookbacks.stimuli import WORDS
+
     with quietly():
-        overview = lookbacks.overview(model, experiments, **options)
+        overview = tomlens.lookbacks.overview(model, experiments, **options)
     output.keep("overview", overview)
-    text = (
-        "Each row writes in a counterfactual's residual stream, and counts the predicted answers."
-    )
-    sections = [Section("Windows", text, [overview.plot()], overview)]
+    sections = [Section.of("Windows", overview, _ROWS)]
     sections += [Section(name, "", [result.plot()]) for name, result in overview.results.items()]
 
-    more: dict[str, Callable[..., Interchange]] = {}
-    more |= {
-        f"trace_{entity}": partial(lookbacks.trace, model, entity) for entity in WORDS if traces
-    }
-    more |= {"knockout": partial(lookbacks.block, model)} if knockout else {}
-    for name, study in more.items():
+    extras = {f"trace_{e}": partial(tomlens.lookbacks.trace, model, e) for e in WORDS if traces}
+    if knockout:
+        extras["knockout"] = partial(tomlens.lookbacks.block, model)
+    for name, study in extras.items():
         try:
             with quietly():
                 result = study(**options)
@@ -54,28 +99,31 @@ def run(
     output.page(f"Lookbacks in {overview.record['model']}", overview.headline(), sections)
 
 
-def run_on_pairs(model: Model, pairs: Sequence[Pair], output: Output, **options: Any) -> None:
-    """Pairs state no causal model, so all that can be followed is their answer, span by span."""
-    cases, answer = list(map(_case, pairs)), CausalModel(payload=lambda word: word)
+def _follow_answers(
+    model: "Model", pairs: Sequence[Pair], output: Output, options: dict[str, Any]
+) -> None:
+    """Interchange the answer at the last token and at each span that all the pairs name.
+
+    Pairs state no causal model, so their answer is the only variable that can be followed.
+    """
+    cases, answer = list(map(_as_case, pairs)), tomlens.CausalModel(payload=lambda word: word)
+    interchange = partial(tomlens.interchange, model, cases, answer, "payload")
     spans = [name for name in pairs[0].spans or () if all(name in (p.spans or ()) for p in pairs)]
     sections = []
     for number, span in enumerate(["last", *spans]):
         with quietly():
-            result = interchange(
-                model, cases, answer, "payload", Write(span), align="end", only=None, **options
-            )
+            result = interchange(tomlens.Write(span), align="end", only=None, **options)
         output.keep(f"span_{number}" if number else "last", result)
-        text = "How often the corrupt prompt's residual stream, written in here, brings its answer."
-        sections.append(Section(span, text, [result.plot()], result))
+        sections.append(Section.of(span, result, _SPAN))
     output.page(f"The answer's way through {result.record['model']}", [], sections)
 
 
-def _case(pair: Pair) -> Case:
+def _as_case(pair: Pair) -> "tomlens.Case":
+    """A pair as a case, whose one input is the first word in which answer and foil differ."""
     shared, rests = split_shared_words(pair.answer, pair.foil)
     clean, corrupt = (f"{text} {shared}" if shared else text for text in (pair.clean, pair.corrupt))
     answer, foil = ({"word": rest.split()[0].rstrip(".,").lower()} for rest in rests)
-    ours, theirs = (
-        {name: both[side] for name, both in span_ranges(pair).items()} for side in (0, 1)
-    )
+    ranges = span_ranges(pair)
+    ours, theirs = ({name: both[side] for name, both in ranges.items()} for side in (0, 1))
     inputs = answer, answer if pair.same_answer else foil
-    return Case(clean, corrupt, *inputs, ours, theirs, group=pair.group, meta=pair.meta)
+    return tomlens.Case(clean, corrupt, *inputs, ours, theirs, group=pair.group, meta=pair.meta)

@@ -1,4 +1,7 @@
-"""Results as the plain data that the front end draws. Text in it is never markup."""
+"""The data for each panel of the explorer, as plain values that drawing.js can draw.
+
+The front end shows all text in them as text, and never as HTML.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,15 +19,16 @@ from tomlens.methods.probes.result import Probes
 from tomlens.plots.theme import DIVERGING, shown_token
 from tomlens.results.statistics import SHARE, Estimate, mean_estimate
 
-View = dict[str, Any]
+PanelData = dict[str, Any]
 
 
 def _numbers(values: Any) -> Any:
-    """JSON has no NaN."""
+    """Numbers as nested lists, with None for those that JSON cannot hold, such as NaN."""
     return np.where(np.isfinite(values), np.asarray(values, float), None).tolist()  # type: ignore[call-overload]
 
 
-def grid(sweep: Sweep) -> View:
+def grid(sweep: Sweep) -> PanelData:
+    """The heatmap: each cell's effect, interval and significance, with labels and colours."""
     shares = sweep.can_normalize
     panel, title = sweep.panel(shares), sweep.title()
     axis = str(panel["value"].dims[-1])
@@ -50,10 +54,11 @@ def grid(sweep: Sweep) -> View:
     }
 
 
-def cell(sweep: Sweep, choice: Choice) -> View:
+def cell(sweep: Sweep, choice: Choice) -> PanelData:
+    """The clicked cell: how much its patch changes the metric in each pair."""
     layout, unit = sweep.layout, sweep.unit(sweep.can_normalize)
     labels = (layout[dim][at].item() for dim, at in zip(layout.dims, choice.cell, strict=True))
-    changes = sweep._change(sweep.scores[(slice(None), *choice.cell)]).values
+    changes = (sweep.scores[:, *choice.cell].astype(float) - sweep.corrupt).values
     return {
         "heading": f"{choice.site} {sweep.descriptions(labels)} ({unit})",
         "unit": f"change in {sweep.record['metric']}",
@@ -61,8 +66,8 @@ def cell(sweep: Sweep, choice: Choice) -> View:
     }
 
 
-def story(session: Session, choice: Choice) -> View:
-    """Each token with its spans, whether the cell patches it, and the attention that it gets."""
+def story(session: Session, choice: Choice) -> PanelData:
+    """The chosen pair's tokens, each with its spans, its attention, and whether it is patched."""
     pair, tokens = session.pairs[choice.pair], session.encoded[choice.pair]
     columns, attention = choose_columns(session.encoded, choice.at), session.attention(choice)
     spans = choose_columns(session.encoded, "spans") if session.spans else None
@@ -89,6 +94,7 @@ def story(session: Session, choice: Choice) -> View:
 
 
 def probe(probes: Probes, choice: Choice) -> str:
+    """A sentence on the accuracy of the clicked head's probe."""
     (index,) = probes.cell_indices([choice.head])
     found = Estimate(probes.accuracy.values[index], *probes.interval.values[index])
     words = probes.baselines[probes.best_baseline].value
@@ -99,7 +105,8 @@ def probe(probes: Probes, choice: Choice) -> str:
     )
 
 
-def probabilities(runs: Mapping[str, Evaluation]) -> list[View]:
+def probabilities(runs: Mapping[str, Evaluation]) -> list[PanelData]:
+    """The mean probabilities of answer and foil, in a row for each side and each run."""
     rows = []
     for side in SIDES:
         for name, run in runs.items():

@@ -1,0 +1,83 @@
+"""The flags that name a model and say how to load it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tomlens
+from tomlens.cli.flags import option
+from tomlens.errors import TomlensError
+from tomlens.reporting.output import say
+
+if TYPE_CHECKING:
+    from tomlens.engine.model.view import Model
+
+# The name of the small built-in models whose mechanisms are known.
+PLANTED = "planted"
+_HELP = f"A name on huggingface.co, a folder, or {PLANTED}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelLoader:
+    """Loads models on the device and in the precision that the flags name."""
+
+    device: Annotated[str, option("Such as cpu or cuda; auto spreads the model over all GPUs.")] = (
+        "cpu"
+    )
+    dtype: Annotated[str, option("float32, bfloat16 or float16.")] = "float32"
+
+    def load_named(self, name: str, fallback: str | None = None) -> "Model":
+        """Load a model, or `fallback` if memory is short. "planted" is the planted belief model."""
+        from tomlens.cli.memory import choose_model
+        from tomlens.engine.run.distributed import current_processes
+
+        if name == PLANTED:
+            return self.build_planted(tomlens.planted.belief_model).model
+        if (self.device, self.dtype) == ("cpu", "float32"):
+            # The first process decides, or they could fall back to different models.
+            name = current_processes().gather(choose_model(name, fallback, say))[0]
+        place: dict[str, Any] = {"device_map" if self.device == "auto" else "device": self.device}
+        return tomlens.load_model(name, dtype=self.dtype, **place)
+
+    def build_planted(self, build: Callable[..., Any]) -> Any:
+        """Call one of the builders in `tomlens.planted` for this device."""
+        if self.dtype != "float32":
+            raise TomlensError("The planted models are built in float32. Leave out --dtype.")
+        return build(device="cpu" if self.device == "auto" else self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneModel(ModelLoader):
+    """The flags of a command that runs one model."""
+
+    model: Annotated[str, option(_HELP)]
+    fallback: Annotated[
+        str | None, option("A smaller model, for when memory is short on a CPU in float32.")
+    ] = None
+
+    def load(self) -> "Model":
+        """Load the model, after saying what memory it needs."""
+        return self.load_named(self.model, self.fallback)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeveralModels(ModelLoader):
+    """The flags of a command that runs one model after another, and compares them."""
+
+    model: Annotated[list[str], option(f"{_HELP} Repeat it to compare.")]
+
+    @property
+    def names(self) -> list[str]:
+        """The models in order, each once."""
+        return list(dict.fromkeys(self.model))
+
+    def suffix(self, name: str) -> str:
+        """What ends the names of this model's files, such as "_2". A single model has none."""
+        return f"_{self.names.index(name) + 1}" if len(self.names) > 1 else ""
+
+    def check_names(self) -> None:
+        """Refuse a misspelt name now, and not after the models before it have run."""
+        from tomlens.engine.model.loading import footprint
+
+        for name in set(self.names[1:]) - {PLANTED}:
+            footprint(name)

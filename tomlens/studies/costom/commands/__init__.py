@@ -1,0 +1,1 @@
+"""The commands on dialogues: `tomlens trace` and `tomlens align`."""

@@ -1,0 +1,90 @@
+"""`tomlens trace`: find the layer from which a dialogue's mental states can be read.
+
+`tomlens align` begins with such a trace, and takes its flags from here.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import tomlens
+from tomlens.cli.flags import RunFlags, Seed, command, option
+from tomlens.cli.models import PLANTED, ModelLoader
+from tomlens.cli.stimuli import Encoding
+from tomlens.errors import TomlensError, check_count, quietly
+from tomlens.reporting.output import say
+from tomlens.reporting.page import Section
+from tomlens.stories import negotiations, persuasions
+from tomlens.stories.dialogues.dialogue import Dialogue
+
+if TYPE_CHECKING:
+    from tomlens.engine.model.view import Model
+
+_GENERATORS = {"negotiations": negotiations, "persuasions": persuasions}
+_TRACE = "A frozen decoder answers from one layer's states alone. The donor has another dialogue's."
+Layers = Annotated[
+    list[int] | None, option("A layer to trace; repeat it. Default: all.", "--layers")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedModel(ModelLoader):
+    """The flags that name one model, which may not be a planted one."""
+
+    model: Annotated[str, option("A name on huggingface.co, or a folder.")]
+
+    def load(self) -> "Model":
+        """Load the model, after saying what memory it needs."""
+        if self.model == PLANTED:
+            raise TomlensError("The planted models cannot read dialogues. Name a pretrained one.")
+        return self.load_named(self.model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DialogueFlags:
+    """The flags that choose dialogues: generated ones, or those of a file."""
+
+    stories: Annotated[
+        str, option("negotiations, persuasions, or your copy of NegotiationToM or PersuasiveToM.")
+    ] = "negotiations"
+    n: Annotated[int | None, option("How many conversations; by default all of a file.")] = None
+    encoding: Encoding = None
+    seed: Seed = 0
+
+    def read(self, default_n: int) -> list[Dialogue]:
+        """The dialogues. Without `--n`, these are `default_n` generated ones, or a whole file."""
+        name, n = self.stories, self.n
+        if name in _GENERATORS:
+            return _GENERATORS[name](default_n if n is None else n, self.seed)
+        if not Path(name).expanduser().exists():
+            known = " or ".join(_GENERATORS)
+            raise TomlensError(f"There is no file {name!r}. Give one, or {known}.")
+        dialogues = tomlens.read_dialogues(name, encoding=self.encoding)
+        if n is None:
+            return dialogues
+        check_count("n", n)
+        groups = list(dict.fromkeys(dialogue.group for dialogue in dialogues))
+        say(f"Using the first {min(n, len(groups))} of {len(groups)} conversations.")
+        return [dialogue for dialogue in dialogues if dialogue.group in groups[:n]]
+
+
+@command()
+def trace(
+    model: PretrainedModel, source: DialogueFlags, run: RunFlags, layers: Layers = None
+) -> None:
+    """Find the layer from which a frozen decoder can read a dialogue's mental states."""
+    dialogues = source.read(default_n=16)
+    run.output.reserve("trace")
+    run_trace(model.load(), dialogues, layers, run)
+
+
+def run_trace(
+    model: "Model", dialogues: list[Dialogue], layers: list[int] | None, run: RunFlags
+) -> tuple["tomlens.Trace", Section]:
+    """Trace the layers, and write the result and a page. Return the trace and its section."""
+    with quietly():
+        found = tomlens.costom.trace(model, dialogues, layers=layers or None, **run.options(model))
+    run.output.keep("trace", found)
+    section = Section.of("The trace", found, _TRACE)
+    run.output.page(f"Mental states in {found.record['model']}", [found.verdict], [section])
+    return found, section
