@@ -65,8 +65,9 @@ def test_torch_tells_persistent_buffers_from_the_others():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_applies_a_plain_and_a_packed_weight():
     weight, bias, rows = torch.arange(12.0).view(3, 4), torch.ones(3), torch.eye(4)
-    for given in (weight, private_names.onednn_pack(weight)):
-        assert torch.allclose(private_names.onednn_linear(given, bias, rows), weight.T + 1)
+    for given in (weight, private_names.onednn_pack(torch.ops, weight)):
+        found = private_names.onednn_linear(torch.ops, given, bias, rows)
+        assert torch.allclose(found, weight.T + 1)
 
 
 def test_accelerate_marks_the_modules_that_it_places():

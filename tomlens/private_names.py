@@ -69,18 +69,17 @@ def persistent_buffers(module: Any) -> list[Any]:
     return [module._buffers[name] for name in sorted(names)]
 
 
-def onednn_pack(weight: Any) -> Any:
-    """Return a copy of a linear layer's weight in the layout that oneDNN multiplies fastest."""
-    import torch
+def onednn_pack(ops: Any, weight: Any) -> Any:
+    """Return a copy of a linear layer's weight in the layout that oneDNN multiplies fastest.
 
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 256)
+    `ops` is `torch.ops`. It is passed in, since code that works without torch imports this file.
+    """
+    return ops.mkldnn._reorder_linear_weight(weight.detach(), 256)
 
 
-def onednn_linear(weight: Any, bias: Any, rows: Any) -> Any:
-    """Apply a linear layer with oneDNN's CPU kernel. The weight may be plain or packed."""
-    import torch
-
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+def onednn_linear(ops: Any, weight: Any, bias: Any, rows: Any) -> Any:
+    """Apply a linear layer with oneDNN's CPU kernel in `torch.ops`. The weight may be packed."""
+    return ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 def has_accelerate_hook(module: Any) -> bool:

@@ -38,7 +38,7 @@ def test_the_fastest_kernel_is_chosen_and_onednn_must_clearly_win(monkeypatch):
 
 @pytest.mark.parametrize("n_rows", [8, 200])
 def test_onednn_never_gets_a_slice_of_a_weight(monkeypatch, n_rows):
-    def dense_only(weight, bias, rows):
+    def dense_only(_, weight, bias, rows):
         assert weight.is_contiguous() or weight.T.is_contiguous()
         return rows @ weight.T
 

@@ -36,15 +36,15 @@ def bind(kernel: str, weight: Weight, bias: Tensor | None) -> Callable[[Rows], R
     if kernel == "default":
         return partial(functional.linear, weight=weight, bias=bias)
     if kernel == "packed":
-        weight = onednn_pack(weight)
+        weight = onednn_pack(torch.ops, weight)
     elif not (weight.is_contiguous() or weight.T.is_contiguous()):
         # On a slice, such as GPT-2's queries, oneDNN is a thousand times slower than on a copy.
         return lambda rows: (
-            onednn_linear(weight.T.contiguous().T, bias, rows)
+            onednn_linear(torch.ops, weight.T.contiguous().T, bias, rows)
             if len(rows) >= _MIN_ROWS_FOR_COPY
             else functional.linear(rows, weight, bias)
         )
-    return partial(onednn_linear, weight, bias)
+    return partial(onednn_linear, torch.ops, weight, bias)
 
 
 def rate(run: Callable[[], object], flops: float, repeats: int = 5) -> float:
