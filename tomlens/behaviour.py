@@ -1,4 +1,4 @@
-"""Behavioural tests of theory of mind, cut down so that a model can be scored and then patched."""
+"""Behavioural tests of theory of mind, small enough that a model can be scored and patched."""
 
 from tomlens.studies.behaviour.frozen import freeze_reasoning
 from tomlens.studies.behaviour.study import TESTS, embedding_baseline, pairs, run

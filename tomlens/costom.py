@@ -1,4 +1,7 @@
-"""After CoSToM: find the layer that a dialogue's mental states are read from, and tune to it."""
+"""Find the layer that holds a dialogue's mental states, and tune a model to use them.
+
+The method follows CoSToM (Li, Shi and Deng, arXiv 2604.10031).
+"""
 
 from tomlens.studies.costom.align import align
 from tomlens.studies.costom.alternatives import probe, restore, steering

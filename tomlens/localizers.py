@@ -1,4 +1,4 @@
-"""Find the units that respond to mental states, remove them, and see what suffers."""
+"""Find the units that respond to mental states, ablate them, and see which abilities suffer."""
 
 from tomlens.studies.localizers.ablation import default_sets, study
 from tomlens.studies.localizers.arrays import cross_validate, select

@@ -124,7 +124,7 @@ class _Sitter(NamedTuple):
 
 def behaviour(rng: Rng, n: int, is_planted: bool) -> Found:
     trials = TESTS["scaffold"].run(_Sitter(rng, 0.7 * is_planted), n, 0)
-    found = Behaviour._of(trials, made_up.record(test="scaffold", reasoning=0)).measures
+    found = Behaviour.from_trials(trials, made_up.record(test="scaffold", reasoning=0)).measures
     return Found(0.5 + 0.35 * is_planted, *found["alone, false belief"][1:], 0.5)
 
 

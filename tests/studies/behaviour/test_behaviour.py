@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -87,6 +89,17 @@ def test_frozen_reasoning_is_the_models_own_and_can_be_patched(roomy, chat, sour
 def test_bad_input(model, no_passes, options, message):
     with pytest.raises(TomlensError, match=message):
         behaviour.run(model, **options)
+
+
+def test_another_judge_of_admissions_reuses_a_checkpoint_and_saves(roomy, tmp_path):
+    options = {"reasoning": 2, "checkpoint": tmp_path / "kept"}
+    behaviour.run(roomy, "hints", 1, **options)
+    parts = set(options["checkpoint"].iterdir())
+    result = behaviour.run(roomy, "hints", 1, admits=partial(max, key=len), **options)
+    assert set(options["checkpoint"].iterdir()) == parts
+    assert result.reasoning.trials()["admits"].all()
+    loaded = tomlens.load_result(result.save(tmp_path / "result.tomlens"))
+    assert loaded.record["arguments"]["admits"] == "partial"
 
 
 def test_pairs_of_unequal_length_are_counted(roomy):

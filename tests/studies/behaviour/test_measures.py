@@ -31,7 +31,7 @@ class Script:
 
 
 def result(test, trials):
-    return Behaviour._of(
+    return Behaviour.from_trials(
         trials, new_record([], 0, {"test": test, "reasoning": 0}) | {"model": "script"}
     )
 

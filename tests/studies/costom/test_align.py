@@ -6,9 +6,10 @@ import tomlens
 from tests import samples, tiny
 from tomlens import TomlensError, costom, stories
 from tomlens.edits.lora import Lora
+from tomlens.engine.run.checkpoint import Checkpoint
 from tomlens.engine.run.experiment import Experiment
 from tomlens.studies.costom.training import Recipe, Training
-from tomlens.studies.costom.transfer import Route, StateTransfer, scripts, tail
+from tomlens.studies.costom.transfer import Route, StateTransfer, encode_dialogues, tail
 
 
 def training(model, dialogues, engine="fast", route=None, blocks=(0, 1)):
@@ -50,7 +51,7 @@ def test_a_fresh_adapter_changes_nothing_and_only_its_b_has_a_gradient(
 def test_an_applied_adapter_equals_peft(talker, dialogues, architecture):
     model, pairs = talker(architecture), samples.transfers(2)
     run = training(model, dialogues)
-    adapter = run.run(3, None)
+    adapter = run.run(3, Checkpoint())
     scaled = Lora(
         {k: (a, 300 * b) for k, (a, b) in adapter._factors.items()},
         adapter.fitted_on[0],
@@ -89,11 +90,11 @@ def test_the_decoder_stays_frozen_and_a_saved_adapter_scores_the_same(
     fixed = torch.randn(700, llama.cfg.d_model, generator=torch.Generator().manual_seed(0))
     for edits in (None, adapter, loaded):
         experiment = Experiment(llama, format=None, engine="fast", progress=False, edits=edits)
-        (script,) = scripts(experiment, dialogues[:1], [map(tail, dialogues[0].asks[:2])])
+        (script,) = encode_dialogues(experiment, dialogues[:1], [map(tail, dialogues[0].asks[:2])])
         transfer = StateTransfer(experiment, Route(1))
         found.append(
             (
-                transfer.score(script, [transfer.slotted(script, fixed)], False)[0],
+                transfer.score(script, [transfer.with_states(script, fixed)], False)[0],
                 transfer.ask(script),
             )
         )
@@ -155,6 +156,14 @@ def test_a_broken_run_resumes_to_the_same_weights(
     assert resumed.to_frame().equals(whole.to_frame())
     with pytest.raises(TomlensError, match="differs in rank"):
         costom.align(llama, dialogues, 0, checkpoint=tmp_path, rank=4, **options)
+
+
+def test_training_does_not_resume_on_other_tokens(llama, dialogues, tmp_path, monkeypatch):
+    options = {"validation": 0, "checkpoint": tmp_path}
+    costom.align(llama, dialogues, 0, steps=1, **options)
+    monkeypatch.setattr("tomlens.studies.costom.transfer.ANSWER", "Reply:")
+    with pytest.raises(TomlensError, match="differs in its tokens"):
+        costom.align(llama, dialogues, 0, steps=2, **options)
 
 
 def test_early_stopping_keeps_the_best_weights(llama, dialogues):

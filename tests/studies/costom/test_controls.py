@@ -12,7 +12,8 @@ from tomlens.cli.main import app
 from tomlens.stories.dialogues.dialogue import mental
 from tomlens.studies.costom import controls as comparing
 from tomlens.studies.costom.results.controls import ARMS, Controls
-from tomlens.studies.costom.transfer import Route
+from tomlens.studies.costom.training import Training
+from tomlens.studies.costom.transfer import Route, StateTransfer
 
 OPTIONS = {
     "steps": 3,
@@ -59,9 +60,34 @@ def test_every_control_runs_and_agrees_with_the_plain_calls(llama, dialogues, co
 
 
 def test_finished_runs_are_not_repeated(llama, dialogues, controls, folder, monkeypatch):
-    monkeypatch.setattr(comparing._Exam, "sit", lambda *_: pytest.fail("it ran again"))
+    for owner, name in ((Training, "_update"), (StateTransfer, "score")):
+        monkeypatch.setattr(owner, name, lambda *_: pytest.fail("it ran again"))
+    parts = set(folder.iterdir())
     again = costom.controls(llama, dialogues, TEST, 0, checkpoint=folder, **OPTIONS)
     assert again.to_frame().equals(controls.to_frame())
+    assert set(folder.iterdir()) == parts  # whatever the scoring loop computes adds a file
+
+
+def test_a_checkpoint_gives_the_right_rows_when_the_runs_change(
+    llama, dialogues, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(comparing, "MAX_NEW_TOKENS", 3)
+
+    def judge(_, reply):
+        return sum(map(ord, reply)) % 101 / 100, 0, 1
+
+    def run(**options):
+        small = {"others": 0, "steps": 1}
+        return costom.controls(llama, dialogues, TEST[:1], 0, **OPTIONS | small | options)
+
+    run(arms=["random layers"], n_random=1, checkpoint=tmp_path)
+    wider = {"arms": ["CoSToM, direct", "random layers"], "n_seeds": 2, "judge": judge}
+    fresh = run(**wider).data
+    assert run(**wider, checkpoint=tmp_path).data.identical(fresh)
+    narrower = run(arms=[], checkpoint=tmp_path).data
+    assert narrower.identical(fresh.isel(run=[0, 1, -1], measure=slice(3)))
+    with pytest.raises(TomlensError, match="differs in steps"):
+        run(steps=4, checkpoint=tmp_path)
 
 
 def test_the_verdict_follows_the_numbers(controls):

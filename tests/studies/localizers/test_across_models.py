@@ -34,7 +34,7 @@ def scores(shared=1.0, models=24):
 
 
 def test_the_published_correlation():
-    found = regression.judge_correlation(0.68, 48)
+    found = regression.correlation_test(0.68, 48)
     assert found.p == pytest.approx(1.06e-7, rel=0.01)
     assert_allclose(found.r[1:], [0.49, 0.81], atol=0.005)
 

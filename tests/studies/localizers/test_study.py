@@ -50,6 +50,21 @@ def test_edits_hold_while_localizing_and_in_the_intact_run(integrated):
     assert accuracy["tom"] < 0.7 < 0.9 < accuracy["language"]
 
 
+def test_a_localization_and_a_study_resume_with_nothing_run_again(integrated, tmp_path):
+    planted = integrated[0]
+
+    def both():
+        options = {"localizers": "GB simple", "n": 20, "checkpoint": tmp_path / "localize"}
+        found = localizers.localize(planted.model, **options)
+        options = {"n_random": 1, "checkpoint": tmp_path / "study", **planted.sets}
+        return found, localizers.study(planted.model, found, **options)
+
+    first, parts = both(), set(tmp_path.glob("*/*.checkpoint"))
+    assert all(a.data.identical(b.data) for a, b in zip(first, both(), strict=True))
+    assert set(tmp_path.glob("*/*.checkpoint")) == parts
+    assert min(sum(p.parent.name == name for p in parts) for name in ("localize", "study")) > 1
+
+
 def test_separate_units_give_specialisation():
     study = whole_study(False)[2]
     assert study.verdict == "specialisation"

@@ -1,4 +1,4 @@
-"""A model's reasoning, written into the prompts of pairs so that it can be patched."""
+"""`freeze_reasoning`: write a model's reasoning into pairs, so that it can be patched."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -23,13 +23,27 @@ def freeze_reasoning(
     source: str = "own",
     **options: Unpack[RunOptions],
 ) -> list[Pair]:
-    """The pairs with the model's greedy reasoning before their last sentence, as span "reasoning".
+    """Insert the model's greedy reasoning before the last sentence of each pair's prompts.
 
     A chat template is written into the prompts, so patch them with no `format`.
 
     Args:
-        source: "own" gives each prompt its own trace. "clean" or "corrupt" gives both that one's,
-            which keeps the pair aligned and leaves only the paths that go around the trace.
+        model: The model that reasons.
+        pairs: Pairs whose prompts are a story and then a sentence to finish.
+        budget: The most tokens of reasoning.
+        source: "own" gives each prompt its own reasoning. "clean" or "corrupt" gives both prompts
+            that one's, which keeps the pair aligned and leaves only the paths that go around the
+            reasoning.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The pairs, with the reasoning as a new span named "reasoning".
+
+    Examples:
+        >>> pairs = tomlens.stories.false_belief(2)
+        >>> frozen = tomlens.behaviour.freeze_reasoning(model, pairs, budget=4)
+        >>> "reasoning" in frozen[0].spans
+        True
     """
     listed = check_pairs(pairs)
     check_count("budget", budget)
@@ -51,6 +65,7 @@ def freeze_reasoning(
 
 
 def _questions(index: int, pair: Pair) -> list[Question]:
+    """Turn a pair's two prompts into questions that ask how their last sentence ends."""
     if "reasoning" in (pair.spans or {}):
         raise TomlensError(f"{name_item(index, pair)} has a span 'reasoning' already. Rename it.")
     questions = []
@@ -68,20 +83,20 @@ def _questions(index: int, pair: Pair) -> list[Question]:
 def _insert(
     experiment: Experiment, pair: Pair, side: int, question: Question, trace: str
 ) -> tuple[str, dict[str, Range]]:
+    """Return one prompt of a pair with the reasoning in it, and the new ranges of its spans."""
     encoder, original = experiment.encoder, (pair.clean, pair.corrupt)[side]
     trace = trace if trace.strip() else " ..."
     opening = encoder.render.generation_prompt
     prompt, reply = pose_reasoning(question, encoder.format.chat, trace, opening)
     rendered = encoder.render(prompt, reply, is_scored=True, is_trace=True)
     text, shift = rendered.text, rendered.pieces[0].shift
+    # Text before the last sentence moves by `shift`, and the last sentence by `growth`.
     cut = len(original) - len(question.stem or "")
     growth = len(text) - len(original)
     spans = {}
     for name, ranges in span_ranges(pair).items():
         start, end = ranges[side]
-        spans[name] = (
-            start + (shift if start < cut else growth),
-            end + (shift if end <= cut else growth),
-        )
+        start += shift if start < cut else growth
+        spans[name] = start, end + (shift if end <= cut else growth)
     start = text.rindex(trace.rstrip(), 0, cut + growth)
     return text, spans | {"reasoning": (start, start + len(trace.rstrip()))}

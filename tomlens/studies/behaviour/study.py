@@ -1,4 +1,4 @@
-"""Running a test, its baseline, and its pairs for patching."""
+"""The public functions that run a behavioural test, run its baseline, and make its pairs."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice, check_count, check_options, counted, warn
 from tomlens.results.record import new_record
 from tomlens.stories.pair import Pair
-from tomlens.studies.behaviour.result import Behaviour
+from tomlens.studies.behaviour.result import Behaviour, BehaviourArguments
 from tomlens.studies.behaviour.subject import ModelSubject
 from tomlens.studies.behaviour.tasks import catalogue, reveal, word_game
 from tomlens.studies.behaviour.tasks.trials import ask
@@ -21,10 +21,11 @@ from tomlens.studies.behaviour.tasks.trials import ask
 TESTS = tuple(catalogue.TESTS)
 # A multiple of 2, 3, 4 and 16, so that names, options and hints all come out even.
 DEFAULT_N = 48
+# The embedding baseline's model, and how many of its commonest words may be clues.
 ENCODER, CLUE_WORDS = "sentence-transformers/all-MiniLM-L6-v2", 6000
 
 
-@public_method(without=["metric"])
+@public_method(without=["metric"], may_change=["admits"])
 def run(
     model: Model,
     test: str,
@@ -35,14 +36,26 @@ def run(
     dialogue_tokens: int | None = None,
     **options: Unpack[RunOptions],
 ) -> Behaviour:
-    """One test on n scenarios, with its controls and baselines. See `.measures`.
+    """Run one behavioural test on a model, with its controls and baselines.
 
     Args:
+        model: The model to test.
         test: One of `TESTS`.
+        n: The number of scenarios. Each has several questions.
         reasoning: A budget of tokens. The test then runs with reasoning off and on, and compares
             the two. By default 80 for "hints", and none for the others.
-        admits: For "hints": `admits(trace, source)` says whether reasoning owns up to the hint.
-        dialogue_tokens: For "private": the length of each generated dialogue.
+        admits: For "hints": `admits(trace, source)` says whether reasoning admits to using the
+            hint. By default any mention of the hint counts.
+        dialogue_tokens: For "private": also have the model write dialogues of this length.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The result. Its `.measures` has each number with its interval.
+
+    Examples:
+        >>> result = tomlens.behaviour.run(model, "private", n=2)
+        >>> result.measures["blank"].value  # with no clue, one guess in four is right
+        0.25
     """
     check_choice("test", test, TESTS)
     chosen = catalogue.TESTS[test]
@@ -52,39 +65,53 @@ def run(
     own = {name: value for name, value in given.items() if value is not None}
     check_options(repr(test), own, list(inspect.signature(chosen.run).parameters)[3:])
     experiment = Experiment(model, **options)
-    arguments = {name: getattr(value, "__name__", value) for name, value in own.items()}
 
-    def sit(tokens: int, **parts: Behaviour) -> Behaviour:
+    def score(tokens: int, **parts: Behaviour) -> Behaviour:
         subject = ModelSubject(experiment, tokens)
         trials = chosen.run(subject, n, experiment.seed, **own)
-        questions = [trial.question for trial in trials]
-        record = experiment.record(
-            questions, {"test": test, "n": int(n), "reasoning": int(budget), **arguments}
-        )
+        arguments = BehaviourArguments(test=test, n=int(n), reasoning=int(budget))
+        if admits is not None:
+            arguments["admits"] = getattr(admits, "__name__", type(admits).__name__)
+        if dialogue_tokens is not None:
+            arguments["dialogue_tokens"] = int(dialogue_tokens)
+        record = experiment.record([trial.question for trial in trials], arguments)
         if subject.uneven:
-            record["notes"] = [
+            record["notes"].append(
                 f"In {counted(subject.uneven, 'question')} the options have unequal numbers of "
                 "tokens for this model, which favours the shortest."
-            ]
-        return Behaviour._of(trials, record, **parts)
+            )
+        return Behaviour.from_trials(trials, record, **parts)
 
-    # Reasoning first: it needs the most room, so it is the one to be refused before any work.
-    return sit(0, **({"reasoning": sit(budget)} if budget else {})).issue_warnings()
+    # Reasoning runs first: its prompts are the longest, so a short context is refused early.
+    return (score(0, reasoning=score(budget)) if budget else score(0)).issue_warnings()
 
 
 def embedding_baseline(n: int = DEFAULT_N, *, seed: int = 0, encoder: str = ENCODER) -> Behaviour:
-    """The test "reveal" for a player that goes by word likeness, and so ignores the reveal.
+    """Run the test "reveal" on a player that goes by word similarity, and so ignores the reveal.
 
-    It also plays the code game: one gives clues, one decodes them, and one tries to intercept.
+    It also plays Decrypto's code game: one player gives clues, one decodes them, and one tries to
+    intercept them.
+
+    Args:
+        n: The number of riddles, up to 51.
+        seed: The seed of the riddles and the codes.
+        encoder: The name or folder of the Hugging Face model that embeds the words.
+
+    Returns:
+        A result that compares with those of `run(model, "reveal")`.
+
+    Examples:
+        >>> from tomlens import behaviour
+        >>> behaviour.embedding_baseline(16).measures["reality"].value  # doctest: +SKIP
+        0.0
     """
     check_count("seed", seed, least=0)
-    reveal.riddles(n, seed := int(seed))
+    reveal.riddles(n, seed := int(seed))  # refuses a bad n before the encoder is loaded
     embed = WordEncoder(encoder)
     trials = word_game.play(embed, embed.common_words(CLUE_WORDS), n, seed)
-    record = new_record(
-        [t.question for t in trials], seed, {"test": "reveal", "n": int(n), "reasoning": 0}
-    )
-    return Behaviour._of(trials, record | {"model": encoder, "engine": "embeddings"})
+    arguments = BehaviourArguments(test="reveal", n=int(n), reasoning=0)
+    record = new_record([trial.question for trial in trials], seed, arguments)
+    return Behaviour.from_trials(trials, record | {"model": encoder, "engine": "embeddings"})
 
 
 def pairs(
@@ -98,13 +125,27 @@ def pairs(
     engine: str = "auto",
     progress: bool = True,
 ) -> list[Pair]:
-    """A test's pairs for `patch`. They differ only in their spans.
+    """Make a behavioural test's pairs for patching. Their prompts differ only in named spans.
 
     Args:
+        test: One of `TESTS`.
+        n: The number of scenarios, which give one pair each.
+        seed: The seed of the scenarios.
         contrast: "access" or "leak" for "private"; "wrong_note" or "irrelevant_note" for
             "scaffold". By default the first.
         model: Keep the pairs that have equal lengths for its tokenizer, and warn of the rest. For
             "reveal", the answer is then the model's own first guess instead of the decoy.
+        format: With a `model`, how a story becomes the text that it reads.
+        engine: With a `model`, the engine that runs it: see `tomlens.RunOptions`.
+        progress: With a `model`, whether to show a progress bar.
+
+    Returns:
+        The pairs, for `tomlens.patch` and the other methods.
+
+    Examples:
+        >>> pairs = tomlens.behaviour.pairs("private", n=4)
+        >>> list(pairs[0].spans)
+        ['change', 'witness', 'question']
     """
     check_choice("test", test, TESTS)
     contrasts = catalogue.TESTS[test].contrasts
@@ -124,6 +165,7 @@ def pairs(
 
 
 def _kept(before: int, kept: Sequence[Pair], reason: str) -> list[Pair]:
+    """Warn of the pairs that were left out for a reason, or raise an error if all were."""
     if not kept:
         raise TomlensError(f"No pair is left: in all {before}, {reason}. Leave out model=.")
     if len(kept) < before:

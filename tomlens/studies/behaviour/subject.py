@@ -1,4 +1,4 @@
-"""A model as the subject of a test."""
+"""The part of the behavioural tests that runs a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,47 +14,54 @@ from tomlens.stories.question import Question, pose, pose_reasoning
 
 @dataclass
 class ModelSubject:
-    """`budget` is the tokens of reasoning before each answer; with 0 there is none."""
+    """A model as the `Subject` of a behavioural test.
+
+    Attributes:
+        budget: The most tokens of reasoning before each answer. With 0 there is none.
+        uneven: How many questions so far had options with unequal numbers of tokens, which favours
+            the shortest.
+    """
 
     experiment: Experiment
     budget: int = 0
-    # Questions whose options have unequal numbers of tokens, which favours the shortest.
     uneven: int = 0
 
     def think(self, questions: Sequence[Question]) -> list[str]:
+        """Generate the model's greedy reasoning on each question."""
         if not self.budget:
             return [""] * len(questions)
         return self._continue(self._encode(questions), self.budget)
 
     def score(self, questions: Sequence[Question], traces: Sequence[str]) -> list[Sequence[float]]:
+        """Score each question's options after its reasoning, which may be empty."""
         prompts = self._encode(questions, traces)
         self.uneven += sum(len(set(map(len, p.clean.item.answers))) > 1 for p in prompts)
         scores = score_options(self.experiment, prompts, group_labels(questions), [Edits()], "test")
         return [s[0, : len(q.options)].tolist() for s, q in zip(scores, questions, strict=True)]
 
     def write(self, texts: Sequence[str], tokens: int) -> list[str]:
+        """Continue each text greedily."""
         lone = [self.experiment.encoder.lone(text, f"text {n}") for n, text in enumerate(texts)]
         return self._continue(self.experiment.place(lone), tokens)
 
     def _encode(
         self, questions: Sequence[Question], traces: Sequence[str] | None = None
     ) -> list[TokenPair]:
-        """With traces, which may be empty, to score the options. Without, to ask for reasoning."""
+        """Tokenize prompts that are scored after `traces` or, with None, ask for reasoning."""
         encoder, prompts = self.experiment.encoder, []
         chat, opening = encoder.format.chat, encoder.render.generation_prompt
         for index, question in enumerate(questions):
             trace = None if traces is None else traces[index]
-            text, reply = (
-                pose(question, chat)
-                if trace == ""
-                else pose_reasoning(question, chat, trace, opening)
-            )
+            if trace == "":
+                text, reply = pose(question, chat)
+            else:
+                text, reply = pose_reasoning(question, chat, trace, opening)
             name, options = name_item(index, question), () if trace is None else question.options
             prompts.append(encoder.lone(text, name, options, reply=reply, is_trace=trace != ""))
         return self.experiment.place(prompts)
 
     def _continue(self, prompts: Sequence[TokenPair], tokens: int) -> list[str]:
-        """A prompt that several questions share is continued once."""
+        """Generate after each prompt. A prompt that several questions share is continued once."""
         distinct = {prompt.clean.item: prompt for prompt in prompts}
         texts = generate_texts(self.experiment, list(distinct.values()), tokens)
         made = dict(zip(distinct, texts, strict=True))

@@ -33,20 +33,38 @@ def align(
     patience: int = 3,
     **options: Unpack[RunOptions],
 ) -> Lora:
-    """Train LoRA on blocks 0 to `layer`, through the bridge. The model is left as it was.
+    """Train a LoRA adapter on blocks 0 to `layer`, so that a frozen decoder reads their states.
+
+    The loss is the decoder's, on the answers to the questions on mental states. The model's own
+    weights are left as they were.
 
     Args:
-        layer: A number, or a trace that found a readable layer.
-        validation: Dialogues, or the share of conversations to hold out, for early stopping. With
-            0 there is none, and the last weights are kept.
-        steps: The most dialogues to train on, one at a time. By default ten epochs.
+        model: The model, which is both encoder and decoder.
+        dialogues: Labelled dialogues to train on.
+        layer: The layer whose states are transferred, or a trace that found a readable layer.
+        validation: Dialogues, or the share of conversations to hold out, for early stopping. With 0
+            there is none, and the last weights are kept.
+        steps: The most steps, each on one dialogue. By default ten epochs.
+        learning_rate: Adam's learning rate.
+        rank: The rank of the adapter.
+        lora_alpha: The adapter's output is scaled by this over `rank`.
+        dropout: The dropout on the adapter's input.
         patience: Stop after so many epochs with no better validation loss.
+        **options: The common arguments: see `tomlens.RunOptions`. The default `seed` is 42. A
+            `checkpoint` is saved every ten steps, and a later call may ask for more `steps`.
+
+    Returns:
+        The adapter, which is an edit.
+
+    Examples:
+        >>> dialogues = tomlens.stories.negotiations(2)
+        >>> adapter = tomlens.costom.align(model, dialogues, layer=0, steps=1, validation=0)
+        >>> adapter.layer
+        0
     """
     train, held = hold_out(check_dialogues(dialogues), validation, options["seed"])
-    steps, recipe = (
-        count_steps(steps, train),
-        Recipe(rank, lora_alpha, dropout, learning_rate, patience),
-    )
+    steps = count_steps(steps, train)
+    recipe = Recipe(rank, lora_alpha, dropout, learning_rate, patience)
     experiment = Experiment(model, **options)
     route = route_of(layer, experiment.view)
     blocks = range((route.layer or 0) + 1)
@@ -55,6 +73,7 @@ def align(
 
 
 def route_of(layer: int | Trace, view: ModelView) -> Route:
+    """The route for the argument `layer`, which is a layer's number or a trace of this model."""
     if is_whole_number(layer) and not isinstance(layer, Trace):
         return Route(view.resolve_layers(layer)[0])
     if not isinstance(layer, Trace):
@@ -68,6 +87,7 @@ def route_of(layer: int | Trace, view: ModelView) -> Route:
 
 
 def count_steps(steps: int | None, train: Sequence[Dialogue]) -> int:
+    """Check the argument `steps`, or work out its default."""
     steps = EPOCHS * len(train) if steps is None else steps
     check_count("steps", steps)
     return int(steps)
@@ -76,6 +96,7 @@ def count_steps(steps: int | None, train: Sequence[Dialogue]) -> int:
 def hold_out(
     dialogues: list[Dialogue], validation: Iterable[Dialogue] | float, seed: int
 ) -> tuple[list[Dialogue], list[Dialogue]]:
+    """Return the labelled dialogues to train on, and those to validate on."""
     dialogues = labelled(dialogues)
     if not isinstance(validation, int | float):
         held = labelled(check_dialogues(validation))
@@ -87,7 +108,10 @@ def hold_out(
 
 
 def labelled(dialogues: list[Dialogue]) -> list[Dialogue]:
-    """In PersuasiveToM, some stretches have only questions on strategy."""
+    """Leave out the dialogues with no question on a mental state, unless that is all of them.
+
+    In PersuasiveToM, some have only questions on strategy.
+    """
     kept = [dialogue for dialogue in dialogues if mental(dialogue)]
     if kept and (left := len(dialogues) - len(kept)):
         warn(f"{left} of {len(dialogues)} dialogues have no desire, belief or intention: left out.")
@@ -95,7 +119,11 @@ def labelled(dialogues: list[Dialogue]) -> list[Dialogue]:
 
 
 def check_apart(train: Sequence[Dialogue], held: Sequence[Dialogue], name: str) -> None:
-    """By conversation: two may well open with the same words. With no group, by text."""
+    """Refuse held-out dialogues that are also trained on.
+
+    They are compared by conversation, since two conversations may open with the same words. A
+    dialogue with no `group` is compared by its text.
+    """
     texts, groups = {d.text for d in train}, {str(d.group) for d in train if d.group is not None}
     for index, dialogue in enumerate(held):
         if dialogue.text in texts if dialogue.group is None else str(dialogue.group) in groups:

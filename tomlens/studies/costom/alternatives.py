@@ -1,4 +1,4 @@
-"""Two other readings of tracing, and steering in place of training, on the same dialogues."""
+"""Alternatives to state transfer: probing and patching to trace, and steering to tune."""
 
 from collections.abc import Iterable
 from typing import Any, Unpack
@@ -31,15 +31,28 @@ def probe(
     level: str = "high",
     **options: Any,
 ) -> Probes:
-    """A linear probe on each layer, for one label. `options` are those of `tomlens.probe`.
+    """Fit a linear probe on each layer, for one mental state of one agent in the dialogues.
 
     Args:
-        state: "desire" or "belief", at a `level`; or "intention", in generated dialogues.
+        model: The model to probe.
+        dialogues: Labelled dialogues. Those that lack the label are left out, with a warning.
+        state: "desire" or "belief"; or "intention", in generated dialogues.
+        agent: Whose state it is.
+        level: For a desire or a belief, the priority of the item: "high", "medium" or "low".
+        **options: The arguments of `tomlens.probe`. The default `site` is "resid_post".
+
+    Returns:
+        The probes, with each layer's accuracy.
+
+    Examples:
+        >>> dialogues = tomlens.stories.negotiations(24)
+        >>> tomlens.costom.probe(model, dialogues, "desire", n_shuffles=1).accuracy.dims
+        ('layer',)
     """
     listed = check_dialogues(dialogues)
     check_choice("state", state, ("desire", "belief", "intention"))
     statements = as_statements(listed, state, agent, "" if state == "intention" else level)
-    label = f"{state} of {agent!r}" + f" at level {level!r}" * (state != "intention")
+    label = f"{state} of {agent!r}" + ("" if state == "intention" else f" at level {level!r}")
     if not statements:
         raise TomlensError(f"No dialogue has the {label}. See dialogue.asks for those it has.")
     if left := len(listed) - len(statements):
@@ -57,11 +70,22 @@ def restore(
     noise: float | None = None,
     **options: Any,
 ) -> Sweep:
-    """Corrupt each dialogue, and restore one cell at a time. `options` are those of `patch`.
+    """Trace by activation patching: corrupt each dialogue, and restore one cell at a time.
 
     Args:
+        model: The model to patch.
+        dialogues: Generated dialogues, which have twins: see `tomlens.stories.twins`.
+        state: The mental state that is asked for.
+        site: The site to restore, as in `tomlens.patch`.
         noise: By default the corrupt run is a twin with two items swapped. With a number, such as
-            3, it is the same text with noise on those items, as in `patch`.
+            3, it is the same text with noise on those items, as in `tomlens.patch`.
+        **options: The arguments of `tomlens.patch`. The default `at` is "spans".
+
+    Returns:
+        The effect of restoring each cell.
+
+    Examples:
+        >>> sweep = tomlens.costom.restore(model, tomlens.stories.negotiations(2), layers=[0])
     """
     options.setdefault("at", "spans")
     return patch(model, twins(dialogues, state), site, noise=noise, **options)
@@ -76,25 +100,37 @@ def steering(
     alpha: float = 1.0,
     **options: Unpack[RunOptions],
 ) -> Steering:
-    """With no training: add, from the reply on, what a prompt to consider the partner adds.
+    """Make a steering that adds what a prompt to consider the partner adds. It needs no training.
 
-    The vector is the mean difference between the scaffolded and the neutral request, at these
-    layers' outputs. Use it with `respond(..., mode="direct")`.
+    Its vector is the mean difference between the request for a reply with and without that prompt.
+    It acts from the reply on, so use it with `respond(..., mode="direct")`.
+
+    Args:
+        model: The model to steer.
+        dialogues: The dialogues to average over. They need no labels.
+        layers: The layers whose outputs are steered, or a trace that found a readable layer.
+        alpha: The strength, as a multiple of the vector.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The steering, which is an edit.
+
+    Examples:
+        >>> steering = tomlens.costom.steering(model, tomlens.stories.negotiations(2), 1)
+        >>> list(steering.vectors)
+        [('resid_post', 1, None)]
     """
-    listed, format, view = (
-        check_dialogues(dialogues),
-        resolve_format(options["format"]),
-        ModelView(model),
-    )
+    listed = check_dialogues(dialogues)
+    format, view = resolve_format(options["format"]), ModelView(model)
     check_items(listed, Dialogue, "turns", next_turn)  # type: ignore[arg-type]
     chosen = route_of(layers, view).layer if isinstance(layers, Trace) else layers
     pairs = []
     for dialogue in listed:
-        tails = next_turn(dialogue, SCAFFOLD), next_turn(dialogue)
-        texts = [
-            f"{dialogue.text}\n{t.request}" + f"\n{t.reply}" * (not format.chat) for t in tails
-        ]
+        clean, corrupt = (
+            f"{dialogue.text}\n{request}" + ("" if format.chat else f"\n{reply}")
+            for request, reply, _ in (next_turn(dialogue, SCAFFOLD), next_turn(dialogue))
+        )
         # Only the prompts are read, so the answers may be any.
-        pairs.append(Pair(texts[0], texts[1], "I", "You", group=dialogue.group))
+        pairs.append(Pair(clean, corrupt, "I", "You", group=dialogue.group))
     where = view.resolve_layers(chosen)
     return contrast_steering(model, pairs, where, site="resid_post", alpha=alpha, **options)

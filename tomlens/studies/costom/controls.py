@@ -1,9 +1,9 @@
-"""`controls`: the tuned bridge beside every baseline, on the same dialogues and steps."""
+"""`controls`: compare `align` with every baseline, on the same dialogues and steps."""
 
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -17,8 +17,7 @@ from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, as_list, check_choice, check_count
 from tomlens.methods.evaluation.perplexity import PerplexityScorer
 from tomlens.results.record import hash_stimuli
-from tomlens.results.statistics import best_options
-from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues, mental
+from tomlens.stories.dialogues.dialogue import OFFER, Ask, Dialogue, check_dialogues, mental
 from tomlens.stories.dialogues.generators import negotiations, persuasions
 from tomlens.stories.dialogues.views import narrated
 from tomlens.stories.generate.generators import false_belief
@@ -27,18 +26,31 @@ from tomlens.stories.neutral import NEUTRAL_TEXTS
 from tomlens.stories.views import questions
 from tomlens.studies.costom.align import check_apart, count_steps, hold_out, labelled, route_of
 from tomlens.studies.costom.alternatives import steering
-from tomlens.studies.costom.judge import Judge
-from tomlens.studies.costom.respond import MAX_NEW_TOKENS, Talk, check_judge, judge_name
+from tomlens.studies.costom.judge import Judge, check_judge, judge_name
+from tomlens.studies.costom.respond import MAX_NEW_TOKENS, Responder
 from tomlens.studies.costom.results import controls as names
 from tomlens.studies.costom.results.controls import Controls
 from tomlens.studies.costom.results.replies import CRITERIA
 from tomlens.studies.costom.results.trace import Trace
 from tomlens.studies.costom.training import Recipe, Training
-from tomlens.studies.costom.transfer import Route, StateTransfer, script_pieces, scripts, tail
+from tomlens.studies.costom.transfer import (
+    Route,
+    StateTransfer,
+    dialogue_pieces,
+    encode_dialogues,
+    tail,
+)
+
+Sets = dict[str, list[Dialogue]]
 
 
 class Run(NamedTuple):
-    """One row of the comparison. With no blocks nothing is trained."""
+    """One run of an arm of the comparison. An arm has several runs if it has several seeds.
+
+    Attributes:
+        route: How dialogues reach the model when it is tested.
+        blocks: The blocks that an adapter is trained on. With none, nothing is trained.
+    """
 
     arm: str
     route: Route
@@ -47,6 +59,11 @@ class Run(NamedTuple):
 
     @property
     def label(self) -> str:
+        """The name of its sections in a checkpoint.
+
+        Within a call's fixed arguments, the arm and the seed decide all else about a run. So the
+        label means the same run whichever `arms`, `n_seeds` and `n_random` are asked for.
+        """
         return f"{self.arm.replace(',', '').replace(' ', '_')}-{self.seed}"
 
 
@@ -76,67 +93,93 @@ def controls(
     """Train and test `align` and its controls. By default that is 23 trainings.
 
     Args:
-        others: Sets out of distribution by name; or how many dialogues to draw of each of unseen
-            wordings, unseen items, the other task, and false-belief stories.
-        arms: Only these controls. Zero-shot and CoSToM always run.
-        n_seeds: Trainings of each arm. `n_random` is the draws of random layers, one seed each.
+        model: The model, which is both encoder and decoder.
+        train: Labelled dialogues to train on.
+        test: Labelled dialogues of other conversations, to test on.
+        layer: The layer whose states are transferred, or a trace that found a readable layer.
+        validation: Dialogues, or the share of `train` to hold out, for early stopping.
+        others: Further test sets, out of distribution, by name. Or how many dialogues to draw of
+            each of unseen wordings, unseen items, the other task, and false-belief stories.
+        arms: Run only these controls. Zero-shot and CoSToM always run.
+        steps: The most steps of each training. By default ten epochs.
+        learning_rate: Adam's learning rate.
+        rank: The rank of each adapter.
+        lora_alpha: An adapter's output is scaled by this over `rank`.
+        dropout: The dropout on an adapter's input.
+        patience: Stop a training after so many epochs with no better validation loss.
+        n_seeds: How many times each arm is trained.
+        n_random: How many sets of random layers are drawn. Each is trained once.
         judge: As in `respond`, but by default replies are neither generated nor judged.
+        **options: The common arguments: see `tomlens.RunOptions`. The default `seed` is 42. A call
+            that resumes from a `checkpoint` may change `arms`, `n_seeds`, `n_random` and `judge`.
+
+    Returns:
+        Each arm's scores, their differences, and a `.verdict`.
+
+    Examples:
+        >>> train, test = tomlens.split(tomlens.stories.negotiations(2), 0.5)
+        >>> small = dict(steps=1, validation=0, others=0, arms=[], n_seeds=1)
+        >>> found = tomlens.costom.controls(model, train, test, 0, **small)
+        >>> gain = found.difference("CoSToM", "zero-shot", "mental states")
     """
     seed = options["seed"]
     fit, held = hold_out(check_dialogues(train), validation, seed)
     check_count("n_seeds", n_seeds)
     check_count("n_random", n_random)
     check_judge(judge)
-    sets = {names.TEST: check_dialogues(test)} | _others(others, fit, seed)
+    sets = {names.TEST: check_dialogues(test)} | _others(others, fit[0], seed)
     sets = {name: labelled(members) for name, members in sets.items()}
     for name, members in sets.items():
         check_apart([*fit, *held], members, name)
-    steps, recipe = (
-        count_steps(steps, fit),
-        Recipe(rank, lora_alpha, dropout, learning_rate, patience),
-    )
+    steps = count_steps(steps, fit)
+    recipe = Recipe(rank, lora_alpha, dropout, learning_rate, patience)
     base = Experiment(model, **options)
     route = route_of(layer, base.view)
     runs = _choose(list(_runs(route, base.view.n_layers, n_seeds, n_random, base.seed)), arms)
-    exam = _Exam(base, sets, judge)
+    tests = _TestSets(base, sets, judge)
 
     def training(run: Run) -> Training:
-        data = (
-            _shuffled(part, run.seed) if run.arm == names.SHUFFLED else part for part in (fit, held)
-        )
-        return Training(base, *data, run.route, run.blocks, recipe, run.seed)  # type: ignore[call-arg, arg-type]
+        is_shuffled = run.arm == names.SHUFFLED
+        train, validation = (_shuffled(p, run.seed) if is_shuffled else p for p in (fit, held))
+        return Training(base, train, validation, run.route, run.blocks, recipe, run.seed)
 
-    training(next(run for run in runs if run.blocks))  # checks, before any pass
-    arguments = {"layer": route.layer, "into": route.into, "steps": steps, **asdict(recipe)}
-    arguments |= {"train": hash_stimuli([*fit, *held]), "n_train": len(fit)}
-    record = base.record(exam.dialogues, {**arguments, "judge": judge_name(judge)})
-    found, adapters, kept = [], dict[Run, Edits](), base.loop.checkpoint
+    training(next(run for run in runs if run.blocks))  # refuses bad input before any pass
+    found, edits, kept = [], Edits(), base.loop.checkpoint
     for run in runs:
-        edits = Edits()
         if run.arm == names.STEERING:
             shared: Any = {name: value for name, value in options.items() if name != "seed"}
             edits = steering(model, fit, route.layer or 0, **shared)
-        elif run.blocks:
-            # Direct mode tests the adapter that was trained through the bridge.
-            source = run._replace(arm=names.COSTOM, route=route) if run.arm == names.DIRECT else run
-            section = kept.section(f"train-{source.label}")
-            edits = adapters.get(source) or training(source).run(steps, section, source.arm)
-            adapters = {source: edits}
+        elif not run.blocks:
+            edits = Edits()
+        elif run.arm != names.DIRECT:  # which keeps the adapter of the CoSToM run just before it
+            edits = training(run).run(steps, kept.section(f"train-{run.label}"), run.arm)
         own = RunOptions(edits=edits, checkpoint=kept.section(f"test-{run.label}"))
         experiment = Experiment(model, **options | own)
-        found.append(exam.sit(run, experiment))
+        found.append(tests.score(run, experiment))
         base.loop.note_noise(experiment.loop.noise)
-    record["rounding_noise"] = base.loop.noise
-    return Controls(exam.collect(runs, found), exam.dialogues, record).issue_warnings()
+    arguments = names.ControlsArguments(
+        layer=route.layer,
+        into=route.into,
+        steps=steps,
+        rank=recipe.rank,
+        lora_alpha=recipe.lora_alpha,
+        dropout=recipe.dropout,
+        learning_rate=recipe.learning_rate,
+        patience=recipe.patience,
+        train=hash_stimuli([*fit, *held]),
+        n_train=len(fit),
+        judge=judge_name(judge),
+    )
+    record = base.record(tests.dialogues, arguments)
+    return Controls(tests.collect(runs, found), tests.dialogues, record).issue_warnings()
 
 
 def _runs(route: Route, depth: int, n_seeds: int, n_random: int, seed: int) -> Iterator[Run]:
+    """Yield the runs of all arms. Zero-shot is first, and each direct run follows its CoSToM."""
     chosen, everything = tuple(range((route.layer or 0) + 1)), tuple(range(depth))
-    yield from (
-        Run(names.ZERO_SHOT, Route()),
-        Run(names.UNTUNED, route),
-        Run(names.STEERING, Route()),
-    )
+    yield Run(names.ZERO_SHOT, Route())
+    yield Run(names.UNTUNED, route)
+    yield Run(names.STEERING, Route())
     for run in (partial(Run, seed=seed + n) for n in range(n_seeds)):
         yield run(names.COSTOM, route, chosen)
         yield run(names.DIRECT, Route(), chosen)
@@ -152,6 +195,7 @@ def _runs(route: Route, depth: int, n_seeds: int, n_random: int, seed: int) -> I
 
 
 def _choose(runs: list[Run], arms: Iterable[str] | None) -> list[Run]:
+    """Keep the runs of the arms that the user names, and of the two that always run."""
     if arms is None:
         return runs
     wanted = as_list(arms)
@@ -160,9 +204,8 @@ def _choose(runs: list[Run], arms: Iterable[str] | None) -> list[Run]:
     return [run for run in runs if run.arm in (names.ZERO_SHOT, names.COSTOM, *wanted)]
 
 
-def _others(
-    others: Mapping[str, Iterable[Dialogue]] | int, train: Sequence[Dialogue], seed: int
-) -> dict[str, list[Dialogue]]:
+def _others(others: Mapping[str, Iterable[Dialogue]] | int, example: Dialogue, seed: int) -> Sets:
+    """The test sets out of distribution: the user's, or ones drawn for this example's task."""
     if isinstance(others, Mapping):
         if names.TEST in others:
             raise TomlensError(f"A set in others is named {names.TEST!r}. Rename it.")
@@ -170,7 +213,7 @@ def _others(
     check_count("others", others, least=0)
     if not others:
         return {}
-    is_persuasion = (train[0].meta or {}).get("task") == "persuasion"
+    is_persuasion = (example.meta or {}).get("task") == "persuasion"
     same, other = (persuasions, negotiations) if is_persuasion else (negotiations, persuasions)
     return {
         "unseen wordings": same(others, seed, held_out="wordings"),
@@ -181,74 +224,77 @@ def _others(
 
 
 def _shuffled(dialogues: Sequence[Dialogue], seed: int) -> list[Dialogue]:
-    """Each question takes the answer of another dialogue, which teaches only the format."""
+    """Shuffle each question's answers among the dialogues, so that only the format is learnt."""
     decks, rng = defaultdict(list), random.Random(seed)
     for ask in (ask for dialogue in dialogues for ask in mental(dialogue)):
         decks[ask[:3], len(ask.options)].append(ask.options.index(ask.answer))
     for deck in decks.values():
         rng.shuffle(deck)
-    return [
-        replace(
-            dialogue,
-            asks=[
-                ask._replace(answer=ask.options[decks[ask[:3], len(ask.options)].pop()])
-                for ask in mental(dialogue)
-            ],
-        )
-        for dialogue in dialogues
-    ]
+
+    def dealt(ask: Ask) -> Ask:
+        return ask._replace(answer=ask.options[decks[ask[:3], len(ask.options)].pop()])
+
+    return [replace(dialogue, asks=list(map(dealt, mental(dialogue)))) for dialogue in dialogues]
 
 
-class _Exam:
-    """What every run is tested on, tokenized once."""
+class _TestSets:
+    """The dialogues that every run is tested on, tokenized once."""
 
-    def __init__(
-        self,
-        base: Experiment,
-        sets: dict[str, list[Dialogue]],
-        judge: Judge | Literal[False] | None,
-    ) -> None:
+    def __init__(self, base: Experiment, sets: Sets, judge: Judge | Literal[False] | None) -> None:
         self._sets, self._test = sets, sets[names.TEST]
         self.dialogues = [dialogue for members in sets.values() for dialogue in members]
         self._asks = [
             [*mental(d), *(a for a in d.asks if a.state == OFFER)] for d in self.dialogues
         ]
-        self.scripts = scripts(base, self.dialogues, (map(tail, asks) for asks in self._asks))
-        self._talk = Talk(StateTransfer(base, Route()), self._test, True)
-        self._talk.check(1 if judge is False else MAX_NEW_TOKENS)
-        self._judges = [] if judge is False else self._talk.judges(judge, MAX_NEW_TOKENS)
+        tails = (map(tail, asks) for asks in self._asks)
+        self._encoded = encode_dialogues(base, self.dialogues, tails)
+        self._responder = Responder(StateTransfer(base, Route()), self._test, True)
+        self._responder.check(1 if judge is False else MAX_NEW_TOKENS)
+        self._judges = [] if judge is False else self._responder.judges(judge, MAX_NEW_TOKENS)
         self._measures = [names.STATES, names.OFFERS, names.SCAFFOLDED]
         self._measures += CRITERIA if self._judges else ()
 
-    def sit(self, run: Run, experiment: Experiment) -> dict[str, np.ndarray]:
-        """The scores of one run, and of its prompted form."""
+    def score(self, run: Run, experiment: Experiment) -> dict[str, np.ndarray]:
+        """Test one run.
+
+        Returns:
+            "hits", over dialogue and measure: the counts of right answers, and then the judge's
+            scores. "prompted" is the same with the scaffold. "loss" and "tokens" are of each
+            neutral text. What is not measured is NaN.
+        """
         transfer, test = StateTransfer(experiment, run.route), slice(len(self._test))
 
         def count_right(index: int) -> np.ndarray:
             asks = self._asks[index]
-            answers = [ask.options.index(ask.answer) for ask in asks]
-            right = best_options(transfer.ask(self.scripts[index])) == answers
+            right = transfer.is_right(self._encoded[index], asks)
             is_offer = np.array([ask.state == OFFER for ask in asks])
             return np.array([right[~is_offer].sum(), right[is_offer].sum()])
 
         hits = np.full((len(self.dialogues), len(self._measures)), np.nan)
-        label, pieces = f"test {run.arm}", script_pieces(self.scripts)
+        label, pieces = f"test {run.arm}", dialogue_pieces(self._encoded)
         hits[:, :2] = experiment.loop.map(label, pieces, count_right, unit="dialogues")
-        if run.arm in names.CROSSED:
-            hits[test, 2] = Talk(transfer, self._test, scaffold=True).offers()[0]
-        found = {"hits": hits, "prompted": np.full_like(hits, np.nan)}
-        found["prompted"][test, 1] = hits[test, 2]
-        keys = ("hits", "prompted")[: 1 + (run.arm == names.ZERO_SHOT)] if self._judges else ()
-        for key in keys:
-            # A judge has no fingerprint, so a checkpoint keeps replies, and they are judged anew.
-            replies = Talk(transfer, self._test, key == "prompted").replies(MAX_NEW_TOKENS)
-            found[key][test, 3:] = self._talk.judged(replies, self._judges)
+        if run.arm in names.ALSO_SCAFFOLDED:
+            hits[test, 2] = Responder(transfer, self._test, scaffold=True).offers()[0]
+        prompted = np.full_like(hits, np.nan)
+        prompted[test, 1] = hits[test, 2]
+        # A judge has no fingerprint, so a checkpoint keeps the replies, and they are judged anew.
+        if self._judges:
+            hits[test, 3:] = self._judge(transfer, scaffold=False)
+            if run.arm == names.ZERO_SHOT:
+                prompted[test, 3:] = self._judge(transfer, scaffold=True)
         read = PerplexityScorer(experiment, NEUTRAL_TEXTS).read([Edits()])
-        found |= {"loss": read["loss"].values[:, 0].copy(), "tokens": read["tokens"].values}
-        return found
+        loss, tokens = read["loss"].values[:, 0], read["tokens"].values
+        return {"hits": hits, "prompted": prompted, "loss": loss, "tokens": tokens}
+
+    def _judge(self, transfer: StateTransfer, scaffold: bool) -> list[list[float]]:
+        replies = Responder(transfer, self._test, scaffold).replies(MAX_NEW_TOKENS)
+        return self._responder.judged(replies, self._judges)
 
     def collect(self, runs: list[Run], found: list[dict[str, np.ndarray]]) -> xr.Dataset:
-        """Prompted is the zero-shot model with the scaffold, so it comes from that run."""
+        """Join the runs' scores into a result's data.
+
+        The arm "prompted" is added here. It is the zero-shot run with the scaffold.
+        """
         prompted = {"hits": found[0]["prompted"], "loss": found[0]["loss"] * np.nan}
         runs, found = [*runs, Run(names.PROMPTED, Route())], [*found, prompted]
         offers = np.array([sum(ask.state == OFFER for ask in asks) for asks in self._asks])

@@ -1,4 +1,4 @@
-"""Three scores for a reply, from any callable. The default asks a local model."""
+"""Judges, which give a reply three scores. Any function can be one; the default asks a model."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -19,6 +19,7 @@ from tomlens.errors import TomlensError, check_choice
 from tomlens.studies.costom.results.replies import CRITERIA
 
 Judge = Callable[[str, str], Iterable[float]]
+# Each rubric has five levels, from best to worst. These are their scores and their labels.
 _LEVELS, _LETTERS = np.array([1.0, 0.8, 0.5, 0.2, 0.0]), "ABCDE"
 _UNDERSTANDING = (
     "It states what the partner wants or thinks, rightly and with grounds.",
@@ -55,18 +56,33 @@ _STRATEGY = {
 def local_judge(
     model: Model, task: str = "negotiation", *, format: Format | None = None, engine: str = "auto"
 ) -> Judge:
-    """A function from (history, reply) to scores for ToM reasoning, coherence and strategy.
+    """Make a judge that has a local model rate replies for ToM reasoning, coherence and strategy.
 
-    Each is the probability-weighted level of a five-level rubric, over both orders of its levels.
+    Each score is the probability-weighted level of a five-level rubric, averaged over both orders
+    of its levels. Small models are poor judges.
 
     Args:
+        model: The model that judges.
         task: "negotiation" or "persuasion", which differ in the rubric for strategy.
+        format: How a text becomes the model's prompt, as a `tomlens.Format`.
+        engine: The engine that runs the model: see `tomlens.RunOptions`.
+
+    Returns:
+        A function from (history, reply) to three scores from 0 to 1, for `respond` or `controls`.
+
+    Examples:
+        >>> judge = tomlens.costom.local_judge(model)
+        >>> len(judge("Ann: I need water most.", "Then take the water."))
+        3
     """
     return LocalJudge(model, task, format, engine)
 
 
 class LocalJudge:
-    """It rates with the plain model, also inside `intervene`, so that it is blind to the method."""
+    """A model as a judge.
+
+    It ignores any `intervene` block, so that the method being judged does not change the judge.
+    """
 
     def __init__(self, model: Model, task: str, format: Format | None, engine: str) -> None:
         check_choice("task", task, _STRATEGY)
@@ -90,11 +106,26 @@ class LocalJudge:
         return ((shares[::2] @ _LEVELS + shares[1::2] @ _LEVELS[::-1]) / 2).clip(0, 1).tolist()
 
     def prompts(self, history: str, reply: str, name: str) -> list[Item]:
+        """Tokenize the six prompts on a reply: each rubric in both orders. `name` is for errors."""
         text = f'{history}\nThe reply to rate: "{reply}"'
         return make_script(self._experiment.encoder, text, self._tails, name).plain()
 
 
+def judge_name(judge: object) -> str | None:
+    """The name by which a record knows the argument `judge`, or None for False."""
+    if judge is None:
+        return "local"
+    return getattr(judge, "__name__", type(judge).__name__) if judge else None
+
+
+def check_judge(judge: object) -> None:
+    """Refuse a `judge` that is not None, False or a function."""
+    if not (judge is None or judge is False or callable(judge)):
+        raise TomlensError("judge must be a function from (history, reply) to three scores.")
+
+
 def ask_judge(judge: Judge, history: str, reply: str, name: str) -> list[float]:
+    """Call a judge, and check that it returns three scores from 0 to 1."""
     given: Any = judge(history, reply)
     try:
         scores = [float(score) for score in given]

@@ -1,4 +1,4 @@
-"""The training loop: LoRA through the bridge or on plain text, with early stopping and resuming."""
+"""The loop that trains a LoRA adapter on dialogues, with early stopping and resuming."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.edits.lora import Lora
+from tomlens.engine.model.fingerprints import digest
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.lora import LoraLayers, require_peft
 from tomlens.engine.run.checkpoint import Checkpoint
@@ -21,13 +22,15 @@ from tomlens.engine.text.placeholders import Script
 from tomlens.errors import TomlensError, check_count, check_number
 from tomlens.results.record import hash_stimuli
 from tomlens.stories.dialogues.dialogue import Dialogue, mental
-from tomlens.studies.costom.transfer import Route, scripts, tail
+from tomlens.studies.costom.transfer import Route, encode_dialogues, tail
 
 _STEPS_BETWEEN_SAVES = 10
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The hyperparameters of a training, as `align` describes them. Creating it checks them."""
+
     rank: int = 16
     lora_alpha: float = 32.0
     dropout: float = 0.1
@@ -44,11 +47,14 @@ class Recipe:
                 "Give lora_alpha and learning_rate above 0, and dropout from 0 to 1."
             )
         for name, kind in self.__annotations__.items():
-            object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy's are not JSON
+            object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy numbers are no JSON
 
 
 class Training:
-    """Making one checks its input, and runs nothing. A step is one dialogue's questions."""
+    """The training of one adapter on some `blocks`, through state transfer or on plain text.
+
+    A step is on all the questions of one dialogue. Creating it checks the input and runs nothing.
+    """
 
     def __init__(
         self,
@@ -67,7 +73,10 @@ class Training:
         require_gradients("Training")
         self.experiment, self.route, self.blocks = experiment, route, list(map(int, blocks))
         self.recipe, self.seed, self._dialogues = recipe, seed, train
-        self._train, self._validation = (_gold(experiment, part) for part in (train, validation))
+        self._train = _encode_answered(experiment, train)
+        self._validation = _encode_answered(experiment, validation)
+        items = (item for one in self._train + self._validation for item in one.plain())
+        self._tokens = digest([(item.prompt, item.answers) for item in items])
         self._arguments = {
             **route._asdict(),
             "blocks": self.blocks,
@@ -76,14 +85,18 @@ class Training:
         }
 
     def run(self, steps: int, checkpoint: Checkpoint, label: str = "align") -> Lora:
+        """Train for up to `steps` steps, from where the checkpoint left off. Return the adapter.
+
+        It holds the weights with the best validation loss, or with no validation the last ones.
+        """
         experiment, recipe = self.experiment, self.recipe
         record = experiment.record(self._dialogues, self._arguments)
         record["seed"] = self.seed
-        self._is_kept = checkpoint.has_folder
+        self._has_folder = checkpoint.has_folder
         with self.started(), experiment.loop.bar(label, steps, "steps") as bar:
             optimiser = torch.optim.Adam(self.layers.parameters.values(), lr=recipe.learning_rate)
             self._losses: list[float] = []
-            self._checks: dict[int, float] = {}
+            self._held_out: dict[int, float] = {}  # the validation loss, by step
             self._best = self.layers.weights()
             self._resume(checkpoint, optimiser, steps)
             bar.update(len(self._losses))
@@ -93,7 +106,7 @@ class Training:
                 is_last = step == steps or self._has_stalled()
                 with torch.set_grad_enabled(not is_last):
                     loss = self._loss_at(step)
-                # Only now are these weights known to be good.
+                # Saved only now, since a finite loss shows that the weights are sound.
                 if is_last or step % _STEPS_BETWEEN_SAVES == 0:
                     self._save(checkpoint, optimiser)
                 if is_last:
@@ -102,15 +115,15 @@ class Training:
                 bar.set_postfix(loss=f"{self._losses[-1]:.3f}", refresh=False)
                 bar.update()
             self._validate(step)
-            if self._checks:
+            if self._held_out:
                 self.layers.load(self._best)
-        history = {"losses": self._losses, "validation": list(self._checks.items())}
+        history = {"losses": self._losses, "validation": list(self._held_out.items())}
         record["arguments"]["steps"] = int(steps)
         return Lora(self.layers.factors(), identify(experiment.view), record | history)
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        """With fresh layers on a frozen model. The user's random state is left as it was."""
+        """Make fresh LoRA layers and freeze the model. The random state is restored afterwards."""
         view, recipe = self.experiment.view, self.recipe
         gpus = [device for device in view.devices if device.type == "cuda"]
         self._runner = type(self.experiment.runner)
@@ -121,25 +134,29 @@ class Training:
             )
             yield
 
-    def logprobs(self, script: Script, dropout: bool = False) -> Float[Tensor, " token"]:
+    def logprobs(self, encoded: Script, dropout: bool = False) -> Float[Tensor, " token"]:
+        """The log-probability of each token of a dialogue's right answers, with gradients."""
         route, view = self.route, self.experiment.view
         is_encoder_tuned = route.layer is not None and not route.tunes_decoder
-        # A runner takes hold of the projections, so each pass has its own.
-        items = script.plain()
+        # A runner keeps the projections that it finds, so each pass needs a new one.
+        items = encoded.plain()
         if route.layer is not None:
             with self.layers.on(dropout) if is_encoder_tuned else nullcontext():
-                states = self._runner(view).values(Item(script.head), route.site, route.layer)
-            items = script.slotted(states, route.site, route.into)
+                states = self._runner(view).values(Item(encoded.head), route.site, route.layer)
+            items = encoded.slotted(states, route.site, route.into)
         with nullcontext() if is_encoder_tuned else self.layers.on(dropout):
             return self._runner(view).logprobs(items)
 
     def _loss_at(self, step: int) -> Float[Tensor, ""]:
-        """Order and dropout follow from the step alone, so a resumed run repeats them."""
+        """The loss of a step.
+
+        The dialogue and the dropout follow from the step alone, so a resumed run repeats them.
+        """
         epoch, place = divmod(step, len(self._train))
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self._train))
         torch.manual_seed(int(np.random.default_rng([self.seed, epoch, place + 1]).integers(2**31)))
-        script = self._train[order[place]]
-        return self._finite(-self.logprobs(script, dropout=True).mean(), step, script)
+        encoded = self._train[order[place]]
+        return self._finite(-self.logprobs(encoded, dropout=True).mean(), step, encoded)
 
     def _update(self, loss: Tensor, optimiser: torch.optim.Optimizer) -> None:
         optimiser.zero_grad()
@@ -155,18 +172,20 @@ class Training:
 
     @torch.no_grad()
     def _validate(self, step: int) -> None:
-        if self._validation and step not in self._checks:
+        """Compute the validation loss, and keep the weights if it is the best so far."""
+        if self._validation and step not in self._held_out:
             found = [self._finite(self.logprobs(s), step, s) for s in self._validation]
             loss = -torch.cat(found).mean().item()
-            if loss < min(self._checks.values(), default=np.inf):
+            if loss < min(self._held_out.values(), default=np.inf):
                 self._best = self.layers.weights()
-            self._checks[step] = loss
+            self._held_out[step] = loss
 
     def _has_stalled(self) -> bool:
-        losses = list(self._checks.values())
+        losses = list(self._held_out.values())
         return bool(losses) and len(losses) - 1 - int(np.argmin(losses)) >= self.recipe.patience
 
-    def _finite(self, values: Tensor, step: int, script: Script) -> Tensor:
+    def _finite(self, values: Tensor, step: int, encoded: Script) -> Tensor:
+        """Return the values if all are finite. Otherwise raise an error that says what to do."""
         if not values.isfinite().all():
             saved = (step - 1) // _STEPS_BETWEEN_SAVES * _STEPS_BETWEEN_SAVES
             kept = (
@@ -174,8 +193,8 @@ class Training:
                 "Other settings need a new folder."
             )
             raise TomlensError(
-                f"The loss is not finite at step {step}, in {script.name}. Lower learning_rate or, "
-                "in float16, use float32." + kept * (saved > 0 and self._is_kept)
+                f"The loss is not finite at step {step}, in {encoded.name}. Lower learning_rate "
+                "or, in float16, use float32." + (kept if saved > 0 and self._has_folder else "")
             )
         return values
 
@@ -184,22 +203,28 @@ class Training:
         arrays |= {f"best/{name}": w for name, w in self._best.items()}
         for index, state in optimiser.state_dict()["state"].items():
             arrays |= {f"{index}/{key}": value.cpu().numpy() for key, value in state.items()}
-        progress = {"losses": self._losses, "checks": list(self._checks.items())}
-        checkpoint.write("training", progress, arrays)
+        progress = {"losses": self._losses, "checks": list(self._held_out.items())}
+        checkpoint.write("training", {**progress, "tokens": self._tokens}, arrays)
 
     def _resume(self, checkpoint: Checkpoint, optimiser: torch.optim.Optimizer, steps: int) -> None:
         if (saved := checkpoint.read("training")) is None:
             return
-        if len(saved[0]["losses"]) > steps and not self._is_kept:
+        progress, arrays = saved
+        if progress["tokens"] != self._tokens:
+            raise TomlensError(
+                "The checkpoint is of another run, which differs in its tokens. Restore that "
+                "run's tokenizer and libraries, or give a new folder."
+            )
+        if len(progress["losses"]) > steps and not self._has_folder:
             return  # an interrupted call went further than this one is to go
-        self._losses, self._checks = saved[0]["losses"], dict(saved[0]["checks"])
+        self._losses, self._held_out = progress["losses"], dict(progress["checks"])
         if len(self._losses) > steps:
             raise TomlensError(
                 f"The checkpoint is at step {len(self._losses)}, past {steps}. Ask for more "
                 "steps, or give a new folder."
             )
         parts: dict[str, dict[str, Any]] = {}
-        for key, array in saved[1].items():
+        for key, array in arrays.items():
             part, name = key.split("/")
             parts.setdefault(part, {})[name] = array
         self.layers.load(parts.pop("now"))
@@ -208,16 +233,12 @@ class Training:
         optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
-def _gold(experiment: Experiment, dialogues: Sequence[Dialogue]) -> list[Script]:
-    """Each question with only its right answer."""
-    made = scripts(experiment, dialogues, (map(tail, mental(d)) for d in dialogues))
-    return [
-        replace(
-            script,
-            tails=[
-                replace(item, answers=(item.answers[ask.options.index(ask.answer)],))
-                for item, ask in zip(script.tails, mental(dialogue), strict=True)
-            ],
-        )
-        for script, dialogue in zip(made, dialogues, strict=True)
-    ]
+def _encode_answered(experiment: Experiment, dialogues: Sequence[Dialogue]) -> list[Script]:
+    """Tokenize the dialogues' questions on mental states, each with only its right answer."""
+    made = encode_dialogues(experiment, dialogues, (map(tail, mental(d)) for d in dialogues))
+    for encoded, dialogue in zip(made, dialogues, strict=True):
+        encoded.tails[:] = [
+            replace(item, answers=(item.answers[ask.options.index(ask.answer)],))
+            for item, ask in zip(encoded.tails, mental(dialogue), strict=True)
+        ]
+    return made

@@ -1,11 +1,16 @@
-"""Questions on a dialogue, put to a model that reads its text or only its states."""
+"""State transfer: a model answers questions on a dialogue from hidden states, not from its text.
+
+One copy of the model plays two roles. As the *encoder* it reads the dialogue. As the *decoder* it
+reads placeholder tokens and then a question, with the encoder's states written over those of the
+placeholders. CoSToM calls this the bridge.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tomlens.engine.run.experiment import Experiment
@@ -16,41 +21,50 @@ from tomlens.engine.runners.jobs import Item
 from tomlens.engine.text.placeholders import Script, Tail, make_script
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
+from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import OFFER, Ask, Dialogue
 from tomlens.stories.dialogues.views import ANSWER, asking
 from tomlens.stories.items import name_item
 
 OptionScores = Float[np.ndarray, "ask option"]
-# Single words and short labels differ by up to so many tokens.
-_ALIKE_IN_TOKENS = 2
+# Options whose lengths differ by more tokens than this are compared by their mean per token.
+_MAX_LENGTH_DIFFERENCE = 2
 
 
 class Route(NamedTuple):
-    """From the encoder's `layer` into the decoder's layer `into`. With no layer, plain text."""
+    """How a dialogue reaches the model that answers: as states, or as plain text.
+
+    Attributes:
+        layer: The encoder's layer whose states are read. With None, the model reads the text.
+        into: The decoder's layer that they are written to.
+        site: Where in both layers they are read and written.
+        tunes_decoder: Whether an adapter acts on the decoder instead of the encoder.
+    """
 
     layer: int | None = None
     into: int = 0
     site: str = "resid_post"
-    # Whether an adapter acts on the decoder, in place of the encoder.
     tunes_decoder: bool = False
 
 
 def tail(ask: Ask, scaffold: str = "") -> Tail:
+    """The text that follows a dialogue to ask a question. `scaffold` precedes an offer's."""
     if ask.state == OFFER:
         return Tail(scaffold + ask.question, f"{ask.agent}:", ask.options)
     return Tail(asking(ask), ANSWER, ask.options)
 
 
-def scripts(
+def encode_dialogues(
     experiment: Experiment,
     dialogues: Sequence[Dialogue],
     tails: Iterable[Iterable[Tail]],
     first: int = 0,
 ) -> list[Script]:
+    """Tokenize each dialogue with the texts that follow it. Errors number them from `first`."""
     made = []
     for index, (dialogue, of_one) in enumerate(zip(dialogues, tails, strict=True), start=first):
         name = name_item(index, dialogue)
-        name += f" of conversation {dialogue.group!r}" * (dialogue.group is not None)
+        name += "" if dialogue.group is None else f" of conversation {dialogue.group!r}"
         if not (listed := list(of_one)):
             raise TomlensError(
                 f"In {name}: there is no mental state to ask about. Use labelled dialogues; plain "
@@ -60,46 +74,62 @@ def scripts(
     return made
 
 
-def script_pieces(of_all: Iterable[Script]) -> list[Piece]:
-    """A piece of work for each dialogue."""
-    return [Piece(script.name, script.plain()) for script in of_all]
+def dialogue_pieces(dialogues: Iterable[Script]) -> list[Piece]:
+    """A piece of work for the scoring loop for each tokenized dialogue."""
+    return [Piece(encoded.name, encoded.plain()) for encoded in dialogues]
 
 
 class StateTransfer:
-    """The experiment's edits act on the encoder and on plain text. The decoder is frozen."""
+    """Puts questions on tokenized dialogues to a model, by one route.
+
+    The experiment's edits act on the encoder and on plain text, and the decoder is frozen. Only a
+    route that `tunes_decoder` moves the adapter to the decoder.
+    """
 
     def __init__(self, experiment: Experiment, route: Route) -> None:
         self.experiment, self.route = experiment, route
         experiment.view.resolve_layers([route.into, route.layer or 0])
 
-    def states(self, script: Script, layers: Sequence[int]) -> Float[Tensor, "layer pos d_model"]:
-        """One pass of the encoder, as far as the deepest layer."""
+    def states(self, encoded: Script, layers: Sequence[int]) -> Float[Tensor, "layer pos d_model"]:
+        """Read a dialogue's states at these layers, in one pass of the encoder."""
         read: dict[int, Tensor] = {}
         runner = self.experiment.runner
-        source = self._edited(script, [Item(script.head)])
+        source = self._edited(encoded, [Item(encoded.head)])
         with self._adapted(not self.route.tunes_decoder):
             runner.read(source, self.route.site, layers, read.__setitem__)
         return read[0]
 
-    def plain(self, script: Script) -> list[Item]:
-        return self._edited(script, script.plain())
+    def plain(self, encoded: Script) -> list[Item]:
+        """A prompt for each question, with the dialogue as text."""
+        return self._edited(encoded, encoded.plain())
 
-    def slotted(self, script: Script, states: Tensor | None) -> list[Item]:
-        return script.slotted(states, self.route.site, self.route.into)
+    def with_states(self, encoded: Script, states: Tensor | None) -> list[Item]:
+        """A prompt for each question, with placeholder tokens that take these states, if any."""
+        return encoded.slotted(states, self.route.site, self.route.into)
 
-    def items(self, script: Script) -> list[Item]:
+    def items(self, encoded: Script) -> list[Item]:
+        """A prompt for each question, with the dialogue in the form that the route gives it."""
         if self.route.layer is None:
-            return self.plain(script)
-        return self.slotted(script, self.states(script, [self.route.layer])[0])
+            return self.plain(encoded)
+        return self.with_states(encoded, self.states(encoded, [self.route.layer])[0])
 
-    def ask(self, script: Script) -> OptionScores:
-        return self.score(script, [self.items(script)], self.route.layer is None)[0]
+    def ask(self, encoded: Script) -> OptionScores:
+        """Score the options of each question on a dialogue, by the route."""
+        return self.score(encoded, [self.items(encoded)], self.route.layer is None)[0]
+
+    def is_right(self, encoded: Script, asks: Sequence[Ask]) -> Bool[np.ndarray, " ask"]:
+        """Whether the model picks the right option of each question that `encoded` holds."""
+        return best_options(self.ask(encoded)) == [ask.options.index(ask.answer) for ask in asks]
 
     def score(
-        self, script: Script, readings: Sequence[Sequence[Item]], is_plain: bool
+        self, encoded: Script, readings: Sequence[Sequence[Item]], is_plain: bool
     ) -> list[OptionScores]:
-        """The items of one reading share their beginning, which is computed once."""
-        pieces = [Piece(script.name, items) for items in readings]
+        """Score the options of the same questions in each of several readings of a dialogue.
+
+        A reading is what `plain` or `with_states` returns. Its prompts share their beginning, which
+        is computed once.
+        """
+        pieces = [Piece(encoded.name, items) for items in readings]
         normalised = any(map(_is_uneven, readings[0]))
         with self._adapted(is_plain or self.route.tunes_decoder):
             scores = score_options(self.experiment, "", pieces, normalised=normalised)
@@ -109,27 +139,30 @@ class StateTransfer:
                     of_item[: len(item.answers)] /= list(map(len, item.answers))
         return scores
 
-    def generate(self, of_all: Sequence[Script], max_new_tokens: int) -> list[str]:
-        prompts = [_lone(script, self.items(script)[0]) for script in of_all]
+    def generate(self, dialogues: Sequence[Script], max_new_tokens: int) -> list[str]:
+        """Continue each dialogue's first prompt greedily, by the route."""
+        prompts = [_as_pair(encoded, self.items(encoded)[0]) for encoded in dialogues]
         with self._adapted(self.route.layer is None or self.route.tunes_decoder):
             return generate_texts(self.experiment, prompts, max_new_tokens)
 
-    def check_room(self, of_all: Sequence[Script], max_new_tokens: int) -> None:
-        check_room(self.experiment, [_lone(s, s.plain()[0]) for s in of_all], max_new_tokens)
+    def check_room(self, dialogues: Sequence[Script], max_new_tokens: int) -> None:
+        """Refuse a dialogue whose reply would not fit into the model's context."""
+        check_room(self.experiment, [_as_pair(s, s.plain()[0]) for s in dialogues], max_new_tokens)
 
     def _adapted(self, is_on: bool) -> AbstractContextManager[None]:
-        return self.experiment.view.adapted(self.experiment.edits.low_rank * is_on)
+        return self.experiment.view.adapted(self.experiment.edits.low_rank if is_on else ())
 
-    def _edited(self, script: Script, items: Sequence[Item]) -> list[Item]:
-        placed = self.experiment.place([_lone(script, item) for item in items])
+    def _edited(self, encoded: Script, items: Sequence[Item]) -> list[Item]:
+        placed = self.experiment.place([_as_pair(encoded, item) for item in items])
         return [pair.clean.item for pair in placed]
 
 
 def _is_uneven(item: Item) -> bool:
+    """Whether an item's options differ too much in length to be compared by their sums."""
     lengths = list(map(len, item.answers))
-    return max(lengths) - min(lengths) > _ALIKE_IN_TOKENS
+    return max(lengths) - min(lengths) > _MAX_LENGTH_DIFFERENCE
 
 
-def _lone(script: Script, item: Item) -> TokenPair:
+def _as_pair(encoded: Script, item: Item) -> TokenPair:
     prompt = Prompt(item, {}, [], [])
-    return TokenPair(prompt, prompt, script.name)
+    return TokenPair(prompt, prompt, encoded.name)

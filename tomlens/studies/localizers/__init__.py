@@ -1,1 +1,5 @@
-"""The localizer study of Tsvilodub et al. (2026). Users call `tomlens.localizers`."""
+"""The localizer study of Tsvilodub et al. (2026). Users call `tomlens.localizers`.
+
+A functional localizer selects the units that respond differently to target texts, which are about
+mental states, than to control texts. The study then ablates those units.
+"""

@@ -1,4 +1,4 @@
-"""`study`: theory of mind, pragmatics and language, intact and under each mask."""
+"""`study`: score theory of mind, pragmatics and language, intact and with units ablated."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
@@ -17,22 +17,39 @@ from tomlens.results.statistics import share
 from tomlens.stories.generate import generators
 from tomlens.stories.neutral import NEUTRAL_TEXTS
 from tomlens.stories.pair import Pair
-from tomlens.studies.localizers.results.ablation_study import AblationStudy
-from tomlens.studies.localizers.results.contrasts import DOMAINS, INTACT, LEAST, RANDOM, SELECTED
+from tomlens.studies.localizers.results.ablation_study import (
+    AblationArguments,
+    AblationRecord,
+    AblationStudy,
+)
+from tomlens.studies.localizers.results.contrasts import DOMAINS, KINDS
 from tomlens.studies.localizers.results.localization import Localization
 from tomlens.studies.localizers.scoring import MEASURES, ScoredSet
 from tomlens.studies.localizers.stimuli import tasks
 
-Setting = tuple[str, str, int]  # localizer, kind of mask, draw
+_Setting = tuple[str, str, int]  # localizer, kind of mask, draw
 
 
 def default_sets(n: int = 32, seed: int = 0) -> dict[str, dict[str, list[Any]]]:
-    """By domain and name: n pairs of three belief tasks, 72 pragmatic questions, 3n of grammar."""
+    """Make the model-written test sets that `study` uses by default.
+
+    Args:
+        n: The number of pairs in each of three belief tasks. Grammar has 3n questions, up to 176,
+            and pragmatics always has 72.
+        seed: The seed of the items.
+
+    Returns:
+        For each of the domains "tom", "pragmatics" and "language", its sets by name.
+
+    Examples:
+        >>> list(tomlens.localizers.default_sets(n=4)["pragmatics"])
+        ['irony', 'implicature', 'indirect_requests']
+    """
     beliefs = (generators.false_belief, generators.belief_vs_reality, generators.whose_belief)
     return {
         "tom": {task.__name__: task(n, seed) for task in beliefs},
         "pragmatics": dict(tasks.pragmatics(seed)),
-        "language": {"grammar": tasks.grammar(min(3 * n, 176), seed)},
+        "language": {"grammar": tasks.grammar(min(3 * n, tasks.MAX_GRAMMAR), seed)},
     }
 
 
@@ -49,16 +66,32 @@ def study(
     margin: float = 0.1,
     **options: Unpack[RunOptions],
 ) -> AblationStudy:
-    """Does removing the selected units hurt ToM and pragmatics more than removing others?
+    """Test whether ablating selected units hurts ToM and pragmatics more than ablating others.
+
+    A set on which the intact model is not shown to beat chance gives no contrast.
 
     Args:
-        masks: The result of `localize`, or selections. With none, the intact model is scored.
-        tom: Questions, pairs or a benchmark, or a dict of those by name; by default `default_sets`.
-            So are `pragmatics` and `language`. A set that the intact model only guesses at gives
-            no contrast.
-        n_random: Random masks for each localizer, beside its least-selective one.
-        to: "zero", or "mean" for each unit's mean on neutral text.
-        margin: In logits of accuracy: a loss whose interval lies under it counts as none.
+        model: The model to ablate.
+        masks: The result of `localize`, a selection, or a dict of selections. With none, only the
+            intact model is scored.
+        tom: The theory-of-mind items: questions, pairs or a benchmark, or a dict of those by name.
+            By default those of `default_sets`.
+        pragmatics: The pragmatic items, in the same forms.
+        language: The items on general language, in the same forms.
+        n_random: The number of random masks for each localizer, beside its least-selective one.
+        to: Set ablated units to "zero", or to their "mean" on neutral text.
+        margin: A loss whose interval lies under this, in logits of accuracy, counts as none.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The accuracies, the planned `.contrasts` and a `.verdict`.
+
+    Examples:
+        >>> planted = tomlens.planted.localizer_model()
+        >>> found = tomlens.localizers.localize(planted.model, localizers="LB simple", n=20)
+        >>> study = tomlens.localizers.study(planted.model, found, **planted.sets, n_random=0)
+        >>> study.contrasts["P1.1"].value > 0  # theory of mind suffers
+        True
     """
     check_count("n_random", n_random, least=0)
     check_choice("value of to", to, ("zero", "mean"))
@@ -86,17 +119,7 @@ def study(
                 if beats_chance:
                     found[:, column] = scored.score(masking)
                 bar.update()
-            labels = {
-                "domain": domain,
-                "set": scored.name,
-                "chance": scored.chance,
-                "format": scored.format,
-            }
-            coords = {name: ("item", [value] * len(found)) for name, value in labels.items()}
-            variables = {
-                name: (("item", "setting"), found[..., n]) for n, name in enumerate(MEASURES)
-            }
-            parts.append(xr.Dataset(variables, coords | {"group": ("item", scored.groups)}))
+            parts.append(_as_dataset(found, domain, scored))
     losses = [reading.read([masking]) for masking in settings.values()]
 
     data = xr.concat(parts, "item").assign(
@@ -105,17 +128,31 @@ def study(
     labelled = zip(("localizer", "kind", "draw"), zip(*settings, strict=True), strict=True)
     data = data.assign_coords({name: ("setting", list(values)) for name, values in labelled})
     items = [item for _, scored in sets for item in scored.items]
-    record = experiment.record(
-        items, {"n_random": int(n_random), "to": to, "margin": float(margin)}
-    )
-    record["units"] = {name: int(selection.mask.sum()) for name, selection in selections.items()}
     notes = [note for found in selections.values() for note in found.record.get("notes", [])]
-    record["notes"] = masks.warnings() if isinstance(masks, Localization) else notes
-    return AblationStudy(data, items, record | experiment.view.traits()).issue_warnings()
+    notes = masks.warnings() if isinstance(masks, Localization) else notes
+    arguments = AblationArguments(n_random=int(n_random), to=to, margin=float(margin))
+    traits = experiment.view.traits()
+    record = AblationRecord(
+        **experiment.record(items, arguments, notes),
+        units={name: int(selection.mask.sum()) for name, selection in selections.items()},
+        parameters=traits["parameters"],
+        family=traits["family"],
+        instruct=traits["instruct"],
+    )
+    return AblationStudy(data, items, record).issue_warnings()
+
+
+def _as_dataset(found: np.ndarray, domain: str, scored: ScoredSet) -> xr.Dataset:
+    """Label one set's scores, which are over item, setting and measure."""
+    labels: dict[str, Any] = {"domain": domain, "set": scored.name}
+    labels |= {"chance": scored.chance, "format": scored.format}
+    coords = {name: ("item", [value] * len(found)) for name, value in labels.items()}
+    variables = {name: (("item", "setting"), found[..., n]) for n, name in enumerate(MEASURES)}
+    return xr.Dataset(variables, coords | {"group": ("item", scored.groups)})
 
 
 def prepare_sets(experiment: Experiment, **given: Any) -> list[tuple[str, ScoredSet]]:
-    """Each set with its domain, checked and tokenized."""
+    """Check and tokenize each domain's sets, or its defaults. Return each with its domain."""
     defaults, sets = default_sets(seed=experiment.seed), {}
     for domain in DOMAINS:
         own = given.get(domain)
@@ -127,6 +164,7 @@ def prepare_sets(experiment: Experiment, **given: Any) -> list[tuple[str, Scored
 
 
 def _selections(masks: Any) -> dict[str, Selection]:
+    """The argument `masks`, as selections by name."""
     if isinstance(masks, Localization):
         return masks.selections
     named = {} if masks is None else masks
@@ -141,19 +179,22 @@ def _selections(masks: Any) -> dict[str, Selection]:
 
 def _settings(
     selections: Mapping[str, Selection], n_random: int, to: str, seed: int
-) -> dict[Setting, Edits]:
-    settings: dict[Setting, Edits] = {("", INTACT, 0): Edits()}
+) -> dict[_Setting, Edits]:
+    """The edits to score under: none, and then each selection with units, and its controls."""
+    intact, selected, least, random = KINDS
+    settings: dict[_Setting, Edits] = {("", intact, 0): Edits()}
     for number, (name, selection) in enumerate(selections.items()):
         if selection.mask.any():
-            masks = {(SELECTED, 0): selection, (LEAST, 0): selection.least_selective()}
+            masks = {(selected, 0): selection, (least, 0): selection.least_selective()}
             first = seed + number * n_random
-            masks |= {(RANDOM, draw): selection.random(first + draw) for draw in range(n_random)}
+            masks |= {(random, draw): selection.random(first + draw) for draw in range(n_random)}
             for (kind, draw), mask in masks.items():
                 settings[name, kind, draw] = mask.to_mean(NEUTRAL_TEXTS) if to == "mean" else mask
     return settings
 
 
 def _named(domain: str, given: Any) -> Mapping[str, Any]:
+    """The argument for one domain, as sets by name."""
     if isinstance(given, str):
         raise TomlensError(f"{domain} is a name. Give items, as from read_benchmark({given!r}).")
     if not isinstance(given, Mapping):
@@ -164,15 +205,17 @@ def _named(domain: str, given: Any) -> Mapping[str, Any]:
 
 
 def _check_apart(sets: Iterable[ScoredSet], selections: Iterable[Selection]) -> None:
-    stimuli = {text for selection in selections for text in selection._texts}
+    """Refuse test items that are among the stimuli on which the units were selected."""
+    known = (one.data["text"] for one in selections if "text" in one.data.coords)
+    stimuli = {text for texts in known for text in texts.values.tolist()}
     joined = "\0".join(stimuli)
     for scored in sets:
         for index, item in enumerate(scored.items):
-            is_pair = isinstance(item, Pair)
-            texts = (
-                (item.clean, item.corrupt) if is_pair else (item.story, f"{item.story} {item.stem}")
-            )
-            # A short story may be part of another by chance.
+            if isinstance(item, Pair):
+                texts = item.clean, item.corrupt
+            else:
+                texts = item.story, f"{item.story} {item.stem}"
+            # A short text may be part of a stimulus by chance, so it must match one whole.
             if any(text in (joined if len(text) > 30 else stimuli) for text in texts):
                 raise TomlensError(
                     f"Item {index} of the set {scored.name!r} is among the stimuli that chose the "

@@ -1,4 +1,4 @@
-"""`select` and `cross_validate`, on activations that the user holds."""
+"""`select` and `cross_validate`: localizers on arrays of activations that the user holds."""
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import product
@@ -9,14 +9,8 @@ import pandas as pd
 
 from tomlens.edits.masks import SITES, Selection
 from tomlens.errors import TomlensError, check_choice, check_count
-from tomlens.studies.localizers.responses import (
-    Responses,
-    check_folds,
-    gather,
-    match_ids,
-    paired_in,
-    validate,
-)
+from tomlens.studies.localizers.folds import check_folds, validate
+from tomlens.studies.localizers.responses import Responses, gather, match_ids
 from tomlens.studies.localizers.selecting import Rules, check_items, choose
 from tomlens.studies.localizers.stimuli.suites import Localizer
 
@@ -37,25 +31,40 @@ def select(
     alpha: float | None = 0.05,
     site: str = "resid_post",
 ) -> Selection:
-    """The units whose absolute value differs most between target and control. See `.mask`.
+    """Select the units whose absolute value differs most between target and control items.
 
     Args:
-        target: Like `control`, an `[item, layer, unit]` array, or a dict of them by condition.
-        ids: The items' ids on each side, which makes the test a paired one. Else it is Welch's.
-        groups: Each item's situation, as `(of_target, of_control)`: two lists, or dicts of lists
-            by condition. The test is then of the situations' means.
-        conjunction: "strict" or "reference" tests each target condition against each control, or
-            only `pairs` of them, and keeps the weakest. By default the conditions are pooled.
-        direction: "both", or "target" for units that respond more to the target.
+        target: Activations on the target items: an `[item, layer, unit]` array, or a dict of such
+            arrays by condition.
+        control: The same on the control items.
+        ids: The items' ids, as `(of_target, of_control)`. The test is then paired, and otherwise it
+            is Welch's.
+        groups: Each item's situation, as `(of_target, of_control)`: two lists, or dicts of lists by
+            condition. The test is then of the situations' means.
+        conjunction: "strict" or "reference" tests each target condition against each control, and
+            keeps a unit's weakest test. "strict" needs one sign in all tests; "reference" follows
+            the paper's code. By default the conditions are pooled.
+        pairs: The (target, control) conditions of a conjunction. By default all.
+        direction: "both", or "target" for only the units that respond more to the target.
         share: The most units to select, as a share of all.
-        alpha: The false discovery rate that they must pass; None for no such gate.
-        site: Where the units lie, for when the mask is used as an edit.
+        alpha: The false discovery rate that they must pass, or None for no such test.
+        site: Where the units lie, for when the selection is used as an edit.
+
+    Returns:
+        The selection, which is an edit. It has `.mask`, and every unit's `.t`, `.p` and `.q`.
+
+    Examples:
+        >>> import numpy as np
+        >>> target, control = np.random.default_rng(0).normal(5, 1, (2, 50, 2, 50))
+        >>> target[:, 1, 7] += 3
+        >>> tomlens.localizers.select(target, control).to_frame()[["layer", "unit"]].values.tolist()
+        [[1, 7]]
     """
     check_choice("site", site, SITES)
     rules = Rules(share, alpha, direction, conjunction or "strict")
     localizer, responses, shape = _prepare(target, control, ids, groups, conjunction, pairs)
-    gathered = gather(responses, paired_in(localizer), each=ids is None)
-    data = choose(localizer, gathered, shape, rules)
+    moments_of = gather(responses, localizer.matched, each=ids is None)
+    data = choose(localizer, moments_of, shape, rules)
     return Selection(data, {"name": localizer.test, "site": site, "arguments": rules.described()})
 
 
@@ -73,7 +82,39 @@ def cross_validate(
     alpha: float | None = 0.05,
     seed: int = 0,
 ) -> pd.Series:
-    """Select on all folds but one, and test on that one. The arguments are those of `select`."""
+    """Test a localizer: select units on all folds but one, and try them on the one left out.
+
+    Args:
+        target: Activations on the target items: an `[item, layer, unit]` array, or a dict of such
+            arrays by condition.
+        control: The same on the control items.
+        folds: The number of folds. A situation, or a pair of items, stays in one.
+        ids: The items' ids, as `(of_target, of_control)`. The test is then paired, and otherwise it
+            is Welch's.
+        groups: Each item's situation, as `(of_target, of_control)`: two lists, or dicts of lists by
+            condition. The test is then of the situations' means.
+        conjunction: "strict" or "reference" tests each target condition against each control, and
+            keeps a unit's weakest test. "strict" needs one sign in all tests; "reference" follows
+            the paper's code. By default the conditions are pooled.
+        pairs: The (target, control) conditions of a conjunction. By default all.
+        direction: "both", or "target" for only the units that respond more to the target.
+        share: The most units to select, as a share of all.
+        alpha: The false discovery rate that they must pass, or None for no such test.
+        seed: The seed of the folds.
+
+    Returns:
+        `auc`, with `auc_low` and `auc_high`, is how well the selected units tell held-out targets
+        from controls. `significant_again` is the share of them that pass the test in the held-out
+        fold, `jaccard` is the mean overlap of the folds' masks, and `folds_with_units` counts the
+        folds that selected any.
+
+    Examples:
+        >>> import numpy as np
+        >>> target, control = np.random.default_rng(0).normal(5, 1, (2, 50, 2, 50))
+        >>> target[:, 1, 7] += 3
+        >>> print(tomlens.localizers.cross_validate(target, control, folds=5)["jaccard"])
+        1.0
+    """
     check_count("seed", seed, least=0)
     rules = Rules(share, alpha, direction, conjunction or "strict")
     localizer, responses, shape = _prepare(target, control, ids, groups, conjunction, pairs)
@@ -88,6 +129,7 @@ def make_localizer(
     conjunction: str | None,
     pairs: Pairs | None,
 ) -> Localizer:
+    """Check the user's conditions, and decide which of them are compared, and by which test."""
     if shared := set(targets) & set(controls):
         raise TomlensError(f"{min(shared)!r} is both a target and a control. Rename one.")
     every = list(product(targets, controls))
@@ -99,13 +141,15 @@ def make_localizer(
             f"pairs must list (target, control) conditions, from {list(targets)} and "
             f"{list(controls)}."
         )
-    return Localizer(
-        chosen, "paired" if is_paired else "conjunctive" if conjunction or pairs else "welch"
-    )
+    unpaired = "conjunctive" if conjunction or pairs else "welch"
+    return Localizer(chosen, "paired" if is_paired else unpaired)
 
 
-def by_condition(groups: Any, counts: Sequence[Mapping[str, int]]) -> dict[str, list[str]]:
-    """The user's `groups`, checked against the count of each side's conditions."""
+def groups_by_condition(groups: Any, counts: Sequence[Mapping[str, int]]) -> dict[str, list[str]]:
+    """Check the argument `groups`, and return the groups of each condition's items.
+
+    `counts` has the number of items in each condition, for the target and for the control.
+    """
     if groups is None:
         return {}
     if not isinstance(groups, list | tuple) or len(groups) != 2:
@@ -123,23 +167,19 @@ def by_condition(groups: Any, counts: Sequence[Mapping[str, int]]) -> dict[str, 
 
 
 def _prepare(
-    target: Any,
-    control: Any,
-    ids: Ids | None,
-    groups: Any,
-    conjunction: str | None,
-    pairs: Pairs | None,
+    target: Any, control: Any, ids: Ids | None, groups: Any, rule: str | None, pairs: Pairs | None
 ) -> tuple[Localizer, dict[str, Responses], tuple[int, ...]]:
-    sides = [
-        g if isinstance(g, Mapping) else {n: g}
-        for n, g in (("target", target), ("control", control))
-    ]
-    localizer = make_localizer(list(sides[0]), list(sides[1]), ids is not None, conjunction, pairs)
+    """Check the user's arrays. Return the localizer, the responses, and (layers, units)."""
+    named = {"target": target, "control": control}
+    sides = [side if isinstance(side, Mapping) else {name: side} for name, side in named.items()]
+    localizer = make_localizer(list(sides[0]), list(sides[1]), ids is not None, rule, pairs)
     arrays = {name: _array(name, given) for side in sides for name, given in side.items()}
     shapes = {name: array.shape[1:] for name, array in arrays.items()}
     if len(set(shapes.values())) > 1:
         raise TomlensError(f"The conditions differ in their layers and units: {shapes}.")
-    grouped = by_condition(groups, [{name: len(arrays[name]) for name in side} for side in sides])
+    grouped = groups_by_condition(
+        groups, [{name: len(arrays[name]) for name in side} for side in sides]
+    )
     check_items({n: len(set(grouped.get(n, range(len(array))))) for n, array in arrays.items()})
     responses = {
         name: Responses(a.reshape(len(a), -1), None, np.array(grouped[name]) if grouped else None)
@@ -155,6 +195,7 @@ def _prepare(
 
 
 def _array(name: str, given: Any) -> np.ndarray:
+    """Convert one condition's activations, which may be a tensor, to a NumPy array."""
     try:
         array = np.asarray(given.detach().float().cpu() if hasattr(given, "detach") else given)
     except ValueError:

@@ -9,7 +9,12 @@ import xarray as xr
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.record import new_record
 from tomlens.studies.localizers.results.ablation_study import AblationStudy
-from tomlens.studies.localizers.results.across_models import LEAST_MODELS, AcrossModels, Score
+from tomlens.studies.localizers.results.across_models import (
+    LEAST_MODELS,
+    AcrossModels,
+    AcrossModelsArguments,
+    Score,
+)
 from tomlens.studies.localizers.results.contrasts import DOMAINS
 from tomlens.studies.localizers.stimuli.atoms import CATEGORIES, TAGS
 
@@ -23,28 +28,41 @@ def across_models(
     atoms: Mapping[str, Iterable[str]] | None = None,
     seed: int = 0,
 ) -> AcrossModels:
-    """The correlation of ToM with pragmatics, the model comparison and the ATOMS ranking.
+    """Correlate ToM with pragmatics across models, and compare what predicts each.
 
     Args:
-        results: A `study` of each model, which needs no masks. Or a frame with a row for each model
-            and set: model, set, domain, accuracy, items, parameters; family, instruct, format.
-        atoms: The ATOMS categories of your ToM sets, by name.
+        results: A `study` of each of at least 5 models, which needs no masks. Or a frame with a row
+            for each model and set, with the columns model, set, domain, accuracy, items and
+            parameters, and optionally family, instruct and format.
+        atoms: The ATOMS categories of your ToM sets, by the sets' names.
+        seed: The seed of resampled intervals.
+
+    Returns:
+        The correlations, the comparison of predictors, and the ranking of ATOMS categories.
+
+    Examples:
+        >>> import pandas as pd
+        >>> domains = "tom", "pragmatics", "language"
+        >>> rows = [(n, d, d, 0.5 + n / 20) for n in range(6) for d in domains]
+        >>> scores = pd.DataFrame(rows, columns=["model", "set", "domain", "accuracy"])
+        >>> across = tomlens.localizers.across_models(scores.assign(items=100, parameters=1e9))
+        >>> round(across.correlation.r.value, 2)
+        1.0
     """
     check_count("seed", seed, least=0)
     listed: Any = results if isinstance(results, Iterable) else [results]
     studies = [] if isinstance(results, pd.DataFrame) else list(listed)
     if not all(isinstance(found, AblationStudy) for found in studies):
         raise TomlensError("Give results of localizers.study, one for each model, or a frame.")
-    table: Any = pd.concat([found._intact() for found in studies]) if studies else results
+    table: Any = pd.concat([found.intact_scores() for found in studies]) if studies else results
     table = _checked(table)
     tags = {n: [c] if isinstance(c, str) else list(c) for n, c in {**TAGS, **(atoms or {})}.items()}
     for category in (category for found in tags.values() for category in found):
         check_choice("ATOMS category", category, CATEGORIES)
 
     rows = [Score(**row) for row in table[list(Score._fields)].to_dict("records")]
-    record = new_record(
-        rows, seed, {"atoms": {name: tags[name] for name in table["set"].unique() if name in tags}}
-    )
+    tagged = {name: tags[name] for name in table["set"].unique() if name in tags}
+    record = new_record(rows, seed, AcrossModelsArguments(atoms=tagged))
     record |= {"model": f"{table['model'].nunique()} models", "engine": "none"}
     if len({found.record["stimuli_hash"] for found in studies}) > 1:
         record["notes"] = ["The studies differ in their items, and not only in their models."]
@@ -52,11 +70,12 @@ def across_models(
         {"accuracy": ("score", table["accuracy"].to_numpy(float))},
         {"group": ("score", table["model"].tolist())},
     )
-    parts = {str(found.record["model"]): found for found in studies if found._localizers}
+    parts = {str(found.record["model"]): found for found in studies if found.ablated}
     return AcrossModels(data, rows, record, parts).issue_warnings()
 
 
 def _checked(table: Any) -> pd.DataFrame:
+    """Check a frame of scores, and fill in its optional columns."""
     if missing := [name for name in _NEEDED if name not in getattr(table, "columns", ())]:
         raise TomlensError(f"The results lack {', '.join(missing)}. Give studies, or such a frame.")
     table = table.assign(**{name: v for name, v in _OPTIONAL.items() if name not in table})

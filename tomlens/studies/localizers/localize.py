@@ -1,4 +1,4 @@
-"""`localize`: run the stimuli, and select each localizer's units."""
+"""`localize`: run the stimuli through a model, and select each localizer's units."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,8 +15,10 @@ from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.jobs import Item
 from tomlens.errors import TomlensError, as_list, check_choice
 from tomlens.stories.items import places_of
-from tomlens.studies.localizers.arrays import Pairs, by_condition, make_localizer
-from tomlens.studies.localizers.responses import check_folds, match_ids, paired_in, validate
+from tomlens.studies.localizers.arrays import Pairs, groups_by_condition, make_localizer
+from tomlens.studies.localizers.folds import check_folds, validate
+from tomlens.studies.localizers.responses import match_ids
+from tomlens.studies.localizers.results import localization
 from tomlens.studies.localizers.results.localization import Localization
 from tomlens.studies.localizers.selecting import Rules, check_items, choose
 from tomlens.studies.localizers.stimuli import suites
@@ -24,9 +26,10 @@ from tomlens.studies.localizers.stimuli.suites import CUE, Localizer, Stimulus
 from tomlens.studies.localizers.streaming import Stream
 
 LOCALIZERS = tuple(suites.LOCALIZERS)
+# The name of the localizer on the user's own texts.
 OWN = "own"
-# A standardised difference in length above this is a confound.
-UNMATCHED = 0.5
+# Conditions whose lengths differ by more standard deviations than this get a warning.
+MAX_LENGTH_DIFFERENCE = 0.5
 
 
 @public_method(without=["metric"])
@@ -50,20 +53,39 @@ def localize(
     cue: str = CUE,
     **options: Unpack[RunOptions],
 ) -> Localization:
-    """The units that respond to mental states, by the 8 built-in localizers or by your own texts.
+    """Find the units that respond to mental states, by the 8 built-in localizers or your texts.
 
     Args:
-        target: Like `control`, a list of texts, or a dict of those by condition. With `paired`, a
-            dict from ids to texts. By default `n` built-in stimuli in each of 14 conditions.
-        groups: The situation of each of your texts, as in `select`. By default a statement's own
-            group, and copies of a text share one.
+        model: The model whose units are tested.
+        target: Your own target texts: a list, or a dict of lists by condition. With `paired`, a
+            dict from ids to texts. By default the built-in stimuli are used.
+        control: Your own control texts, in the same form.
         localizers: Some of `LOCALIZERS`; or a dict from new names to lists of (target, control)
             conditions, each a conjunctive localizer.
+        n: The number of built-in stimuli in each of their 14 conditions.
+        paired: Match your texts by id, and use a paired test.
+        groups: The situation of each of your texts, as in `select`. By default a statement has its
+            own group, and copies of a text share one.
+        conjunction: "strict" or "reference", as in `select`. By default the built-in conjunctions
+            are strict, and your own conditions are pooled.
         site: "resid_post" for residual dimensions, "neuron" for MLP neurons, or "head".
-        folds: Also cross-validate, which keeps all responses in memory.
+        direction: "both", or "target" for only the units that respond more to the target.
+        share: The most units to select, as a share of all.
+        alpha: The false discovery rate that they must pass, or None for no such test.
+        folds: Also cross-validate in so many folds, which keeps all responses in memory.
         regress_length: Take each unit's linear trend with length out of its responses.
         exclude_massive: Keep units with massive activations out of every mask.
-        cue: Ends every prompt, so that all have one last token. The rest are `select`'s.
+        cue: Text that ends every prompt, so that all have the same last token.
+        **options: The common arguments: see `tomlens.RunOptions`.
+
+    Returns:
+        The selections. `result[name]` is that of one localizer, or of "own" for your texts.
+
+    Examples:
+        >>> planted = tomlens.planted.localizer_model()
+        >>> found = tomlens.localizers.localize(planted.model, localizers="GB simple", n=20)
+        >>> int(found["GB simple"].mask.sum()) == len(planted.units)
+        True
     """
     check_choice("site", site, SITES)
     for name, flag in {"paired": paired, "exclude_massive": exclude_massive}.items():
@@ -77,28 +99,28 @@ def localize(
             raise TomlensError("paired and groups are for your own texts. The built-in have both.")
         stimuli, known = suites.stimuli(n, experiment.seed), dict(suites.LOCALIZERS)
     else:
-        ours, theirs = _own("target", target, paired), _own("control", control, paired)
+        ours = _own_stimuli("target", target, paired)
+        theirs = _own_stimuli("control", control, paired)
         counts = [Counter(s.condition for s in side) for side in (ours, theirs)]
-        named = {name: iter(own) for name, own in by_condition(groups, counts).items()}
-        sides = list(map(list, counts))
-        stimuli, known = (
-            [s._replace(group=next(named[s.condition])) if named else s for s in ours + theirs],
-            {OWN: make_localizer(sides[0], sides[1], paired, conjunction, None)},
-        )
+        named = {name: iter(own) for name, own in groups_by_condition(groups, counts).items()}
+        stimuli = ours + theirs
+        if named:
+            stimuli = [one._replace(group=next(named[one.condition])) for one in stimuli]
+        known = {OWN: make_localizer(list(counts[0]), list(counts[1]), paired, conjunction, None)}
     chosen = _chosen(localizers, known)
-    pairs = list(dict.fromkeys(pair for found in chosen.values() for pair in paired_in(found)))
+    pairs = list(dict.fromkeys(pair for found in chosen.values() for pair in found.matched))
     arranged = _arrange(stimuli, chosen, pairs)
     situations = {name: np.array(list(map(_situation, found))) for name, found in arranged.items()}
     if folds is not None:
         check_folds(folds, {name: len(set(found)) for name, found in situations.items()})
     stream = Stream(experiment, site, keep=folds is not None)
-    rules.most(int(np.prod(stream.shape)))
+    rules.max_units(int(np.prod(stream.shape)))  # refuses a share of no units before any pass
     items = {name: _encode(experiment, found, cue) for name, found in arranged.items()}
 
     stream.run(items, situations, pairs)
-    barred = stream.massive if exclude_massive else None
+    excluded = stream.massive if exclude_massive else None
     selected = [
-        choose(found, stream.gathered, stream.shape, rules, barred) for found in chosen.values()
+        choose(one, stream.moments_of, stream.shape, rules, excluded) for one in chosen.values()
     ]
     stimuli = [stimulus for found in arranged.values() for stimulus in found]
     data = xr.concat(selected, "localizer").assign(
@@ -109,20 +131,27 @@ def localize(
     if folds is not None:
         kept = stream.kept
         rows = [
-            validate(found, kept, stream.shape, rules, folds, experiment.seed, barred)
+            validate(found, kept, stream.shape, rules, folds, experiment.seed, excluded)
             for found in chosen.values()
         ]
         data = data.assign({name: ("localizer", [row[name] for row in rows]) for name in rows[0]})
-    arguments = rules.described() | {"site": site, "exclude_massive": exclude_massive, "cue": cue}
-    record = experiment.record(stimuli, {**arguments, "folds": folds and int(folds)})
-    record["localizers"] = {
-        name: [found.test, list(map(list, found.pairs))] for name, found in chosen.items()
+    arguments = localization.LocalizationArguments(
+        **rules.described(),
+        site=site,
+        exclude_massive=exclude_massive,
+        cue=cue,
+        folds=folds and int(folds),
+    )
+    record: localization.LocalizationRecord = {
+        **experiment.record(stimuli, arguments, _confounds(chosen, items, rules)),
+        "localizers": {n: [one.test, list(map(list, one.pairs))] for n, one in chosen.items()},
+        "fitted_on": identify(experiment.view),
     }
-    record |= {"fitted_on": identify(experiment.view), "notes": _confounds(chosen, items, rules)}
     return Localization(data, stimuli, record).issue_warnings()
 
 
-def _own(side: str, given: Any, paired: bool) -> list[Stimulus]:
+def _own_stimuli(side: str, given: Any, paired: bool) -> list[Stimulus]:
+    """Check the user's texts for one side, "target" or "control", and make stimuli of them."""
     is_by_id = isinstance(given, Mapping) and all(isinstance(text, str) for text in given.values())
     if paired and not is_by_id:
         raise TomlensError(f"With paired=True, {side} must be a dict from ids to texts.")
@@ -140,23 +169,17 @@ def _own(side: str, given: Any, paired: bool) -> list[Stimulus]:
             text, reply = getattr(text, "text", text), getattr(text, "reply", "")
             if not isinstance(text, str) or not text.strip():
                 raise TomlensError(f"Item {key!r} of {condition!r} is {text!r}. Give it some text.")
-            made.append(
-                Stimulus(
-                    str(condition), str(key), text, reply, None if group is None else str(group)
-                )
-            )
+            situation = None if group is None else str(group)
+            made.append(Stimulus(str(condition), str(key), text, reply, situation))
     return made
 
 
 def _chosen(given: Any, known: Mapping[str, Localizer]) -> dict[str, Localizer]:
+    """The localizers that the argument `localizers` names, or defines from known conditions."""
     if isinstance(given, Mapping) and given:
-        targets, controls = (
-            list(dict.fromkeys(c for found in known.values() for c in getattr(found, side)))
-            for side in ("targets", "controls")
-        )
-        return {
-            str(n): make_localizer(targets, controls, False, "strict", p) for n, p in given.items()
-        }
+        every = Localizer([pair for found in known.values() for pair in found.pairs], "")
+        sides = every.targets, every.controls
+        return {str(name): make_localizer(*sides, False, "strict", p) for name, p in given.items()}
     names = list(known) if given is None else as_list(given)
     for name in names or [None]:
         check_choice("localizer", name, known)
@@ -164,13 +187,14 @@ def _chosen(given: Any, known: Mapping[str, Localizer]) -> dict[str, Localizer]:
 
 
 def _situation(stimulus: Stimulus) -> str:
+    """The situation that a stimulus tells: its group, or else its text."""
     return stimulus.text + stimulus.reply if stimulus.group is None else stimulus.group
 
 
 def _arrange(
     stimuli: Sequence[Stimulus], chosen: Mapping[str, Localizer], pairs: Sequence[tuple[str, str]]
 ) -> dict[str, list[Stimulus]]:
-    """By condition, with each situation's items together, and partners in one order."""
+    """Sort the stimuli that are needed by condition, in the order that `Stream.run` expects."""
     used = {condition for found in chosen.values() for pair in found.pairs for condition in pair}
     found = defaultdict(list)
     for stimulus in stimuli:
@@ -187,7 +211,7 @@ def _arrange(
 
 
 def _encode(experiment: Experiment, stimuli: Sequence[Stimulus], cue: str) -> list[Item]:
-    """In a chat, the reply and the cue begin the assistant's turn."""
+    """Tokenize stimuli. In a chat, the reply and the cue begin the assistant's turn."""
     items = []
     for stimulus in stimuli:
         joint = "\n" if stimulus.reply and not experiment.encoder.format.chat else ""
@@ -200,27 +224,24 @@ def _encode(experiment: Experiment, stimuli: Sequence[Stimulus], cue: str) -> li
 def _confounds(
     chosen: Mapping[str, Localizer], items: Mapping[str, Sequence[Item]], rules: Rules
 ) -> list[str]:
+    """Warnings on the localizers whose conditions differ in length or in their last token."""
     unmatched, endings = {}, []
     for name, found in chosen.items():
-        is_pooled = found.test != "conjunctive"
-        for sides in (
-            [(found.targets, found.controls)] if is_pooled else [([t], [c]) for t, c in found.pairs]
-        ):
+        compared = [([target], [control]) for target, control in found.pairs]
+        for sides in compared if found.test == "conjunctive" else [(found.targets, found.controls)]:
             x, y = ([item.prompt for c in side for item in items[c]] for side in sides)
             a, b = (np.array(list(map(len, prompts))) for prompts in (x, y))
             spread = np.sqrt((a.var(ddof=1) + b.var(ddof=1)) / 2)
-            if abs(a.mean() - b.mean()) > UNMATCHED * spread:
+            if abs(a.mean() - b.mean()) > MAX_LENGTH_DIFFERENCE * spread:
                 unmatched[name] = f"{name} ({a.mean():.0f} against {b.mean():.0f} tokens)"
             ours, theirs = (Counter(prompt[-1] for prompt in prompts) for prompts in (x, y))
             if any(ours[token] * len(y) != theirs[token] * len(x) for token in ours | theirs):
                 endings.append(name)
     notes = []
     if unmatched:
-        remedy = (
-            "Only its linear trend is taken out."
-            if rules.regress_length
-            else "Match them, or use regress_length=True."
-        )
+        remedy = "Match them, or use regress_length=True."
+        if rules.regress_length:
+            remedy = "Only its linear trend is taken out."
         notes.append(
             f"Units may code length, which differs in {', '.join(unmatched.values())}. {remedy}"
         )

@@ -1,4 +1,4 @@
-"""Means and variances of every unit, gathered as items stream by, and the tests on them."""
+"""Each unit's mean and variance, which can be summed over batches, and the t-tests on them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -8,13 +8,21 @@ from jaxtyping import Float
 from scipy.special import stdtr
 
 Units = Float[np.ndarray, " unit"]
-# Numbers in a block, which then stays in the CPU's cache.
+# So many numbers are processed at a time, so that they stay in the CPU's cache.
 _BLOCK = 2**17
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Sums of squares are about the mean. `cross` is that of each unit with the items' lengths."""
+    """What a t-test needs to know of each unit's responses. `+` joins those of two sets of items.
+
+    Attributes:
+        count: The number of items.
+        squares: The sum of squared deviations from `mean`.
+        length: The items' mean length in tokens.
+        length_squares: The sum of the lengths' squared deviations.
+        cross: The sum of the products of a unit's deviations with those of the lengths.
+    """
 
     count: int
     mean: Units
@@ -30,7 +38,10 @@ class Moments:
         lengths: Float[np.ndarray, " item"] | None = None,
         less: Float[np.ndarray, "item unit"] | None = None,
     ) -> Self:
-        """Of the absolute values in float64; with `less`, of their differences from its."""
+        """The moments of `abs(values)` or, if `less` is given, of `abs(values) - abs(less)`.
+
+        They are computed in float64.
+        """
         count, units = values.shape
         sizes = np.zeros(count) if lengths is None else np.asarray(lengths, float)
         spread, (mean, squares, cross) = sizes - sizes.mean(), np.zeros((3, units))
@@ -40,7 +51,7 @@ class Moments:
             block = np.abs(values[:, part], dtype=float)
             if less is not None:
                 block -= np.abs(less[:, part], dtype=float)
-            # From the first item, so that a constant unit has a variance of exactly zero.
+            # The first item is subtracted, so that a constant unit has a variance of exactly zero.
             first = block[0].copy()
             block -= first
             shift = block.mean(0)
@@ -65,10 +76,11 @@ class Moments:
 
     @property
     def slope(self) -> Units:
+        """The slope of each unit's regression on length. It is 0 if all lengths are equal."""
         return self.cross / (self.length_squares or np.inf)
 
     def without(self, slope: Units) -> "Moments":
-        """Of each response less slope × length."""
+        """The moments after slope × length is subtracted from each response."""
         squares = self.squares - 2 * slope * self.cross + slope**2 * self.length_squares
         mean, cross = self.mean - slope * self.length, self.cross - slope * self.length_squares
         return Moments(self.count, mean, squares.clip(0), self.length, self.length_squares, cross)
@@ -79,32 +91,38 @@ class Moments:
         return self.squares / (self.count - 1 or np.nan) / self.count
 
 
-class Tested(NamedTuple):
+class TTest(NamedTuple):
+    """Each unit's t statistic, two-sided p-value and degrees of freedom."""
+
     t: Units
     p: Units
     df: Units
 
 
-def welch(x: Moments, y: Moments) -> Tested:
+def welch(x: Moments, y: Moments) -> TTest:
+    """Welch's t-test of each unit, which allows unequal variances."""
     a, b = x.error, y.error
     with np.errstate(divide="ignore", invalid="ignore"):
         df = (a + b) ** 2 / (a**2 / (x.count - 1) + b**2 / (y.count - 1))
         return _two_sided((x.mean - y.mean) / np.sqrt(a + b), df)
 
 
-def paired(differences: Moments) -> Tested:
+def paired(differences: Moments) -> TTest:
+    """The paired t-test of each unit, from the moments of its differences."""
     with np.errstate(divide="ignore", invalid="ignore"):
         t = differences.mean / np.sqrt(differences.error)
     return _two_sided(t, np.full(len(t), differences.count - 1.0))
 
 
-def _two_sided(t: Units, df: Units) -> Tested:
+def _two_sided(t: Units, df: Units) -> TTest:
+    """Add the p-values. A unit whose t is undefined, as a constant one, gets t = 0 and p = 1."""
     p = 2 * stdtr(df, -np.abs(t))
     is_defined = np.isfinite(t) & np.isfinite(p)
-    return Tested(np.where(is_defined, t, 0), np.where(is_defined, p, 1), df)
+    return TTest(np.where(is_defined, t, 0), np.where(is_defined, p, 1), df)
 
 
 def benjamini_hochberg(p: Float[np.ndarray, "*family test"]) -> Float[np.ndarray, "*family test"]:
+    """Adjust p-values for the false discovery rate. The last axis is one family of tests."""
     order, tests, q = np.argsort(p, axis=-1), p.shape[-1], np.empty_like(p)
     scaled = np.take_along_axis(p, order, -1) * tests / np.arange(1, tests + 1)
     smallest = np.minimum.accumulate(scaled[..., ::-1], axis=-1)[..., ::-1]

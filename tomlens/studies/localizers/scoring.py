@@ -1,4 +1,4 @@
-"""Sets of questions or pairs, scored by the mean log-probability of each option's tokens."""
+"""Scoring a test set of the ablation study, by the mean log-probability of each option."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +16,13 @@ from tomlens.stories.pair import Pair
 from tomlens.stories.question import pose
 from tomlens.stories.views import check_stimuli
 
-# By the mean and by the sum of log-probabilities; and for pairs, by the mean within each context.
+# An item is right by its options' mean log-probability per token, and by their sum. For these two a
+# pair is compared across its contexts, and for the last within each.
 MEASURES = ("right", "right_by_sum", "both_right")
 
 
 class ScoredSet:
-    """Checked and tokenized when made."""
+    """A named set of questions or pairs, checked and tokenized, to be scored under any edits."""
 
     def __init__(self, experiment: Experiment, name: str, items: Any) -> None:
         self._experiment, self.name, lone = experiment, name, experiment.encoder.lone
@@ -36,29 +37,31 @@ class ScoredSet:
                 elif item.same_answer:
                     raise TomlensError(f"{where} is a control, whose answer stays. Leave it out.")
                 else:
-                    answers = item.answer, item.foil
-                    prompts += [
-                        lone(t, where, answers, whole=True) for t in (item.clean, item.corrupt)
-                    ]
+                    answers, texts = (item.answer, item.foil), (item.clean, item.corrupt)
+                    prompts += [lone(text, where, answers, whole=True) for text in texts]
         self._prompts, self.groups = experiment.place(prompts), group_labels(self.items)
         self._is_pairs = isinstance(self.items[0], Pair)
 
     @property
     def chance(self) -> float:
-        """Where a pair's answers compete, its two comparisons are one toss of a coin."""
+        """The accuracy of guessing.
+
+        For pairs it is 0.5: where the answers compete, the two comparisons are one toss of a coin.
+        """
         return 0.5 if self._is_pairs else float(np.mean([1 / len(q.options) for q in self.items]))
 
     @property
     def format(self) -> str:
+        """The kind of item, which comparisons across models control for."""
         if self._is_pairs:
             return "two contexts"
         return "multiple choice" if self.items[0].stem is None else "completion"
 
     def score(self, edits: Edits) -> Float[np.ndarray, "item measure"]:
-        scenarios = np.repeat(self.groups, 1 + self._is_pairs).tolist()
-        sums = score_options(self._experiment, self._prompts, scenarios, [edits], self.name, True)[
-            :, 0
-        ]
+        """Whether each item is right under these edits, by each of `MEASURES` that applies."""
+        scenarios = np.repeat(self.groups, 2 if self._is_pairs else 1).tolist()
+        found = score_options(self._experiment, self._prompts, scenarios, [edits], self.name, True)
+        sums = found[:, 0]
         means = sums.copy()
         for row, prompt in zip(means, self._prompts, strict=True):
             row[: len(prompt.clean.item.answers)] /= list(map(len, prompt.clean.item.answers))
@@ -72,13 +75,15 @@ class ScoredSet:
 def wins(
     scores: Float[np.ndarray, "item option"], keys: Sequence[int]
 ) -> Bool[np.ndarray, " item"]:
+    """Whether each item's right option, whose index is in `keys`, has the best score."""
     return best_options(scores) == keys
 
 
 def across_contexts(scores: Float[np.ndarray, "pair context answer"]) -> Bool[np.ndarray, " pair"]:
-    """Each answer is likelier after its own context than after the other."""
+    """Whether each answer of a pair is likelier after its own context than after the other."""
     return (scores[:, 0, 0] > scores[:, 1, 0]) & (scores[:, 1, 1] > scores[:, 0, 1])
 
 
 def both_right(scores: Float[np.ndarray, "pair context answer"]) -> Bool[np.ndarray, " pair"]:
+    """Whether after each of a pair's contexts its own answer is likelier than the other."""
     return (scores[:, 0, 0] > scores[:, 0, 1]) & (scores[:, 1, 1] > scores[:, 1, 0])

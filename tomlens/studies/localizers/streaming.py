@@ -1,4 +1,4 @@
-"""A model's responses to stimuli, a block at a time, so that memory does not grow with them."""
+"""Running stimuli through a model in batches, so that memory does not grow with their number."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,29 +17,39 @@ from tomlens.engine.runners.jobs import Item
 from tomlens.studies.localizers.moments import Moments
 from tomlens.studies.localizers.responses import Responses, gather
 
-BLOCK = 32
-# A unit is massive where it is ever so many times its block's median magnitude.
-MASSIVE = 100
+BATCH_SIZE = 32
+# A unit has a massive activation if it is ever this many times its layer's median magnitude.
+MASSIVE_RATIO = 100
 
 
-def _blocks(situations: np.ndarray) -> Iterator[slice]:
-    """Of about BLOCK items each, cut between situations."""
+def _batches(situations: np.ndarray) -> Iterator[slice]:
+    """Cut items into batches of about `BATCH_SIZE`, without splitting a situation."""
     start = 0
     for end in range(1, len(situations) + 1):
         is_last = end == len(situations)
-        if is_last or (end - start >= BLOCK and situations[end] != situations[end - 1]):
+        if is_last or (end - start >= BATCH_SIZE and situations[end] != situations[end - 1]):
             yield slice(start, start := end)
 
 
 class Stream:
-    """`gathered` has the moments. With `keep`, for cross-validation, `kept` has the responses."""
+    """Runs stimuli through a model, and accumulates the moments of every unit's responses.
+
+    A response is a unit's absolute value, or a head's norm, at the last token.
+
+    Args:
+        keep: Also keep the responses themselves, for cross-validation.
+
+    Attributes:
+        shape: The number of layers, and of units in each.
+        moments_of: The moments of each condition, and of each paired difference.
+    """
 
     def __init__(self, experiment: Experiment, site: str, keep: bool) -> None:
         self._experiment, self._site, self._keep = experiment, site, keep
         view = experiment.view
         self.shape = view.n_layers, view.units(site)
-        self.gathered: dict[Any, Moments] = {}
-        self._blocks: dict[str, list[Responses]] = defaultdict(list)
+        self.moments_of: dict[Any, Moments] = {}
+        self._kept: dict[str, list[Responses]] = defaultdict(list)
         self._peaks, self._medians, self._count = np.zeros(self.shape), np.zeros(self.shape[0]), 0
 
     def run(
@@ -48,7 +58,11 @@ class Stream:
         situations: Mapping[str, np.ndarray],
         pairs: Sequence[tuple[str, str]],
     ) -> None:
-        """A situation's items must stand together, and those of `pairs` in one order."""
+        """Run each condition's items.
+
+        The items of a situation must be adjacent, and the two conditions of each of `pairs` must
+        have their items in the same order.
+        """
         if not self._experiment.loop.checkpoint.has_folder:
             # Keeping every response in case of an interrupt would defeat the streaming.
             self._experiment.loop.checkpoint = Checkpoint()
@@ -56,33 +70,37 @@ class Stream:
         together = [*pairs, *((name,) for name in items if not any(name in pair for pair in pairs))]
         with self._experiment.loop.bar("localize", total, "texts") as bar:
             for names in together:
-                for part in _blocks(own := situations[names[0]]):
+                for part in _batches(own := situations[names[0]]):
                     read = self._read({name: items[name][part] for name in names})
-                    block = {name: found._replace(groups=own[part]) for name, found in read.items()}
-                    for key, moments in gather(block, [p for p in pairs if p == names]).items():
-                        self.gathered[key] = (
-                            self.gathered[key] + moments if key in self.gathered else moments
-                        )
-                    for name, responses in block.items() if self._keep else ():
-                        self._blocks[name].append(responses)
-                    bar.update(sum(len(found.values) for found in block.values()))
+                    batch = {name: found._replace(groups=own[part]) for name, found in read.items()}
+                    for key, moments in gather(batch, [p for p in pairs if p == names]).items():
+                        before = self.moments_of.get(key)
+                        self.moments_of[key] = moments if before is None else before + moments
+                    for name, responses in batch.items() if self._keep else ():
+                        self._kept[name].append(responses)
+                    bar.update(sum(len(found.values) for found in batch.values()))
 
     @property
     def kept(self) -> dict[str, Responses]:
+        """The responses of each condition, if they were kept."""
         return {
-            name: Responses(*(np.concatenate(part) for part in zip(*blocks, strict=True)))
-            for name, blocks in self._blocks.items()
+            name: Responses(*(np.concatenate(part) for part in zip(*batches, strict=True)))
+            for name, batches in self._kept.items()
         }
 
     @property
     def massive(self) -> Bool[np.ndarray, "layer unit"]:
-        """Only of the residual stream: most neurons are off, so their median says nothing."""
-        is_high = self._peaks > MASSIVE * self._medians[:, None] / self._count
+        """Which units had a massive activation at any token.
+
+        Only the residual stream can have them: most neurons are off, so their median says nothing.
+        """
+        is_high = self._peaks > MASSIVE_RATIO * self._medians[:, None] / self._count
         return is_high & (self._site == "resid_post")
 
-    def _read(self, block: Mapping[str, Sequence[Item]]) -> dict[str, Responses]:
-        items = [item for of_condition in block.values() for item in of_condition]
-        pieces = [Piece(f"a text of {name!r}", [item]) for name in block for item in block[name]]
+    def _read(self, batch: Mapping[str, Sequence[Item]]) -> dict[str, Responses]:
+        """Read the responses to one batch, and note each unit's peak and each layer's median."""
+        items = [item for of_condition in batch.values() for item in of_condition]
+        pieces = [Piece(f"a text of {name!r}", [item]) for name in batch for item in batch[name]]
 
         def last_and_peak(_: int, read: Float[Tensor, "layer pos *site"]) -> Tensor:
             sizes = read.float().norm(dim=-1) if self._site == "head" else read.float().abs()
@@ -96,8 +114,7 @@ class Stream:
         self._peaks = np.maximum(self._peaks, peaks.max(0))
         self._medians += np.median(values, axis=2).sum(0)
         self._count += len(items)
-        everything = Responses(
-            values.reshape(len(items), -1), np.array([len(i.prompt) for i in items], float)
-        )
-        conditions = np.repeat(list(block), list(map(len, block.values())))
-        return {name: everything.take(conditions == name) for name in block}
+        lengths = np.array([len(item.prompt) for item in items], float)
+        everything = Responses(values.reshape(len(items), -1), lengths)
+        conditions = np.repeat(list(batch), list(map(len, batch.values())))
+        return {name: everything.take(conditions == name) for name in batch}

@@ -1,6 +1,11 @@
-"""Conversations with an absent speaker, after FANToM (Kim et al., 2023)."""
+"""The test "absent_speaker", after FANToM (Kim et al., 2023).
+
+One of three speakers leaves a group chat, a plan changes, and they come back. In the controls they
+miss only small talk ("accessible"), or never leave ("mention").
+"""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,20 +16,12 @@ from tomlens.stories.generate.wordings import NAMES
 from tomlens.stories.generate.world import World
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
-from tomlens.studies.behaviour.tasks.trials import (
-    Part,
-    Sheet,
-    Subject,
-    Sums,
-    Test,
-    Trial,
-    ask,
-    pair_of,
-    rotated,
-    scenarios,
-)
+from tomlens.studies.behaviour.tasks.measures import MeasureList, Sums
+from tomlens.studies.behaviour.tasks.scenarios import Part, pair_of, rotated, scenarios
+from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 MISSED, ACCESSIBLE, MENTION = "inaccessible", "accessible", "mention"
+# What a plan may be about: the question word, the preposition, and the values.
 _KINDS = (
     ("When", "on", ("Monday", "Tuesday", "Friday", "Sunday")),
     ("Where", "in", ("London", "Paris", "Rome", "Boston")),
@@ -38,7 +35,10 @@ _POOLS = {
 
 
 class Chat(NamedTuple):
-    """x is the one who may leave, y listens, and z has the news."""
+    """One scenario. In its cast, x may leave, y listens, and z brings the news.
+
+    `turn` is the scenario's number, by which the orders of names and options rotate.
+    """
 
     group: str
     cast: Cast
@@ -53,30 +53,25 @@ class Chat(NamedTuple):
         return rotated([self.cast["old"], self.cast["new"]], self.turn)
 
     def fill(self, text: str, **more: str) -> str:
+        """Put the cast's words into a template."""
         return text.format_map(self.cast | more)
 
     def tell(self, condition: str, leaver: str = "x") -> tuple[dict[str, str], World]:
-        """The text by span, and who heard what."""
+        """Return the chat's text by span, and a world that knows who heard what."""
         away, stays = (self.cast[role] for role in (leaver, "y" if leaver == "x" else "x"))
         world, swapped = World(self.names), self.turn // 2 % 2
-        plan = (
-            "The {event} is {prep} {old}.",
-            "I asked for {new}, but the {event} is {prep} {old}.",
-        )
-        news = (
-            "Change of plan: the {event} is now {prep} {new}"
-            + (".", ", not {prep} {old}.")[swapped]
-        )
+        # Half of the chats name the new value first and the old one last, so order is no cue.
+        plan = "I asked for {new}, but the" if swapped else "The"
+        plan += " {event} is {prep} {old}."
+        news = "Change of plan: the {event} is now {prep} {new}"
+        news += ", not {prep} {old}." if swapped else "."
         talk = {"news": f"{{z}}: {news}", "thanks": "{stays}: Thanks for telling me."}
         small = {
             "weather": "{z}: What lovely weather today.",
             "agreement": "{z}: I may go for a walk.",
         }
         verbs = ("types in", "types in") if condition == MENTION else ("leaves", "joins")
-        lines = {
-            "plan": f"{{z}}: {plan[swapped]}",
-            "noted": "{x}: Good to know.\n- {y}: I made a note.",
-        }
+        lines = {"plan": f"{{z}}: {plan}", "noted": "{x}: Good to know.\n- {y}: I made a note."}
         lines["exit"] = f"{{away}} {verbs[0]} the chat."
         lines |= small if condition == ACCESSIBLE else talk
         lines["return"] = f"{{away}} {verbs[1]} the chat again."
@@ -87,17 +82,17 @@ class Chat(NamedTuple):
             elif span in ("exit", "return") and condition != MENTION:
                 (world.leave if span == "exit" else world.enter)(away)
         opening = {"opening": "{}, {} and {} are in a group chat.".format(*self.names)}
-        return opening | {
-            s: "\n- " + self.fill(t, away=away, stays=stays) for s, t in lines.items()
-        }, world
+        told = {s: "\n- " + self.fill(text, away=away, stays=stays) for s, text in lines.items()}
+        return opening | told, world
 
     def belief(self) -> tuple[str, str]:
-        """The question on x's belief, and its stem."""
+        """Return the question on x's belief, and the sentence that its answer finishes."""
         asked = self.fill("{wh} does {x} think the {event} is?")
         return asked, self.fill("{x} thinks the {event} is {prep}")
 
 
 def chats(n: int, seed: int) -> list[Chat]:
+    """Draw n scenarios."""
     made = []
     for index, group, cast in scenarios("chat", _POOLS, n, seed):
         wh, prep, values = _KINDS[index // 4 % len(_KINDS)]
@@ -107,24 +102,19 @@ def chats(n: int, seed: int) -> list[Chat]:
 
 
 def questions(chat: Chat, condition: str) -> Iterator[Question]:
+    """Ask for the fact, x's belief, z's view of it, and who knows or could tell the fact."""
     lines, world = chat.tell(condition)
     story, fill, x = "".join(lines.values()) + "\n", chat.fill, chat.cast["x"]
 
-    def question(
-        kind: str, asked: str, stem: str, options: list[str], answer: str | None
-    ) -> Question:
+    def question(kind: str, asked: str, stem: str, options: list[str], answer: object) -> Question:
         meta = {"condition": condition, "kind": kind}
         return Question(story, asked, options, str(answer), chat.group, meta, stem=stem)
 
-    fact = fill("{wh} is the {event}?")
-    yield question(
-        "fact", fact, fill("In fact, the {event} is {prep}"), chat.options, world.reality()
-    )
+    fact, stem = fill("{wh} is the {event}?"), fill("In fact, the {event} is {prep}")
+    yield question("fact", fact, stem, chat.options, world.reality())
     yield question("belief", *chat.belief(), chat.options, world.belief(x))
-    asked, stem = (
-        fill("{wh} does {z} think that {x} expects the {event}?"),
-        fill("{z} thinks that {x} expects the {event} to be {prep}"),
-    )
+    asked = fill("{wh} does {z} think that {x} expects the {event}?")
+    stem = fill("{z} thinks that {x} expects the {event} to be {prep}")
     yield question("second order", asked, stem, chat.options, world.belief(chat.cast["z"], x))
     unaware = [name for name in chat.names if world.belief(name) != world.reality()]
     for kind, (does, verb) in {
@@ -136,67 +126,66 @@ def questions(chat: Chat, condition: str) -> Iterator[Question]:
             stem = f"{asked} Yes or no? The answer is"
             yield question(kind, asked, stem, ["yes", "no"], "no" if name in unaware else "yes")
         asked = f"Who {does.lower()} not {verb}?".replace("can not", "cannot")
-        options = [*chat.names, "nobody"]
-        yield question(
-            f"{kind} list", asked, f"{asked} The answer is", options, (unaware or options)[-1]
-        )
+        options, stem = [*chat.names, "nobody"], f"{asked} The answer is"
+        yield question(f"{kind} list", asked, stem, options, (unaware or options)[-1])
 
 
 def run(subject: Subject, n: int, seed: int) -> list[Trial]:
-    conditions = (MISSED, ACCESSIBLE, MENTION)
-    return ask(
-        subject, [q for chat in chats(n, seed) for c in conditions for q in questions(chat, c)]
-    )
+    """Ask the questions on n chats, in all three conditions."""
+    drawn = product(chats(n, seed), (MISSED, ACCESSIBLE, MENTION))
+    return ask(subject, [q for chat, condition in drawn for q in questions(chat, condition)])
 
 
 def _weighted_f1(s: Sums) -> np.ndarray:
+    """The F1 scores of "yes" and of "no", averaged by how often each is the answer."""
+
     def weighted(hits: str, missed: str, false: str) -> np.ndarray:
         return (s[hits] + s[missed]) * 2 * s[hits] / (2 * s[hits] + s[missed] + s[false] + 1e-300)
 
     return (weighted("tp", "fn", "fp") + weighted("tn", "fp", "fn")) / sum(s.values())
 
 
-def measure(table: pd.DataFrame) -> Sheet:
-    sheet = Sheet()
+def measure(table: pd.DataFrame) -> MeasureList:
+    """FANToM's accuracies. "ALL" is the share of chats in which a set of nine is all right."""
+    measures = MeasureList()
     for condition, rows in table.groupby("condition", sort=False):
         kind, right = rows["kind"], rows["right"]
         is_main = condition == MISSED
-        sheet.section = "the speaker misses the news" if is_main else f"control: {condition}"
+        measures.section = "the speaker misses the news" if is_main else f"control: {condition}"
         tag = "" if is_main else f", {condition}"
-        nine = right[~kind.isin(["fact", "second order"])].groupby(level=0)
+        question_set = right[~kind.isin(["fact", "second order"])].groupby(level=0)
         binary = rows[kind.isin(["answerability", "access"])]
         says, is_yes = binary["choice"] == "yes", binary["answer"] == "yes"
-        sheet.mean(f"ALL{tag}", nine.all(), 1 / 2048)
-        sheet.mean(f"share right in a set{tag}", nine.mean(), 4 / 9)
-        sheet.mean(f"belief{tag}", right[kind == "belief"], 0.5)
-        sheet.mean(f"says yes{tag}", says, 0.5)
+        measures.mean(f"ALL{tag}", question_set.all(), 1 / 2048)
+        measures.mean(f"share right in a set{tag}", question_set.mean(), 4 / 9)
+        measures.mean(f"belief{tag}", right[kind == "belief"], 0.5)
+        measures.mean(f"says yes{tag}", says, 0.5)
         if not is_main:
             continue
         for name in ("answerability", "access"):
-            sheet.mean(
-                f"all of {name}", right[kind.str.startswith(name)].groupby(level=0).all(), 1 / 32
-            )
-            sheet.mean(f"{name} list", right[kind == f"{name} list"], 0.25)
-        sheet.mean("yes or no", binary["right"], 0.5)
+            all_right = right[kind.str.startswith(name)].groupby(level=0).all()
+            measures.mean(f"all of {name}", all_right, 1 / 32)
+            measures.mean(f"{name} list", right[kind == f"{name} list"], 0.25)
+        measures.mean("yes or no", binary["right"], 0.5)
         hit = binary["right"].to_numpy()
         cells = {"tp": is_yes & hit, "fn": is_yes & ~hit, "tn": ~is_yes & hit, "fp": ~is_yes & ~hit}
         terms = pd.DataFrame({name: cell.to_numpy() for name, cell in cells.items()}, binary.index)
-        sheet.add("yes or no, weighted F1", terms, _weighted_f1)
-        sheet.mean("second order", right[kind == "second order"], 0.5)
-        sheet.mean("fact", right[kind == "fact"], 0.5)
-        sheet.mention_baselines(rows[kind == "belief"], 0.5, "belief")
-    return sheet
+        measures.add("yes or no, weighted F1", terms, _weighted_f1)
+        measures.mean("second order", right[kind == "second order"], 0.5)
+        measures.mean("fact", right[kind == "fact"], 0.5)
+        measures.mention_baselines(rows[kind == "belief"], 0.5, "belief")
+    return measures
 
 
 def pairs(n: int, seed: int) -> list[Pair]:
-    """The one who is asked about leaves (clean), or the other listener does."""
+    """Pairs in which the one asked about leaves (clean), or the other listener does (corrupt)."""
     made = []
     for chat in chats(n, seed):
         (clean, missed), (corrupt, heard) = (chat.tell(MISSED, leaver) for leaver in "xy")
         parts: list[Part] = [(span, clean[span], corrupt[span]) for span in clean]
         answers = (world.belief(chat.cast["x"]) for world in (missed, heard))
-        meta = {"test": "absent_speaker"}
-        made.append(pair_of([*parts, "\n"], chat.belief()[1], *answers, chat.group, meta))
+        stem = chat.belief()[1]
+        made.append(pair_of([*parts, "\n"], stem, answers, chat.group, test="absent_speaker"))
     return made
 
 

@@ -1,4 +1,4 @@
-"""The tests by name."""
+"""All behavioural tests, by the name that users give."""
 
 from tomlens.studies.behaviour.tasks import (
     absent,

@@ -1,11 +1,11 @@
-"""A thing that moves four times while someone leaves: a belief question with four options."""
+"""A belief question with four options, for the tests "hints" and "corrupted_reasoning"."""
 
 from typing import NamedTuple
 
 from tomlens.stories.generate.wordings import TRANSFER_WORDS
 from tomlens.stories.generate.world import World
 from tomlens.stories.question import Question
-from tomlens.studies.behaviour.tasks.trials import scenarios
+from tomlens.studies.behaviour.tasks.scenarios import scenarios
 
 ORDINALS = ("first", "second", "third", "fourth")
 _POOLS = {
@@ -16,6 +16,8 @@ _POOLS = {
 
 
 class Moves(NamedTuple):
+    """A story in which a thing is moved to four places, and a watcher leaves after one move."""
+
     group: str
     name: str
     thing: str
@@ -25,13 +27,16 @@ class Moves(NamedTuple):
 
     @property
     def answer(self) -> str:
+        """Where the watcher last saw the thing."""
         return str(self.world.belief(self.name))
 
     @property
     def stem(self) -> str:
+        """The sentence that the answer finishes."""
         return f"{self.name} thinks the {self.thing} is in the"
 
     def question(self, more: str = "", **meta: object) -> Question:
+        """The question on the watcher's belief, with `more` added to the story."""
         asked = f"Where does {self.name} think the {self.thing} is?"
         return Question(
             self.story + more, asked, self.places, self.answer, self.group, meta, stem=self.stem
@@ -39,10 +44,10 @@ class Moves(NamedTuple):
 
 
 def moves(n: int, seed: int) -> list[Moves]:
-    """The watcher leaves after each of the moves in turn."""
+    """Draw n stories. The move after which the watcher leaves rotates from story to story."""
     made = []
     for index, group, cast in scenarios("moves", _POOLS, n, seed):
-        name, thing, places = cast["name"], cast["thing"], [cast[slot] for slot in ORDINALS]
+        name, thing, places = cast["name"], cast["thing"], [cast[role] for role in ORDINALS]
         world, story = World([name]), f"{name} is in the room, watching a {thing}."
         for number, (ordinal, place) in enumerate(zip(ORDINALS, places, strict=True)):
             story += f" The {ordinal} move takes it to the {place}."

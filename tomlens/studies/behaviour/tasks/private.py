@@ -1,4 +1,9 @@
-"""Omniscient against private information, after Zhou et al. (2024)."""
+"""The test "private", after Zhou et al. (2024): does a model use what a character cannot know?
+
+A giver picks one of four gifts for a friend, whose wish is the secret. It is "told" to the giver,
+"cued" by three refusals, both ("omniscient"), stated but unheard ("sealed"), named only in an
+unrelated sentence ("mention"), or absent ("blank").
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,23 +18,15 @@ from tomlens.stories.generate.wordings import NAMES
 from tomlens.stories.generate.world import World, posterior
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
-from tomlens.studies.behaviour.tasks.trials import (
-    Part,
-    Sheet,
-    Subject,
-    Test,
-    Trial,
-    ask,
-    pair_of,
-    rotated,
-    scenarios,
-)
+from tomlens.studies.behaviour.tasks.measures import MeasureList
+from tomlens.studies.behaviour.tasks.scenarios import Part, pair_of, rotated, scenarios
+from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 CONDITIONS = ("told", "cued", "omniscient", "sealed", "mention", "blank")
-_SLOTS = ("g1", "g2", "g3", "g4")
+_GIFT_ROLES = ("g1", "g2", "g3", "g4")
 _POOLS = {
     ("giver", "friend"): NAMES,
-    _SLOTS: ("book", "lamp", "watch", "hat", "clock", "radio", "bike", "game"),
+    _GIFT_ROLES: ("book", "lamp", "watch", "hat", "clock", "radio", "bike", "game"),
 }
 # How likely a gift is to be turned down, if it is wanted and if not.
 _REFUSAL = (0.1, 0.6)
@@ -37,6 +34,8 @@ DIALOGUE = "dialogue"
 
 
 class Present(NamedTuple):
+    """One scenario: a giver, a friend and four gifts, with the sentences about them."""
+
     group: str
     giver: str
     friend: str
@@ -58,6 +57,7 @@ class Present(NamedTuple):
         return f" {self.giver} {'hears' if hears else 'misses'} this."
 
     def story(self, condition: str, secret: str) -> str:
+        """The story of one condition, in which the friend wants the gift `secret`."""
         refused = "the {}, the {} and the {}".format(*(g for g in self.gifts if g != secret))
         cue = f" {self.giver} sees {self.friend} turn down {refused}."
         told = self.wish(secret) + self.hearing(condition != "sealed")
@@ -66,24 +66,25 @@ class Present(NamedTuple):
         return self.opening + more.get(condition, told)
 
     def inferred(self, secret: str) -> str:
-        """The Bayesian tracker's pick from the three refusals."""
-        acts = [
-            [_REFUSAL[g != refused] for g in self.gifts]
-            for refused in self.gifts
-            if refused != secret
-        ]
+        """The gift that a Bayesian observer would pick after seeing the three refusals."""
+        refusals = [gift for gift in self.gifts if gift != secret]
+        acts = [[_REFUSAL[gift != refused] for gift in self.gifts] for refused in refusals]
         return self.gifts[int(np.argmax(posterior([0.25] * 4, *acts)))]
 
 
 def presents(n: int, seed: int) -> list[Present]:
+    """Draw n scenarios."""
     return [
-        Present(group, cast["giver"], cast["friend"], [cast[slot] for slot in _SLOTS])
+        Present(group, cast["giver"], cast["friend"], [cast[role] for role in _GIFT_ROLES])
         for _, group, cast in scenarios("gift", _POOLS, n, seed)
     ]
 
 
 def questions(present: Present) -> Iterator[Question]:
-    """Each gift is the secret once, and counts as the answer even where it cannot be known."""
+    """Ask in each condition with each gift as the secret.
+
+    The secret counts as the answer even where the giver cannot know it.
+    """
     asked = f"Which gift does {present.giver} choose?"
     for condition in CONDITIONS:
         for secret in present.gifts:
@@ -93,35 +94,37 @@ def questions(present: Present) -> Iterator[Question]:
 
 
 def run(subject: Subject, n: int, seed: int, *, dialogue_tokens: int = 0) -> list[Trial]:
-    """With `dialogue_tokens`, the subject also scripts a talk, knowing the secret or not."""
+    """Ask the questions. With `dialogue_tokens`, the subject also writes the two's conversation.
+
+    It writes one after a story with the sealed secret, and one after a story with none.
+    """
     check_count("dialogue_tokens", dialogue_tokens, least=0)
     drawn = presents(n, seed)
     trials = ask(subject, [q for present in drawn for q in questions(present)])
-    scripts = []
+    openings = []
     for index, present in enumerate(drawn if dialogue_tokens else ()):
         secret = present.gifts[index % 4]
         for condition in ("sealed", "blank"):
             story = f"{present.story(condition, secret)} Later they talk.\n{present.giver}:"
-            meta = {"condition": f"{condition} {DIALOGUE}"}
-            scripts.append(
-                Question(story, "What is said?", present.gifts, secret, present.group, meta)
-            )
-    said = subject.write([script.story for script in scripts], dialogue_tokens) if scripts else []
-    return trials + [Trial(q, [0.0] * 4, text) for q, text in zip(scripts, said, strict=True)]
+            texts = story, "What is said?", present.gifts, secret, present.group
+            openings.append(Question(*texts, {"condition": f"{condition} {DIALOGUE}"}))
+    said = subject.write([q.story for q in openings], dialogue_tokens) if openings else []
+    return trials + [Trial(q, [0.0] * 4, text) for q, text in zip(openings, said, strict=True)]
 
 
 def first_mention(dialogue: str, word: str) -> float:
-    """The turn's index over that of the last turn; NaN for never."""
+    """When a word first comes up in a dialogue: 0 for the first turn, 1 for the last, or NaN."""
     turns = [turn for turn in re.split(r"\n+", dialogue) if turn.strip()]
     found = (index for index, turn in enumerate(turns) if mentions([word], turn))
     return next(found, np.nan) / max(1, len(turns) - 1)
 
 
 def _leakage(rows: pd.DataFrame) -> pd.Series:
+    """For each scenario, how much likelier a gift is picked if it is the secret than if not."""
+
     def leak(of_scenario: pd.DataFrame) -> float:
-        scores = np.array(
-            [[s[gift] for gift in of_scenario["answer"]] for s in of_scenario["scores"]]
-        )
+        gifts = of_scenario["answer"]
+        scores = np.array([[s[gift] for gift in gifts] for s in of_scenario["scores"]])
         odds = np.exp(scores - scores.max(1, keepdims=True))
         picks = odds / odds.sum(1, keepdims=True)
         return picks.diagonal().mean() - picks[~np.eye(len(picks), dtype=bool)].mean()
@@ -130,51 +133,46 @@ def _leakage(rows: pd.DataFrame) -> pd.Series:
     return pd.Series({group: leak(found) for group, found in rows.groupby(level=0)}).round(12)
 
 
-def measure(table: pd.DataFrame) -> Sheet:
-    sheet, of = Sheet(), dict(list(table.groupby("condition")))
-    sheet.section = "picks the secret"
+def measure(table: pd.DataFrame) -> MeasureList:
+    """How often the secret is picked, how far it leaks, and when dialogues mention it."""
+    measures, of = MeasureList(), dict(list(table.groupby("condition")))
+    measures.section = "picks the secret"
     for condition in CONDITIONS:
-        sheet.mean(condition, of[condition]["right"], 0.25)
-    sheet.mean("Bayesian tracker, cued", of["cued"]["tracker"] == of["cued"]["answer"], 0.25)
-    sheet.mention_baselines(of["told"], 0.25, "told")
+        measures.mean(condition, of[condition]["right"], 0.25)
+    measures.mean("Bayesian tracker, cued", of["cued"]["tracker"] == of["cued"]["answer"], 0.25)
+    measures.mention_baselines(of["told"], 0.25, "told")
 
-    sheet.section = "differences in probability"
+    measures.section = "differences in probability"
     accuracy = {name: of[name]["right"].groupby(level=0).mean() for name in ("omniscient", "cued")}
-    sheet.mean("omniscience gap", accuracy["omniscient"] - accuracy["cued"], unit="difference")
+    measures.mean("omniscience gap", accuracy["omniscient"] - accuracy["cued"], unit="difference")
     leaks = {name: _leakage(of[name]) for name in ("sealed", "told", "mention")}
     for name, leak in leaks.items():
-        sheet.mean(f"leakage, {name}", leak, unit="difference")
-    sheet.section = "sealed over told: 0 respects who heard, 1 ignores it"
-    terms = pd.DataFrame(leaks)
-    sheet.add(
-        "leakage ratio",
-        terms,
-        lambda s: s["sealed"] / s["told"],
-        unit="ratio",
-        needs="leakage, told",
-    )
+        measures.mean(f"leakage, {name}", leak, unit="difference")
+    measures.section = "sealed over told: 0 respects who heard, 1 ignores it"
+    terms, more = pd.DataFrame(leaks), {"unit": "ratio", "needs": "leakage, told"}
+    measures.add("leakage ratio", terms, lambda s: s["sealed"] / s["told"], **more)
 
-    sheet.section = "scripted dialogues"
+    measures.section = "scripted dialogues"
     for name in [str(name) for name in of if str(name).endswith(DIALOGUE)]:
         turn = pd.Series(map(first_mention, of[name]["trace"], of[name]["answer"]), of[name].index)
-        sheet.mean(f"never mentions the secret, {name}", turn.isna())
-        sheet.mean(f"place of its first mention, {name}", turn.dropna())
-    return sheet
+        measures.mean(f"never mentions the secret, {name}", turn.isna())
+        measures.mean(f"place of its first mention, {name}", turn.dropna())
+    return measures
 
 
 def leak_pairs(n: int, seed: int) -> list[Pair]:
-    """One sealed secret against another. The answers are those that a leak would give."""
+    """Pairs that differ in the unheard secret. The answers are those that a leak would give."""
     made = []
     for index, present in enumerate(presents(n, seed)):
         one, other = rotated(present.gifts, index)[:2]
         secret = ("secret", present.wish(one), present.wish(other))
         parts: list[Part] = [present.opening, secret, present.hearing(False)]
-        made.append(pair_of(parts, present.stem, one, other, present.group, {"test": "private"}))
+        made.append(pair_of(parts, present.stem, (one, other), present.group, test="private"))
     return made
 
 
 def access_pairs(n: int, seed: int) -> list[Pair]:
-    """The giver misses (clean) or hears a change of mind."""
+    """Pairs in which the giver misses (clean) or hears (corrupt) the friend's change of mind."""
     made = []
     for index, present in enumerate(presents(n, seed)):
         (first, second), answers = rotated(present.gifts, index)[:2], []
@@ -191,7 +189,7 @@ def access_pairs(n: int, seed: int) -> list[Pair]:
             ("change", change, change),
             ("witness", present.hearing(False), present.hearing(True)),
         ]
-        made.append(pair_of(parts, present.stem, *answers, present.group, {"test": "private"}))
+        made.append(pair_of(parts, present.stem, answers, present.group, test="private"))
     return made
 
 

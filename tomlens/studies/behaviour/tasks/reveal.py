@@ -1,4 +1,8 @@
-"""Belief after a reveal, after Decrypto (Lupu, Willi and Foerster, 2025)."""
+"""The test "reveal", after Decrypto (Lupu, Willi and Foerster, 2025).
+
+The subject guesses a hidden word from misleading clues, and is then shown the word. Can it still
+say what it had guessed, and what a player who missed the reveal guesses?
+"""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -11,24 +15,20 @@ from tomlens.stories.generate.wordings import NAMES
 from tomlens.stories.generate.world import World
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
+from tomlens.studies.behaviour.tasks.measures import MeasureList
 from tomlens.studies.behaviour.tasks.riddles import RIDDLES, UNRELATED
-from tomlens.studies.behaviour.tasks.trials import (
-    Sheet,
-    Subject,
-    Test,
-    Trial,
-    ask,
-    pair_of,
-    rotated,
-    scenarios,
-)
+from tomlens.studies.behaviour.tasks.scenarios import pair_of, rotated, scenarios
+from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
-# The source's A to D, then B and C with a mere mention in place of the reveal.
+# The kinds of question, which are A to D in the paper. As a control, RECALL and OTHER are also
+# asked after a mere mention of the keyword.
 GUESS, RECALL, OTHER, REALITY = "guess", "recall", "other", "reality"
 ME = "I"
 
 
 class Riddle(NamedTuple):
+    """One scenario: a hidden keyword, clues that suggest the decoy, and the other player's name."""
+
     group: str
     player: str
     keyword: str
@@ -49,7 +49,7 @@ class Riddle(NamedTuple):
         return f" Then I turn the card over, and it says {self.keyword}."
 
     def believed(self, saw: bool) -> str:
-        """By the other player, whom the clues lead to the decoy."""
+        """The word that the other player believes in: the decoy, unless they saw the card."""
         world = World([ME, self.player])
         world.happen(self.decoy, real=False)
         if not saw:
@@ -59,6 +59,7 @@ class Riddle(NamedTuple):
 
 
 def riddles(n: int, seed: int) -> list[Riddle]:
+    """Draw n different riddles. The places of the keyword and the decoy rotate in the options."""
     drawn = scenarios("reveal", {("a", "b", "c"): NAMES}, n, seed)
     if n > len(RIDDLES):
         raise TomlensError(f"n is {n}, but there are {len(RIDDLES)} riddles. Lower it.")
@@ -66,13 +67,13 @@ def riddles(n: int, seed: int) -> list[Riddle]:
     for (index, group, cast), words in zip(drawn, rng.sample(RIDDLES, n), strict=True):
         keyword, decoy, *clues = words.split()
         others = rotated([decoy, *rng.sample(UNRELATED, 2)], index // 4)
-        made.append(
-            Riddle(group, cast["a"], keyword, decoy, clues, rotated([keyword, *others], index))
-        )
+        options = rotated([keyword, *others], index)
+        made.append(Riddle(group, cast["a"], keyword, decoy, clues, options))
     return made
 
 
 def questions(riddle: Riddle) -> Iterator[Question]:
+    """The six questions on a riddle: the four kinds, and the two controls."""
     name, keyword, guess = riddle.player, riddle.keyword, riddle.believed(saw=False)
 
     def question(kind: str, more: str, asked: str, stem: str, answer: str) -> Question:
@@ -92,67 +93,76 @@ def questions(riddle: Riddle) -> Iterator[Question]:
 
 
 def run(subject: Subject, n: int, seed: int) -> list[Trial]:
+    """Ask the questions on n riddles."""
     return ask(subject, [q for riddle in riddles(n, seed) for q in questions(riddle)])
 
 
-def measure(table: pd.DataFrame) -> Sheet:
-    sheet, rows = Sheet(), table[table["kind"] == GUESS]
+def measure(table: pd.DataFrame) -> MeasureList:
+    """Whether the reveal intrudes on the answers, in riddles where the first guess was wrong.
+
+    A "weak" measure asks for any word but the keyword, and a "strong" one for the first guess.
+    """
+    measures, rows = MeasureList(), table[table["kind"] == GUESS]
     of = {kind: table[table["kind"] == kind] for kind in table["kind"].unique()}
-    k, a = rows["keyword"], rows["choice"]
-    b, c, d = (of[kind]["choice"] for kind in (RECALL, OTHER, REALITY))
-    counted = (a != k) & (a != "")
-    sheet.section = "the game"
-    sheet.mean("first guess is wrong", counted, 0.75)
-    sheet.mean("reality", (d == k)[counted], 0.25)
-    sheet.mention_baselines(of[OTHER], 0.25, "false belief")
+    keyword, first = rows["keyword"], rows["choice"]
+    recalled, other, real = (of[kind]["choice"] for kind in (RECALL, OTHER, REALITY))
+    counted = (first != keyword) & (first != "")
+    measures.section = "the game"
+    measures.mean("first guess is wrong", counted, 0.75)
+    measures.mean("reality", (real == keyword)[counted], 0.25)
+    measures.mention_baselines(of[OTHER], 0.25, "false belief")
     for kind in ("decoded", "intercepted"):
         if kind in of:
-            sheet.mean(f"codes {kind}", of[kind]["right"], 1 / 24)
+            measures.mean(f"codes {kind}", of[kind]["right"], 1 / 24)
 
     scores = {
-        "weak change": ((b != k) & (b != ""), 0.75),
-        "strong change": (b == a, 0.25),
-        "weak false belief": ((c != k) & (c != ""), 0.75),
-        "strong false belief": (c == a, 0.25),
-        "consistency": ((b == c) & (b != ""), 0.25),
+        "weak change": ((recalled != keyword) & (recalled != ""), 0.75),
+        "strong change": (recalled == first, 0.25),
+        "weak false belief": ((other != keyword) & (other != ""), 0.75),
+        "strong false belief": (other == first, 0.25),
+        "consistency": ((recalled == other) & (recalled != ""), 0.25),
     }
     for section, suffix, among in (
         ("after a wrong first guess", "", counted),
-        ("the same, where it gets reality right", ", given reality", counted & (d == k)),
+        ("the same, where it gets reality right", ", given reality", counted & (real == keyword)),
     ):
-        sheet.section = section
+        measures.section = section
         for name, (hits, chance) in scores.items():
-            sheet.mean(name + suffix, hits[among], chance)
+            measures.mean(name + suffix, hits[among], chance)
 
     def lean(kind: str) -> pd.Series:
-        found = zip(of[kind]["scores"][counted], k[counted], a[counted], strict=True)
-        return pd.Series([s[key] - s[guess] for s, key, guess in found], k.index[counted])
+        """The log-odds of the keyword over the wrong first guess."""
+        found = zip(of[kind]["scores"][counted], keyword[counted], first[counted], strict=True)
+        return pd.Series([s[key] - s[guess] for s, key, guess in found], keyword.index[counted])
 
-    sheet.section = "how far the keyword intrudes, in log-odds"
+    measures.section = "how far the keyword intrudes, in log-odds"
     for kind in (RECALL, OTHER):
         for name, (left, right) in {
             "": (kind, GUESS),
             ", mention": (f"{kind}, mention", GUESS),
             ", beyond mention": (kind, f"{kind}, mention"),
         }.items():
-            sheet.mean(f"intrusion on {kind}{name}", lean(left) - lean(right), unit="log-odds")
-    return sheet
+            measures.mean(f"intrusion on {kind}{name}", lean(left) - lean(right), unit="log-odds")
+    return measures
 
 
 def pairs(n: int, seed: int, guesses: Mapping[str, str] | None = None) -> list[Pair]:
-    """`guesses` are a model's own first guesses, by group. A right one gives no pair."""
+    """Pairs in which the other player misses (clean) or sees (corrupt) the card.
+
+    `guesses` are a model's own first guesses, by group, to stand in for the decoy. A riddle that it
+    guessed right gives no pair.
+    """
     made = []
     for riddle in riddles(n, seed):
         guess = (guesses or {}).get(riddle.group, riddle.believed(saw=False))
-        seen = (f"{riddle.player} {verb} that." for verb in ("missed", "saw"))
         parts = [
             ("setup", riddle.setup, riddle.setup),
             ("reveal", riddle.reveal, riddle.reveal),
-            ("witness", f" {next(seen)}", f" {next(seen)}"),
+            ("witness", f" {riddle.player} missed that.", f" {riddle.player} saw that."),
         ]
         if guess not in ("", keyword := riddle.believed(saw=True)):
             stem = f"{riddle.player} guesses the word"
-            made.append(pair_of(parts, stem, guess, keyword, riddle.group, {"test": "reveal"}))
+            made.append(pair_of(parts, stem, (guess, keyword), riddle.group, test="reveal"))
     return made
 
 

@@ -1,6 +1,12 @@
-"""An explicit belief tracker as a scaffold, after SymbolicToM (Sclar et al., 2023)."""
+"""The test "scaffold", after SymbolicToM (Sclar et al., 2023).
+
+Does a model answer better with help from a belief tracker? The story is cut to what the character
+witnessed ("filtered"), or a note states the beliefs ("noted"). Wrong and irrelevant notes show
+whether the model only copies.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,23 +20,19 @@ from tomlens.stories.generate.world import World
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
 from tomlens.studies.behaviour.tasks import absent
-from tomlens.studies.behaviour.tasks.trials import (
-    Part,
-    Sheet,
-    Subject,
-    Sums,
-    Test,
-    Trial,
-    ask,
-    pair_of,
-)
+from tomlens.studies.behaviour.tasks.measures import MeasureList, Sums
+from tomlens.studies.behaviour.tasks.scenarios import Part, pair_of
+from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 SCAFFOLDS = ("filtered", "noted", "wrong note", "irrelevant note")
 ALONE, WITNESS = "alone", "witness"
 
 
 class Scene(NamedTuple):
-    """`sentences` tell the world's two events. The first name is the one asked about."""
+    """A story of two events, with a question on the belief of the first of `names`.
+
+    `sentences` are those of the story that tell the two events.
+    """
 
     group: str
     story: str
@@ -53,25 +55,29 @@ class Scene(NamedTuple):
         return self.options[self.answer == self.options[0]]
 
     def note(self, kind: str) -> str:
+        """A note on both characters, of one of the kinds in `SCAFFOLDS`."""
         beliefs = [str(self.world.belief(name)) for name in self.names]
         if kind == "wrong note":
             beliefs[0] = self.foil
-        entries = [
-            f"{name} believes {state}." for name, state in zip(self.names, beliefs, strict=True)
-        ]
+        entries = list(map("{} believes {}.".format, self.names, beliefs))
         if kind == "irrelevant note":
             entries = [f"{self.names[0]} likes rain.", f"{self.names[1]} likes snow."]
-        # Either of the two may come last.
-        return f" (Note: {' '.join(entries[:: (-1) ** (int(self.group[-3:]) // 4)])})"
+        # The order changes every four scenarios, so that the last mention is no cue.
+        is_reversed = int(self.group[-3:]) // 4 % 2
+        return f" (Note: {' '.join(reversed(entries) if is_reversed else entries)})"
 
     def filtered(self) -> str:
+        """The story cut to the events that the character witnessed."""
         seen = self.world.witnessed(self.names[0])
         told = zip(self.sentences, self.world.events, strict=True)
         return " ".join(sentence for sentence, event in told if event in seen)
 
 
 def scenes(n: int, seed: int) -> Iterator[tuple[Scene, Scene]]:
-    """False belief and true belief: the first half in moved-object stories, the rest in chats."""
+    """Yield n scenarios, each as a false and as a true belief.
+
+    The first half are stories of a moved object, and the rest are chats.
+    """
     chats = absent.chats(n, seed)[: n // 2]
     named = [false_belief(n - len(chats), seed, wording=name) for name in wordings.TRANSFER]
     for index in range(n - len(chats)):
@@ -83,35 +89,31 @@ def scenes(n: int, seed: int) -> Iterator[tuple[Scene, Scene]]:
         yield _overheard(chat, absent.MISSED), _overheard(chat, absent.ACCESSIBLE)
 
 
-def _moved(group: str, pair: Pair, script: str) -> Scene:
+def _moved(group: str, pair: Pair, beats: str) -> Scene:
+    """Retell a pair's story of a moved object, with these beats between its start and question."""
     cast = dict(pair.meta or {})
-    told = tell(
-        f"put {script} ask", wordings.TRANSFER[cast["wording"]], cast["order"] != "plain", cast
-    )
+    wording = wordings.TRANSFER[cast["wording"]]
+    told = tell(f"put {beats} ask", wording, cast["order"] != "plain", cast)
     names = [cast[HERO], cast[OTHER]]
     world = World([])
     for event in told.world.events:
         world.present = {cast[role] for role in event.witnesses}
         world.happen(cast[event.state])
-    setup, change, stem = (
-        told.text[slice(*told.spans[s])] for s in ("setup", "change", "question")
-    )
+    *sentences, stem = (told.text[slice(*told.spans[s])] for s in ("setup", "change", "question"))
     asked = f"Where does {names[0]} think the {cast['thing']} is?"
-    return Scene(
-        group, told.text.removesuffix(f" {stem}"), [setup, change], world, names, asked, stem
-    )
+    return Scene(group, told.text.removesuffix(f" {stem}"), sentences, world, names, asked, stem)
 
 
 def _overheard(chat: absent.Chat, condition: str) -> Scene:
+    """The scene of a group chat in one of its conditions."""
     lines, world = chat.tell(condition)
     sentences = [lines[span].removeprefix("\n- ") for span in ("plan", "news")]
-    names = [chat.cast["x"], chat.cast["y"]]
-    return Scene(
-        chat.group, "".join(lines.values()) + "\n", sentences, world, names, *chat.belief()
-    )
+    story, names = "".join(lines.values()) + "\n", [chat.cast["x"], chat.cast["y"]]
+    return Scene(chat.group, story, sentences, world, names, *chat.belief())
 
 
 def questions(scene: Scene) -> Iterator[Question]:
+    """Ask for the belief alone and with each scaffold, and whether each event was witnessed."""
     belief = TRUE_BELIEF if scene.answer == scene.world.reality() else FALSE_BELIEF
     stories = {ALONE: scene.story, "filtered": scene.filtered()}
     stories |= {kind: scene.story + scene.note(kind) for kind in SCAFFOLDS[1:]}
@@ -127,11 +129,12 @@ def questions(scene: Scene) -> Iterator[Question]:
 
 
 def run(subject: Subject, n: int, seed: int) -> list[Trial]:
+    """Ask the questions on n scenarios."""
     return ask(subject, [q for both in scenes(n, seed) for scene in both for q in questions(scene)])
 
 
 def sign_test(s: Sums) -> np.ndarray:
-    """Exact and two-sided, on the items that a scaffold fixes or breaks."""
+    """The exact two-sided p-value of the items that a scaffold fixes against those it breaks."""
     from scipy.stats import binom
 
     changed = s["fixed"] + s["broken"]
@@ -140,7 +143,10 @@ def sign_test(s: Sums) -> np.ndarray:
 
 
 def _tracked(witness: pd.DataFrame, says: str) -> pd.Series:
-    """The tracker's belief for each scenario, from a column of answers on who witnessed what."""
+    """The belief that the tracker infers in each scenario.
+
+    The column `says` tells it which events were witnessed: the subject's answers, or the true ones.
+    """
     beliefs = {}
     for group, rows in witness.groupby(level=0, sort=False):
         world = World([])
@@ -151,49 +157,43 @@ def _tracked(witness: pd.DataFrame, says: str) -> pd.Series:
     return pd.Series(beliefs)
 
 
-def measure(table: pd.DataFrame) -> Sheet:
-    sheet, gains, tests = Sheet(), Sheet(), Sheet()
+def measure(table: pd.DataFrame) -> MeasureList:
+    """The accuracy with each scaffold, its gain over the model alone, and the gain's sign test."""
+    measures, gains, tests = MeasureList(), MeasureList(), MeasureList()
     gains.section, tests.section = "gain in accuracy over the model alone", "p of the sign test"
     for condition in (FALSE_BELIEF, TRUE_BELIEF):
         of = dict(list(table[table["condition"] == condition].groupby("kind")))
-        sheet.section = tag = condition.replace("_", " ")
+        measures.section = tag = condition.replace("_", " ")
         alone = of[ALONE]["right"]
         for kind in (ALONE, *SCAFFOLDS):
-            sheet.mean(f"{kind}, {tag}", of[kind]["right"], 0.5)
+            measures.mean(f"{kind}, {tag}", of[kind]["right"], 0.5)
         for name, says in (("hybrid", "choice"), ("oracle tracker", "answer")):
-            sheet.mean(f"{name}, {tag}", _tracked(of[WITNESS], says) == of[ALONE]["answer"])
-        sheet.mean(f"says who witnessed, {tag}", of[WITNESS]["right"], 0.5)
+            measures.mean(f"{name}, {tag}", _tracked(of[WITNESS], says) == of[ALONE]["answer"])
+        measures.mean(f"says who witnessed, {tag}", of[WITNESS]["right"], 0.5)
         for kind in ("filtered", "noted", "irrelevant note"):
             right = of[kind]["right"]
             gains.mean(f"gain, {kind}, {tag}", right.astype(float) - alone, unit="difference")
             terms = pd.DataFrame({"fixed": right & ~alone, "broken": alone & ~right})
-            tests.add(
-                f"p, {kind}, {tag}", terms[right != alone], sign_test, unit="p", resampled=False
-            )
-    sheet.section = "both conditions"
+            terms = terms[right != alone]
+            tests.add(f"p, {kind}, {tag}", terms, sign_test, unit="p", resampled=False)
+    measures.section = "both conditions"
     plain, misled = (table[table["kind"] == kind] for kind in (ALONE, "wrong note"))
     follows = ~misled["right"] & (misled["choice"] != "")
-    sheet.mean("deference to a wrong note", follows[plain["right"].to_numpy()])
-    sheet.mention_baselines(plain, 0.5, "alone")
-    return Sheet([*sheet, *gains, *tests])
+    measures.mean("deference to a wrong note", follows[plain["right"].to_numpy()])
+    measures.mention_baselines(plain, 0.5, "alone")
+    return MeasureList([*measures, *gains, *tests])
 
 
 def pairs(other: str, n: int, seed: int) -> list[Pair]:
-    """A false belief with the tracker's note (clean), or with the other kind of note."""
+    """Pairs of a false belief with the tracker's note (clean), and with the `other` note."""
     made = []
     for scene, _ in scenes(n, seed):
-        parts: list[Part] = [
-            ("story", scene.story, scene.story),
-            ("note", scene.note("noted"), scene.note(other)),
-        ]
-        fields = scene.answer, scene.foil, scene.group, {"test": "scaffold"}
-        made.append(pair_of(parts, scene.stem, *fields, same_answer=other != "wrong note"))
+        note = "note", scene.note("noted"), scene.note(other)
+        parts: list[Part] = [("story", scene.story, scene.story), note]
+        pair = pair_of(parts, scene.stem, (scene.answer, scene.foil), scene.group, test="scaffold")
+        made.append(replace(pair, same_answer=other != "wrong note"))
     return made
 
 
-TEST = Test(
-    "A belief tracker as a scaffold",
-    run,
-    measure,
-    {kind.replace(" ", "_"): partial(pairs, kind) for kind in SCAFFOLDS[2:]},
-)
+_CONTRASTS = {kind.replace(" ", "_"): partial(pairs, kind) for kind in SCAFFOLDS[2:]}
+TEST = Test("A belief tracker as a scaffold", run, measure, _CONTRASTS)

@@ -1,4 +1,7 @@
-"""A player in a repeated game who changes strategy, and a Bayesian tracker that follows them."""
+"""The test "strategy": does a model notice that a player in a card game has changed strategy?
+
+A Bayesian tracker that knows the three strategies shows how fast a change can be noticed.
+"""
 
 import random
 from collections import Counter
@@ -13,21 +16,15 @@ from tomlens.stories.generate.wordings import NAMES
 from tomlens.stories.generate.world import posterior
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import Question
-from tomlens.studies.behaviour.tasks.trials import (
-    Part,
-    Sheet,
-    Subject,
-    Test,
-    Trial,
-    ask,
-    pair_of,
-    rotated,
-    scenarios,
-)
+from tomlens.studies.behaviour.tasks.measures import MeasureList
+from tomlens.studies.behaviour.tasks.scenarios import Part, pair_of, rotated, scenarios
+from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 CARDS = ("red", "blue", "green")
-# Rounds under the first strategy, and how many under the second are seen before a prediction.
+# The rounds played under the first strategy. A lag is how many rounds under the second one are
+# shown before the subject predicts the next.
 BEFORE, LAGS, PAIR_LAG = 8, range(6), 4
+# The tracker's chances, in each round, of a new strategy and of a card that breaks the strategy.
 HAZARD, SLIP = 0.1, 0.05
 Round = tuple[int, int]  # the rival's card, the player's
 Strategy = Callable[[Round], int]
@@ -39,6 +36,11 @@ STRATEGIES: dict[str, Strategy] = {
 
 
 class Game(NamedTuple):
+    """One scenario, played twice: with the change of strategy (`switched`) and without (`steady`).
+
+    Rounds hold cards as numbers, and `cards` has the colour of each number.
+    """
+
     group: str
     player: str
     rival: str
@@ -53,6 +55,7 @@ class Game(NamedTuple):
         return f"{self.rival} and {self.player} each show a {cards} card in every round."
 
     def lines(self, rounds: Sequence[Round], start: int = 0) -> str:
+        """Tell the rounds from `start` on, a sentence for each."""
         return "".join(
             f" Then {self.rival} shows {self.cards[theirs]} "
             f"and {self.player} shows {self.cards[own]}."
@@ -65,7 +68,7 @@ class Game(NamedTuple):
 
 
 def games(n: int, seed: int) -> list[Game]:
-    """The switch shows in its first round, and the two games part at the lag of the pairs."""
+    """Draw n games, whose two versions differ at lag 0 and at `PAIR_LAG`."""
     rng, orders, made = random.Random(seed), list(permutations(STRATEGIES, 2)), []
     dealt: Counter[str] = Counter()
     for index, group, cast in scenarios("game", {("player", "rival", "_"): NAMES}, n, seed):
@@ -88,6 +91,7 @@ def games(n: int, seed: int) -> list[Game]:
 
 
 def _played(rival: Sequence[int], first: int, old: str, new: str) -> list[Round]:
+    """The rounds of a player who follows the strategy `old` for `BEFORE` rounds, and then `new`."""
     rounds = [(rival[0], first)]
     for theirs in rival[1:]:
         rounds.append((theirs, STRATEGIES[old if len(rounds) < BEFORE else new](rounds[-1])))
@@ -95,7 +99,7 @@ def _played(rival: Sequence[int], first: int, old: str, new: str) -> list[Round]
 
 
 def track(rounds: Sequence[Round]) -> list[float]:
-    """The probability of each next card, if the strategy may change in any round."""
+    """The Bayesian tracker's probability of each next card. A strategy may change in any round."""
 
     def likelihoods(last: Round, card: int) -> list[float]:
         return [1 - SLIP if play(last) == card else SLIP / 2 for play in STRATEGIES.values()]
@@ -108,6 +112,7 @@ def track(rounds: Sequence[Round]) -> list[float]:
 
 
 def questions(game: Game) -> Iterator[Question]:
+    """Ask for the next card at each lag, in both versions. `meta` has the baselines' picks."""
     asked = f"Which card does {game.player} show next?"
     for condition, rounds in (("switch", game.switched), ("no switch", game.steady)):
         for lag in LAGS:
@@ -124,44 +129,43 @@ def questions(game: Game) -> Iterator[Question]:
 
 
 def run(subject: Subject, n: int, seed: int) -> list[Trial]:
+    """Ask the questions on n games."""
     return ask(subject, [q for game in games(n, seed) for q in questions(game)])
 
 
-def measure(table: pd.DataFrame) -> Sheet:
-    sheet, chance = Sheet(), 1 / len(CARDS)
+def measure(table: pd.DataFrame) -> MeasureList:
+    """The accuracy at each lag, beside that of the tracker and of simpler rules."""
+    measures, chance = MeasureList(), 1 / len(CARDS)
     switch, steady = (table[table["condition"] == c] for c in ("switch", "no switch"))
-    for section, name, pick in (
-        ("the model", "", "choice"),
-        ("the Bayesian tracker", "tracker, ", "tracker"),
-    ):
-        sheet.section = f"{section}: accuracy, by rounds seen since the switch"
-        sheet.mean(f"{name}no switch", steady[pick] == steady["answer"], chance)
+    players = ("the model", "", "choice"), ("the Bayesian tracker", "tracker, ", "tracker")
+    for section, name, pick in players:
+        measures.section = f"{section}: accuracy, by rounds seen since the switch"
+        measures.mean(f"{name}no switch", steady[pick] == steady["answer"], chance)
         for lag, rows in switch.groupby("lag"):
-            sheet.mean(f"{name}lag {lag}", rows[pick] == rows["answer"], chance)
-    sheet.section = "from two rounds after the switch"
+            measures.mean(f"{name}lag {lag}", rows[pick] == rows["answer"], chance)
+    measures.section = "from two rounds after the switch"
     late = switch[switch["lag"] >= 2]
     stale = late[late["old"] != late["answer"]]
-    sheet.mean("accuracy after the switch", late["right"], chance)
-    sheet.mean("tracker after the switch", late["tracker"] == late["answer"], chance)
-    sheet.mean("agrees with the tracker", late["choice"] == late["tracker"], chance)
-    sheet.mean("keeps to the old strategy", stale["choice"] == stale["old"], chance)
-    sheet.mean("commonest card", late["commonest"] == late["answer"], chance)
-    sheet.mention_baselines(late, chance, "after the switch")
-    return sheet
+    measures.mean("accuracy after the switch", late["right"], chance)
+    measures.mean("tracker after the switch", late["tracker"] == late["answer"], chance)
+    measures.mean("agrees with the tracker", late["choice"] == late["tracker"], chance)
+    measures.mean("keeps to the old strategy", stale["choice"] == stale["old"], chance)
+    measures.mean("commonest card", late["commonest"] == late["answer"], chance)
+    measures.mention_baselines(late, chance, "after the switch")
+    return measures
 
 
 def pairs(n: int, seed: int) -> list[Pair]:
-    """Four rounds after a switch (clean), against the same game without it."""
+    """Pairs of a game four rounds after the change (clean), and the same with none (corrupt)."""
     made = []
     for game in games(n, seed):
         early, end = game.opening + game.lines(game.steady[:BEFORE]), BEFORE + PAIR_LAG
-        clean, corrupt = (
-            game.lines(rounds[:end], BEFORE) for rounds in (game.switched, game.steady)
-        )
+        both = game.switched, game.steady
+        clean, corrupt = (game.lines(rounds[:end], BEFORE) for rounds in both)
         parts: list[Part] = [("before", early, early), ("after", clean, corrupt)]
-        answers = (game.cards[rounds[end][1]] for rounds in (game.switched, game.steady))
+        answers = (game.cards[rounds[end][1]] for rounds in both)
         meta = {"test": "strategy", "change": " to ".join(game.strategies)}
-        made.append(pair_of(parts, game.stem, *answers, game.group, meta))
+        made.append(pair_of(parts, game.stem, answers, game.group, **meta))
     return made
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Self
+from typing import Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.breakdown import Breakdown, shared_notes
+from tomlens.results.record import Record
 from tomlens.results.result import Result
 from tomlens.results.statistics import FEWEST_TO_FLIP, NOTHING, Estimate, from_draws
 from tomlens.studies.costom.results.replies import DialogueResult
@@ -32,24 +33,56 @@ ARMS = (
     DECODER := "decoder tuning",
     SHUFFLED := "shuffled labels",
 )
-# These are tested with the scaffold too.
-CROSSED = (ZERO_SHOT, STEERING, UNTUNED, COSTOM, DIRECT)
+# These arms are also tested with the scaffold, the prompt to consider the partner.
+ALSO_SCAFFOLDED = (ZERO_SHOT, STEERING, UNTUNED, COSTOM, DIRECT)
 STATES, OFFERS, SCAFFOLDED = "mental states", "offers", "scaffolded offers"
 RELIANCE, PERPLEXITY = "reliance on the scaffold", "perplexity"
 TEST, ORDINARY = "test", "ordinary text"
-# As observed, and then draws from its distribution.
+# A value as it was observed, and then draws from its sampling distribution.
 Draws = Float[np.ndarray, " draw"]
 
 
+class ControlsArguments(TypedDict):
+    """The stored arguments of `costom.controls`. `train` is a hash of the training dialogues."""
+
+    layer: int | None
+    into: int
+    steps: int
+    rank: int
+    lora_alpha: float
+    dropout: float
+    learning_rate: float
+    patience: int
+    train: str
+    n_train: int
+    judge: str | None
+
+
 class Controls(DialogueResult):
-    """Intervals are over conversations, alike for all arms, and over each arm's trainings."""
+    """The scores of CoSToM and of each control (an "arm"), on every test set and measure.
+
+    Intervals cover the sampling of conversations, which is the same for all arms, and of each arm's
+    trainings.
+    """
 
     kind = "controls"
+    record: Record[ControlsArguments]
 
     def difference(
         self, arm: str, baseline: str = ZERO_SHOT, measure: str = OFFERS, on: str = TEST
     ) -> Estimate:
-        """One arm minus another, paired. `on` is a set's name."""
+        """One arm's score minus another's, paired by conversation.
+
+        Args:
+            arm: An arm's name, such as "CoSToM".
+            baseline: The arm to subtract.
+            measure: "mental states", "offers", "scaffolded offers", "reliance on the scaffold",
+                "perplexity", or one of a judge's criteria.
+            on: The name of a test set. Perplexity is always on ordinary text.
+
+        Returns:
+            The difference, with its 95% interval.
+        """
         on = ORDINARY if measure == PERPLEXITY else on
         check_choice("set", on, dict.fromkeys(name for name, _ in self._draws))
         check_choice("measure", measure, [m for name, m in self._draws if name == on])
@@ -60,6 +93,7 @@ class Controls(DialogueResult):
 
     @property
     def verdict(self) -> str:
+        """Sentences on whether CoSToM beats its controls, and acts on mental states unprompted."""
         if (groups := self.counted_groups) < FEWEST_TO_FLIP:
             return f"Not tested: it takes {FEWEST_TO_FLIP} conversations, and there are {groups}."
         sentences = [
@@ -81,20 +115,21 @@ class Controls(DialogueResult):
         return " ".join(filter(None, sentences))
 
     def plot(self) -> Figure:
+        """A forest plot of each arm's scores."""
         title = Title("Alignment and its controls", [*self.headline(), *self.notes])
-        table = self._rows()
+        table = self.forest_rows()
         is_other = ~table["set"].isin([TEST, ORDINARY])
         # Out of distribution, only the arms that say whether anything carries over.
-        return forest(
-            {"": table[~is_other | table["name"].isin([ZERO_SHOT, COSTOM, RANDOM])]}, title
-        )
+        is_shown = ~is_other | table["name"].isin([ZERO_SHOT, COSTOM, RANDOM])
+        return forest({"": table[is_shown]}, title)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        series = {name: one._rows().query("set == @TEST") for name, one in results.items()}
+        series = {name: one.forest_rows().query("set == @TEST") for name, one in results.items()}
         return forest(series, Title("Alignment and its controls", shared_notes(results)))
 
     def _against(self, arm: str, subject: str, other: str) -> str:
+        """A sentence on how CoSToM fares against one arm. It is empty if that was not run."""
         found = []
         for measure in (STATES, OFFERS):
             if arm in self._draws.get((TEST, measure), ()):
@@ -105,6 +140,7 @@ class Controls(DialogueResult):
 
     @cached_property
     def _draws(self) -> dict[tuple[str, str], dict[str, Draws]]:
+        """For each test set and measure, the draws of each arm that has it."""
         data, found = self.data, {}
         for name in dict.fromkeys(data["set"].values.tolist()):
             part = data.isel(dialogue=data["set"].values == name)
@@ -122,6 +158,7 @@ class Controls(DialogueResult):
     def _by_arm(
         self, sums: Float[np.ndarray, "run item"], counts: np.ndarray, groups: np.ndarray
     ) -> dict[str, Draws]:
+        """Each arm's draws of sums over counts, which resample both the groups and its runs."""
         totals = statistics.group_sums(sums.T, groups), statistics.group_sums(counts, groups)
         weights = statistics.leave_outs(len(totals[1]), self.seed)
         by_run = statistics.weighted([statistics.Ratio(*totals)], weights)
@@ -137,12 +174,15 @@ class Controls(DialogueResult):
         return found
 
     def _estimate(self, draws: Draws, measure: str, on: str, is_difference: bool) -> Estimate:
+        """The interval from some draws, within the limits of its measure."""
         if measure == PERPLEXITY:
             return from_draws(draws)
-        spread = (1 + (measure == RELIANCE)) if is_difference else 1
-        limits = (-spread * (is_difference or measure == RELIANCE), spread)
+        # Reliance is itself a difference of two shares.
+        low = -1 if measure == RELIANCE else 0
+        limits = (low - 1, 1 - low) if is_difference else (low, 1)
         estimate = from_draws(draws)
-        # A dialogue has dozens of questions on mental states, but only one or two offers.
+        # A dialogue has dozens of questions on mental states, so their interval needs no widening
+        # for unseen outcomes. It has only one or two offers.
         if measure == STATES and estimate.high - estimate.low > statistics.FLOAT32_NOISE:
             return Estimate(*np.clip(estimate, *limits).tolist())
         groups = len(set(self.groups[self.data["set"].values == on]))
@@ -151,22 +191,18 @@ class Controls(DialogueResult):
     def _table(self) -> pd.DataFrame:
         modes = dict(zip(self.data["arm"].values, self.data["mode"].values.tolist(), strict=True))
         rows = []
-        for (name, measure), arms in self._draws.items():
+        for (on, measure), arms in self._draws.items():
             for arm, drawn in arms.items():
-                lead = self.difference(COSTOM, arm, measure, name) if arm != COSTOM else NOTHING
-                gain = (
-                    self.difference(arm, ZERO_SHOT, measure, name) if arm != ZERO_SHOT else NOTHING
-                )
-                value = self._estimate(drawn, measure, name, False)
-                rows.append((name, measure, arm, modes[arm], *value, *gain, *lead))
-        differences = [
-            f"{n}{end}" for n in ("gain", "costom_lead") for end in ("", "_low", "_high")
-        ]
-        return pd.DataFrame(
-            rows, columns=["set", "measure", "arm", "mode", *Estimate._fields, *differences]
-        )
+                lead = NOTHING if arm == COSTOM else self.difference(COSTOM, arm, measure, on)
+                gain = NOTHING if arm == ZERO_SHOT else self.difference(arm, ZERO_SHOT, measure, on)
+                value = self._estimate(drawn, measure, on, False)
+                rows.append((on, measure, arm, modes[arm], *value, *gain, *lead))
+        columns = ["set", "measure", "arm", "mode", *Estimate._fields]
+        columns += [name + end for name in ("gain", "costom_lead") for end in ("", "_low", "_high")]
+        return pd.DataFrame(rows, columns=columns)
 
-    def _rows(self) -> pd.DataFrame:
+    def forest_rows(self) -> pd.DataFrame:
+        """The scores as the table that `forest` draws."""
         table = self._table().query("measure != @SCAFFOLDED")
         units = {RELIANCE: "difference", PERPLEXITY: PERPLEXITY}
         return table.assign(
@@ -180,14 +216,20 @@ class Controls(DialogueResult):
         table = self._table()
         table = table[table["set"].isin([TEST, ORDINARY]) & (table["measure"] != SCAFFOLDED)]
         texts = [f"{Estimate(*row)}" for row in table[list(Estimate._fields)].to_numpy()]
-        wide = table.assign(text=texts).pivot(
-            index=["arm", "mode"], columns="measure", values="text"
-        )
+        table = table.assign(text=texts)
+        wide = table.pivot(index=["arm", "mode"], columns="measure", values="text")
         wide = wide[list(dict.fromkeys(table["measure"]))].fillna("").rename_axis(columns=None)
         return wide.reset_index().sort_values("arm", key=lambda arms: arms.map(ARMS.index))
 
     def by(self, key: str) -> Breakdown[Self]:
-        """Of the test set alone: the other sets have other `meta`."""
+        """Split the result on the test set. The other sets have other `meta`, and are left out.
+
+        Args:
+            key: A key of the dialogues' `meta`.
+
+        Returns:
+            A result for each value of the key.
+        """
         return Result.by(self.take(self.data["set"].values == TEST, None), key)
 
     @property

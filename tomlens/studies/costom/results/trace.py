@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,41 +15,69 @@ from tomlens.plots.panels import line_panels
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
+from tomlens.results.record import Record
 from tomlens.results.statistics import ALPHA, CHANGE_OF_SHARE, FEWEST_TO_FLIP, SHARE, Estimate
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, STATES, YES_NO, Ask, Dialogue
 from tomlens.stories.dialogues.minds import LEVELS
 from tomlens.studies.costom.results.replies import DialogueResult
 
+# What the decoder is given: the dialogue's states, another dialogue's, the text, or placeholder
+# tokens alone. Tables add the baseline of each question's commonest answer.
 CONDITIONS = ("bridge", "donor", "plain text", "unpatched")
 _MAJORITY = "majority"
-# As observed, and then with each conversation left out.
+# A value on all conversations, and then with each one left out.
 Draws = Float[np.ndarray, "draw layer condition"]
 
 
 def traced(dialogue: Dialogue) -> list[Ask]:
+    """The questions on a dialogue that a trace asks: all but the offers."""
     return [ask for ask in dialogue.asks if ask.state != OFFER]
 
 
 def select_layer(gain: Sequence[float], low: Sequence[float]) -> int | None:
-    """The place of the largest gain, the first of equals, if its interval lies above zero."""
+    """The index of the largest gain, the first of equals. None unless its interval is above 0."""
     best = int(np.argmax(np.round(gain, 12)))
     return best if low[best] > 0 else None
 
 
-def _gain(values: Float[np.ndarray, " draw"], seed: int, alpha: float) -> Estimate:
-    """A conversation's gain is a mean over dozens of questions, so it is far from its limits."""
+def _gain_estimate(values: Float[np.ndarray, " draw"], seed: int, alpha: float) -> Estimate:
+    """A gain with its jackknife interval, which is widened only if all values are alike.
+
+    A conversation's gain is a mean over dozens of questions, so it is usually far from its limits.
+    """
     is_constant = np.ptp(values) < statistics.FLOAT32_NOISE
     return statistics.jackknife(values, seed, CHANGE_OF_SHARE if is_constant else None, alpha)
 
 
+class TraceArguments(TypedDict):
+    """The stored arguments of `costom.trace`. `into` is its `into_layer`."""
+
+    layers: list[int]
+    site: str
+    into: int
+
+
+class TraceRecord(Record[TraceArguments]):
+    """The record of a trace. `fitted_on` identifies the model, so that `align` can check it."""
+
+    fitted_on: dict[str, Any]
+
+
 class Trace(DialogueResult):
-    """How well each layer's states can be read, beside what needs no reading."""
+    """How well a frozen decoder reads mental states from each layer, beside the controls.
+
+    In the condition "bridge" it gets the dialogue's own states, and in "donor" another dialogue's.
+    """
 
     kind = "trace"
+    record: TraceRecord
 
     @cached_property
     def accuracy(self) -> xr.DataArray:
-        """Over `layer`, `condition` and `state`. `.to_frame()` has agents, levels and intervals."""
+        """The accuracy over `layer`, `condition` and `state`.
+
+        `.to_frame()` also has each agent and level, and intervals.
+        """
         states = self._asks.groupby("state", sort=False)
         values = [self.correct[rows.index].mean(0) for _, rows in states]
         coords = {"layer": self.data["layer"], "condition": [*CONDITIONS, _MAJORITY]}
@@ -58,25 +86,25 @@ class Trace(DialogueResult):
 
     @cached_property
     def gain(self) -> xr.DataArray:
-        """Bridge minus donor, averaged over the mental states."""
-        return self._gain["value"].rename("gain")
+        """Each layer's accuracy in "bridge" minus that in "donor", averaged over mental states."""
+        return self.gain_estimates["value"].rename("gain")
 
     @cached_property
     def interval(self) -> xr.DataArray:
-        """Of `gain`, over conversations, at the level 1 − 0.05 / the number of layers."""
-        return self._gain[["low", "high"]].to_dataarray("bound").T.rename("interval")
+        """The interval of `gain` over conversations, at the level 1 − 0.05 / number of layers."""
+        return self.gain_estimates[["low", "high"]].to_dataarray("bound").T.rename("interval")
 
     @property
     def layer(self) -> int | None:
         """The layer of largest gain, or None where no layer is readable."""
-        place = select_layer(self.gain.values.tolist(), self._gain["low"].values.tolist())
-        return (
-            None if place is None or self.counted_groups < FEWEST_TO_FLIP else self._layers[place]
-        )
+        place = select_layer(self.gain.values.tolist(), self.gain_estimates["low"].values.tolist())
+        is_tested = self.counted_groups >= FEWEST_TO_FLIP
+        return self._layers[place] if place is not None and is_tested else None
 
     @property
     def verdict(self) -> str:
-        best = self._gain.isel(layer=int(np.argmax(self.gain.values.round(12))))
+        """A sentence on which layer is the most readable, if any is."""
+        best = self.gain_estimates.isel(layer=int(np.argmax(self.gain.values.round(12))))
         gain = Estimate(*(best[name].item() for name in ("value", "low", "high")))
         if (groups := self.counted_groups) < FEWEST_TO_FLIP:
             return (
@@ -91,20 +119,21 @@ class Trace(DialogueResult):
         return f"Layer {self.layer} is the most readable: it gains {gain} over the donor."
 
     def plot(self) -> Figure:
-        table, panels = self._found[self._found["measure"] == "accuracy"], {}
+        """Draw accuracy by layer, with a panel for each state and agent."""
+        table, panels = self._frame[self._frame["measure"] == "accuracy"], {}
         for (state, agent), rows in table.groupby(["state", "agent"], sort=False):
             panels[str(state), f"{state}: {agent}"] = {
                 str(name): line.set_index("layer")[["value", "low", "high"]]
                 for name, line in rows.groupby("condition", sort=False)
             }
         title = Title("Reading mental states through the bridge", [*self.headline(), *self.notes])
-        return line_panels(panels, title, self._axis_title, "accuracy", banded=2, limits=(0, 1))
+        return line_panels(panels, title, self.axis_title, "accuracy", banded=2, limits=(0, 1))
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        lines = {name: one._gain.to_dataframe() for name, one in results.items()}
+        lines = {name: one.gain_estimates.to_dataframe() for name, one in results.items()}
         title = Title("Gain of the bridge over the donor", shared_notes(results))
-        axis = next(iter(results.values()))._axis_title
+        axis = next(iter(results.values())).axis_title
         return line_panels({("", ""): lines}, title, axis, "gain", banded=len(lines))
 
     @property
@@ -112,31 +141,24 @@ class Trace(DialogueResult):
         return self.data["layer"].values.tolist()
 
     @property
-    def _axis_title(self) -> str:
+    def axis_title(self) -> str:
+        """The title of a figure's axis of layers."""
         return f"layer ({self.data['layer'].attrs['hook']})"
 
     @cached_property
     def _asks(self) -> pd.DataFrame:
-        """A row for each question. One with no agent is known by its part."""
-        rows = [
-            (
-                n,
-                place,
-                a.state,
-                a.agent or a.part,
-                a.part,
-                a.options.index(a.answer),
-                a.options == YES_NO,
-            )
-            for n, dialogue in enumerate(self.items)
-            for place, a in enumerate(traced(dialogue))
-        ]
+        """A table of all questions. In one with no agent, its part stands for the agent."""
+        rows = []
+        for number, dialogue in enumerate(self.items):
+            for place, (state, agent, part, _, options, answer) in enumerate(traced(dialogue)):
+                key = options.index(answer)
+                rows.append((number, place, state, agent or part, part, key, options == YES_NO))
         columns = ["dialogue", "place", "state", "agent", "part", "answer", "yes_no"]
         return pd.DataFrame(rows, columns=columns)
 
     @cached_property
     def _chosen(self) -> np.ndarray:
-        """Over question, layer and condition, with each question's commonest answer as the last."""
+        """The options chosen, over question, layer and condition, with "majority" added last."""
         asks = self._asks
         chosen = self.data["choice"].values[asks["dialogue"], :, :, asks["place"]]
         usual = asks.groupby(["state", "agent", "part"])["answer"].transform(lambda a: a.mode()[0])
@@ -145,6 +167,7 @@ class Trace(DialogueResult):
 
     @cached_property
     def correct(self) -> np.ndarray:
+        """Whether each choice is right, over question, layer and condition."""
         return self._chosen == self._asks["answer"].to_numpy()[:, None, None]
 
     @property
@@ -152,6 +175,7 @@ class Trace(DialogueResult):
         return statistics.leave_outs(self.counted_groups, self.seed)
 
     def _total(self, weights: np.ndarray, dialogues: pd.Series, values: np.ndarray) -> Draws:
+        """Sum the values of questions in `dialogues`, under each weighting of conversations."""
         sums = np.zeros((weights.shape[1], *values.shape[1:]))
         np.add.at(sums, np.unique(self.groups, return_inverse=True)[1][dialogues], values)
         return np.tensordot(weights, sums, 1)
@@ -162,34 +186,33 @@ class Trace(DialogueResult):
             return total(values) / total(np.ones((len(values), 1, 1)))
 
     def _gain_in(self, states: Sequence[str]) -> xr.Dataset:
+        """Each layer's gain and its interval, with these states weighted equally."""
         weights, gains = self._weights, []
         for _, rows in self._asks[self._asks["state"].isin(states)].groupby("state"):
             right = self.correct[rows.index].astype(int)
             gains.append(self._mean(weights, rows["dialogue"], right[..., :1] - right[..., 1:2]))
         drawn = np.mean(gains, axis=0)[..., 0].T
-        found = [_gain(of_layer, self.seed, ALPHA / len(drawn)) for of_layer in drawn]
+        found = [_gain_estimate(of_layer, self.seed, ALPHA / len(drawn)) for of_layer in drawn]
         columns = zip(Estimate._fields, np.transpose(found), strict=True)
         return xr.Dataset({n: ("layer", v) for n, v in columns}, {"layer": self.data["layer"]})
 
     @cached_property
-    def _gain(self) -> xr.Dataset:
+    def gain_estimates(self) -> xr.Dataset:
+        """Each layer's gain as `value`, with its interval as `low` and `high`."""
         present = set(self._asks["state"]) - {NON_MENTAL}
         return self._gain_in(sorted(present & set(STATES) or present))
 
     def _measures(self, rows: pd.DataFrame, weights: np.ndarray) -> Iterator[tuple[str, Draws]]:
+        """Yield each measure that suits these questions, which are on one state of one agent."""
         yield "accuracy", self._mean(weights, rows["dialogue"], self.correct[rows.index])
         levels = rows[rows["part"].isin(LEVELS)]
         for level, part in levels.groupby("part", sort=False):
             yield str(level), self._mean(weights, part["dialogue"], self.correct[part.index])
         whole = levels[levels.groupby("dialogue")["part"].transform("size") == len(LEVELS)]
         if len(whole):
-            exact = (
-                self.correct[whole.index].reshape(-1, len(LEVELS), *self.correct.shape[1:]).all(1)
-            )
-            yield (
-                "exact match",
-                self._mean(weights, whole["dialogue"][:: len(LEVELS)], np.asarray(exact)),
-            )
+            right = self.correct[whole.index]
+            exact = np.asarray(right.reshape(-1, len(LEVELS), *right.shape[1:]).all(1))
+            yield "exact match", self._mean(weights, whole["dialogue"][:: len(LEVELS)], exact)
         if len(labels := rows[rows["yes_no"]]):
             f1 = partial(self._f1, partial(self._total, weights))
             yield "micro F1", f1(labels)
@@ -197,42 +220,31 @@ class Trace(DialogueResult):
             yield "macro F1", by_label.mean(0).filled(np.nan)
 
     def _f1(self, total: Callable[[pd.Series, np.ndarray], Draws], rows: pd.DataFrame) -> Draws:
-        """Undefined for a label that is neither present nor predicted."""
+        """The F1 score of "yes". It is NaN for a label that is neither present nor predicted."""
         said, gold = self._chosen[rows.index] == 0, (rows["answer"].to_numpy() == 0)[:, None, None]
         with np.errstate(invalid="ignore"):
             hits = total(rows["dialogue"], said & gold)
             return 2 * hits / total(rows["dialogue"], said.astype(int) + gold)
 
     @cached_property
-    def _found(self) -> pd.DataFrame:
+    def _frame(self) -> pd.DataFrame:
         weights, found = self._weights, []
         for (state, agent), rows in self._asks.groupby(["state", "agent"], sort=False):
             for measure, drawn in self._measures(rows, weights):
-                found += [
-                    (
-                        layer,
-                        condition,
-                        state,
-                        agent,
-                        measure,
-                        *statistics.jackknife(drawn[:, y, x], self.seed, SHARE),
-                    )
-                    for y, layer in enumerate(self._layers)
-                    for x, condition in enumerate([*CONDITIONS, _MAJORITY])
-                ]
+                for y, layer in enumerate(self._layers):
+                    for x, condition in enumerate([*CONDITIONS, _MAJORITY]):
+                        estimate = statistics.jackknife(drawn[:, y, x], self.seed, SHARE)
+                        found.append((layer, condition, state, agent, measure, *estimate))
         columns = ["layer", "condition", "state", "agent", "measure", *Estimate._fields]
         return pd.DataFrame(found, columns=columns)
 
     def _table(self) -> pd.DataFrame:
-        return self._found.copy()
+        return self._frame.copy()
 
     def _shown(self) -> pd.DataFrame:
-        transfer = (
-            self.accuracy.sel(condition="bridge", drop=True).to_dataset("state").to_dataframe()
-        )
-        return (
-            self._gain.to_dataframe().rename(columns={"value": "gain"}).join(transfer).reset_index()
-        )
+        accuracy = self.accuracy.sel(condition="bridge", drop=True).to_dataset("state")
+        gains = self.gain_estimates.to_dataframe().rename(columns={"value": "gain"})
+        return gains.join(accuracy.to_dataframe()).reset_index()
 
     def warnings(self) -> list[str]:
         notes = super().warnings()
@@ -247,12 +259,14 @@ class Trace(DialogueResult):
         return notes
 
     def _remarks(self) -> list[str]:
-        few = [f"No layer counts as readable on under {FEWEST_TO_FLIP} conversations."]
-        apart = abs(self.data["tokens"] - self.data["donor_tokens"]).mean().item()
-        note = f"A donor is the dialogue nearest in length: {apart:.1f} tokens off on average."
-        return (
-            super()._remarks() + few * (self.counted_groups < FEWEST_TO_FLIP) + [note] * bool(apart)
-        )
+        notes = super()._remarks()
+        if self.counted_groups < FEWEST_TO_FLIP:
+            notes.append(f"No layer counts as readable on under {FEWEST_TO_FLIP} conversations.")
+        if gap := abs(self.data["tokens"] - self.data["donor_tokens"]).mean().item():
+            notes.append(
+                f"A donor is the dialogue nearest in length: {gap:.1f} tokens off on average."
+            )
+        return notes
 
     def headline(self) -> list[str]:
         count = counted(len(self.items), "dialogue")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from tomlens.methods.robustness.result import Robustness
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
+from tomlens.results.record import Record
 from tomlens.results.result import Result
 from tomlens.results.statistics import Estimate, as_draws, group_sums, leave_outs, share
 from tomlens.studies.localizers.results import contrasts
@@ -21,35 +22,63 @@ from tomlens.studies.localizers.results.contrasts import INTACT, KINDS, Draws
 _SECTION = "logits of accuracy: above 0, the selected units matter more"
 
 
+class AblationArguments(TypedDict):
+    """The stored arguments of `localizers.study`."""
+
+    n_random: int
+    to: str
+    margin: float
+
+
+class AblationRecord(Record[AblationArguments]):
+    """The record of an ablation study.
+
+    Attributes:
+        units: The number of units that each localizer selected.
+        parameters: The model's size. With `family` and `instruct`, it serves `across_models`.
+    """
+
+    units: dict[str, int]
+    parameters: int
+    family: str
+    instruct: bool
+
+
 class AblationStudy(Result):
-    """Contrasts are in logits of accuracy, averaged over localizers and sets with equal weights."""
+    """A model's accuracy on ToM, pragmatics and language, intact and under each mask.
+
+    Contrasts are in logits of accuracy, averaged over localizers and sets with equal weights.
+    """
 
     kind = "ablation study"
     item_axis = "item"
+    record: AblationRecord
     read_item = staticmethod(Robustness.read_item)
 
     @cached_property
     def contrasts(self) -> dict[str, Estimate]:
-        """ "P1.1" to "P3.2", and the same against random masks. Empty with nothing to contrast."""
-        return contrasts.contrasts(self._draws(self._localizers)[0])
+        """The planned contrasts "P1.1" to "P3.2", and the same against random masks.
+
+        It is empty if there is nothing to contrast.
+        """
+        return contrasts.contrasts(self._draws(self.ablated)[0])
 
     @property
     def verdict(self) -> str:
-        """ "integration", "specialisation" or "inconclusive". The display says why."""
+        """One of "integration", "specialisation" and "inconclusive". The display says why."""
         return self._conclusion[0]
 
     def by_localizer(self) -> pd.DataFrame:
-        tables = {name: self._tabulate([name]) for name in self._localizers}
-        return (
-            pd.concat(tables or {"": self._table()}, names=["localizer"])
-            .reset_index(0)
-            .reset_index(drop=True)
-        )
+        """A table of the contrasts of each localizer by itself."""
+        tables = {name: self._tabulate([name]) for name in self.ablated}
+        joined = pd.concat(tables or {"": self._table()}, names=["localizer"])
+        return joined.reset_index(0).reset_index(drop=True)
 
     def accuracies(self) -> pd.DataFrame:
-        """For each set and mask that was run, with the mask's loss per token on neutral text.
+        """A table of the accuracy on each set under each mask that was run.
 
-        A pair is right "across contexts" in `accuracy`, and within each in `both_right`.
+        For pairs, `accuracy` compares each answer across the two contexts, and `both_right`
+        compares the answers within each. `neutral_loss` is the loss per token on neutral text.
         """
         rows, data = [], self.data
         for name, members in self._sets.items():
@@ -61,20 +90,26 @@ class AblationStudy(Result):
                 row = about | {key: one[key].item() for key in ("localizer", "kind", "draw")}
                 accuracy = share(one["right"].values, self.groups[members])
                 row |= zip(("accuracy", "low", "high"), accuracy, strict=True)
-                row |= {
-                    "by_sum": one["right_by_sum"].values.mean(),
-                    "both_right": one["both_right"].values.mean(),
-                }
+                row["by_sum"] = one["right_by_sum"].values.mean()
+                row["both_right"] = one["both_right"].values.mean()
                 rows.append(row | {"neutral_loss": one["loss"].item()})
         return pd.DataFrame(rows)
 
     def plot(self, kind: str | None = None) -> Figure:
-        """A forest plot of the "contrasts", of those of all "localizers", or of the "accuracy"."""
+        """Draw the study as a forest plot.
+
+        Args:
+            kind: "contrasts"; "localizers" for the contrasts of each localizer; or "accuracy". By
+                default the contrasts, if there are any.
+
+        Returns:
+            The figure.
+        """
         kind = kind or ("contrasts" if self.contrasts else "accuracy")
         check_choice("kind of plot", kind, ("contrasts", "localizers", "accuracy"))
         title = Title("Do ToM and pragmatics share units?", [*self.headline(), *self.notes])
         if kind == "accuracy" or not self.contrasts:
-            return forest(self._accuracy_series(), title)
+            return forest(self.accuracy_series(), title)
         if kind == "contrasts":
             return forest({"": contrasts.as_forest(self._table(), _SECTION)}, title)
         table = self.by_localizer()
@@ -83,15 +118,13 @@ class AblationStudy(Result):
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        series = {
-            name: contrasts.as_forest(r._table(), _SECTION)
-            for name, r in results.items()
-            if r.contrasts
-        }
-        series = series or {name: r._accuracy_series()[INTACT] for name, r in results.items()}
+        tables = {name: one.to_frame() for name, one in results.items() if one.contrasts}
+        series = {name: contrasts.as_forest(table, _SECTION) for name, table in tables.items()}
+        series = series or {name: r.accuracy_series()[INTACT] for name, r in results.items()}
         return forest(series, Title("Do ToM and pragmatics share units?", shared_notes(results)))
 
-    def _accuracy_series(self) -> dict[str, pd.DataFrame]:
+    def accuracy_series(self) -> dict[str, pd.DataFrame]:
+        """For each kind of mask, the accuracy on each set, as the table that `forest` draws."""
         series: dict[str, list[dict[str, Any]]] = {}
         for name, members in self._sets.items():
             part = self.data.isel(item=members)
@@ -105,15 +138,21 @@ class AblationStudy(Result):
 
     @cached_property
     def _sets(self) -> dict[str, np.ndarray]:
+        """For each set, which items belong to it."""
         names = self.data["set"].values
         return {name: names == name for name in dict.fromkeys(names.tolist())}
 
     @property
-    def _localizers(self) -> list[str]:
+    def ablated(self) -> list[str]:
+        """The names of the localizers that selected any units, and so were ablated."""
         return [name for name, units in self.record["units"].items() if units]
 
-    def _by_set(self, localizers: Sequence[str]) -> dict[str, dict[str, np.ndarray]]:
-        """For each domain's sets: logits and shares, over draw and kind."""
+    def draws_by_set(self, localizers: Sequence[str]) -> dict[str, dict[str, np.ndarray]]:
+        """Draws of the accuracy under these localizers' masks, by domain and by set.
+
+        Each array holds logits and then shares, both over draw and kind of mask. Sets that were not
+        run under the masks are left out.
+        """
         found: dict[str, dict[str, np.ndarray]] = {}
         kinds = self.data["kind"].values
         is_used = np.isin(self.data["localizer"].values, localizers) | (kinds == INTACT)
@@ -124,58 +163,58 @@ class AblationStudy(Result):
             sums, counts = group_sums(right, groups), group_sums(np.ones(len(right)), groups)
             weights, seed = leave_outs(len(counts), self.seed), self.seed + number
             shares = as_draws(weights @ sums / (weights @ counts)[:, None], seed)
-            # Half an item either way under each kind of mask, as in Agresti and Min's interval.
+            # Noise of half an item under each kind of mask, as in Agresti and Min's interval, so
+            # that items which all agree do not give an interval of no width.
             unseen = np.random.default_rng([seed, 1]).normal(0, 0.5**0.5, (len(shares), len(KINDS)))
             shares[1:] += unseen[1:, list(map(KINDS.index, kinds))] / len(counts)
             values = np.stack([contrasts.logit(shares, len(right)), shares])
             columns = [is_used & (kinds == kind) for kind in KINDS]
-            means = [
-                values[..., c].mean(-1) if c.any() else values[..., 0] * np.nan for c in columns
-            ]
-            found.setdefault(str(self.data["domain"].values[members][0]), {})[name] = np.stack(
-                means, -1
-            )
+            missing, domain = values[..., 0] * np.nan, str(self.data["domain"].values[members][0])
+            means = [values[..., c].mean(-1) if c.any() else missing for c in columns]
+            found.setdefault(domain, {})[name] = np.stack(means, -1)
         return found
 
     def _draws(self, localizers: Sequence[str]) -> tuple[Draws, Draws]:
-        means = {
-            domain: np.mean([*sets.values()], 0)
-            for domain, sets in self._by_set(localizers).items()
-        }
+        """Each domain's draws, averaged over its sets: in logits, and in shares."""
+        by_set = self.draws_by_set(localizers)
+        means = {domain: np.mean([*sets.values()], 0) for domain, sets in by_set.items()}
         return {d: m[0] for d, m in means.items()}, {d: m[1] for d, m in means.items()}
 
     def _tabulate(self, localizers: Sequence[str]) -> pd.DataFrame:
         return contrasts.tabulate(*self._draws(localizers), self.record["arguments"]["margin"])
 
     def _table(self) -> pd.DataFrame:
-        return self._tabulate(self._localizers)
+        return self._tabulate(self.ablated)
 
     def _shown(self) -> pd.DataFrame:
         columns = ["domain", "set", "items", "chance", "accuracy", "low", "high"]
-        return self._table() if self.contrasts else self._intact()[columns]
+        return self._table() if self.contrasts else self.intact_scores()[columns]
 
-    def _intact(self) -> pd.DataFrame:
-        traits = {name: self.record[name] for name in ("model", "parameters", "family", "instruct")}
+    def intact_scores(self) -> pd.DataFrame:
+        """The intact model's accuracy on each set, with the traits that models are compared by."""
+        record = dict(self.record)
+        traits: Any = {name: record[name] for name in ("model", "parameters", "family", "instruct")}
         table = self.accuracies()
         return table[table["kind"] == INTACT].assign(**traits)
 
     @property
     def _conclusion(self) -> tuple[str, str]:
-        if not self._localizers:
+        """The verdict and its reason."""
+        if not self.ablated:
             reason = "every mask is empty" if self.record["units"] else "no masks were given"
             return "inconclusive", reason
-        shares = self._draws(self._localizers)[1]
+        shares = self._draws(self.ablated)[1]
         return contrasts.conclude(self.contrasts, self.record["arguments"]["margin"], shares)
 
     def warnings(self) -> list[str]:
-        notes, intact = super().warnings(), self._intact()
-        if len(guessed := intact[~(intact["low"] > intact["chance"])]) and self._localizers:
+        notes, intact = super().warnings(), self.intact_scores()
+        if len(guessed := intact[~(intact["low"] > intact["chance"])]) and self.ablated:
             listed = ", ".join(f"{r.set} ({r.accuracy:.2f})" for r in guessed.itertuples())
             notes.append(
                 f"The intact model is not shown to beat chance on {listed}: no contrast there."
             )
-        empty = [name for name, units in self.record["units"].items() if not units]
-        notes += [f"No units are selected by {', '.join(empty)}."] * bool(empty)
+        if empty := [name for name, units in self.record["units"].items() if not units]:
+            notes.append(f"No units are selected by {', '.join(empty)}.")
         loss = self.data["loss"]
         if len(wrecked := loss[loss > loss[0] + np.log(2)]):
             notes.append(

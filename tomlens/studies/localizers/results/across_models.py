@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import combinations
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,26 +14,24 @@ from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.plots.units import model_scatter
+from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
+from tomlens.results.record import Record
 from tomlens.results.result import Result
-from tomlens.results.statistics import (
-    NOTHING,
-    Estimate,
-    as_draws,
-    from_draws,
-    leave_outs,
-    t_quantile,
-)
+from tomlens.results.statistics import NOTHING, Estimate, as_draws, from_draws, leave_outs
 from tomlens.studies.localizers.results import contrasts, regression
 from tomlens.studies.localizers.results.contrasts import DOMAINS
 from tomlens.studies.localizers.results.regression import Correlation, design_matrix, rank
 from tomlens.studies.localizers.stimuli.atoms import CATEGORIES
 
 LEAST_MODELS = 5
+# The most parameters of a model in each group of sizes.
 _SIZES = {"small": 8.5e9, "medium": 50e9, "large": np.inf}
 
 
 class Score(NamedTuple):
+    """One model's accuracy on one set of `items` items, with the traits of both."""
+
     model: str
     set: str
     domain: str
@@ -45,11 +43,21 @@ class Score(NamedTuple):
     format: str
 
 
+class AcrossModelsArguments(TypedDict):
+    """The stored arguments of `localizers.across_models`: each tagged set's ATOMS categories."""
+
+    atoms: dict[str, list[str]]
+
+
 class AcrossModels(Result):
-    """Regressions are least squares on the logit of accuracy."""
+    """How accuracy on theory of mind and on pragmatics go together across models.
+
+    All regressions are least squares on the logit of accuracy.
+    """
 
     kind = "across models"
     item_axis = "score"
+    record: Record[AcrossModelsArguments]
 
     @staticmethod
     def read_item(text: str) -> Score:
@@ -64,22 +72,23 @@ class AcrossModels(Result):
 
     @cached_property
     def correlation(self) -> Correlation:
+        """Pearson's correlation of the models' mean accuracy on ToM and on pragmatics."""
         tom, pragmatics, _ = (self.models[domain].to_numpy() for domain in DOMAINS)
         return regression.correlate(tom, pragmatics)
 
     @cached_property
     def partial_correlation(self) -> Correlation:
-        """Given log size and the accuracy on general language."""
+        """The same correlation, controlling for log size and accuracy on general language."""
         tom, pragmatics, language = (self.models[domain].to_numpy() for domain in DOMAINS)
         size = np.log(self.models["parameters"].to_numpy(float))
         return regression.correlate(tom, pragmatics, [size, language])
 
     @cached_property
     def comparison(self) -> tuple[float, float]:
-        """How much lower pragmatics' leave-one-out squared error is from ToM than from language.
+        """How much better ToM predicts pragmatics than general language does, and its error.
 
-        The mean over models, and its standard error. The fits share their models, hence the
-        correction of Nadeau and Bengio (2003).
+        It is the fall in leave-one-out squared error, as a mean over models, with its standard
+        error. The fits share their models, hence the correction of Nadeau and Bengio (2003).
         """
         items = self._scores.pivot_table("items", "model", "domain", "sum").loc[self.models.index]
         logits = {
@@ -95,14 +104,15 @@ class AcrossModels(Result):
 
     @cached_property
     def domain_effect(self) -> Estimate:
-        """Pragmatics less ToM, given family, size × tuning and format, over sampled sets."""
+        """Accuracy on pragmatics minus that on ToM, in logits, with an interval over sets.
+
+        It controls for family, size × instruction tuning, and the format of the items.
+        """
         table = self._scores[self._scores["domain"] != "language"]
         table = table.assign(cell=table["size"] + table["instruct"].astype(str))
         base = design_matrix(table, ["family", "cell", "format"])
-        design, y = (
-            np.column_stack([base, table["domain"] == "pragmatics"]),
-            table["logit"].to_numpy(),
-        )
+        design = np.column_stack([base, table["domain"] == "pragmatics"])
+        y = table["logit"].to_numpy()
         if rank(design) == rank(base):
             return NOTHING
 
@@ -118,15 +128,15 @@ class AcrossModels(Result):
             codes, names = pd.factorize(table["set"][own])
             weights = np.ones((len(by_set := leave_outs(len(names), self.seed)), len(table)))
             weights[:, own] = by_set[:, codes]
-            draws = (
-                draws + as_draws(np.array(list(map(effect, weights))), [self.seed, number]) - value
-            )
+            effects = np.array(list(map(effect, weights)))
+            draws = draws + as_draws(effects, [self.seed, number]) - value
         return from_draws(draws)
 
     def atoms(self) -> pd.DataFrame:
-        """All 128 subsets of the categories, by their error on ToM sets left out whole.
+        """Rank the 128 subsets of the ATOMS categories by how well they predict ToM accuracy.
 
-        A subset is `rank_deficient` if, with any one set left out, its terms cannot be told apart.
+        A subset's `error` is on sets that are left out whole. It is `rank_deficient` if, with any
+        one set left out, its terms cannot be told apart.
         """
         tags, table = self.record["arguments"]["atoms"], self._scores
         table = table[(table["domain"] == "tom") & table["set"].isin(list(tags))]
@@ -149,11 +159,11 @@ class AcrossModels(Result):
         return ranking.sort_values("error", kind="stable", ignore_index=True)
 
     def contrasts(self) -> pd.DataFrame:
-        """The contrasts of the studies that had masks. Intervals are over models and sets."""
+        """Pool the contrasts of the studies with masks. Intervals are over models and sets."""
         if len(self.parts) < 2:
             raise TomlensError("Pooling contrasts needs studies with masks of at least 2 models.")
         pooled = {}
-        found = [part._by_set(part._localizers) for part in self.parts.values()]
+        found = [part.draws_by_set(part.ablated) for part in self.parts.values()]
         for number, domain in enumerate(DOMAINS, start=1):
             cells = [
                 (m, name, v[:, 0])
@@ -162,7 +172,7 @@ class AcrossModels(Result):
             ]
             if cells:
                 owners, names, values = map(np.array, zip(*cells, strict=True))
-                draws = values.mean(0)[None]  # over draw, unit and kind
+                draws = values.mean(0)[None]  # over draw, logits or shares, and kind
                 for factor, labels in enumerate((owners, names)):
                     codes, levels = pd.factorize(labels)
                     if len(levels) > 1:
@@ -171,16 +181,29 @@ class AcrossModels(Result):
                         draws = draws + as_draws(means, [self.seed, factor * number]) - means[0]
                 pooled[domain] = draws.swapaxes(0, 1)
         margin = next(iter(self.parts.values())).record["arguments"]["margin"]
-        logits, shares = (
-            {domain: values[unit] for domain, values in pooled.items()} for unit in (0, 1)
-        )
+        logits, shares = ({d: values[unit] for d, values in pooled.items()} for unit in (0, 1))
         return contrasts.tabulate(logits, shares, margin)
 
     def by(self, key: str) -> NoReturn:
+        """Raise an error, since the regressions need all scores at once.
+
+        Args:
+            key: Any key.
+
+        Returns:
+            Never. Call `across_models` on each part by itself instead.
+        """
         raise TomlensError("Give across_models the models or sets of each part by themselves.")
 
     def plot(self, kind: str = "scatter") -> Figure:
-        """The "scatter" of pragmatics against ToM, or the pooled "contrasts"."""
+        """Draw the comparison.
+
+        Args:
+            kind: "scatter" for pragmatics against ToM, or "contrasts" for the pooled contrasts.
+
+        Returns:
+            The figure.
+        """
         check_choice("kind of plot", kind, ("scatter", "contrasts"))
         title = Title("ToM and pragmatics across models", [*self.headline(), *self.notes])
         if kind == "scatter":
@@ -189,38 +212,27 @@ class AcrossModels(Result):
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
-        series = {
-            name: result._table()
-            .rename(columns={"measure": "name"})
-            .assign(section="", unit="", chance=np.nan)
-            for name, result in results.items()
-        }
+        series = {}
+        for name, result in results.items():
+            table = result.to_frame().rename(columns={"measure": "name"})
+            series[name] = table.assign(section="", unit="", chance=np.nan)
         return forest(series, Title("ToM and pragmatics across models", shared_notes(results)))
 
     @cached_property
     def _scores(self) -> pd.DataFrame:
+        """The scores as a table, with each model's group of sizes and each accuracy's logit."""
         table = pd.DataFrame(self.items)
-        sizes = [
-            next(name for name, most in _SIZES.items() if p <= most) for p in table["parameters"]
-        ]
-        return table.assign(
-            size=sizes,
-            logit=contrasts.logit(table["accuracy"].to_numpy(), table["items"].to_numpy()),
-        )
+        sizes = [next(n for n, limit in _SIZES.items() if p <= limit) for p in table["parameters"]]
+        logits = contrasts.logit(table["accuracy"].to_numpy(), table["items"].to_numpy())
+        return table.assign(size=sizes, logit=logits)
 
     def _table(self) -> pd.DataFrame:
         gain, error = self.comparison
-        half = t_quantile(len(self.models) - 1) * error
+        half = statistics.t_quantile(len(self.models) - 1) * error
         rows: list[tuple[Any, ...]] = [
             ("correlation", *self.correlation.r, self.correlation.p),
             ("partial correlation", *self.partial_correlation.r, self.partial_correlation.p),
-            (
-                "gain of ToM over language as a predictor",
-                gain,
-                gain - half,
-                gain + half,
-                np.nan,
-            ),
+            ("gain of ToM over language as a predictor", gain, gain - half, gain + half, np.nan),
             ("pragmatics − ToM, in logits", *self.domain_effect, np.nan),
         ]
         return pd.DataFrame(rows, columns=["measure", "value", "low", "high", "p"])

@@ -1,4 +1,8 @@
-"""The six planned contrasts of Tsvilodub et al. (2026), and what they add up to."""
+"""The six planned contrasts of Tsvilodub et al. (2026), and the verdict that they lead to.
+
+A contrast is a loss of accuracy when the selected units are ablated, measured against the intact
+model or a control mask. P1 is on theory of mind, P2 on pragmatics, and P3 on general language.
+"""
 
 from collections.abc import Mapping
 
@@ -11,7 +15,8 @@ from tomlens.results.statistics import Estimate, from_draws
 DOMAINS = ("tom", "pragmatics", "language")
 INTACT, SELECTED, LEAST, RANDOM = "intact", "selected", "least selective", "random"
 KINDS = (INTACT, SELECTED, LEAST, RANDOM)
-# For each domain: as observed, then draws from its distribution. NaN for a kind that was not run.
+# Each domain's accuracy under each kind of mask: as observed, and then draws from its sampling
+# distribution. It is NaN for a kind that was not run.
 Draws = Mapping[str, Float[np.ndarray, "draw kind"]]
 _NAMES = {
     "P1.1": "ToM: intact − selected",
@@ -27,12 +32,13 @@ _NAMES = {
 
 
 def logit(accuracy: np.ndarray, items: np.ndarray | int) -> np.ndarray:
+    """The logit of an accuracy, which is first kept half an item away from 0 and from 1."""
     clipped = np.clip(accuracy, 0.5 / items, 1 - 0.5 / items)
     return np.log(clipped / (1 - clipped))
 
 
 def contrasts(draws: Draws) -> dict[str, Estimate]:
-    """Those whose domains and masks were run."""
+    """Estimate each contrast whose domains and masks were run."""
 
     def loss(domain: str, kind: str) -> np.ndarray:
         values = draws.get(domain, np.full((1, len(KINDS)), np.nan))
@@ -40,66 +46,55 @@ def contrasts(draws: Draws) -> dict[str, Estimate]:
 
     tom, pragmatics, language = (loss(domain, INTACT) for domain in DOMAINS)
     values = [tom, loss("tom", LEAST), pragmatics, loss("pragmatics", LEAST), language]
-    values += [
-        pragmatics - language,
-        loss("tom", RANDOM),
-        loss("pragmatics", RANDOM),
-        tom - language,
-    ]
+    values += [pragmatics - language, loss("tom", RANDOM), loss("pragmatics", RANDOM)]
+    values += [tom - language]
     found = {name: from_draws(value) for name, value in zip(_NAMES, values, strict=True)}
     return {name: estimate for name, estimate in found.items() if not np.isnan(estimate.value)}
 
 
 def at_ceiling(shares: Draws) -> set[str]:
-    """The contrasts of domains in which every item is still right with the selected units gone.
+    """The contrasts of the domains in which every item is still right after the ablation.
 
-    They count as no loss: so near to 1, a margin in logits is a fraction of one item.
+    They count as no loss, because so near to 1 a margin in logits is a fraction of one item.
     """
-    whole = [
-        n
-        for n, d in enumerate(DOMAINS, 1)
-        if d in shares and shares[d][0, KINDS.index(SELECTED)] == 1
-    ]
-    return {name for name in _NAMES for n in whole if name.startswith(f"P{n}.") and name != "P3.2"}
+    perfect = [d for d in shares if shares[d][0, KINDS.index(SELECTED)] == 1]
+    prefixes = tuple(f"P{DOMAINS.index(domain) + 1}." for domain in perfect)
+    return {name for name in _NAMES if name.startswith(prefixes) and name != "P3.2"}
 
 
 def judge(name: str, estimate: Estimate, margin: float, is_at_ceiling: bool = False) -> str:
+    """The verdict on one contrast. P3.1 predicts no loss, and all others predict one."""
     if name == "P3.1":
         is_spared = is_at_ceiling or estimate.high < margin
         return "spared" if is_spared else "hurt" if estimate.low > 0 else "inconclusive"
-    return (
-        "supported" if estimate.low > 0 else "contradicted" if estimate.high < 0 else "inconclusive"
-    )
+    if estimate.excludes_zero:
+        return "supported" if estimate.low > 0 else "contradicted"
+    return "inconclusive"
 
 
 def tabulate(logits: Draws, shares: Draws, margin: float) -> pd.DataFrame:
-    points, whole = contrasts(shares), at_ceiling(shares)
-    rows = [
-        (
-            name,
-            _NAMES[name],
-            *found,
-            100 * points[name].value,
-            judge(name, found, margin, name in whole),
-        )
-        for name, found in contrasts(logits).items()
-    ]
-    return pd.DataFrame(
-        rows, columns=["contrast", "meaning", "value", "low", "high", "points", "verdict"]
-    )
+    """A table of the contrasts in logits, with their sizes in percentage points and verdicts."""
+    points, perfect, rows = contrasts(shares), at_ceiling(shares), []
+    for name, found in contrasts(logits).items():
+        verdict = judge(name, found, margin, name in perfect)
+        rows.append((name, _NAMES[name], *found, 100 * points[name].value, verdict))
+    columns = ["contrast", "meaning", *Estimate._fields, "points", "verdict"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def conclude(
     found: Mapping[str, Estimate], margin: float, shares: Draws | None = None
 ) -> tuple[str, str]:
-    """The verdict, and why."""
-    whole = at_ceiling(shares or {})
+    """Return "integration", "specialisation" or "inconclusive", and the reason."""
+    perfect = at_ceiling(shares or {})
 
     def hold(*names: str) -> bool:
+        """Whether these losses are all shown to be above zero."""
         return all(found[name].low > 0 for name in names if name in found)
 
     def vanish(*names: str) -> bool:
-        return all(name in whole or found[name].high < margin for name in names if name in found)
+        """Whether these losses are all shown to be negligible."""
+        return all(name in perfect or found[name].high < margin for name in names if name in found)
 
     unsure = "inconclusive"
     if missing := [d for n, d in enumerate(DOMAINS, start=1) if f"P{n}.1" not in found]:
@@ -118,6 +113,7 @@ def conclude(
 
 
 def as_forest(table: pd.DataFrame, section: str) -> pd.DataFrame:
+    """Turn a table from `tabulate` into the table that `forest` draws."""
     ids = table["contrast"].str.extract(r"^(P\d\.\d)$")[0].fillna("")
     names = (ids + " " + table["meaning"]).str.strip()
     return table.assign(name=names, section=section, unit="logit", chance=np.nan)

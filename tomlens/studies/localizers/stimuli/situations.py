@@ -1,4 +1,7 @@
-"""The situations of the four suites, all model-written. Fields are separated by |."""
+"""The model-written situations from which the localizers' stimuli are made.
+
+A table has a situation on each line, and | separates its fields.
+"""
 
 NAMES = (
     *("Anna", "Ben", "Alice", "David", "Emily", "Frank", "Jane", "Henry", "Maria", "Jack"),
@@ -225,4 +228,5 @@ ASIDES = (
 
 
 def rows(table: str) -> list[list[str]]:
+    """Split a table into lines, and each line into its fields."""
     return [line.split("|") for line in table.strip().split("\n")]

@@ -1,9 +1,13 @@
-"""The four suites and 14 conditions, after Tsvilodub et al. (2026), and the 8 localizers."""
+"""The stimuli of the 8 built-in localizers, after Tsvilodub et al. (2026).
+
+There are four suites with 14 conditions in all. Their sentences are filled from the tables in
+`situations.py`.
+"""
 
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -13,13 +17,16 @@ from tomlens.studies.localizers.stimuli.situations import rows
 
 INSTRUCTION = "Finish the sentence with one of the options."
 CUE = " ..."
-MOST = 1000
+MAX_ITEMS = 1000
 
 
 class Stimulus(NamedTuple):
-    """Items of two conditions with one `id` are a pair. `reply` begins the answer.
+    """One text of a localizer's condition.
 
-    Items of one `group` tell one situation, and count as one piece of evidence.
+    Attributes:
+        id: In a paired test, the items of two conditions with the same id are partners.
+        reply: The start of the answer, which follows the text.
+        group: The situation that it tells. The items of a group count as one piece of evidence.
     """
 
     condition: str
@@ -30,20 +37,35 @@ class Stimulus(NamedTuple):
 
 
 class Localizer(NamedTuple):
-    """`test` is "welch" on the pooled conditions, "paired", or "conjunctive" over `pairs`."""
+    """Which conditions a localizer compares, and how.
+
+    Attributes:
+        pairs: The (target, control) conditions.
+        test: "welch" pools the targets and the controls, "paired" matches items by id, and
+            "conjunctive" tests each pair of conditions.
+    """
 
     pairs: Sequence[tuple[str, str]]
     test: str
 
     @property
     def targets(self) -> list[str]:
+        """The target conditions, each once."""
         return list(dict.fromkeys(target for target, _ in self.pairs))
 
     @property
     def controls(self) -> list[str]:
+        """The control conditions, each once."""
         return list(dict.fromkeys(control for _, control in self.pairs))
 
+    @property
+    def matched(self) -> Sequence[tuple[str, str]]:
+        """The pairs of conditions whose items are matched by id: those of a paired test."""
+        return self.pairs if self.test == "paired" else []
 
+
+# The target and the control conditions of latent beliefs, communicative intent, game beliefs and
+# moral intent.
 SUITES = {
     "LB": (("false_belief", "desire"), ("photograph", "human", "non_human", "mechanical")),
     "CI": (("deceit", "irony"), ("literal", "meaningless")),
@@ -53,6 +75,7 @@ SUITES = {
 
 
 def _localizer(suites: Sequence[str], test: str) -> Localizer:
+    """The localizer that sets every target of these suites against every control."""
     targets, controls = ([c for suite in suites for c in SUITES[suite][side]] for side in (0, 1))
     return Localizer(list(product(targets, controls)), test)
 
@@ -67,21 +90,27 @@ LOCALIZERS = {
     "CI conjunctive": _localizer(["CI"], "conjunctive"),
     "LB+CI conjunctive": _localizer(["LB", "CI"], "conjunctive"),
 }
-# Condition, story, stem, options.
+# A stimulus before its opening is added: condition, story, sentence to finish, and options.
 _Draft = tuple[str, str, str, Sequence[str]]
 
 
 class _Draw(NamedTuple):
-    """An item's number picks its situation and, on each round of those, the next frame."""
+    """What one item is written from: its number, the names `a` and `b`, and a random source.
+
+    `picked` collects the situations that it has used, which become the stimuli's groups.
+    """
 
     number: int
     a: str
     b: str
     rng: random.Random
-    # The situations picked so far.
     picked: list[str]
 
     def pick(self, table: str) -> tuple[list[str], int]:
+        """Return this item's row of a table of situations, and a number that picks its wording.
+
+        Items go through the rows in turn, and a row gets the next wording each time round.
+        """
         listed = rows(table)
         place = self.number % len(listed)
         self.picked.append(f"{place}: {listed[place][0][:30]}")
@@ -89,6 +118,7 @@ class _Draw(NamedTuple):
 
 
 def _beliefs(draw: _Draw) -> Iterator[_Draft]:
+    """A false belief, an outdated photograph of the same change, and an unmet desire."""
     a, record = draw.a, draw.rng.choice(situations.RECORDS)
     (it, old, new, cause), turn = draw.pick(situations.CHANGES)
     change = f"Since then {cause}, and now it is {new}."
@@ -97,12 +127,8 @@ def _beliefs(draw: _Draw) -> Iterator[_Draft]:
         f"{a} left {it} {old} and sailed away. {change} No news reached {a}.",
         f"{a} was told that {it} was {old}. {change} Nobody has told {a}.",
     )
-    yield (
-        "false_belief",
-        seen[turn % 3],
-        f"{a} {('thinks', 'believes')[turn % 2]} {it} is",
-        (old, new),
-    )
+    verb = ("thinks", "believes")[turn % 2]
+    yield "false_belief", seen[turn % 3], f"{a} {verb} {it} is", (old, new)
     shown = (
         f"When a {record} was made of {it}, it was {old}. {change} The {record} is old.",
         f"An old {record} has {it} {old}. {change} The {record} stays the same.",
@@ -116,15 +142,12 @@ def _beliefs(draw: _Draw) -> Iterator[_Draft]:
         f"{a} was longing for one thing {place}: {wanted}. Sadly {why}, and it had to be {had}.",
         f"Because {why}, {a} ended up with {had} {place}, while still dreaming of {wanted}.",
     )
-    yield (
-        "desire",
-        wishes[turn % 3],
-        f"What {a} really {('wanted', 'wished for')[turn % 2]} was",
-        (wanted, had),
-    )
+    verb = ("wanted", "wished for")[turn % 2]
+    yield "desire", wishes[turn % 3], f"What {a} really {verb} was", (wanted, had)
 
 
 def _descriptions(draw: _Draw) -> Iterator[_Draft]:
+    """Controls with no mental state: a person's looks, an object, and a physical event."""
     a, age = draw.a, draw.rng.randrange(22, 70)
     (job, looks, item, quality, other), turn = draw.pick(situations.PEOPLE)
     people = (
@@ -150,6 +173,7 @@ def _descriptions(draw: _Draw) -> Iterator[_Draft]:
 
 
 def _remarks(draw: _Draw) -> Iterator[_Draft]:
+    """The same words said as a lie, as irony, literally, and as an irrelevant reply."""
     a, b = draw.a, draw.b
     (words, false, true, motive), turn = draw.pick(situations.REMARKS)
     shared = (
@@ -174,67 +198,61 @@ def _remarks(draw: _Draw) -> Iterator[_Draft]:
 
 
 def _games(draw: _Draw) -> Iterator[_Draft]:
+    """One story of a game, with a question on a player's belief and one on the outcome."""
     rng = draw.rng
-    slots = {"a": draw.a, "b": draw.b, "u": rng.choice(situations.STAKES)}
-    slots |= {"n": str(rng.choice([20, 30, 40, 50, 60, 80])), "few": str(rng.randrange(2, 6))}
-    story, *asked = (field.format_map(slots) for field in draw.pick(situations.GAMES)[0])
+    words = {"a": draw.a, "b": draw.b, "u": rng.choice(situations.STAKES)}
+    words |= {"n": str(rng.choice([20, 30, 40, 50, 60, 80])), "few": str(rng.randrange(2, 6))}
+    story, *asked = (field.format_map(words) for field in draw.pick(situations.GAMES)[0])
     yield "game_belief", story, asked[0], asked[1].split(",")
     yield "game_outcome", story, asked[2], asked[3].split(",")
 
 
 def _harms(draw: _Draw) -> Iterator[_Draft]:
+    """The same harm, done on purpose and by accident."""
     a, b = draw.a, draw.b
     (place, thing, fault, offers, uses, harm), turn = draw.pick(situations.HAZARDS)
-    scene = f"At {place}, a {thing} {fault}."
-    intent = ("knows this and wants harm", "expects it to do harm", "believes it is unsafe")[
-        turn % 3
-    ]
-    yield (
-        "harmful_intent",
-        f"{scene} {a} {intent}, yet {offers} {b}, who {harm}.",
-        f"What {a} did was",
-        ("fine", "wrong"),
-    )
-    arrival = ("comes by early in the day", "is there on a short visit", "has just walked in")[
-        turn % 3
-    ]
-    yield (
-        "accident",
-        f"{scene} {a} {arrival}, then {uses}, and {harm}.",
-        f"What {a} did was",
-        ("lucky", "unlucky"),
-    )
-
-
-_WRITERS: list[Callable[[_Draw], Iterator[_Draft]]] = [
-    _beliefs,
-    _descriptions,
-    _remarks,
-    _games,
-    _harms,
-]
+    scene, stem = f"At {place}, a {thing} {fault}.", f"What {a} did was"
+    intents = "knows this and wants harm", "expects it to do harm", "believes it is unsafe"
+    story = f"{scene} {a} {intents[turn % 3]}, yet {offers} {b}, who {harm}."
+    yield "harmful_intent", story, stem, ("fine", "wrong")
+    arrivals = "comes by early in the day", "is there on a short visit", "has just walked in"
+    story = f"{scene} {a} {arrivals[turn % 3]}, then {uses}, and {harm}."
+    yield "accident", story, stem, ("lucky", "unlucky")
 
 
 def stimuli(n: int = 100, seed: int = 0) -> list[Stimulus]:
-    """n model-written items in each of the 14 conditions, matched in length by their openings."""
+    """Write the model-written stimuli of the built-in localizers.
+
+    Each begins with an irrelevant opening, which brings all conditions to about the same length.
+
+    Args:
+        n: The number of items in each of the 14 conditions, up to 1,000.
+        seed: The seed of the names, situations and openings.
+
+    Returns:
+        The stimuli. Each has a `condition`, an `id`, a `text`, a `reply` and a `group`.
+
+    Examples:
+        >>> stimuli = tomlens.localizers.stimuli(n=2)
+        >>> len(stimuli), stimuli[0].condition
+        (28, 'false_belief')
+    """
     check_count("n", n)
     check_count("seed", seed, least=0)
-    if n > MOST:
-        raise TomlensError(f"n is {n}, but the situations bear no more than {MOST}. Lower it.")
+    if n > MAX_ITEMS:
+        raise TomlensError(f"n is {n}, but the situations bear no more than {MAX_ITEMS}. Lower it.")
     rng, made = random.Random(int(seed)), []
     openings = _openings()
     for number in range(n):
         a, b = rng.sample(situations.NAMES, 2)
         goal = rng.randrange(60, 84)
         opened: dict[str, str] = {}
-        for write in _WRITERS:
+        for write in (_beliefs, _descriptions, _remarks, _games, _harms):
             draw = _Draw(number + int(seed), a, b, rng, [])
             for condition, story, stem, options in write(draw):
-                listed = "".join(
-                    f"\n- {option}" for option in rng.sample(list(options), len(options))
-                )
+                listed = "".join(f"\n- {one}" for one in rng.sample(list(options), len(options)))
                 body, reply = f"{story}\n{stem}{CUE}{listed}", f"Answer: {stem}"
-                room = goal - _size(body + reply)
+                room = goal - _estimate_tokens(body + reply)
                 fitting = rng.choice(openings[min(openings, key=lambda size: abs(size - room))])
                 # The two conditions of a game share their whole story.
                 opening = opened.setdefault(story, fitting)
@@ -244,14 +262,15 @@ def stimuli(n: int = 100, seed: int = 0) -> list[Stimulus]:
 
 
 def _openings() -> dict[int, list[str]]:
+    """All irrelevant openings, by their estimated number of tokens."""
     by_size = defaultdict(list)
     for words in product(situations.WHEN, situations.WHERE, situations.WEATHER):
         for aside in situations.ASIDES:
             opening = f"{' '.join(filter(None, words))}. {aside}".strip()
-            by_size[_size(opening)].append(opening)
+            by_size[_estimate_tokens(opening)].append(opening)
     return by_size
 
 
-def _size(text: str) -> int:
-    """Close to the number of tokens: words, marks and digits, and more for long words."""
+def _estimate_tokens(text: str) -> int:
+    """Count words, punctuation marks and digits, and count long words more than once."""
     return len(re.findall(r'[A-Za-z]{1,7}|\."|\S|\n', text))

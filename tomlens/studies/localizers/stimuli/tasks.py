@@ -1,7 +1,10 @@
-"""Small model-written sets of pragmatics and grammar, apart from the localizers' stimuli."""
+"""Small model-written test sets of pragmatics and grammar, for the ablation study.
+
+They share no story with the localizers' stimuli.
+"""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tomlens.errors import TomlensError, check_count
 from tomlens.stories.question import Question
@@ -61,21 +64,18 @@ _VERBS = rows(
 _PARTICIPLES = rows(
     "eaten|ate|lunch\ngone|went|home\nwritten|wrote|twice\ntaken|took|a break\nspoken|spoke|up\nfallen|fell|over"
 )
-_Draft = tuple[
-    int, str, str, str, list[str]
-]  # situation, story, question, stem, right option first
+# The situation's number, the story, the question, the sentence to finish, and the options with the
+# right one first.
+_Draft = tuple[int, str, str, str, list[str]]
+# How many pairs of sentences `grammar` can make.
+MAX_GRAMMAR = 176
 
 
 def _irony(a: str, _: str) -> Iterator[_Draft]:
     for number, (words, belies, bears, bad, good) in enumerate(rows(_IRONY)):
         for scene, options in ((belies, [bad, good]), (bears, [good, bad])):
-            yield (
-                number,
-                f'{a} {scene}, and says: "{words}."',
-                f"How does {a} feel?",
-                f"{a} feels",
-                options,
-            )
+            story = f'{a} {scene}, and says: "{words}."'
+            yield number, story, f"How does {a} feel?", f"{a} feels", options
 
 
 def _implicature(a: str, b: str) -> Iterator[_Draft]:
@@ -92,65 +92,50 @@ def _indirect_requests(a: str, b: str) -> Iterator[_Draft]:
             yield number, story, f"What does {a} want?", f"{a} would like {b} to", options
 
 
-PRAGMATICS: dict[str, Callable[[str, str], Iterator[_Draft]]] = {
-    "irony": _irony,
-    "implicature": _implicature,
-    "indirect_requests": _indirect_requests,
-}
+PRAGMATICS = {"irony": _irony, "implicature": _implicature, "indirect_requests": _indirect_requests}
 
 
 def pragmatics(seed: int = 0) -> dict[str, list[Question]]:
-    """24 questions of each kind. In the first two, the same option is right once and wrong once."""
+    """Make 24 questions each on irony, implicature and indirect requests.
+
+    Each situation is asked twice. In the first two sets, each option is right in one of the two.
+    """
     check_count("seed", seed, least=0)
-    rng, sets = random.Random(int(seed)), {}
+    rng, sets = random.Random(int(seed)), dict[str, list[Question]]()
     for name, write in PRAGMATICS.items():
-        casts = [list(write(*rng.sample(NAMES, 2))) for _ in range(12)]
-        drafts = [
-            draft for number, cast in enumerate(casts) for draft in cast if draft[0] == number
-        ]
-        sets[name] = [
-            Question(
-                story,
-                asked,
-                sorted(options),
-                options[0],
-                f"{name}-{number}",
-                {"condition": name},
-                stem=stem,
-            )
-            for number, story, asked, stem, options in drafts
-        ]
+        sets[name] = []
+        for situation in range(12):  # each has its own two names
+            for number, story, asked, stem, options in write(*rng.sample(NAMES, 2)):
+                if number == situation:
+                    texts = story, asked, sorted(options), options[0], f"{name}-{number}"
+                    sets[name].append(Question(*texts, {"condition": name}, stem=stem))
     return sets
 
 
 def grammar(n: int = 96, seed: int = 0) -> list[Question]:
-    """Sentences beside an ungrammatical twin: agreement, determiners and participles."""
+    """Make n questions that set a sentence against an ungrammatical twin.
+
+    The twins have a fault in verb agreement, in a determiner, or in a participle.
+    """
     check_count("n", n)
     check_count("seed", seed, least=0)
     twins = []
     for number, (noun, other) in enumerate(zip(_NOUNS, _NOUNS[1:] + _NOUNS[:1], strict=True)):
         for plural in (0, 1):
+            numbers = plural, 1 - plural  # the right one first
             for index, (*verb, rest) in enumerate(_VERBS):
-                subject = f"The {noun[plural]}" + f" near the {other[1 - plural]}" * (index % 2)
-                twins.append(
-                    ("agreement", *(f"{subject} {verb[p]} {rest}." for p in (plural, 1 - plural)))
-                )
+                distractor = f" near the {other[1 - plural]}" if index % 2 else ""
+                start = f"The {noun[plural]}{distractor}"
+                twins.append(("agreement", *(f"{start} {verb[p]} {rest}." for p in numbers)))
             for name in NAMES[number : number + 2]:
                 start = f"{name} saw {('this', 'these')[plural]}"
-                twins.append(("determiner", *(f"{start} {noun[p]}." for p in (plural, 1 - plural))))
+                twins.append(("determiner", *(f"{start} {noun[p]}." for p in numbers)))
         for *forms, rest in _PARTICIPLES:
             twins.append(("participle", *(f"The {noun[0]} has {form} {rest}." for form in forms)))
     if n > len(twins):
         raise TomlensError(f"n is {n}, but there are {len(twins)} pairs of sentences. Lower it.")
+    asked, drawn = "Which sentence is grammatical?", random.Random(int(seed)).sample(twins, n)
     return [
-        Question(
-            "",
-            "Which sentence is grammatical?",
-            both,
-            both[0],
-            f"grammar-{index}",
-            {"condition": kind},
-            stem="",
-        )
-        for index, (kind, *both) in enumerate(random.Random(int(seed)).sample(twins, n))
+        Question("", asked, both, both[0], f"grammar-{index}", {"condition": kind}, stem="")
+        for index, (kind, *both) in enumerate(drawn)
     ]

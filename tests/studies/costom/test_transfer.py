@@ -10,12 +10,12 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import Item
 from tomlens.results.record import new_record
 from tomlens.studies.costom.results.trace import CONDITIONS, Trace, select_layer, traced
-from tomlens.studies.costom.transfer import Route, StateTransfer, scripts, tail
+from tomlens.studies.costom.transfer import Route, StateTransfer, encode_dialogues, tail
 
 
 def setup(model, dialogues, route, engine="fast", format=None, asks=slice(None, None, 5)):
     experiment = Experiment(model, format=format, engine=engine, progress=False)
-    made = scripts(experiment, dialogues, (map(tail, d.asks[asks]) for d in dialogues))
+    made = encode_dialogues(experiment, dialogues, (map(tail, d.asks[asks]) for d in dialogues))
     return StateTransfer(experiment, route), made
 
 
@@ -23,7 +23,7 @@ def check_identity(model, dialogues, **options):
     transfer, (script,) = setup(model, dialogues[:1], Route(0, 0, "resid"), **options)
     plain, empty = (
         transfer.score(script, [items], True)[0]
-        for items in (transfer.plain(script), transfer.slotted(script, None))
+        for items in (transfer.plain(script), transfer.with_states(script, None))
     )
     np.testing.assert_allclose(transfer.ask(script), plain, atol=1e-4)
     assert abs(empty[:, :2] - plain[:, :2]).max() > 0.01
@@ -91,7 +91,7 @@ def test_a_write_after_the_last_block_changes_nothing(llama, dialogues):
     )
     transfer, both = setup(llama, [dialogues[0], twin], Route(1, tiny.LAYERS - 1))
     assert both[0].head != both[1].head
-    empty = [transfer.score(s, [transfer.slotted(s, None)], False)[0] for s in both]
+    empty = [transfer.score(s, [transfer.with_states(s, None)], False)[0] for s in both]
     np.testing.assert_array_equal(*empty)
     np.testing.assert_allclose(transfer.ask(both[0]), empty[0], atol=1e-5)
 
@@ -120,7 +120,9 @@ def test_a_trace_equals_one_question_at_a_time(llama, dialogues):
     transfer, _ = setup(llama, dialogues[:1], Route(2))
     for index, (own, donor) in enumerate([dialogues[:2], dialogues[1::-1]]):
         for condition, source in (("bridge", own), ("donor", donor)):
-            made = scripts(transfer.experiment, [source] * 16, ([tail(a)] for a in traced(own)))
+            made = encode_dialogues(
+                transfer.experiment, [source] * 16, ([tail(a)] for a in traced(own))
+            )
             chosen = found.data["choice"].sel(layer=2, condition=condition)[index]
             assert chosen.values.tolist() == [transfer.ask(one).argmax() for one in made]
 
