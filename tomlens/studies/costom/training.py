@@ -1,6 +1,6 @@
 """The loop that trains a LoRA adapter on dialogues, with early stopping and resuming."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ from tomlens.engine.model.lora import LoraLayers, require_peft
 from tomlens.engine.run.checkpoint import Checkpoint
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.attribution_patching import require_gradients
-from tomlens.engine.runners.jobs import Item
+from tomlens.engine.runners.jobs import Item, Runner
 from tomlens.engine.text.placeholders import Script
 from tomlens.errors import TomlensError, check_count, check_number
 from tomlens.results.record import hash_stimuli
@@ -126,7 +126,7 @@ class Training:
         """Make fresh LoRA layers and freeze the model. The random state is restored afterwards."""
         view, recipe = self.experiment.view, self.recipe
         gpus = [device for device in view.devices if device.type == "cuda"]
-        self._runner = type(self.experiment.runner)
+        self._new_runner: Callable[..., Runner] = type(self.experiment.runner)
         with view.differentiable(), torch.random.fork_rng(gpus):
             torch.manual_seed(self.seed)
             self.layers = LoraLayers(
@@ -142,10 +142,10 @@ class Training:
         items = encoded.plain()
         if route.layer is not None:
             with self.layers.on(dropout) if is_encoder_tuned else nullcontext():
-                states = self._runner(view).values(Item(encoded.head), route.site, route.layer)
+                states = self._new_runner(view).values(Item(encoded.head), route.site, route.layer)
             items = encoded.slotted(states, route.site, route.into)
         with nullcontext() if is_encoder_tuned else self.layers.on(dropout):
-            return self._runner(view).logprobs(items)
+            return self._new_runner(view).logprobs(items)
 
     def _loss_at(self, step: int) -> Float[Tensor, ""]:
         """The loss of a step.
