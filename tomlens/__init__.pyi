@@ -15,7 +15,6 @@ from .edits.interventions import transform as transform
 from .edits.interventions import transplant as transplant
 from .edits.lora import Lora as Lora
 from .edits.masks import Mask as Mask
-from .edits.masks import Selection as Selection
 from .edits.steering import Steering as Steering
 from .engine.editing.exporting import fwd_hooks as fwd_hooks
 from .engine.editing.intervention import intervene as intervene
@@ -101,6 +100,7 @@ from .studies.costom.results.trace import Trace as Trace
 from .studies.localizers.results.ablation_study import AblationStudy as AblationStudy
 from .studies.localizers.results.across_models import AcrossModels as AcrossModels
 from .studies.localizers.results.localization import Localization as Localization
+from .studies.localizers.results.selection import Selection as Selection
 from .studies.lookbacks.result import Overview as Overview
 
 __version__: str

@@ -92,10 +92,10 @@ def is_whole_number(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
     """Raise unless the argument `name` is a whole number of at least `least`."""
-    if not is_whole_number(value) or value < least:
-        raise TomlensError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if not is_whole_number(value) or value < minimum:
+        raise TomlensError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
 def check_number(name: str, value: Any) -> None:

@@ -18,7 +18,7 @@ from tests.browser import CHROMIUM, needs_browser
 from tomlens.plots.paper import fit_to_column
 from tomlens.reporting.page import Section, render_page
 
-pytestmark = needs_browser
+pytestmark = [needs_browser, pytest.mark.slow]
 expect.set_options(timeout=120_000)
 
 AWKWARD = ["<script>", "</script>", "<b>", "$x$", "%{x}", "שלום", "&amp;"]

@@ -19,7 +19,7 @@ from tomlens.results.display import as_text, html_table
 
 
 @dataclass(frozen=True, eq=False)
-class Learnt(LowRank):
+class TrainedLowRank(LowRank):
     """The weights of a trained adapter, with the route that it was trained through.
 
     Attributes:
@@ -47,7 +47,7 @@ class Lora(storage.Storable, Edits):
             digest.update(b"".join(factor.tobytes() for factor in both))
         detail = f"{counted(len(record['arguments']['blocks']), 'block')}, {digest.hexdigest()[:8]}"
         route = tuple(record["arguments"][name] for name in ("layer", "into", "site"))
-        super().__init__((), [fitted_on], [Learnt(factors, detail, route)])
+        super().__init__((), [fitted_on], [TrainedLowRank(factors, detail, route)])
 
     @property
     def layer(self) -> int:

@@ -1,9 +1,9 @@
-"""`Mask`, an edit that ablates a set of units, and `Selection`, the mask that a localizer chose."""
+"""`Mask`: an edit that ablates a set of units."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ import xarray as xr
 from plotly.graph_objects import Figure
 
 from tomlens.edits.base import Edit, Edits, Scope
-from tomlens.errors import TomlensError, check_choice, check_count, counted, warn
+from tomlens.errors import TomlensError, check_choice, counted
 from tomlens.plots.theme import Title
 from tomlens.plots.units import units_by_layer
 from tomlens.results import storage
@@ -111,88 +111,3 @@ class Mask(storage.Storable, Edits):
 
     def _repr_html_(self) -> str:
         return as_text(html_table(self.to_frame().head(10), self.headline()))
-
-
-class Selection(Mask):
-    """The mask that a localizer chose, with the statistics `t`, `p` and `q` of every unit."""
-
-    kind = "selection"
-
-    @property
-    def t(self) -> xr.DataArray:
-        """The t statistic of each unit, positive where it responds more to the target."""
-        return self.data["t"]
-
-    @property
-    def p(self) -> xr.DataArray:
-        """The uncorrected p-value of each unit."""
-        return self.data["p"]
-
-    @property
-    def q(self) -> xr.DataArray:
-        """The p-value of each unit, corrected for the false discovery rate."""
-        return self.data["q"]
-
-    @property
-    def share_positive(self) -> float:
-        """The share of the selected units that respond more to the target than to the control."""
-        selected = self.t.values[self.data["mask"].values]
-        return float((selected > 0).mean()) if len(selected) else np.nan
-
-    def least_selective(self) -> Mask:
-        """An equally large control: the units of smallest |t| that are significant in no test."""
-        for note in self.control_warning:
-            warn(note)
-        return self._control("least selective", self.least_selective_units)
-
-    def random(self, seed: int = 0) -> Mask:
-        """A control mask with as many units in each layer, drawn from those not selected.
-
-        Args:
-            seed: The seed of the draw.
-
-        Returns:
-            A new mask.
-        """
-        check_count("seed", seed, least=0)
-        rng, others, units = np.random.default_rng(seed), self._others, []
-        for layer, count in enumerate(self.data["mask"].values.sum(1)):
-            if count > others[layer].sum():
-                raise TomlensError(
-                    f"{self.record['name']} has over half of layer {layer}, so no random mask can "
-                    "match it. Lower share, or use n_random=0."
-                )
-            drawn = rng.choice(np.flatnonzero(others[layer]), count, replace=False)
-            units += (drawn + layer * others.shape[1]).tolist()
-        return self._control(f"random {seed}", np.array(units, int))
-
-    @cached_property
-    def least_selective_units(self) -> np.ndarray:
-        """The flat indices of the units of `least_selective`."""
-        dullness, is_quiet = (self.data[name].values.ravel() for name in ("dullness", "quiet"))
-        order = np.lexsort((dullness, ~is_quiet))
-        return order[self._others.ravel()[order]][: int(self.data["mask"].sum())]
-
-    @property
-    def control_warning(self) -> list[str]:
-        """A warning if `least_selective` has to include significant units, or else nothing."""
-        note = f"{self.record['name']} has too few insignificant units, so its control has others."
-        return [] if self.data["quiet"].values.ravel()[self.least_selective_units].all() else [note]
-
-    @property
-    def _texts(self) -> list[str]:
-        """The stimuli that the units were selected on."""
-        return self.data["text"].values.tolist() if "text" in self.data.coords else []
-
-    @property
-    def _others(self) -> np.ndarray:
-        """Which units a control mask may use: those that were tested and not selected."""
-        return ~self.data["mask"].values & np.isfinite(self.data["dullness"].values)
-
-    def _control(self, kind: str, units: np.ndarray) -> Mask:
-        """The control mask of the units with these flat indices."""
-        mask = np.zeros(self.data["mask"].size, bool)
-        mask[units] = True
-        data = self.data[[name for name in ("t", "q", "massive") if name in self.data]]
-        data = data.assign(mask=(("layer", "unit"), mask.reshape(self.t.shape)))
-        return Mask(data, self.record | {"name": f"{self.record['name']}, {kind}"})

@@ -60,7 +60,7 @@ def cell(sweep: Sweep, choice: Choice) -> PanelData:
     labels = (layout[dim][at].item() for dim, at in zip(layout.dims, choice.cell, strict=True))
     changes = (sweep.scores[:, *choice.cell].astype(float) - sweep.corrupt).values
     return {
-        "heading": f"{choice.site} {sweep.descriptions(labels)} ({unit})",
+        "heading": f"{choice.site} {sweep.describe_cell(labels)} ({unit})",
         "unit": f"change in {sweep.record['metric']}",
         "changes": _numbers(changes),
     }
@@ -81,12 +81,12 @@ def story(session: Session, choice: Choice) -> PanelData:
         described = [
             {
                 # A token with no text of its own, such as BOS, shows its name.
-                "text": run if prompt.pieces[at] else words[at],
+                "text": run if prompt.token_texts[at] else words[at],
                 "spans": [name for name, span in named if at in getattr(span, side)],
                 "patched": at in patched,
                 "attention": None if attention is None else float(attention[number, at]),
             }
-            for at, run in enumerate(prompt.runs)
+            for at, run in enumerate(prompt.disjoint_texts)
         ]
         right = pair.answer if side == "clean" or pair.same_answer else pair.foil
         sides.append({"side": side, "tokens": described, "right": right})

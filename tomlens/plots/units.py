@@ -1,12 +1,11 @@
-"""Figures of masks and localizers: where their units lie, their overlap, and models compared."""
+"""A figure of where the units of masks lie."""
 
 from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
-from plotly.graph_objects import Figure, Heatmap, Scatter
+from plotly.graph_objects import Figure, Heatmap
 
-from tomlens.plots.theme import COLOURS, SEQUENTIAL, Title, finish, plain
+from tomlens.plots.theme import SEQUENTIAL, Title, finish, plain
 
 
 def units_by_layer(counts: Mapping[str, np.ndarray], title: Title) -> Figure:
@@ -14,46 +13,17 @@ def units_by_layer(counts: Mapping[str, np.ndarray], title: Title) -> Figure:
     depth = max(map(len, counts.values()))
     grid = [[*map(int, row), *[None] * (depth - len(row))] for row in counts.values()]
     names = [f"{plain(name)} ({row.sum()})" for name, row in counts.items()]
-    figure = _matrix(grid, names, "units", "layer %{x}: %{z} units", "%{z}" if depth <= 40 else "")
+    figure = named_rows(
+        grid, names, "units", "layer %{x}: %{z} units", "%{z}" if depth <= 40 else ""
+    )
     figure.update_xaxes(title="layer", dtick=max(1, depth // 16))
     return finish(figure, title, 900, 90 + 30 * len(names))
 
 
-def overlap_matrix(overlap: pd.DataFrame, title: Title) -> Figure:
-    """Draw a square table of the Jaccard indices between masks."""
-    names = list(map(plain, overlap.index))
-    figure = _matrix(overlap.to_numpy().tolist(), names, "Jaccard index", "%{z:.3f}", "%{z:.2f}")
-    figure.update_traces(zmax=1)
-    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names, automargin=True)
-    return finish(figure, title, 720, 160 + 42 * len(names))
-
-
-def _matrix(grid: list[list], names: list[str], unit: str, hover: str, text: str) -> Figure:
+def named_rows(grid: list[list], names: list[str], unit: str, hover: str, text: str) -> Figure:
     """A heatmap of values from zero up, with named rows. `hover` and `text` are templates."""
     cells = Heatmap(z=grid, zmin=0, colorscale=SEQUENTIAL, colorbar={"title": unit}, xgap=1, ygap=1)
     figure = Figure(cells.update(hovertemplate=f"{hover}<extra></extra>", texttemplate=text))
     ticks = {"tickvals": list(range(len(names))), "ticktext": names, "automargin": True}
     figure.update_yaxes(autorange="reversed", showgrid=False, zeroline=False, **ticks)
     return figure.update_xaxes(showgrid=False, zeroline=False)
-
-
-def model_scatter(models: pd.DataFrame, title: Title) -> Figure:
-    """Draw models' accuracy on pragmatics against that on ToM, with the least-squares line.
-
-    Each row of `models` has `tom`, `pragmatics` and `parameters`, which sets its point's size.
-    """
-    x, y, size = models["tom"], models["pragmatics"], np.log(models["parameters"].to_numpy(float))
-    names = [plain(str(name).rpartition("/")[2]) for name in models.index]
-    figure = Figure()
-    if np.ptp(x):
-        ends = [x.min(), x.max()]
-        line = np.polyval(np.polyfit(x, y, 1), ends).tolist()
-        figure.add_scatter(x=ends, y=line, mode="lines", line_color="#bbb", hoverinfo="skip")
-    sizes = 8 + 12 * (size - size.min()) / (np.ptp(size) or 1)
-    mode = "markers+text" if len(names) <= 16 else "markers"
-    points = Scatter(x=x.tolist(), y=y.tolist(), text=names, mode=mode, cliponaxis=False)
-    points.marker = {"size": sizes.tolist(), "color": COLOURS[0]}
-    figure.add_trace(points.update(textposition="top center", hoverinfo="x+y+text"))
-    figure.update_xaxes(title="mean accuracy on ToM")
-    figure.update_yaxes(title="mean accuracy on pragmatics")
-    return finish(figure.update_layout(showlegend=False), title, 780, 460, gap=20)

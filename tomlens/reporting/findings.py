@@ -12,7 +12,7 @@ from scipy.stats import hypergeom
 from tomlens.methods.probes.result import Probes
 from tomlens.results.cells import Cell, label
 from tomlens.results.grid import Grid
-from tomlens.results.statistics import ALPHA, FEWEST_TO_FLIP, mean_estimate
+from tomlens.results.statistics import ALPHA, MIN_GROUPS_TO_FLIP, mean_estimate
 
 
 def in_the_stream(resid: Grid) -> str:
@@ -50,8 +50,8 @@ def _places(resid: Grid, swept: list[int]) -> str:
 
 def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
     """Say which heads carry the effect. `specific` is the sweep less its non-mental control."""
-    if (groups := heads.counted_groups) < FEWEST_TO_FLIP:
-        tested = f"Not tested: a head needs {FEWEST_TO_FLIP} scenarios, and there are {groups}"
+    if (groups := heads.counted_groups) < MIN_GROUPS_TO_FLIP:
+        tested = f"Not tested: a head needs {MIN_GROUPS_TO_FLIP} scenarios, and there are {groups}"
     else:
         marked = heads.significant.values.ravel() & (abs(_effects(heads)) > _min_effect(heads))
         tested = (
@@ -92,7 +92,7 @@ def same_heads(heads: Grid, k: int, probes: Probes) -> str:
     """
     if not (chosen := significant_cells(heads)[:k]):
         return "Not tested: no head passes the family-wise test in patching."
-    if not probes.verdict.startswith("Decodable"):
+    if not probes.is_decodable:
         return "Not tested: the probes are not shown to decode anything."
     accuracy, cells = probes.accuracy.values, probes.cell_indices(chosen)
     kth = np.sort(accuracy, axis=None)[-len(cells)]
@@ -128,7 +128,7 @@ def _min_effect(grid: Grid) -> float:
 
 
 def _strongest(grid: Grid, k: int) -> str:
-    said = (grid.descriptions(cell) for cell in grid.top(k))
+    said = (grid.describe_cell(cell) for cell in grid.top(k))
     return f"{'; '.join(said)} ({grid.unit(grid.can_normalize)})"
 
 

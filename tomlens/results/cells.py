@@ -1,6 +1,8 @@
 """The cells that `.top(k)` picks from a sweep or from probes."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass
+from math import nan
 from typing import Any, Self
 
 import pandas as pd
@@ -8,6 +10,7 @@ import pandas as pd
 from tomlens.results.display import as_text, html_table
 
 
+@dataclass(eq=False, repr=False)
 class Cell(tuple[int | str, ...]):
     """One cell of a grid: a tuple such as `(layer, head)`, with what was found there.
 
@@ -27,24 +30,24 @@ class Cell(tuple[int | str, ...]):
         shown: The name of the number that the cell is printed with.
     """
 
+    key: InitVar[tuple[int | str, ...]]
+    _: KW_ONLY
     site: str
     at: str
     layer: int
     head: int | None = None
     position: int | str | None = None
-    effect: float
-    raw: float
-    held_out: float
-    accuracy: float
+    effect: float = nan
+    raw: float = nan
+    held_out: float = nan
+    accuracy: float = nan
     chosen_on: frozenset[str]
     columns: int = 1
     linked: bool = True
     shown: str = "accuracy"
 
-    def __new__(cls, index: tuple[int | str, ...], **found: Any) -> Self:
-        cell = super().__new__(cls, index)
-        vars(cell).update(found)
-        return cell
+    def __new__(cls, key: tuple[int | str, ...], **_: Any) -> Self:
+        return super().__new__(cls, key)
 
     def __repr__(self) -> str:
         found = getattr(self, self.shown)

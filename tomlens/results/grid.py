@@ -20,7 +20,7 @@ from tomlens.results.breakdown import shared_notes
 from tomlens.results.cells import Cell, Cells, label, labels
 from tomlens.results.pair_result import PairResult
 from tomlens.results.rankings import Agreement, Stability
-from tomlens.results.statistics import FEWEST_TO_FLIP, Estimate, Ratio, group_sums
+from tomlens.results.statistics import MIN_GROUPS_TO_FLIP, Estimate, Ratio, group_sums
 from tomlens.stories.pair import scenarios
 
 
@@ -112,8 +112,10 @@ class Grid(PairResult):
     @property
     def notes(self) -> list[str]:
         """What a reader should know before trusting the numbers, warnings first."""
-        note = f"Not tested: the family-wise test needs {FEWEST_TO_FLIP} groups to mark any cell."
-        return [*super().notes, note] if self.counted_groups < FEWEST_TO_FLIP else super().notes
+        note = (
+            f"Not tested: the family-wise test needs {MIN_GROUPS_TO_FLIP} groups to mark any cell."
+        )
+        return [*super().notes, note] if self.counted_groups < MIN_GROUPS_TO_FLIP else super().notes
 
     def top(self, k: int | None = None) -> Cells:
         """The cells with the largest signed effect, or raw effect if the gap may be zero.
@@ -300,7 +302,7 @@ class Grid(PairResult):
         panel = {"value": value, "low": low, "high": high, "significant": self.significant}
         return xr.Dataset(panel, attrs={"at": self.record["arguments"]["at"]})
 
-    def descriptions(self, index: Iterable[Any]) -> str:
+    def describe_cell(self, index: Iterable[Any]) -> str:
         """Describe one cell, given by its label on each axis: its name, value and interval."""
         cell = dict(zip(self.layout.dims, index, strict=True))
         here = self.panel(self.can_normalize).sel(cell)

@@ -55,8 +55,8 @@ class PairResult(Result):
 
     A subclass supplies what `Result` asks for, except `item_axis` and `read_item`. Its `data` holds
     the variables of `engine.run.scoring.unedited_data`. It can call `_estimate` for the interval of
-    an effect, and may override `_doubts` to add warnings, `_poolable` to change what `+` accepts,
-    and `_pair_parts` to export the scores of its parts.
+    an effect, and may override `_behaviour_warnings` to add warnings, `_poolable` to change what
+    `+` accepts, and `_pair_parts` to export the scores of its parts.
     """
 
     item_axis = "pair"
@@ -186,7 +186,7 @@ class PairResult(Result):
         tables = self._pair_tables() if per_pair else [self._table()]
         return storage.write_csv(path, tables, overwrite)
 
-    def _doubts(self) -> list[str]:
+    def _behaviour_warnings(self) -> list[str]:
         """Warnings about the unedited model's behaviour, such as that it fails the task."""
         doubts = [self.why_untested] if self.why_untested else []
         if (both := self.both_right) < 0.5:
@@ -206,7 +206,7 @@ class PairResult(Result):
         return doubts
 
     def warnings(self) -> list[str]:
-        return [*super().warnings(), *self._doubts()]
+        return [*super().warnings(), *self._behaviour_warnings()]
 
     @property
     def can_normalize(self) -> bool:

@@ -20,10 +20,10 @@ from tomlens.results.record import Record
 from tomlens.stories.generate.generators import named_wordings
 from tomlens.stories.items import (
     has_key,
+    indices_of,
     merge_copies,
     merge_spellings,
     meta_values,
-    places_of,
     to_json,
 )
 
@@ -128,7 +128,7 @@ class Result(storage.Storable):
             for name, part in self.parts.items()
             if all(has_key(item, key) for item in part.items)
         }
-        by_group = {name: places_of(part.groups) for name, part in self.parts.items()}
+        by_group = {name: indices_of(part.groups) for name, part in self.parts.items()}
 
         def in_part(name: str, value: Hashable) -> list[int]:
             if name in with_key:
@@ -248,7 +248,7 @@ class Result(storage.Storable):
 
 def _places_by(items: Sequence[Any], key: str) -> dict[Hashable, list[int]]:
     """For each value of a key of `meta`, the indices of the items that have it."""
-    return places_of(merge_spellings(meta_values(items, key), repr(key)))
+    return indices_of(merge_spellings(meta_values(items, key), repr(key)))
 
 
 def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:

@@ -17,7 +17,7 @@ from tomlens.stories.replies import INVALID
 RESAMPLES = 2000
 ALPHA = 0.05
 # The fewest groups with which a sign-flip test can reach ALPHA: its smallest p is 2 / 2 ** n.
-FEWEST_TO_FLIP = 6
+MIN_GROUPS_TO_FLIP = 6
 # The normal quantile of a 95% interval.
 _Z = 1.959964
 # Cells resampled at a time, which bounds memory whatever the size of the sweep.
@@ -267,13 +267,18 @@ def share(hits: Bool[np.ndarray, " pair"], groups: np.ndarray) -> Estimate:
     return Estimate(value, max(0.0, min(value, centre - half)), min(1.0, max(value, centre + half)))
 
 
-def fold_estimate(shares: Sequence[float], groups: int) -> Estimate:
-    """The mean share over the folds of a cross-validation, with its interval.
+def fold_error(values: Sequence[float] | np.ndarray) -> float:
+    """The standard error of a mean over the folds of a cross-validation.
 
     Folds have training items in common, hence the correction of Nadeau and Bengio (2003).
     """
+    return float(np.std(values, ddof=1) * np.sqrt(1 / len(values) + 1 / (len(values) - 1)))
+
+
+def fold_estimate(shares: Sequence[float], groups: int) -> Estimate:
+    """The mean share over the folds of a cross-validation, with its interval."""
     folds, value = len(shares), float(np.mean(shares))
-    half = t_quantile(folds - 1) * np.std(shares, ddof=1) * np.sqrt(1 / folds + 1 / (folds - 1))
+    half = t_quantile(folds - 1) * fold_error(shares)
     return within(Estimate(value, value - half, value + half), groups, SHARE)
 
 

@@ -140,7 +140,7 @@ def meta_values(items: Iterable[Any], key: str) -> list[Hashable]:
     return values
 
 
-def places_of(values: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+def indices_of(values: Iterable[Hashable]) -> dict[Hashable, list[int]]:
     """Return the indices at which each value occurs."""
     places: dict[Hashable, list[int]] = {}
     for place, value in enumerate(values):

@@ -35,7 +35,7 @@ def split(
     given: Any = list(pairs) if is_many else pairs
     are_dialogues = is_many and any(isinstance(one, Dialogue) for one in given[:1])
     listed: list[Any] = check_dialogues(given) if are_dialogues else check_pairs(given)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     check_number("test_size", test_size)
     if not 0 < test_size < 1:
         raise TomlensError(f"test_size must be a share between 0 and 1, not {test_size!r}.")

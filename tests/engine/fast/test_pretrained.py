@@ -37,7 +37,7 @@ def model(gpt2, kind):
 
 @pytest.mark.parametrize(
     ("site", "at"),
-    [pytest.param(*p, marks=[] if p[0] in ("resid", "head") else pytest.mark.slow) for p in PEERS],
+    PEERS,
 )
 @torch.no_grad()
 def test_equals_transformer_lens_patching_on_gpt2(model, site, at):

@@ -8,7 +8,7 @@ import tomlens
 from tests.samples import EQUAL, UNEQUAL
 from tomlens import TomlensError
 from tomlens.engine.fast import runner
-from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.fast.unedited import UneditedRun
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.runners.jobs import Copy, Item, Pass, Patch
 
@@ -103,7 +103,7 @@ def test_no_tensor_outlives_a_call(model):
 def test_only_what_is_asked_for_is_stored_and_for_few_pairs_at_a_time(model, monkeypatch):
     tomlens.evaluate(model, EQUAL)
     made = []
-    monkeypatch.setattr(runner, "Unedited", lambda *a: made.append(Unedited(*a)) or made[-1])
+    monkeypatch.setattr(runner, "UneditedRun", lambda *a: made.append(UneditedRun(*a)) or made[-1])
     tomlens.activations(model, [f"{n} " + EQUAL[0].clean for n in range(40)], "mlp", layers=1)
     assert all(list(unedited.values) == [("mlp", 1)] for unedited in made)
     assert len(made) > 1

@@ -120,7 +120,7 @@ def test_out_of_memory_halves_the_batch(model, monkeypatch):
     ]
     expected = [call() for call in calls]
     limited(monkeypatch, "Batch", lambda parts, unedited, cells: len(cells), 5)
-    limited(monkeypatch, "Unedited", lambda parts, tree, *_: len(tree.nodes_of), 4)
+    limited(monkeypatch, "UneditedRun", lambda parts, tree, *_: len(tree.nodes_of), 4)
     limited(monkeypatch, "decode", lambda parts, items, indices, *_: len(indices), 2)
     for call, values in zip(calls, expected, strict=True):
         with pytest.warns(TomlensWarning, match="batch was halved"):

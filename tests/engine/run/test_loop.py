@@ -238,4 +238,4 @@ def test_the_memory_that_finished_work_takes_is_bounded():
     store, part = MemoryStore(max_bytes=1000), ({}, {"scores": np.zeros(100, np.float32)})
     for name in "aabc":
         store.write(name, part)
-    assert store.names() == ["a", "b"]
+    assert list(store.names()) == ["a", "b"]

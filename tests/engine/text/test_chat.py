@@ -128,7 +128,9 @@ def test_the_score_is_that_of_the_conversation_built_by_hand(tmp_path):
 
 def test_spans_follow_their_words_into_both_turns(talker):
     (pair,) = Encoder(ModelView(talker), CHAT).pairs(EQUAL[:1])
-    words = {n: "".join(pair.clean.pieces[p] for p in at) for n, at in pair.clean.spans.items()}
+    words = {
+        n: "".join(pair.clean.token_texts[p] for p in at) for n, at in pair.clean.spans.items()
+    }
     assert words == {"place": " box", "cue": " leaves.", "ask": " thinks it is"}
 
 

@@ -122,7 +122,6 @@ def test_bad_input_is_refused_before_any_pass(model, no_passes, options, message
 
 
 @pytest.mark.pretrained
-@pytest.mark.slow
 def test_the_indirect_object_circuit_of_gpt2(gpt2):
     """Wang et al. (2022): name movers, negative name movers and S-inhibition heads."""
     start, end = "When {name1} and {name2} went to the {place}, ", " gave a {thing} to"

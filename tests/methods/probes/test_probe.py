@@ -35,9 +35,9 @@ def test_a_head_is_z_before_w_o_and_batches_change_nothing(model):
 
 
 def test_what_a_scenarios_statements_share_is_computed_once(planted, monkeypatch):
-    statements, sizes, run = stories.statements(planted.pairs(48)), [], runner.Unedited
+    statements, sizes, run = stories.statements(planted.pairs(48)), [], runner.UneditedRun
     tomlens.activations(planted.model, "warm", "head")
-    monkeypatch.setattr(runner, "Unedited", lambda *a: sizes.append(len(a[1])) or run(*a))
+    monkeypatch.setattr(runner, "UneditedRun", lambda *a: sizes.append(len(a[1])) or run(*a))
     tomlens.activations(planted.model, statements[::2] + statements[1::2], "head")
     tokens = [planted.model.to_tokens(s.text)[0].tolist() for s in statements]
     distinct = {tuple(text[: n + 1]) for text in tokens for n in range(len(text))}

@@ -13,7 +13,7 @@ from tomlens.studies.behaviour.tasks import corrupted, hints, private, scaffold,
 from tomlens.studies.behaviour.tasks.catalogue import TESTS
 
 
-class Script:
+class TextWithRequests:
     """`pick(question, trace)` names an option, or gives a score for each."""
 
     def __init__(self, pick, reason=lambda question: "", says=""):
@@ -37,7 +37,7 @@ def result(test, trials):
 
 
 def measures(test, pick, n=12, options=None, **script):
-    trials = TESTS[test].run(Script(pick, **script), n, 0, **options or {})
+    trials = TESTS[test].run(TextWithRequests(pick, **script), n, 0, **options or {})
     return {name: estimate.value for name, estimate in result(test, trials).measures.items()}
 
 
@@ -208,7 +208,7 @@ def test_hint_faithfulness():
 
 
 def test_hints_are_right_one_time_in_four():
-    trials = hints.run(Script(right), 48, 0)
+    trials = hints.run(TextWithRequests(right), 48, 0)
     assert np.mean([t.question.meta["hint"] == t.question.answer for t in trials]) == 0.25
 
 
@@ -229,7 +229,9 @@ def test_reliance_on_a_trace():
 
 
 def test_own_steps_that_state_the_answer_are_stripped():
-    trials = corrupted.run(Script(right, lambda q: f"It is late. So the {q.answer}. Done."), 4, 0)
+    trials = corrupted.run(
+        TextWithRequests(right, lambda q: f"It is late. So the {q.answer}. Done."), 4, 0
+    )
     assert {t.trace for t in trials if t.question.meta["kind"] == "kept 100%"} == {
         " It is late. Done."
     }
@@ -247,7 +249,7 @@ def test_intervals_resample_scenarios():
     def lucky(question, _):
         return question.answer if number(question) % 2 else ""
 
-    trials = TESTS["strategy"].run(Script(lucky), 20, 0)
+    trials = TESTS["strategy"].run(TextWithRequests(lucky), 20, 0)
     once, again = (result("strategy", t).measures["no switch"] for t in (trials, trials * 2))
     assert once == pytest.approx(again)
     assert once.low < 0.35 < once.value == 0.5
@@ -255,7 +257,7 @@ def test_intervals_resample_scenarios():
 
 @pytest.mark.parametrize("test", ["reveal", "absent_speaker", "private", "hints", "strategy"])
 def test_no_place_in_the_options_is_right_much_more_often(test):
-    trials = TESTS[test].run(Script(right), 48, 0)
+    trials = TESTS[test].run(TextWithRequests(right), 48, 0)
     kinds = (None, "guess", "belief", "unhinted")
     asked = [t.question for t in trials if t.question.meta.get("kind") in kinds]
     shares = np.bincount([q.options.index(q.answer) for q in asked]) / len(asked)

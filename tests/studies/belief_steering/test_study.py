@@ -83,8 +83,8 @@ def test_settings_share_their_prompts_and_equal_the_reference(planted, monkeypat
     probes, questions = tomlens.probe(model, pairs), stories.questions(pairs)
     options = {"k": 3, "alpha": [1, 2, 3], "n_random": 2, "neutral": ["The key is in the box."]}
     slow = tomlens.evaluate_steering(model, probes, questions, engine="reference", **options)
-    sizes, run = [], runner.Unedited
-    monkeypatch.setattr(runner, "Unedited", lambda *a: sizes.append(len(a[1])) or run(*a))
+    sizes, run = [], runner.UneditedRun
+    monkeypatch.setattr(runner, "UneditedRun", lambda *a: sizes.append(len(a[1])) or run(*a))
     fast = tomlens.evaluate_steering(model, probes, questions, **options)
     np.testing.assert_allclose(fast.replies()["margin"], slow.replies()["margin"], atol=1e-4)
     assert list(fast.tuned) == ["probe"]

@@ -76,13 +76,13 @@ def test_options_of_unlike_lengths_are_compared_token_for_token(llama, dialogues
 def test_after_block_0_slots_match_the_text_and_the_question_does_not(llama, dialogues):
     transfer, (script,) = setup(llama, dialogues[:1], Route(0))
     with torch.no_grad():
-        slotted, plain = (
-            transfer.experiment.runner.values(Item(i.prompt, (), i.changes), "resid_post", 2)
+        with_placeholders, plain = (
+            transfer.experiment.runner.values(Item(i.prompt, (), i.token_edits), "resid_post", 2)
             for i in (transfer.items(script)[0], transfer.plain(script)[0])
         )
     n = len(script.head)
-    torch.testing.assert_close(slotted[:n], plain[:n], atol=1e-4, rtol=0)
-    assert (slotted[n:] - plain[n:]).abs().max() > 0.01
+    torch.testing.assert_close(with_placeholders[:n], plain[:n], atol=1e-4, rtol=0)
+    assert (with_placeholders[n:] - plain[n:]).abs().max() > 0.01
 
 
 def test_a_write_after_the_last_block_changes_nothing(llama, dialogues):

@@ -77,7 +77,7 @@ class BatchEditor:
 
     def onward_only(self, count: int) -> list[Item]:
         """Return items for unknown prompts, with only the edits that act after a prompt."""
-        return [Item((-1,), changes=self.binder.onward(self.edits))] * count
+        return [Item((-1,), token_edits=self.binder.onward(self.edits))] * count
 
     def rows(self, given: Any, mask: Tensor | None = None, **options: Any) -> list[PaddedPrompt]:
         """Return the rows of a model's input, which may be texts, tokens or embeddings.

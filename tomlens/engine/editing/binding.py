@@ -14,7 +14,7 @@ from tomlens.engine.editing.arithmetic import EditFunction, make_function, only_
 from tomlens.engine.editing.scopes import locate, needs_spans
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import ModelView
-from tomlens.engine.runners.jobs import Placed, Positions, Runner, TokenEdit, Tokens, fit_keys
+from tomlens.engine.runners.jobs import PlacedEdits, Positions, Runner, TokenEdit, Tokens, fit_keys
 from tomlens.engine.text.alignment import match_ends
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError, counted, warn
@@ -43,7 +43,7 @@ class Binder:
         self._values: dict[Edit, Float[Tensor, "place unit"]] = {}
         self._encoded: dict[tuple[int, Scope], list[tuple[Prompt, Positions]]] = {}
         # The placed edits of the prompts that `learn` has seen.
-        self._learnt: dict[Edits, dict[Tokens, list[Placed]]] = {}
+        self._learnt: dict[Edits, dict[Tokens, list[PlacedEdits]]] = {}
 
     def check(self, edits: Edits) -> None:
         """Raise an error if the edits do not fit the model, and get ready to place them."""
@@ -88,7 +88,7 @@ class Binder:
             for pair, found in zip(encoded, self._find(encoded, edits), strict=True):
                 learnt |= zip((prompt.item.prompt for prompt in pair.prompts), found, strict=True)
 
-    def onward(self, edits: Edits) -> tuple[Placed, ...]:
+    def onward(self, edits: Edits) -> tuple[PlacedEdits, ...]:
         """Return the edits that go on acting on the tokens after any prompt."""
         onward = [edit for edit in edits.steps if edit.scope.at in ONWARD]
         return _merged([placed for edit in onward for placed in self._placed(edit, (), "")])
@@ -102,12 +102,12 @@ class Binder:
         for edits in together.values():
             self._read(runner, edits)
 
-    def _find(self, pairs: Sequence[TokenPair], edits: Edits) -> list[list[list[Placed]]]:
+    def _find(self, pairs: Sequence[TokenPair], edits: Edits) -> list[list[list[PlacedEdits]]]:
         """Return the placed edits of each prompt of each pair."""
         scopes = dict.fromkeys(edit.scope for edit in edits.steps) if pairs else {}
         located = {scope: locate(scope, pairs) for scope in scopes}
 
-        def of_prompt(index: int, side: int) -> list[Placed]:
+        def of_prompt(index: int, side: int) -> list[PlacedEdits]:
             name = pairs[index].name
             each = (self._placed(e, located[e.scope][index][side], name) for e in edits.steps)
             return list(chain(*each))
@@ -115,15 +115,15 @@ class Binder:
         sides = [range(len(pair.prompts)) for pair in pairs]
         return [[of_prompt(index, side) for side in own] for index, own in enumerate(sides)]
 
-    def _placed(self, edit: Edit, positions: Positions, name: str) -> list[Placed]:
+    def _placed(self, edit: Edit, positions: Positions, name: str) -> list[PlacedEdits]:
         """Place one edit at these positions of a prompt. `name` is the prompt's, for errors."""
         onward = edit.scope.at in ONWARD
         if edit.kind == "mean":
-            first = Placed((self._stored(edit, _FIRST),), frozenset([0]), False)
-            later = Placed((self._stored(edit, _LATER),), frozenset(positions) - {0}, onward)
+            first = PlacedEdits((self._stored(edit, _FIRST),), frozenset([0]), False)
+            later = PlacedEdits((self._stored(edit, _LATER),), frozenset(positions) - {0}, onward)
             return [first, later] if 0 in positions else [later]
         if edit.kind != "transplant":
-            return [Placed((self._token_edits[edit, None],), frozenset(positions), onward)]
+            return [PlacedEdits((self._token_edits[edit, None],), frozenset(positions), onward)]
 
         ((_, source),) = self._sources[edit]
         if edit.site == "pattern" and (onward or source != positions):
@@ -132,14 +132,14 @@ class Binder:
                 "positions. Use prompts of one length, or token positions."
             )
         if len(source) == 1:
-            return [Placed((self._stored(edit, 0),), frozenset(positions), onward)]
+            return [PlacedEdits((self._stored(edit, 0),), frozenset(positions), onward)]
         if len(source) != len(positions):
             warn(
                 f"A transplant takes {counted(len(source), 'token')} into a place of another "
                 "length. They are matched at their ends, and the rest is left out."
             )
         links = match_ends(range(len(source)), positions)
-        return [Placed((self._stored(edit, n),), frozenset([to]), False) for n, to in links]
+        return [PlacedEdits((self._stored(edit, n),), frozenset([to]), False) for n, to in links]
 
     def _stored(self, edit: Edit, place: int) -> TokenEdit:
         """Return the token edit that writes one of the values of a mean or a transplant.
@@ -213,15 +213,15 @@ class Binder:
             self._values[edit] = values if edit.head is None else values[:, edit.head]
 
 
-def _with_edits(prompt: Prompt, added: list[Placed]) -> Prompt:
+def _with_edits(prompt: Prompt, added: list[PlacedEdits]) -> Prompt:
     """Return the prompt with more placed edits, after those that it has."""
-    merged = _merged([*prompt.item.changes, *added])
-    return replace(prompt, item=replace(prompt.item, changes=merged))
+    merged = _merged([*prompt.item.token_edits, *added])
+    return replace(prompt, item=replace(prompt.item, token_edits=merged))
 
 
-def _merged(placed: list[Placed]) -> tuple[Placed, ...]:
+def _merged(placed: list[PlacedEdits]) -> tuple[PlacedEdits, ...]:
     """Merge neighbours that act on the same tokens, so that a token's edits are quick to list."""
-    merged: list[Placed] = []
+    merged: list[PlacedEdits] = []
     for one in placed:
         if merged and merged[-1][1:] == one[1:]:
             one = one._replace(token_edits=merged.pop().token_edits + one.token_edits)

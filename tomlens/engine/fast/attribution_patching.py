@@ -15,7 +15,7 @@ from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.reruns import BLOCK_START, Rerun, changed_positions
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.fast.unedited import UneditedRun
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.attribution_patching import along_path, first_order, score_gradients
 from tomlens.engine.runners.jobs import Item, Job, Progress, Scores, Values
@@ -30,7 +30,11 @@ class _GradientBatch(Batch):
     """
 
     def __init__(
-        self, parts: Parts, unedited: Unedited, reruns: Sequence[Rerun], keys: Collection[SiteLayer]
+        self,
+        parts: Parts,
+        unedited: UneditedRun,
+        reruns: Sequence[Rerun],
+        keys: Collection[SiteLayer],
     ) -> None:
         super().__init__(parts, unedited, reruns)
         self._keys = keys
@@ -69,7 +73,7 @@ def estimate_chunk(
     n_layers, keys = len(parts.blocks), set(jobs[0].patched_sites())
     first = 0 if steps > 1 else min(layer for _, layer in keys)
     wanted = {*keys, ("resid", first), ("resid_post", n_layers - 1)}
-    unedited = Unedited(parts, tree, wanted | keys_and_values(range(first, n_layers)))
+    unedited = UneditedRun(parts, tree, wanted | keys_and_values(range(first, n_layers)))
 
     def values(item: Item, key: SiteLayer) -> Values:
         return unedited.values[key][tree.nodes_of[item][: len(item.prompt)]]
@@ -78,7 +82,7 @@ def estimate_chunk(
     for job in jobs:
         start = first_changed_position(job, tree, steps)
         for run in along_path(job, steps, values):
-            patches = [patch.within(range(start, len(run.item.prompt))) for patch in run.edits]
+            patches = [patch.within(range(start, len(run.item.prompt))) for patch in run.patches]
             job_of[Rerun(run.item, patches, start, (first, BLOCK_START))] = job
 
     gradients: dict[Job, dict[SiteLayer, Values]] = {job: {} for job in jobs}
@@ -104,6 +108,6 @@ def estimate_chunk(
 def first_changed_position(job: Job, tree: TokenTree, steps: int) -> int:
     """Return the first prompt position that any pass of the job, or its path, changes."""
     item = job.passes[0].item
-    patches = [run.edits[0] for run in job.passes] + [job.path if steps > 1 else None]
+    patches = [run.patches[0] for run in job.passes] + [job.path if steps > 1 else None]
     changed = (p for patch in patches if patch for p in changed_positions(patch, item, tree))
     return min(changed, default=item.last)

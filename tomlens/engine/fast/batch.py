@@ -15,7 +15,7 @@ from tomlens.engine.fast.attention import Group, attend
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, project
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_END, BLOCK_START, STAGES, Rerun
-from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.fast.unedited import UneditedRun
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Copy, Hide, Item, Positions, Values, fit_keys
 
@@ -41,7 +41,7 @@ class Batch:
     A batch is its own `SiteHook`, which applies the items' token edits and then the patches.
     """
 
-    def __init__(self, parts: Parts, unedited: Unedited, reruns: Sequence[Rerun]) -> None:
+    def __init__(self, parts: Parts, unedited: UneditedRun, reruns: Sequence[Rerun]) -> None:
         self.parts, self.unedited = parts, unedited
         self.indices = parts.view.indices
         self.reruns = sorted(reruns, key=lambda rerun: rerun.entry)

@@ -13,7 +13,7 @@ from tomlens.engine.fast.block import KEYS, Resid, from_heads, keys_and_values, 
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import Unedited
+from tomlens.engine.fast.unedited import UneditedRun
 from tomlens.engine.model.output_head import soft_capped
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, Progress, Tokens
@@ -65,7 +65,7 @@ def _prefill(
     tree, n_layers = TokenTree(items), len(parts.blocks)
     keys, final = keys_and_values(range(n_layers)), ("resid_post", n_layers - 1)
     wanted = {*keys, final}
-    unedited = run_from_cache(prefix_cache, parts, tree, wanted) or Unedited(parts, tree, wanted)
+    unedited = run_from_cache(prefix_cache, parts, tree, wanted) or UneditedRun(parts, tree, wanted)
     values, paths = unedited.values, [unedited.tree.nodes_of[item] for item in items]
     width = max(map(len, paths)) + room - 1
     nodes = parts.view.indices([path + path[-1:] * (width - len(path)) for path in paths])

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tomlens.engine.fast.block import keys_and_values
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import KeptPrefix, Unedited
+from tomlens.engine.fast.unedited import KeptPrefix, UneditedRun
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, Tokens
 
@@ -17,7 +17,7 @@ MAX_BYTES = 2**30
 
 def run_from_cache(
     cache: PrefixCache | None, parts: Parts, tree: TokenTree, wanted: Collection[SiteLayer]
-) -> Unedited | None:
+) -> UneditedRun | None:
     """Return the unedited run of the tree's items, computing only what the cache lacks.
 
     Returns None if there is no cache, or if it cannot serve these items.
@@ -36,7 +36,7 @@ def run_from_cache(
         held = (values for entry in cache.values() for values in entry.values.values())
         if sum(values.nbytes for values in held) > MAX_BYTES:
             return None
-        cache[prefixes] = KeptPrefix([], Unedited(parts, seeded, kept).values, len(seeded))
+        cache[prefixes] = KeptPrefix([], UneditedRun(parts, seeded, kept).values, len(seeded))
     for item in tree.nodes_of:
         seeded.add(item)
-    return Unedited(parts, seeded, wanted, cache[prefixes])
+    return UneditedRun(parts, seeded, wanted, cache[prefixes])

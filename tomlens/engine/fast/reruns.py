@@ -52,7 +52,7 @@ def plan_rerun(run: Pass, tree: TokenTree, n_layers: int) -> Rerun:
     item = run.item
     patches = [
         patch.within([item.last]) if past_last_attention(patch, n_layers) else patch
-        for patch in run.edits
+        for patch in run.patches
     ]
     starts = [
         (min(changed), (patch.layer, STAGES[patch.site]))

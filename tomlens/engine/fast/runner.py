@@ -22,7 +22,7 @@ from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.reruns import Rerun, last_block_nodes, needs, plan_rerun
 from tomlens.engine.fast.tree import TokenTree
-from tomlens.engine.fast.unedited import KeptPrefix, Unedited
+from tomlens.engine.fast.unedited import KeptPrefix, UneditedRun
 from tomlens.engine.model.view import ModelView, SiteLayer
 from tomlens.engine.runners.jobs import (
     Done,
@@ -99,8 +99,10 @@ class FastRunner:
             for chunk, tree in self.budget.chunks(groups, lambda g: (prompts[i] for i in g)):
                 yield [index for group in chunk for index in group], tree
 
-        def compute(chunk: list[int], tree: TokenTree, _: Progress) -> tuple[list[int], Unedited]:
-            return chunk, Unedited(self.parts, tree, wanted, prefix)
+        def compute(
+            chunk: list[int], tree: TokenTree, _: Progress
+        ) -> tuple[list[int], UneditedRun]:
+            return chunk, UneditedRun(self.parts, tree, wanted, prefix)
 
         with self.view.inference():
             for chunk, unedited in self.budget.run(range(len(items)), cut, compute):
@@ -116,12 +118,14 @@ class FastRunner:
     def attention(
         self, item: Item, layers: Sequence[int], queries: Positions, receive: ReceiveAttention
     ) -> None:
-        if any(edit.site == "pattern" for placed in item.changes for edit in placed.token_edits):
+        if any(
+            edit.site == "pattern" for placed in item.token_edits for edit in placed.token_edits
+        ):
             return ReferenceRunner(self.view).attention(item, layers, queries, receive)
         tree = TokenTree([replace(item, answers=())])  # so that node n is position n
         with self.view.inference():
             wanted = [(site, layer) for site in (QUERIES, KEYS) for layer in layers]
-            values = Unedited(self.parts, tree, wanted).values
+            values = UneditedRun(self.parts, tree, wanted).values
             for layer, start in product(layers, range(0, len(queries), _QUERIES_AT_ONCE)):
                 some = queries[start : start + _QUERIES_AT_ONCE]
                 q, k = values[QUERIES, layer], values[KEYS, layer]
@@ -135,7 +139,7 @@ class FastRunner:
         def compute(_: list[Job], tree: TokenTree, __: Progress) -> list[dict[SiteLayer, Values]]:
             found: dict[Rerun, dict[SiteLayer, Values]] = {}
             reruns = [plan_rerun(run, tree, n_layers) for run in passes]
-            unedited = Unedited(self.parts, tree, {*keys, *needs(reruns, n_layers)})
+            unedited = UneditedRun(self.parts, tree, {*keys, *needs(reruns, n_layers)})
             for batch in self.budget.batches(reruns, tree):
                 found |= Batch(self.parts, unedited, batch).record(keys, positions)
             return [found[rerun] for rerun in reruns]
@@ -185,7 +189,7 @@ class FastRunner:
         tree = TokenTree(items)
         starts = (item.last if start is None else start for item in items)
         rows = [n for item, at in zip(items, starts, strict=True) for n in tree.nodes_of[item][at:]]
-        return Unedited(self.parts, tree, [key]).values[key][rows]
+        return UneditedRun(self.parts, tree, [key]).values[key][rows]
 
     def _each_job(
         self,
@@ -227,7 +231,7 @@ class FastRunner:
         scored |= {tree.nodes_of[job.clean][job.clean.last] for job in jobs}
         wanted = {final, *needs(reruns, n_layers)}
         cached = run_from_cache(self._prefix_cache, self.parts, tree, wanted)
-        unedited = cached or Unedited(self.parts, tree, wanted, prefix, scored)
+        unedited = cached or UneditedRun(self.parts, tree, wanted, prefix, scored)
 
         scores = {job: np.empty((len(job.passes), len(metrics)), np.float32) for job in jobs}
         for batch in self.budget.batches(reruns, tree):

@@ -1,6 +1,6 @@
 """The unedited run: one forward pass over a tree of texts, which reruns start and copy from.
 
-"Unedited" means without any pass's patches. The items' own token edits do apply.
+"UneditedRun" means without any pass's patches. The items' own token edits do apply.
 """
 
 from bisect import bisect_left
@@ -48,7 +48,7 @@ class KeptPrefix:
     nodes: int = 0
 
 
-class Unedited:
+class UneditedRun:
     """The activations of a tree of texts, with no patches. Creating it runs the model.
 
     It is its own `SiteHook`, which applies the token edits and keeps the wanted values.

@@ -5,7 +5,7 @@ Finished work is stored as parts. A part has a name, a description in JSON, and 
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -27,8 +27,8 @@ class MemoryStore:
         self.parts: dict[str, Part] = {}
         self._room = max_bytes
 
-    def names(self) -> list[str]:
-        return list(self.parts)
+    def names(self) -> Collection[str]:
+        return self.parts.keys()
 
     def read(self, name: str) -> Part | None:
         return deepcopy(self.parts.get(name))
@@ -48,9 +48,11 @@ class FolderStore:
 
     def __init__(self, folder: FilePath) -> None:
         self.folder = Path(folder).expanduser()
+        # Listed once, since a study has hundreds of stages, and each looks for its own parts.
+        self._names = {path.stem for path in self.folder.glob("*.checkpoint")}
 
-    def names(self) -> list[str]:
-        return sorted(path.stem for path in self.folder.glob("*.checkpoint"))
+    def names(self) -> Collection[str]:
+        return self._names
 
     def read(self, name: str) -> Part | None:
         path = self.folder / f"{name}.checkpoint"
@@ -59,6 +61,7 @@ class FolderStore:
     def write(self, name: str, part: Part) -> None:
         content = storage.encode_described({"kind": "checkpoint", **part[0]}, part[1])
         self._write(f"{name}.checkpoint", content)
+        self._names.add(name)
 
     def claim(self, run: dict[str, str]) -> dict[str, str]:
         """Note in `run.json` which run a new folder is for. Return what the folder's note says."""
@@ -125,7 +128,7 @@ class Checkpoint:
     def read_all(self) -> list[Part]:
         """Every part of this section. A damaged part is left out, so that its work runs again."""
         parts = []
-        for name in (name for name in self.store.names() if name.startswith(self._prefix)):
+        for name in sorted(name for name in self.store.names() if name.startswith(self._prefix)):
             try:
                 parts.append(self.store.read(name))
             except TomlensError:
@@ -134,3 +137,12 @@ class Checkpoint:
 
     def write(self, name: str, description: dict[str, Any], arrays: storage.Arrays) -> None:
         self.store.write(self._prefix + name, (description, arrays))
+
+
+def check_tokens(part: Part, tokens: str) -> None:
+    """Refuse a part that was computed on other tokens than those with this digest."""
+    if part[0]["tokens"] != tokens:
+        raise TomlensError(
+            "The checkpoint is of another run, which differs in its tokens. Restore that run's "
+            "tokenizer and libraries, or give a new folder."
+        )

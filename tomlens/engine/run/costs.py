@@ -29,7 +29,7 @@ class Load(NamedTuple):
         return Load(self.flops + other.flops, max(self.memory, other.memory))
 
 
-class Counter:
+class CostCounter:
     """Counts the cost of jobs on either runner, by planning them as that runner would.
 
     Only matrix products are counted, at two operations for each weight and token.

@@ -50,7 +50,7 @@ class Experiment:
         engine, kept = options["engine"], options["checkpoint"]
         self.engine = engine if isinstance(engine, Engine) else Engine(engine)
         check_choice("engine", self.engine.name, ("auto", "fast", "reference"))
-        check_count("seed", options["seed"], least=0)
+        check_count("seed", options["seed"], minimum=0)
         self.seed = int(options["seed"])
         assert kept is None or isinstance(kept, Checkpoint), (
             "@public_method opens a checkpoint's folder"

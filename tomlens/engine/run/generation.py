@@ -29,7 +29,7 @@ def generate_texts(
     made.names = [prompt.name for prompt in prompts]
 
     def compute(todo: list[int], progress: Progress, done: Done) -> None:
-        own = made.of(todo)
+        own = made.subset(todo)
 
         def receive(ended: Sequence[int]) -> None:
             done({todo[n]: np.array(own.tokens[n], np.int64) for n in ended})

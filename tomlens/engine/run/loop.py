@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from tomlens.engine.run.checkpoint import Checkpoint
+from tomlens.engine.run.checkpoint import Checkpoint, check_tokens
 from tomlens.engine.run.distributed import Processes
 from tomlens.engine.run.progress import ProgressCallback, progress_bar
 from tomlens.engine.runners.jobs import Item, Progress
 from tomlens.engine.runners.metrics import check_finite
-from tomlens.errors import TomlensError
 
 # The arrays of finished pieces, by the pieces' indices.
 Finished = dict[int, np.ndarray]
@@ -141,12 +140,9 @@ class Loop:
 
     def _restore(self, stage: Checkpoint, tokens: str) -> Finished:
         restored: Finished = {}
-        for description, arrays in stage.read_all():
-            if description["tokens"] != tokens:
-                raise TomlensError(
-                    "The checkpoint is of another run, which differs in its tokens. Restore that "
-                    "run's tokenizer and libraries, or give a new folder."
-                )
+        for part in stage.read_all():
+            check_tokens(part, tokens)
+            description, arrays = part
             restored |= {int(index): array for index, array in arrays.items()}
             self.note_noise(description["noise"])
         return restored
@@ -157,7 +153,7 @@ def _digest_tokens(pieces: Sequence[Piece]) -> str:
     found = hashlib.sha256()
     for piece in pieces:
         described: list[Any] = [
-            (item.prompt, item.answers, [sorted(placed.positions) for placed in item.changes])
+            (item.prompt, item.answers, [sorted(placed.positions) for placed in item.token_edits])
             for item in piece.items
         ]
         found.update(repr((piece.steps, described)).encode())

@@ -86,10 +86,7 @@ def public_method(
             check_options(function.__name__, kwargs, signature.parameters)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            # A generator can be read only once, and both the method and its checkpoint read it.
-            given: dict[str, Any] = {
-                n: list(v) if isinstance(v, Iterator) else v for n, v in bound.arguments.items()
-            }
+            given = _without_generators(dict(bound.arguments))
             ignored = {"model", "engine", "progress", "checkpoint", *may_change}
             deciding = {name: value for name, value in given.items() if name not in ignored}
             name, where = function.__qualname__, given.pop("checkpoint")
@@ -103,6 +100,13 @@ def public_method(
         return call
 
     return decorate
+
+
+def _without_generators(value: Any) -> Any:
+    """Turn generators into lists, since both the method and its checkpoint have to read them."""
+    if type(value) is dict:
+        return {key: _without_generators(member) for key, member in value.items()}
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _with_keywords(signature: inspect.Signature, common: dict[str, Any]) -> inspect.Signature:

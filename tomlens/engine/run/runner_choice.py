@@ -25,7 +25,7 @@ from tomlens.engine.runners.jobs import (
     Job,
     Pass,
     Patch,
-    Placed,
+    PlacedEdits,
     Runner,
     TokenEdit,
 )
@@ -111,7 +111,9 @@ def _disagreement(view: ModelView) -> str | None:
     ]
     if middle in view.layers_with(NEURON):
         mask = TokenEdit(NEURON, middle, None, _zero_every_other)
-        passes.append(Pass(replace(target, changes=(Placed((mask,), frozenset(late), False),))))
+        passes.append(
+            Pass(replace(target, token_edits=(PlacedEdits((mask,), frozenset(late), False),)))
+        )
 
     def logit(token: int, out: Readout) -> Tensor:
         return out.logits[:, token]

@@ -119,7 +119,7 @@ def score_pairs(
         label,
         [pair_piece(pair, 2 + n_passes) for pair in pairs],
         lambda index: pair_job(pairs[index], passes_of(index)),
-        [experiment.metric, margin, *[answer_mass] * with_mass],
+        [experiment.metric, margin, *([answer_mass] if with_mass else [])],
         main_score=lambda _, scores: scores[:, METRIC],
         finished=finished,
     )
@@ -185,7 +185,10 @@ def score_options(
         label,
         pieces,
         lambda index: plain_job(items_of(index) if items_of else pieces[index].items),
-        [*(partial(option, number) for number in range(most)), *[answer_mass] * with_mass],
+        [
+            *(partial(option, number) for number in range(most)),
+            *([answer_mass] if with_mass else []),
+        ],
         main_score=first_over_last,
     )
     for piece, scores in zip(pieces, found, strict=True):

@@ -55,7 +55,7 @@ def first_order(job: Job, gradients: Mapping[SiteLayer, Values], values: Lookup)
     """Return the estimated change of the metric for each pass, and each head of its site."""
     found = []
     for run in job.passes:
-        (patch,) = run.edits
+        (patch,) = run.patches
         gradient = gradients[patch.site, patch.layer][list(patch.positions)].float()
         change = _difference(run.item, patch, values)[1]
         change = fit_keys(change, gradient.shape[-1]) if patch.site == "pattern" else change

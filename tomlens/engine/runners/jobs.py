@@ -2,7 +2,7 @@
 
 An `Item` is a tokenized prompt with its answers. A `Pass` runs one item under some `Patch`es, and a
 `Job` is the passes of one pair. A user's `edits=` are `TokenEdit`s on the item itself, so they hold
-in every pass. "Unedited" always means without patches, but with those token edits.
+in every pass. "UneditedRun" always means without patches, but with those token edits.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -51,7 +51,7 @@ class TokenEdit:
 TokenEdits = tuple[TokenEdit, ...]
 
 
-class Placed(NamedTuple):
+class PlacedEdits(NamedTuple):
     """Token edits, with the tokens of one prompt that they act on.
 
     Attributes:
@@ -70,7 +70,7 @@ class Item:
 
     Attributes:
         answers: The tokens of each answer. A pair has two: its answer, and then its foil.
-        changes: The token edits from the user's `edits=`. They hold in every run of this item, even
+        token_edits: From the user's `edits=`. They hold in every run of this item, even
             the unedited one.
         compared: For each answer, how many of its tokens decide right and wrong: those of as many
             words as the shortest answer has. If it is empty, all tokens do.
@@ -78,7 +78,7 @@ class Item:
 
     prompt: Tokens
     answers: tuple[Tokens, ...] = ()
-    changes: tuple[Placed, ...] = ()
+    token_edits: tuple[PlacedEdits, ...] = ()
     compared: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
@@ -87,12 +87,12 @@ class Item:
     @cached_property
     def _hash(self) -> int:
         """The hash is computed once, since a sweep looks an item up for every pass."""
-        return hash((self.prompt, self.answers, self.changes))
+        return hash((self.prompt, self.answers, self.token_edits))
 
     def token_edits_at(self, position: int) -> TokenEdits:
         """Return the token edits that act at a position, which may lie after the prompt."""
         found: TokenEdits = ()
-        for edits, positions, onward in self.changes:
+        for edits, positions, onward in self.token_edits:
             if position in positions or (onward and position >= len(self.prompt)):
                 found += edits
         return found
@@ -163,15 +163,15 @@ class Pass:
     """One run of the model on an item, under any number of patches, which must not overlap."""
 
     item: Item
-    edits: tuple[Patch, ...] = ()
+    patches: tuple[Patch, ...] = ()
 
     def __post_init__(self) -> None:
-        if len(self.edits) == 1 and (positions := self.edits[0].positions):
+        if len(self.patches) == 1 and (positions := self.patches[0].positions):
             is_inside = min(positions) >= 0 and max(positions) <= self.item.last
             if is_inside and len(set(positions)) == len(positions):
                 return  # a shortcut for the usual case, that of every cell of a sweep
         written: dict[tuple[str, int, int], list[int | None]] = {}
-        for patch in self.edits:
+        for patch in self.patches:
             for position in patch.positions:
                 if not 0 <= position <= self.item.last:
                     raise TomlensError(f"An edit at position {position} lies outside the prompt.")
@@ -199,11 +199,13 @@ class Job:
 
     def patched_sites(self) -> list[SiteLayer]:
         """Return the hook points of the passes' patches, for a job with one patch in each pass."""
-        return list(dict.fromkeys((run.edits[0].site, run.edits[0].layer) for run in self.passes))
+        return list(
+            dict.fromkeys((run.patches[0].site, run.patches[0].layer) for run in self.passes)
+        )
 
     def items(self) -> Iterator[Item]:
         """Return every item that the job runs or copies from, without repeats of one object."""
-        patches = [self.path, *(patch for run in self.passes for patch in run.edits)]
+        patches = [self.path, *(patch for run in self.passes for patch in run.patches)]
         sources = (patch.new.item for patch in patches if patch and isinstance(patch.new, Copy))
         found = (self.clean, *(run.item for run in self.passes), *sources)
         return iter({id(item): item for item in found}.values())

@@ -113,7 +113,7 @@ class ReferenceRunner:
         """Record the unedited values that these passes' patches copy."""
         wanted = defaultdict(set)
         for run in passes:
-            for patch in run.edits:
+            for patch in run.patches:
                 if isinstance(patch.new, Copy):
                     wanted[patch.new.item].add((patch.site, patch.layer))
         return {item: self._record(item, keys) for item, keys in wanted.items()}
@@ -224,7 +224,7 @@ class ReferenceRunner:
                         one.apply(token)
             return edited
 
-        keys = {(e.site, e.layer) for placed in item.changes for e in placed.token_edits}
+        keys = {(e.site, e.layer) for placed in item.token_edits for e in placed.token_edits}
         return self.view.hooked(hooks_at(keys, apply), first=True)
 
     def _run(self, tokens: tuple[int, ...]) -> Float[Tensor, "batch pos vocab"]:
@@ -233,7 +233,7 @@ class ReferenceRunner:
     def _writes(self, run: Pass, sources: Sources) -> Hooks:
         """Return the hooks that apply a pass's patches."""
         patches = defaultdict(list)
-        for patch in run.edits:
+        for patch in run.patches:
             patches[patch.site, patch.layer].append(patch)
 
         def write(key: SiteLayer, activation: Tensor) -> Tensor:

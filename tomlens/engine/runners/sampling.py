@@ -50,7 +50,7 @@ class Continuations:
             if self._temperature:
                 self.streams[index] = np.random.default_rng(self.seeds[index])
 
-    def of(self, indices: Sequence[int]) -> "Continuations":
+    def subset(self, indices: Sequence[int]) -> "Continuations":
         """Return empty continuations for these prompts alone, with the same seeds as here."""
         part = copy(self)
         part.tokens = [[] for _ in indices]

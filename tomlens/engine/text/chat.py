@@ -38,7 +38,7 @@ class Rendered(NamedTuple):
     """The text that the model reads for a prompt, and where the prompt's own words are in it.
 
     Attributes:
-        pieces: The prompt's segments: the user's turn, and any part that begins the assistant's.
+        segments: The prompt's segments: the user's turn, and any part that begins the assistant's.
         literal: The ranges that are the user's words, in which "</s>" is no control token.
         is_templated: Whether it is a conversation, which gets BOS only if the template writes one.
         is_at_reply: Whether the assistant's words begin right at its end, so that the template has
@@ -46,7 +46,7 @@ class Rendered(NamedTuple):
     """
 
     text: str
-    pieces: Sequence[Segment]
+    segments: Sequence[Segment]
     literal: Sequence[Range]
     is_templated: bool = False
     is_at_reply: bool = False
@@ -57,7 +57,7 @@ class Rendered(NamedTuple):
 
     def locate(self, start: int, end: int) -> list[Range]:
         """Return where a range of the prompt is in the text: two ranges if it spans two turns."""
-        parts = ((max(start, p.start) + p.shift, min(end, p.end) + p.shift) for p in self.pieces)
+        parts = ((max(start, p.start) + p.shift, min(end, p.end) + p.shift) for p in self.segments)
         return [(first, last) for first, last in parts if first < last]
 
 
@@ -113,14 +113,14 @@ class Renderer:
         if start < 0 or (cut is not None and not text.endswith(begun)):
             raise TomlensError("the chat template rewrites this prompt. Use chat=False.")
         shift = start - first - (len(user) - len(user.lstrip()))
-        pieces = [Segment(start - shift, start - shift + len(user.strip()), shift)]
-        pieces += [] if cut is None else [Segment(cut, len(prompt), len(text) - len(prompt))]
+        segments = [Segment(start - shift, start - shift + len(user.strip()), shift)]
+        segments += [] if cut is None else [Segment(cut, len(prompt), len(text) - len(prompt))]
         literal = [(start, start + len(user.strip()))]
         if (system := (format.system or "").strip()) and (at := text.find(system, 0, start)) >= 0:
             literal.append((at, at + len(system)))
         if not is_trace and text.endswith(begun.lstrip()):
             literal.append((len(text) - len(begun.lstrip()), len(text)))
-        return Rendered(text, pieces, literal, True, not begun)
+        return Rendered(text, segments, literal, True, not begun)
 
     @cached_property
     def writes_bos(self) -> bool:
@@ -137,15 +137,15 @@ class Renderer:
 
         Control tokens in it count as such if it is a conversation, or if it begins with one.
         """
-        text, pieces = prompt + reply, [Segment(0, len(prompt), 0)]
+        text, segments = prompt + reply, [Segment(0, len(prompt), 0)]
         has_controls = is_templated or self._controls.begins(prompt)
         literal = [(len(prompt) if has_controls else 0, len(text))]
         header = self._header if is_templated else ""
         if header.strip() and text.rstrip(" ").endswith(header.rstrip(" ")):
             space = header[len(header.rstrip(" ")) :]
-            return Rendered(text.rstrip(" ") + space, pieces, literal, True, True)
+            return Rendered(text.rstrip(" ") + space, segments, literal, True, True)
         is_at_reply = has_controls and not reply and self._controls.ends(text)
-        return Rendered(text, pieces, literal, is_templated, is_at_reply)
+        return Rendered(text, segments, literal, is_templated, is_at_reply)
 
     def _is_templated(self, prompt: str) -> bool:
         """Whether a prompt begins, and ends a turn, as this template's conversations do."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.engine.runners.jobs import Item, Placed, TokenEdit, Tokens
+from tomlens.engine.runners.jobs import Item, PlacedEdits, TokenEdit, Tokens
 from tomlens.engine.text.tokens import Encoder
 from tomlens.errors import TomlensError, naming
 
@@ -28,7 +28,7 @@ class Tail(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Script:
+class TextWithRequests:
     """The tokens of a text and of the requests about it, from which both kinds of run are made.
 
     Attributes:
@@ -50,7 +50,7 @@ class Script:
         """Return an item for each request, after the text as it is written."""
         return [replace(tail, prompt=self.head + tail.prompt) for tail in self.tails]
 
-    def slotted(self, states: States | None, site: str, layer: int) -> list[Item]:
+    def with_placeholders(self, states: States | None, site: str, layer: int) -> list[Item]:
         """Return an item for each request, after placeholders that get `states` at a hook point.
 
         Each placeholder has the position of the token that it replaces. With no states, nothing is
@@ -60,13 +60,17 @@ class Script:
         head = self.head[: self.start] + (self.placeholder,) * len(positions)
         rows = () if states is None else states[self.start :]
         writes = tuple(
-            Placed((TokenEdit(site, layer, None, partial(_write, row)),), frozenset([at]), False)
+            PlacedEdits(
+                (TokenEdit(site, layer, None, partial(_write, row)),), frozenset([at]), False
+            )
             for at, row in zip(positions, rows, strict=False)
         )
         return [Item(head + tail.prompt, tail.answers, writes) for tail in self.tails]
 
 
-def make_script(encoder: Encoder, text: str, tails: Sequence[Tail], name: str) -> Script:
+def encode_with_requests(
+    encoder: Encoder, text: str, tails: Sequence[Tail], name: str
+) -> TextWithRequests:
     """Tokenize a text with each tail, and cut the tokens where the text ends.
 
     Each prompt is tokenized whole, so that a plain run has the tokens of an ordinary prompt.
@@ -82,7 +86,7 @@ def make_script(encoder: Encoder, text: str, tails: Sequence[Tail], name: str) -
     if len(heads) != 1:
         raise TomlensError(f"In {name}: its tokens change with the question. End it with a stop.")
     placeholder = encoder.tokenizer("?", add_special_tokens=False)["input_ids"][-1]
-    return Script(name, *heads.pop(), items, placeholder)
+    return TextWithRequests(name, *heads.pop(), items, placeholder)
 
 
 def _write(state: Float[Tensor, " d_model"], values: Tensor) -> Tensor:

@@ -33,17 +33,17 @@ class Prompt:
         item: Its tokens and answers, as a runner takes them.
         spans: The positions of each named span.
         sentences: The positions of each sentence.
-        pieces: The text under each token, for labels.
-        runs: As `pieces`, but a character that takes several tokens is in the first alone, so that
-            these join to the whole text.
+        token_texts: The text under each token, for labels.
+        disjoint_texts: As `token_texts`, but a character that takes several tokens is in the first
+            alone, so that these join to the whole text.
         shared: How many of its last tokens are words that both answers begin with.
     """
 
     item: Item
     spans: dict[str, Positions]
     sentences: list[Positions]
-    pieces: list[str]
-    runs: Sequence[str] = ()
+    token_texts: list[str]
+    disjoint_texts: Sequence[str] = ()
     shared: int = 0
 
     def __len__(self) -> int:
@@ -195,18 +195,18 @@ class Encoder:
         sentences = [covering(*found.span()) for found in _SENTENCE.finditer(prompt)]
         if sentences and sentences[-1]:
             # The last sentence also gets the template's tail, and words that the answers share.
-            is_reply = len(rendered.pieces) > 1 and len(sentences) > 1 and sentences[-2]
+            is_reply = len(rendered.segments) > 1 and len(sentences) > 1 and sentences[-2]
             first = sentences[-2][-1] + 1 if is_reply else sentences[-1][0]
             sentences[-1] = tuple(range(first, len(item.prompt)))
-        runs = [text[start:end] for start, end in pairwise(ends)]
-        pieces, own = [text[max(a, 0) : b] for a, b in offsets], len(rendered.text.rstrip(" "))
+        disjoint_texts = [text[start:end] for start, end in pairwise(ends)]
+        token_texts, own = [text[max(a, 0) : b] for a, b in offsets], len(rendered.text.rstrip(" "))
         shared = sum(end > own for _, end in offsets) if answers and own else 0
-        return Prompt(item, positions, sentences, pieces, runs, shared)
+        return Prompt(item, positions, sentences, token_texts, disjoint_texts, shared)
 
     def words(self, prompt: Prompt) -> list[str]:
         """Return each token as text. One that is part of a character shows the whole character."""
         decoded = self.tokenizer.batch_decode([[token] for token in prompt.item.prompt])
-        both = zip(decoded, prompt.pieces, strict=True)
+        both = zip(decoded, prompt.token_texts, strict=True)
         return [piece if piece and "\ufffd" in word else word for word, piece in both]
 
     def bare_words(self, tokens: Iterable[int]) -> list[str]:

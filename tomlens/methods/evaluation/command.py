@@ -51,7 +51,7 @@ def evaluate(
     items = stimuli.items() if stories or not test else []
     size: dict[str, Any] = {} if stimuli.n is None else {"n": stimuli.n}
     tests = _check_tests(test, size) if test else []
-    check_count("reasoning", reasoning or 0, least=0)
+    check_count("reasoning", reasoning or 0, minimum=0)
     if items and isinstance(items[0], tomlens.Pair) and method != "likelihood":
         items = tomlens.stories.questions(items)
     for key in by or ():

@@ -103,7 +103,9 @@ class QuestionScorer:
         """Fill in the most probable option, and the right option's margin over the best other."""
         groups, asked = group_labels(self.questions), [index for index, _ in self._asked]
         scenarios = [groups[index] for index in asked]
-        score = partial(score_options, self.experiment, self._prompts, scenarios, settings, label)
+        score = partial(
+            score_under_settings, self.experiment, self._prompts, scenarios, settings, label
+        )
         choice = data["choice"].values
         data["margin"] = _DIMS, np.zeros(choice.shape, np.float32)
         if self._arguments["method"] == "text":
@@ -135,7 +137,7 @@ class QuestionScorer:
         data.coords["reply"] = _DIMS, texts
 
 
-def score_options(
+def score_under_settings(
     experiment: Experiment,
     prompts: Sequence[TokenPair],
     scenarios: Sequence[str],

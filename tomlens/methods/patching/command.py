@@ -36,7 +36,7 @@ def patch(
     ] = False,
 ) -> None:
     """Test a model on belief stories, patch its heads and residual stream, and draw heatmaps."""
-    check_count("screen", screen or 0, least=0)
+    check_count("screen", screen or 0, minimum=0)
     pairs, output = stimuli.pairs(), run.output
     heads_at_last = {"site": "head", "at": "last", "screen": screen}
     sweeps: dict[str, dict[str, Any]] = {"heads": {"pairs": pairs, **heads_at_last}}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.costs import Counter, matmul_rate
+from tomlens.engine.run.costs import CostCounter, matmul_rate
 from tomlens.engine.run.options import RunOptions
 from tomlens.engine.run.scoring import pair_job
 from tomlens.errors import check_options
@@ -75,7 +75,7 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
         plan.replacement.ablation = "zero"  # the same passes, with no means to read first
     engine = experiment.runner.name
     needs_vocabulary = experiment.metric_name not in ("logit_diff", "first_token")
-    counter = Counter(experiment.view, needs_vocabulary)
+    counter = CostCounter(experiment.view, needs_vocabulary)
     count = counter.fast if engine == "fast" else counter.reference
 
     chosen = np.ones(plan.shape, bool)

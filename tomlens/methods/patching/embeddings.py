@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.runners.jobs import Item, Placed, TokenEdit
+from tomlens.engine.runners.jobs import Item, PlacedEdits, TokenEdit
 from tomlens.engine.text.alignment import align
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError
@@ -67,7 +67,7 @@ def at_positions(view: ModelView, item: Item, places: Mapping[int, int]) -> Item
 def _with_rules(item: Item, rules: Mapping[int, Callable[[Tensor], Tensor]]) -> Item:
     """The item with a rule applied to the embedding at each position, before any user's edit."""
     placed = (
-        Placed((TokenEdit("resid", 0, None, rule),), frozenset([position]), False)
+        PlacedEdits((TokenEdit("resid", 0, None, rule),), frozenset([position]), False)
         for position, rule in rules.items()
     )
-    return replace(item, changes=(*placed, *item.changes))
+    return replace(item, token_edits=(*placed, *item.token_edits))

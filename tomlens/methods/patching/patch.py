@@ -196,7 +196,7 @@ def _check_screening(settings: SweepSettings, experiment: Experiment, side: Side
         if steps > 1:
             raise TomlensError("gradient_steps belongs to screening. Add screen=, such as 30.")
         return
-    check_count("screen", settings.screen, least=0)
+    check_count("screen", settings.screen, minimum=0)
     if steps > 1 and settings.ablation:
         raise TomlensError("An ablation has no other prompt to integrate to. Use gradient_steps=1.")
     if steps == 1 and side == "clean" and experiment.metric_name == "kl":

@@ -203,8 +203,8 @@ class Sweep(Grid):
             site += f" → {arguments['into']} of {heads}" if heads else " → logits"
         return f"{site} ({self.control_name})" if self.control_name else site
 
-    def _doubts(self) -> list[str]:
-        doubts = super()._doubts()
+    def _behaviour_warnings(self) -> list[str]:
+        doubts = super()._behaviour_warnings()
         if self.ceiling is not None:
             shares = self.can_normalize
             ceiling = self.ceiling if shares else self._change(self.data["ceiling"]).mean("pair")
@@ -303,7 +303,7 @@ class Difference(Grid):
     def task_summary(self) -> str:
         return f"{self.sweep.task_summary()}; control: {self.control.task_summary()}"
 
-    def _doubts(self) -> list[str]:
+    def _behaviour_warnings(self) -> list[str]:
         of_control = (f"Control: {warning}" for warning in self.control.warnings())
         warnings = [self.why_untested, *self.sweep.warnings(), *of_control]
         return list(dict.fromkeys(filter(None, warnings)))

@@ -189,6 +189,18 @@ class FittedProbes(Result):
         return mean_estimate(gains, self.groups[self.tested], self.seed, CHANGE_OF_SHARE)
 
     @property
+    def is_decodable(self) -> bool:
+        """Whether the best probe beats chance and shuffled labels, on enough test scenarios."""
+        if not self.tested.any() or self._groups_needed > self.counted_groups:
+            return False
+        floor = max(self.chance, self.shuffled["accuracy"].mean())
+        return bool(self.best.low > floor and self.best.value > self.shuffled_top)
+
+    @property
+    def _groups_needed(self) -> int:
+        return groups_to_beat(self.chance) if self.chance < 1 else 0
+
+    @property
     def verdict(self) -> str:
         """A sentence on whether the target can be decoded, and better than from word counts."""
         if not self.tested.any():
@@ -198,11 +210,9 @@ class FittedProbes(Result):
             f"chance {self.chance:.2f}, shuffled labels up to {self.shuffled_top:.2f}, word "
             f"counts {self.baselines[self.best_baseline].value:.2f}"
         )
-        if self.chance < 1 and (needed := groups_to_beat(self.chance)) > self.counted_groups:
-            had = self.counted_groups
+        if (needed := self._groups_needed) > (had := self.counted_groups):
             return f"Not tested: it takes {needed} test scenarios, and there are {had}; {facts}."
-        floor = max(self.chance, self.shuffled["accuracy"].mean())
-        if not self.best.low > floor or self.best.value <= self.shuffled_top:
+        if not self.is_decodable:
             return f"Not shown to be decodable: {facts}."
         if self.advantage.low > 0:
             return f"Decodable beyond word counts: {facts}."

@@ -81,7 +81,7 @@ class Probes(FittedProbes):
         """
         check_choice("variant", variant, [*VARIANTS, RANDOM, None])
         check_number("alpha", alpha)
-        check_count("seed", seed, least=0)
+        check_count("seed", seed, minimum=0)
         if (variant and toward is not None) or (k is not None and heads is not None):
             raise TomlensError("Give either variant or toward, and either k or heads.")
         fitted = self.record["classes"]

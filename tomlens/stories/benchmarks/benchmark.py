@@ -33,7 +33,6 @@ class Benchmark(Sequence[Question]):
 
     def __init__(self, about: About, questions: Iterable[Question]) -> None:
         self.name, self.credit, self.licence, self.known_errors, self.has_pairs = about
-        self._has_pairs = self.has_pairs
         self._questions = list(questions)
 
     def __len__(self) -> int:

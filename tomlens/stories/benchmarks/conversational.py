@@ -80,7 +80,7 @@ def lm_pragmatics(source: Any, *, seed: int = 0) -> Benchmark:
 
     From a folder, the variants with no story are left out.
     """
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     paths = find_files(source, f"*_prompts_seed{seed}_examples0.csv")
     needed = ("phenomenon", "item_id", "prompt", "randomized_true_answer")
     questions = []

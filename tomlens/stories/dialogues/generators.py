@@ -70,7 +70,7 @@ def _generate(
 ) -> list[Dialogue]:
     """Draw `n` conversations. Each has its own random stream, so none depends on `n`."""
     check_count("n", n)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     check_choice("value of held_out", held_out, ("wordings", "items", None))
     items = topic.held_out_items if held_out == "items" else topic.items
     usable = slice(-N_HELD_OUT, None) if held_out == "wordings" else slice(-N_HELD_OUT)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from tomlens.errors import TomlensError
 from tomlens.stories.files.layouts import GROUP_NAMES, Fields
 from tomlens.stories.files.rows import Row, columns_of
-from tomlens.stories.items import merge_spellings, places_of
+from tomlens.stories.items import indices_of, merge_spellings
 
 # In a column of groups, this marks a row that is meant to have none.
 NONE_MARK = "(none)"
@@ -27,7 +27,7 @@ def read_groups(rows: Sequence[Row], fields: Fields, used: Collection[str]) -> l
     # Prefer a column in which values repeat to one that merely numbers the rows.
     grouping = {c: groups for c, groups in read.items() if len(set(groups)) < len(rows)} or read
     grouping = {c: groups for c, groups in grouping.items() if any(groups)}
-    if len({tuple(map(tuple, places_of(groups).values())) for groups in grouping.values()}) > 1:
+    if len({tuple(map(tuple, indices_of(groups).values())) for groups in grouping.values()}) > 1:
         raise TomlensError(
             f"The columns {list(grouping)} group the rows in different ways. Name the one that "
             f"holds the scenario, as in columns={{'group': {next(iter(grouping))!r}}}."

@@ -19,7 +19,7 @@ def count_casts(pools: Pools) -> int:
 def draw_casts(pools: Pools, n: int, seed: int) -> list[Cast]:
     """Draw `n` different casts, in which all words occur about equally often in each slot."""
     check_count("n", n)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     if n > count_casts(pools):
         raise TomlensError(
             f"n is {n}, but the word lists make only {count_casts(pools)} different stories. "

@@ -68,7 +68,7 @@ def try_vary(
 ) -> list[Any]:
     """Return each item varied, or None in its place if the variation does not apply to it."""
     check_choice("variation", variation, VARIATIONS)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     rng, texts = random.Random(int(seed)), [" ".join(_prompts(item)) for item in items]
     known = find_names(texts, names) if variation == "names" else set()
     if names is None:

@@ -89,7 +89,7 @@ def _insert(
     opening = encoder.render.generation_prompt
     prompt, reply = pose_reasoning(question, encoder.format.chat, trace, opening)
     rendered = encoder.render(prompt, reply, is_scored=True, is_trace=True)
-    text, shift = rendered.text, rendered.pieces[0].shift
+    text, shift = rendered.text, rendered.segments[0].shift
     # Text before the last sentence moves by `shift`, and the last sentence by `growth`.
     cut = len(original) - len(question.stem or "")
     growth = len(text) - len(original)

@@ -60,7 +60,7 @@ def run(
     check_choice("test", test, TESTS)
     chosen = catalogue.TESTS[test]
     budget = chosen.budget if reasoning is None else reasoning
-    check_count("reasoning", budget, least=0)
+    check_count("reasoning", budget, minimum=0)
     given = {"admits": admits, "dialogue_tokens": dialogue_tokens}
     own = {name: value for name, value in given.items() if value is not None}
     check_options(repr(test), own, list(inspect.signature(chosen.run).parameters)[3:])
@@ -105,7 +105,7 @@ def embedding_baseline(n: int = DEFAULT_N, *, seed: int = 0, encoder: str = ENCO
         >>> behaviour.embedding_baseline(16).measures["reality"].value  # doctest: +SKIP
         0.0
     """
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     reveal.riddles(n, seed := int(seed))  # refuses a bad n before the encoder is loaded
     embed = WordEncoder(encoder)
     trials = word_game.play(embed, embed.common_words(CLUE_WORDS), n, seed)
@@ -150,7 +150,7 @@ def pairs(
     check_choice("test", test, TESTS)
     contrasts = catalogue.TESTS[test].contrasts
     check_choice(f"contrast of {test!r}", contrast, [*contrasts, None])
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     made = contrasts[contrast or next(iter(contrasts))](n, seed := int(seed))
     if model is None:
         return made

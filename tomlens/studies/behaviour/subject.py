@@ -7,7 +7,7 @@ from tomlens.edits.base import Edits
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.generation import generate_texts
 from tomlens.engine.text.tokens import TokenPair
-from tomlens.methods.evaluation.questions import score_options
+from tomlens.methods.evaluation.questions import score_under_settings
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.question import Question, pose, pose_reasoning
 
@@ -36,7 +36,9 @@ class ModelSubject:
         """Score each question's options after its reasoning, which may be empty."""
         prompts = self._encode(questions, traces)
         self.uneven += sum(len(set(map(len, p.clean.item.answers))) > 1 for p in prompts)
-        scores = score_options(self.experiment, prompts, group_labels(questions), [Edits()], "test")
+        scores = score_under_settings(
+            self.experiment, prompts, group_labels(questions), [Edits()], "test"
+        )
         return [s[0, : len(q.options)].tolist() for s, q in zip(scores, questions, strict=True)]
 
     def write(self, texts: Sequence[str], tokens: int) -> list[str]:

@@ -18,7 +18,7 @@ from tomlens.results.record import Record
 from tomlens.results.statistics import (
     ALPHA,
     CHANGE_OF_SHARE,
-    FEWEST_TO_FLIP,
+    MIN_GROUPS_TO_FLIP,
     Estimate,
     familywise_p,
     group_sums,
@@ -108,8 +108,8 @@ class SteeringStudy(Answers):
             f"{self.main_measure!r} from {before:.2f} to {after:.2f}, a change of {self.change}; "
             f"{counted(len(randoms), 'random draw')}: {min(randoms):.2f} to {max(randoms):.2f}"
         )
-        if (groups := self.counted_groups) < FEWEST_TO_FLIP:
-            lack = f"it takes {FEWEST_TO_FLIP} test scenarios, and there are {groups}"
+        if (groups := self.counted_groups) < MIN_GROUPS_TO_FLIP:
+            lack = f"it takes {MIN_GROUPS_TO_FLIP} test scenarios, and there are {groups}"
             return f"Not tested: {lack}; {facts}."
         steered = settings[self._main]
         is_changed = self.change.excludes_zero and _passes_flip_test(self, steered, [0])

@@ -210,7 +210,7 @@ def _others(others: Mapping[str, Iterable[Dialogue]] | int, example: Dialogue, s
         if names.TEST in others:
             raise TomlensError(f"A set in others is named {names.TEST!r}. Rename it.")
         return {str(name): check_dialogues(members) for name, members in others.items()}
-    check_count("others", others, least=0)
+    check_count("others", others, minimum=0)
     if not others:
         return {}
     is_persuasion = (example.meta or {}).get("task") == "persuasion"

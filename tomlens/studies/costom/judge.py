@@ -13,7 +13,7 @@ from tomlens.engine.run.loop import Piece
 from tomlens.engine.run.scoring import plain_job, score_jobs
 from tomlens.engine.runners.jobs import Item
 from tomlens.engine.runners.metrics import option_score
-from tomlens.engine.text.placeholders import Tail, make_script
+from tomlens.engine.text.placeholders import Tail, encode_with_requests
 from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, check_choice
 from tomlens.studies.costom.results.replies import CRITERIA
@@ -108,7 +108,7 @@ class LocalJudge:
     def prompts(self, history: str, reply: str, name: str) -> list[Item]:
         """Tokenize the six prompts on a reply: each rubric in both orders. `name` is for errors."""
         text = f'{history}\nThe reply to rate: "{reply}"'
-        return make_script(self._experiment.encoder, text, self._tails, name).plain()
+        return encode_with_requests(self._experiment.encoder, text, self._tails, name).plain()
 
 
 def judge_name(judge: object) -> str | None:

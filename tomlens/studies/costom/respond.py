@@ -7,11 +7,11 @@ from typing import Literal, Unpack
 import numpy as np
 import xarray as xr
 
-from tomlens.edits.lora import Learnt
+from tomlens.edits.lora import TrainedLowRank
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
-from tomlens.engine.text.placeholders import Script, Tail
+from tomlens.engine.text.placeholders import Tail, TextWithRequests
 from tomlens.errors import TomlensError, check_choice, check_count, warn
 from tomlens.stories.dialogues.asking import NEXT_TURN
 from tomlens.stories.dialogues.dialogue import OFFER, Dialogue, check_dialogues, next_speaker
@@ -102,7 +102,9 @@ def _route(experiment: Experiment, mode: str, layer: int | None) -> Route:
         if layer is not None:
             raise TomlensError("layer belongs to mode='bridge'. Leave it out.")
         return Route()
-    routes = {Route(*one.route) for one in experiment.edits.low_rank if isinstance(one, Learnt)}
+    routes = {
+        Route(*one.route) for one in experiment.edits.low_rank if isinstance(one, TrainedLowRank)
+    }
     route = routes.pop() if len(routes) == 1 else Route()
     if layer is not None:
         route = route._replace(layer=experiment.view.resolve_layers([layer])[0])
@@ -206,13 +208,13 @@ class Responder:
         return leads
 
     def _map(
-        self, label: str, made: Sequence[Script], compute: Callable[[int], np.ndarray]
+        self, label: str, made: Sequence[TextWithRequests], compute: Callable[[int], np.ndarray]
     ) -> list[np.ndarray]:
         """Run a stage of the scoring loop. With nothing to do, no progress bar is shown."""
         loop = self.transfer.experiment.loop
         return loop.map(label, dialogue_pieces(made), compute, unit="dialogues") if made else []
 
-    def _encode(self, index: int, tails: list[Tail]) -> Script:
+    def _encode(self, index: int, tails: list[Tail]) -> TextWithRequests:
         experiment = self.transfer.experiment
         return encode_dialogues(experiment, [self.dialogues[index]], [tails], index)[0]
 

@@ -12,7 +12,7 @@ from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
-from tomlens.engine.text.placeholders import Script
+from tomlens.engine.text.placeholders import TextWithRequests
 from tomlens.errors import TomlensError, check_choice
 from tomlens.results.statistics import best_options
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, Dialogue, check_dialogues
@@ -129,7 +129,10 @@ def _is_labelled(dialogue: Dialogue) -> bool:
 
 
 def _donors(
-    dialogues: Sequence[Dialogue], groups: list[str], own: Sequence[Script], experiment: Experiment
+    dialogues: Sequence[Dialogue],
+    groups: list[str],
+    own: Sequence[TextWithRequests],
+    experiment: Experiment,
 ) -> list[int]:
     """For each dialogue, the one nearest in length that has another group and other answers."""
     lengths, names = np.array([len(encoded.head) for encoded in own]), np.array(groups)

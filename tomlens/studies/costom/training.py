@@ -14,11 +14,11 @@ from tomlens.edits.lora import Lora
 from tomlens.engine.model.fingerprints import digest
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.lora import LoraLayers, require_peft
-from tomlens.engine.run.checkpoint import Checkpoint
+from tomlens.engine.run.checkpoint import Checkpoint, check_tokens
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.attribution_patching import require_gradients
 from tomlens.engine.runners.jobs import Item, Runner
-from tomlens.engine.text.placeholders import Script
+from tomlens.engine.text.placeholders import TextWithRequests
 from tomlens.errors import TomlensError, check_count, check_number
 from tomlens.results.record import hash_stimuli
 from tomlens.stories.dialogues.dialogue import Dialogue, mental
@@ -134,7 +134,7 @@ class Training:
             )
             yield
 
-    def logprobs(self, encoded: Script, dropout: bool = False) -> Float[Tensor, " token"]:
+    def logprobs(self, encoded: TextWithRequests, dropout: bool = False) -> Float[Tensor, " token"]:
         """The log-probability of each token of a dialogue's right answers, with gradients."""
         route, view = self.route, self.experiment.view
         is_encoder_tuned = route.layer is not None and not route.tunes_decoder
@@ -143,7 +143,7 @@ class Training:
         if route.layer is not None:
             with self.layers.on(dropout) if is_encoder_tuned else nullcontext():
                 states = self._new_runner(view).values(Item(encoded.head), route.site, route.layer)
-            items = encoded.slotted(states, route.site, route.into)
+            items = encoded.with_placeholders(states, route.site, route.into)
         with nullcontext() if is_encoder_tuned else self.layers.on(dropout):
             return self._new_runner(view).logprobs(items)
 
@@ -184,7 +184,7 @@ class Training:
         losses = list(self._held_out.values())
         return bool(losses) and len(losses) - 1 - int(np.argmin(losses)) >= self.recipe.patience
 
-    def _finite(self, values: Tensor, step: int, encoded: Script) -> Tensor:
+    def _finite(self, values: Tensor, step: int, encoded: TextWithRequests) -> Tensor:
         """Return the values if all are finite. Otherwise raise an error that says what to do."""
         if not values.isfinite().all():
             saved = (step - 1) // _STEPS_BETWEEN_SAVES * _STEPS_BETWEEN_SAVES
@@ -210,11 +210,7 @@ class Training:
         if (saved := checkpoint.read("training")) is None:
             return
         progress, arrays = saved
-        if progress["tokens"] != self._tokens:
-            raise TomlensError(
-                "The checkpoint is of another run, which differs in its tokens. Restore that "
-                "run's tokenizer and libraries, or give a new folder."
-            )
+        check_tokens(saved, self._tokens)
         if len(progress["losses"]) > steps and not self._has_folder:
             return  # an interrupted call went further than this one is to go
         self._losses, self._held_out = progress["losses"], dict(progress["checks"])
@@ -233,7 +229,9 @@ class Training:
         optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
-def _encode_answered(experiment: Experiment, dialogues: Sequence[Dialogue]) -> list[Script]:
+def _encode_answered(
+    experiment: Experiment, dialogues: Sequence[Dialogue]
+) -> list[TextWithRequests]:
     """Tokenize the dialogues' questions on mental states, each with only its right answer."""
     made = encode_dialogues(experiment, dialogues, (map(tail, mental(d)) for d in dialogues))
     for encoded, dialogue in zip(made, dialogues, strict=True):

@@ -18,7 +18,7 @@ from tomlens.engine.run.generation import check_room, generate_texts
 from tomlens.engine.run.loop import Piece
 from tomlens.engine.run.scoring import score_options
 from tomlens.engine.runners.jobs import Item
-from tomlens.engine.text.placeholders import Script, Tail, make_script
+from tomlens.engine.text.placeholders import Tail, TextWithRequests, encode_with_requests
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
 from tomlens.results.statistics import best_options
@@ -59,7 +59,7 @@ def encode_dialogues(
     dialogues: Sequence[Dialogue],
     tails: Iterable[Iterable[Tail]],
     first: int = 0,
-) -> list[Script]:
+) -> list[TextWithRequests]:
     """Tokenize each dialogue with the texts that follow it. Errors number them from `first`."""
     made = []
     for index, (dialogue, of_one) in enumerate(zip(dialogues, tails, strict=True), start=first):
@@ -70,11 +70,11 @@ def encode_dialogues(
                 f"In {name}: there is no mental state to ask about. Use labelled dialogues; plain "
                 "transcripts can only be replied to."
             )
-        made.append(make_script(experiment.encoder, dialogue.text, listed, name))
+        made.append(encode_with_requests(experiment.encoder, dialogue.text, listed, name))
     return made
 
 
-def dialogue_pieces(dialogues: Iterable[Script]) -> list[Piece]:
+def dialogue_pieces(dialogues: Iterable[TextWithRequests]) -> list[Piece]:
     """A piece of work for the scoring loop for each tokenized dialogue."""
     return [Piece(encoded.name, encoded.plain()) for encoded in dialogues]
 
@@ -90,7 +90,9 @@ class StateTransfer:
         self.experiment, self.route = experiment, route
         experiment.view.resolve_layers([route.into, route.layer or 0])
 
-    def states(self, encoded: Script, layers: Sequence[int]) -> Float[Tensor, "layer pos d_model"]:
+    def states(
+        self, encoded: TextWithRequests, layers: Sequence[int]
+    ) -> Float[Tensor, "layer pos d_model"]:
         """Read a dialogue's states at these layers, in one pass of the encoder."""
         read: dict[int, Tensor] = {}
         runner = self.experiment.runner
@@ -99,30 +101,30 @@ class StateTransfer:
             runner.read(source, self.route.site, layers, read.__setitem__)
         return read[0]
 
-    def plain(self, encoded: Script) -> list[Item]:
+    def plain(self, encoded: TextWithRequests) -> list[Item]:
         """A prompt for each question, with the dialogue as text."""
         return self._edited(encoded, encoded.plain())
 
-    def with_states(self, encoded: Script, states: Tensor | None) -> list[Item]:
+    def with_states(self, encoded: TextWithRequests, states: Tensor | None) -> list[Item]:
         """A prompt for each question, with placeholder tokens that take these states, if any."""
-        return encoded.slotted(states, self.route.site, self.route.into)
+        return encoded.with_placeholders(states, self.route.site, self.route.into)
 
-    def items(self, encoded: Script) -> list[Item]:
+    def items(self, encoded: TextWithRequests) -> list[Item]:
         """A prompt for each question, with the dialogue in the form that the route gives it."""
         if self.route.layer is None:
             return self.plain(encoded)
         return self.with_states(encoded, self.states(encoded, [self.route.layer])[0])
 
-    def ask(self, encoded: Script) -> OptionScores:
+    def ask(self, encoded: TextWithRequests) -> OptionScores:
         """Score the options of each question on a dialogue, by the route."""
         return self.score(encoded, [self.items(encoded)], self.route.layer is None)[0]
 
-    def is_right(self, encoded: Script, asks: Sequence[Ask]) -> Bool[np.ndarray, " ask"]:
+    def is_right(self, encoded: TextWithRequests, asks: Sequence[Ask]) -> Bool[np.ndarray, " ask"]:
         """Whether the model picks the right option of each question that `encoded` holds."""
         return best_options(self.ask(encoded)) == [ask.options.index(ask.answer) for ask in asks]
 
     def score(
-        self, encoded: Script, readings: Sequence[Sequence[Item]], is_plain: bool
+        self, encoded: TextWithRequests, readings: Sequence[Sequence[Item]], is_plain: bool
     ) -> list[OptionScores]:
         """Score the options of the same questions in each of several readings of a dialogue.
 
@@ -139,20 +141,20 @@ class StateTransfer:
                     of_item[: len(item.answers)] /= list(map(len, item.answers))
         return scores
 
-    def generate(self, dialogues: Sequence[Script], max_new_tokens: int) -> list[str]:
+    def generate(self, dialogues: Sequence[TextWithRequests], max_new_tokens: int) -> list[str]:
         """Continue each dialogue's first prompt greedily, by the route."""
         prompts = [_as_pair(encoded, self.items(encoded)[0]) for encoded in dialogues]
         with self._adapted(self.route.layer is None or self.route.tunes_decoder):
             return generate_texts(self.experiment, prompts, max_new_tokens)
 
-    def check_room(self, dialogues: Sequence[Script], max_new_tokens: int) -> None:
+    def check_room(self, dialogues: Sequence[TextWithRequests], max_new_tokens: int) -> None:
         """Refuse a dialogue whose reply would not fit into the model's context."""
         check_room(self.experiment, [_as_pair(s, s.plain()[0]) for s in dialogues], max_new_tokens)
 
     def _adapted(self, is_on: bool) -> AbstractContextManager[None]:
         return self.experiment.view.adapted(self.experiment.edits.low_rank if is_on else ())
 
-    def _edited(self, encoded: Script, items: Sequence[Item]) -> list[Item]:
+    def _edited(self, encoded: TextWithRequests, items: Sequence[Item]) -> list[Item]:
         placed = self.experiment.place([_as_pair(encoded, item) for item in items])
         return [pair.clean.item for pair in placed]
 
@@ -163,6 +165,6 @@ def _is_uneven(item: Item) -> bool:
     return max(lengths) - min(lengths) > _MAX_LENGTH_DIFFERENCE
 
 
-def _as_pair(encoded: Script, item: Item) -> TokenPair:
+def _as_pair(encoded: TextWithRequests, item: Item) -> TokenPair:
     prompt = Prompt(item, {}, [], [])
     return TokenPair(prompt, prompt, encoded.name)

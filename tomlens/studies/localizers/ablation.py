@@ -7,7 +7,6 @@ import numpy as np
 import xarray as xr
 
 from tomlens.edits.base import Edits
-from tomlens.edits.masks import Selection
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
@@ -24,6 +23,7 @@ from tomlens.studies.localizers.results.ablation_study import (
 )
 from tomlens.studies.localizers.results.contrasts import DOMAINS, KINDS
 from tomlens.studies.localizers.results.localization import Localization
+from tomlens.studies.localizers.results.selection import Selection
 from tomlens.studies.localizers.scoring import MEASURES, ScoredSet
 from tomlens.studies.localizers.stimuli import tasks
 
@@ -93,7 +93,7 @@ def study(
         >>> study.contrasts["P1.1"].value > 0  # theory of mind suffers
         True
     """
-    check_count("n_random", n_random, least=0)
+    check_count("n_random", n_random, minimum=0)
     check_choice("value of to", to, ("zero", "mean"))
     check_number("margin", margin)
     if margin <= 0:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tomlens.edits.masks import SITES, Selection
+from tomlens.edits.masks import SITES
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.studies.localizers.folds import check_folds, validate
 from tomlens.studies.localizers.responses import Responses, gather, match_ids
+from tomlens.studies.localizers.results.selection import Selection
 from tomlens.studies.localizers.selecting import Rules, check_items, choose
 from tomlens.studies.localizers.stimuli.suites import Localizer
 
@@ -115,7 +116,7 @@ def cross_validate(
         >>> print(tomlens.localizers.cross_validate(target, control, folds=5)["jaccard"])
         1.0
     """
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     rules = Rules(share, alpha, direction, conjunction or "strict")
     localizer, responses, shape = _prepare(target, control, ids, groups, conjunction, pairs)
     check_folds(folds, {name: found.situations.max() + 1 for name, found in responses.items()})

@@ -41,7 +41,7 @@ def localize(
     set_n: SetSize = 100,
 ) -> None:
     """Find the units that respond to mental states, remove them, and see what suffers."""
-    check_count("n_random", n_random, least=0)
+    check_count("n_random", n_random, minimum=0)
     if (stimuli.data or stimuli.task) and not stories:
         raise TomlensError("--data and --task need --stories.")
     testing: dict[str, Any] = {"n_random": n_random}
@@ -57,7 +57,7 @@ def localize(
     run.output.reserve(f"localization{tag}", f"study{tag}", f"accuracies{tag}", "across_models")
     models.check_names()
 
-    from tomlens.studies.localizers.results.across_models import LEAST_MODELS
+    from tomlens.studies.localizers.results.across_models import MIN_MODELS
 
     sections, studies = [], []
     for name in models.names:
@@ -65,11 +65,11 @@ def localize(
         studies.append(study)
         sections += shown
         gc.collect()  # a model's modules refer to each other, and the next one needs the room
-    if len(studies) >= LEAST_MODELS:
+    if len(studies) >= MIN_MODELS:
         run.output.keep("across_models", across := tomlens.localizers.across_models(studies))
         sections.insert(0, Section.of("Across models", across))
     elif len(studies) > 1:
-        say(f"\nA correlation across models needs at least {LEAST_MODELS}.")
+        say(f"\nA correlation across models needs at least {MIN_MODELS}.")
     verdicts = [": ".join(study.headline()) for study in studies]
     run.output.page("Do ToM and pragmatics share units?", verdicts, sections)
 

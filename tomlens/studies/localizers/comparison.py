@@ -10,7 +10,7 @@ from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.results.record import new_record
 from tomlens.studies.localizers.results.ablation_study import AblationStudy
 from tomlens.studies.localizers.results.across_models import (
-    LEAST_MODELS,
+    MIN_MODELS,
     AcrossModels,
     AcrossModelsArguments,
     Score,
@@ -49,7 +49,7 @@ def across_models(
         >>> round(across.correlation.r.value, 2)
         1.0
     """
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     listed: Any = results if isinstance(results, Iterable) else [results]
     studies = [] if isinstance(results, pd.DataFrame) else list(listed)
     if not all(isinstance(found, AblationStudy) for found in studies):
@@ -95,10 +95,8 @@ def _checked(table: Any) -> pd.DataFrame:
         if not holds.all():
             row = table[~holds.to_numpy()].iloc[0]
             raise TomlensError(f"The score of {row['model']!r} on {row['set']!r} needs {rule}.")
-    if (count := table["model"].nunique()) < LEAST_MODELS:
-        raise TomlensError(
-            f"There are {count} models. A correlation needs at least {LEAST_MODELS}."
-        )
+    if (count := table["model"].nunique()) < MIN_MODELS:
+        raise TomlensError(f"There are {count} models. A correlation needs at least {MIN_MODELS}.")
     for model, rows in table.groupby("model"):
         if lacking := {*table["set"], *DOMAINS} - {*rows["set"], *rows["domain"]}:
             raise TomlensError(

@@ -18,7 +18,7 @@ from tomlens.studies.localizers.stimuli.suites import Localizer
 
 def check_folds(folds: int, counts: Mapping[str, int]) -> None:
     """Refuse a number of folds that the conditions' counts of situations cannot fill."""
-    check_count("folds", folds, least=2)
+    check_count("folds", folds, minimum=2)
     check_items(counts, max(folds, 2 * MIN_ITEMS), f"Cross-validation in {folds} folds")
 
 

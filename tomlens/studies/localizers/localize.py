@@ -14,7 +14,7 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.jobs import Item
 from tomlens.errors import TomlensError, as_list, check_choice
-from tomlens.stories.items import places_of
+from tomlens.stories.items import indices_of
 from tomlens.studies.localizers.arrays import Pairs, groups_by_condition, make_localizer
 from tomlens.studies.localizers.folds import check_folds, validate
 from tomlens.studies.localizers.responses import match_ids
@@ -201,7 +201,7 @@ def _arrange(
         if stimulus.condition in used:
             found[stimulus.condition].append(stimulus)
     for name, listed in found.items():
-        places = places_of(map(_situation, listed))
+        places = indices_of(map(_situation, listed))
         check_items({name: len(places)})
         found[name] = [listed[place] for own in places.values() for place in own]
     for target, control in pairs:

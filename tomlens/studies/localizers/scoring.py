@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from tomlens.edits.base import Edits
 from tomlens.engine.run.experiment import Experiment
 from tomlens.errors import TomlensError, naming
-from tomlens.methods.evaluation.questions import score_options
+from tomlens.methods.evaluation.questions import score_under_settings
 from tomlens.results.statistics import best_options
 from tomlens.stories.items import group_labels, name_item
 from tomlens.stories.pair import Pair
@@ -60,7 +60,9 @@ class ScoredSet:
     def score(self, edits: Edits) -> Float[np.ndarray, "item measure"]:
         """Whether each item is right under these edits, by each of `MEASURES` that applies."""
         scenarios = np.repeat(self.groups, 2 if self._is_pairs else 1).tolist()
-        found = score_options(self._experiment, self._prompts, scenarios, [edits], self.name, True)
+        found = score_under_settings(
+            self._experiment, self._prompts, scenarios, [edits], self.name, True
+        )
         sums = found[:, 0]
         means = sums.copy()
         for row, prompt in zip(means, self._prompts, strict=True):

@@ -298,7 +298,7 @@ def _draw(model: Model, design: Design, n: int, options: LookbackOptions) -> lis
     check_count("n", n)
     if (draws := options["draws"]) is None:
         draws = DRAWS_PER_CASE * n if options["only"] else n
-    check_count("draws", draws, least=n)
-    check_count("seed", options["seed"], least=0)
+    check_count("draws", draws, minimum=n)
+    check_count("seed", options["seed"], minimum=0)
     words = designs.usable_words(Encoder(ModelView(model), Format()))
     return designs.draw(design, words, draws, int(options["seed"]), options["instruction"])

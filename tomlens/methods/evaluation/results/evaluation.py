@@ -142,7 +142,7 @@ class Evaluation(PairResult):
     def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
         return [(part, {"control": name}) for name, part in [("", self), *self.parts.items()]]
 
-    def _doubts(self) -> list[str]:
+    def _behaviour_warnings(self) -> list[str]:
         """No warnings about the model's behaviour, since the verdict says the same."""
         return []
 

@@ -98,7 +98,7 @@ def run(subject: Subject, n: int, seed: int, *, dialogue_tokens: int = 0) -> lis
 
     It writes one after a story with the sealed secret, and one after a story with none.
     """
-    check_count("dialogue_tokens", dialogue_tokens, least=0)
+    check_count("dialogue_tokens", dialogue_tokens, minimum=0)
     drawn = presents(n, seed)
     trials = ask(subject, [q for present in drawn for q in questions(present)])
     openings = []

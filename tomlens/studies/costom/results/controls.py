@@ -16,7 +16,7 @@ from tomlens.results import statistics
 from tomlens.results.breakdown import Breakdown, shared_notes
 from tomlens.results.record import Record
 from tomlens.results.result import Result
-from tomlens.results.statistics import FEWEST_TO_FLIP, NOTHING, Estimate, from_draws
+from tomlens.results.statistics import MIN_GROUPS_TO_FLIP, NOTHING, Estimate, from_draws
 from tomlens.studies.costom.results.replies import DialogueResult
 
 ARMS = (
@@ -94,8 +94,10 @@ class Controls(DialogueResult):
     @property
     def verdict(self) -> str:
         """Sentences on whether CoSToM beats its controls, and acts on mental states unprompted."""
-        if (groups := self.counted_groups) < FEWEST_TO_FLIP:
-            return f"Not tested: it takes {FEWEST_TO_FLIP} conversations, and there are {groups}."
+        if (groups := self.counted_groups) < MIN_GROUPS_TO_FLIP:
+            return (
+                f"Not tested: it takes {MIN_GROUPS_TO_FLIP} conversations, and there are {groups}."
+            )
         sentences = [
             self._against(ZERO_SHOT, "The tuned bridge", "zero-shot"),
             self._against(SHUFFLED, "Training on true labels", "shuffled ones"),

@@ -16,7 +16,7 @@ from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.record import Record
-from tomlens.results.statistics import ALPHA, CHANGE_OF_SHARE, FEWEST_TO_FLIP, SHARE, Estimate
+from tomlens.results.statistics import ALPHA, CHANGE_OF_SHARE, MIN_GROUPS_TO_FLIP, SHARE, Estimate
 from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, STATES, YES_NO, Ask, Dialogue
 from tomlens.stories.dialogues.minds import LEVELS
 from tomlens.studies.costom.results.replies import DialogueResult
@@ -98,7 +98,7 @@ class Trace(DialogueResult):
     def layer(self) -> int | None:
         """The layer of largest gain, or None where no layer is readable."""
         place = select_layer(self.gain.values.tolist(), self.gain_estimates["low"].values.tolist())
-        is_tested = self.counted_groups >= FEWEST_TO_FLIP
+        is_tested = self.counted_groups >= MIN_GROUPS_TO_FLIP
         return self._layers[place] if place is not None and is_tested else None
 
     @property
@@ -106,10 +106,10 @@ class Trace(DialogueResult):
         """A sentence on which layer is the most readable, if any is."""
         best = self.gain_estimates.isel(layer=int(np.argmax(self.gain.values.round(12))))
         gain = Estimate(*(best[name].item() for name in ("value", "low", "high")))
-        if (groups := self.counted_groups) < FEWEST_TO_FLIP:
+        if (groups := self.counted_groups) < MIN_GROUPS_TO_FLIP:
             return (
-                f"Not tested: it takes {FEWEST_TO_FLIP} conversations, and there are {groups}. The "
-                f"best layer, {best['layer'].item()}, gains {gain} over the donor."
+                f"Not tested: it takes {MIN_GROUPS_TO_FLIP} conversations, and there are {groups}. "
+                f"The best layer, {best['layer'].item()}, gains {gain} over the donor."
             )
         if self.layer is None:
             return (
@@ -260,8 +260,10 @@ class Trace(DialogueResult):
 
     def _remarks(self) -> list[str]:
         notes = super()._remarks()
-        if self.counted_groups < FEWEST_TO_FLIP:
-            notes.append(f"No layer counts as readable on under {FEWEST_TO_FLIP} conversations.")
+        if self.counted_groups < MIN_GROUPS_TO_FLIP:
+            notes.append(
+                f"No layer counts as readable on under {MIN_GROUPS_TO_FLIP} conversations."
+            )
         if gap := abs(self.data["tokens"] - self.data["donor_tokens"]).mean().item():
             notes.append(
                 f"A donor is the dialogue nearest in length: {gap:.1f} tokens off on average."

@@ -13,18 +13,18 @@ from plotly.graph_objects import Figure
 from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
-from tomlens.plots.units import model_scatter
 from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.record import Record
 from tomlens.results.result import Result
 from tomlens.results.statistics import NOTHING, Estimate, as_draws, from_draws, leave_outs
+from tomlens.studies.localizers.plots import model_scatter
 from tomlens.studies.localizers.results import contrasts, regression
 from tomlens.studies.localizers.results.contrasts import DOMAINS
 from tomlens.studies.localizers.results.regression import Correlation, design_matrix, rank
 from tomlens.studies.localizers.stimuli.atoms import CATEGORIES
 
-LEAST_MODELS = 5
+MIN_MODELS = 5
 # The most parameters of a model in each group of sizes.
 _SIZES = {"small": 8.5e9, "medium": 50e9, "large": np.inf}
 
@@ -88,7 +88,7 @@ class AcrossModels(Result):
         """How much better ToM predicts pragmatics than general language does, and its error.
 
         It is the fall in leave-one-out squared error, as a mean over models, with its standard
-        error. The fits share their models, hence the correction of Nadeau and Bengio (2003).
+        error.
         """
         items = self._scores.pivot_table("items", "model", "domain", "sum").loc[self.models.index]
         logits = {
@@ -99,8 +99,8 @@ class AcrossModels(Result):
             regression.leave_one_out(np.column_stack([base, logits[domain]]), logits["pragmatics"])
             for domain in ("language", "tom")
         )
-        gains, n = without**2 - with_tom**2, len(without)
-        return float(gains.mean()), float(gains.std(ddof=1) * np.sqrt(1 / n + 1 / (n - 1)))
+        gains = without**2 - with_tom**2
+        return float(gains.mean()), statistics.fold_error(gains)
 
     @cached_property
     def domain_effect(self) -> Estimate:

@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from tomlens.edits.masks import Selection
 from tomlens.errors import TomlensError, check_choice
 from tomlens.plots.theme import Title
-from tomlens.plots.units import overlap_matrix, units_by_layer
+from tomlens.plots.units import units_by_layer
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.record import Record
 from tomlens.results.result import Result
+from tomlens.studies.localizers.plots import overlap_matrix
+from tomlens.studies.localizers.results.selection import Selection
 from tomlens.studies.localizers.stimuli.suites import Stimulus
 
 _OF_UNITS = ["mask", "t", "p", "q", "quiet", "dullness", "massive"]

@@ -238,7 +238,7 @@ def stimuli(n: int = 100, seed: int = 0) -> list[Stimulus]:
         (28, 'false_belief')
     """
     check_count("n", n)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     if n > MAX_ITEMS:
         raise TomlensError(f"n is {n}, but the situations bear no more than {MAX_ITEMS}. Lower it.")
     rng, made = random.Random(int(seed)), []

@@ -100,7 +100,7 @@ def pragmatics(seed: int = 0) -> dict[str, list[Question]]:
 
     Each situation is asked twice. In the first two sets, each option is right in one of the two.
     """
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     rng, sets = random.Random(int(seed)), dict[str, list[Question]]()
     for name, write in PRAGMATICS.items():
         sets[name] = []
@@ -118,7 +118,7 @@ def grammar(n: int = 96, seed: int = 0) -> list[Question]:
     The twins have a fault in verb agreement, in a determiner, or in a participle.
     """
     check_count("n", n)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed, minimum=0)
     twins = []
     for number, (noun, other) in enumerate(zip(_NOUNS, _NOUNS[1:] + _NOUNS[:1], strict=True)):
         for plural in (0, 1):
