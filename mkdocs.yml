@@ -1,5 +1,6 @@
 site_name: tomlens
 strict: true
+exclude_docs: "*.py\n__pycache__/"
 theme:
   name: readthedocs
   highlightjs: false # it would load from the web
@@ -12,6 +13,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/public_names.py]
             show_root_heading: true
             show_source: false
             show_bases: false

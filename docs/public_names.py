@@ -1,0 +1,17 @@
+"""Tell the API reference which names `tomlens` exports. It cannot run lazy_loader to find out."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import griffe
+
+
+class PublicNames(griffe.Extension):
+    """Export the names in `__init__.pyi`, but for the result classes, which have their own page."""
+
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
+        stub = Path(str(pkg.filepath)).with_suffix(".pyi").read_text("utf-8")
+        results = Path(__file__).with_name("api-results.md").read_text("utf-8")
+        for name in re.findall(r" as (\w+)", stub):
+            pkg.members[name].public = f"::: tomlens.{name}\n" not in results
