@@ -69,7 +69,7 @@ def writes(monkeypatch, small_chunks):
         write(self, name, description, arrays)
         is_kept = self.has_folder or self.store.parts  # a loop inside a piece keeps nothing
         if name != "logits" and is_kept:
-            made.append(len(arrays) if "tokens" in description else 1)
+            made.append(len(arrays) if "noise" in description else 1)
             if len(made) == made.stop_after:
                 raise KeyboardInterrupt
 
