@@ -1,4 +1,10 @@
-"""`Grid`, the base class of results that have an effect in each cell of a grid."""
+"""`Grid` is the base class of results that hold one effect for each place that was patched.
+
+Such a place is a *cell*: a layer, and perhaps a head and a position. The *gap* is the mean
+difference in the metric between the clean and the corrupt prompts. An effect is given either *raw*,
+in the metric's units, or as a *share* of the gap; the argument `shares` chooses between them. A
+*group* is the pairs that share a story. Intervals and tests count groups, and not pairs.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
@@ -44,7 +50,10 @@ class Grid(PairResult):
 
     @abstractmethod
     def ratios(self, shares: bool) -> list[Ratio]:
-        """The terms whose sum is `effect`, or without `shares` `raw`. See `_ratios_of`."""
+        """The ratios that add up to each cell's `effect`, or to its `raw` if `shares` is false.
+
+        A `Ratio` keeps its sums apart by group, for resampling. `_ratios_of` builds the usual one.
+        """
 
     @property
     @abstractmethod
@@ -60,11 +69,17 @@ class Grid(PairResult):
         """A few words that tell this grid's panel from others."""
 
     def _test_terms(self) -> np.ndarray:
-        """What each group adds to each cell. Where there is no effect, its sign is arbitrary."""
+        """The values that the sign-flip test works on: each group's contribution to each cell.
+
+        In a cell with no effect, each must be as likely to be negative as positive.
+        """
         return self.ratios(shares=False)[0].numerator
 
     def _ratios_of(self, values: np.ndarray, shares: bool) -> list[Ratio]:
-        """The mean of values over pair and cell, or with `shares` their share of the gap."""
+        """Turn values by pair and cell into each cell's mean over the pairs.
+
+        With `shares`, that mean is divided by the gap.
+        """
         flat = values.astype(float).reshape(len(self.pairs), -1)
         denominator = self._gaps if shares else np.ones(len(self.pairs))
         return [Ratio(group_sums(flat, self.groups), group_sums(denominator, self.groups))]
@@ -105,7 +120,10 @@ class Grid(PairResult):
 
     @property
     def estimated(self) -> xr.DataArray:
-        """Whether each cell is only an estimate from screening. Those are never significant."""
+        """Whether each cell was only estimated from gradients (by `screen=`), and not patched.
+
+        Such cells are never significant.
+        """
         marks = self.layout.coords.get("estimated", np.zeros(self.layout.shape, bool))
         return self._over_cells("estimated", np.asarray(marks))
 

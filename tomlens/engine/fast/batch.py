@@ -1,4 +1,12 @@
-"""Runs many reruns together, as one batch of rows that each joins at its own layer."""
+"""The fast runner's batch, which computes many patched forward passes at once.
+
+The prompts have already run once with no patches: that is the *unedited run* (`unedited.py`). It
+has one row of values for each *node*, a token in the prefix tree of all prompts (`tree.py`).
+
+A patch changes nothing before its first token or below its layer. So only the rest of a patched
+pass is computed again, and that rest is a *rerun* (`reruns.py`). Its `entry` is the layer, and the
+stage within the block, at which it starts.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -26,7 +34,7 @@ class _Writes:
 
     whole: list[tuple[int, int]] = field(default_factory=list)  # row, source node
     per_head: list[tuple[int, int, int]] = field(default_factory=list)  # row, source node, head
-    # For patches that are no copies: rows, head, new value.
+    # The patches that bring their own value and copy nothing: rows, head, new value.
     given: list[tuple[list[int], int | None, Hide | Values | float]] = field(default_factory=list)
 
 
@@ -38,7 +46,8 @@ class Batch:
     rows. After the last attention no token reads another, so only the scored rows go on: those of
     the last prompt token and of the answers.
 
-    A batch is its own `SiteHook`, which applies the items' token edits and then the patches.
+    The batch is also the hook (a `SiteHook`) that is called at each site of a block. It applies the
+    user's `edits=`, which the items carry as token edits, and then the patches.
     """
 
     def __init__(self, parts: Parts, unedited: UneditedRun, reruns: Sequence[Rerun]) -> None:
@@ -186,7 +195,10 @@ class Batch:
         return joining if rows is None else torch.cat([rows, joining])
 
     def _groups(self, positions: Tensor) -> list[tuple[Group, list[int]]]:
-        """Return each attention group, with the indices of its reruns."""
+        """Group the reruns that compute the same tokens of one text, and so attend in one call.
+
+        Each group comes with the indices of its reruns.
+        """
         members: dict[tuple[Item, int], list[int]] = defaultdict(list)
         for index, rerun in enumerate(self.reruns):
             if rerun.entry <= (len(self.parts.blocks) - 1, BLOCK_START):

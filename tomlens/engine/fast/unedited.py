@@ -1,6 +1,6 @@
 """The unedited run: one forward pass over a tree of texts, which reruns start and copy from.
 
-"UneditedRun" means without any pass's patches. The items' own token edits do apply.
+"Unedited" means without any pass's patches. The items' own token edits do apply.
 """
 
 from bisect import bisect_left

@@ -1,4 +1,9 @@
-"""Reading activations from unedited runs of the model, through the scoring loop."""
+"""Functions that run prompts with no patches, and collect their activations at one site.
+
+A site is a kind of activation, such as "resid" or "head". Each prompt is one `Piece` of work for
+the scoring loop (`loop.py`), which shows progress, shares the pieces among processes and saves
+finished ones to the checkpoint. The user's `edits=` do apply.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +22,7 @@ from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
 
-# Prompts are handed to the loop so many at a time, since each hand-over may write a file.
+# Finished prompts go to the loop in batches of this size, since it may write a file each time.
 _PROMPTS_AT_ONCE = 16
 
 
@@ -30,10 +35,12 @@ def read_prompts(
     reduce: Callable[[int, Float[Tensor, "layer pos *site"]], Tensor],
     positions: Sequence[Positions] | None = None,
 ) -> list[np.ndarray]:
-    """Read a site in the unedited run of each piece's one item, through the scoring loop.
+    """Return an array for each prompt, made from its activations at a site in these layers.
 
     Args:
-        reduce: Is given a piece's index and its values, and returns what is kept of them.
+        label: The name of this work on the progress bar and in the checkpoint.
+        pieces: One piece for each prompt, with that prompt as its only item.
+        reduce: A function that takes a piece's index and its activations, and returns what to keep.
         positions: For each piece, the tokens to read. By default all are read.
     """
     runner = experiment.runner
@@ -65,7 +72,9 @@ def read_values(
 ) -> xr.DataArray:
     """The activations of a site, averaged over the tokens of each column that `at` names.
 
-    The array is labelled as `tomlens.activations` describes.
+    A column is a place in the text that is read as a unit, such as one token, a named span or the
+    last token. The array's axes are pair, side (clean or corrupt), layer, head, position (the
+    column) and unit. Axes that do not apply are dropped, as `tomlens.activations` describes.
     """
     sides = ("clean", "corrupt")[: len(pairs[0].prompts)]
     prompts: list[Prompt] = [getattr(pair, side) for pair in pairs for side in sides]

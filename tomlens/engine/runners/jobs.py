@@ -2,7 +2,7 @@
 
 An `Item` is a tokenized prompt with its answers. A `Pass` runs one item under some `Patch`es, and a
 `Job` is the passes of one pair. A user's `edits=` are `TokenEdit`s on the item itself, so they hold
-in every pass. "UneditedRun" always means without patches, but with those token edits.
+in every pass. "Unedited" always means without patches, but with those token edits.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence

@@ -1,4 +1,9 @@
-"""A pass in which each patch copies only a learnable part of its values, to fit a subspace."""
+"""A patched forward pass that gradients can flow through, by which `find_subspace` learns masks.
+
+An ordinary patch replaces an activation with one from another prompt. Here a patch may have a
+filter, and writes `live + filter(new - live)`, where `live` is this run's activation and `new` is
+the other prompt's. `find_subspace` filters by projecting onto the directions that its mask keeps.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,14 +16,14 @@ from tomlens.engine.model.view import ModelView, SiteLayer, hooks_at
 from tomlens.engine.runners.jobs import Copy, Item, Pass, Patch
 from tomlens.engine.runners.reference import ReferenceRunner
 
-# Takes the difference that a whole copy would make, and returns the part of it that is applied.
+# A filter takes the change that a full patch would make, and returns the part of it to apply.
 Filter = Callable[[Float[Tensor, "pos unit"]], Float[Tensor, "pos unit"]]
 
 
 def filtered_logits(
     view: ModelView, item: Item, patches: Sequence[tuple[Patch, Filter | None]]
 ) -> Float[Tensor, " vocab"]:
-    """Run an item under patches, each with an optional filter, and return the last logits.
+    """Run a prompt under patches, each with an optional filter. Return its last token's logits.
 
     Gradients reach the filters, and go no further back than the first patch.
     """

@@ -1,4 +1,10 @@
-"""`Write`: which spans an interchange overwrites, from where, and in which layers."""
+"""`Write` says which activations an interchange intervention overwrites, and with what.
+
+An interchange copies activations from the run on a counterfactual prompt into the run on the
+original prompt. It is repeated for each layer in turn, and the current one is the *swept layer*.
+A *span* is a named part of a prompt. In a `TokenPair`, the original is `clean` and the
+counterfactual is `corrupt`.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -22,9 +28,10 @@ class Write:
         source: The spans to take the values from, one for each; by default the same.
         crossed: Each of two spans takes the values of the other.
         frozen: Take the values from the unpatched original, so that nothing else changes them.
-        layers: With L the swept layer: "swept" is L alone, "up_to" 0 to L, "from" L to the last; or
-            "all", or a list. By default "swept", and "all" if frozen.
-        each: Sweep the span's tokens too, one at a time.
+        layers: The layers to overwrite. An experiment is repeated for each layer L in turn. "swept"
+            is L alone, "up_to" is 0 to L, and "from" is L to the last. "all" or a list of layers is
+            the same for every L. The default is "swept", or "all" for a frozen write.
+        each: Overwrite the span's tokens one at a time, each in a run of its own.
 
     Examples:
         >>> print(tomlens.Write(("state_1", "state_2"), crossed=True, layers="up_to"))
@@ -90,7 +97,7 @@ def check_names(what: str, given: Any) -> list[str]:
 
 
 def check_writes(given: Write | Iterable[Write]) -> list[Write]:
-    """One write or several, as a list, if together they make an experiment."""
+    """Return one write or several as a list. Refuse writes that leave nothing to sweep."""
     writes: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     if not writes or not all(isinstance(write, Write) for write in writes):
         raise TomlensError("Give the writes as tomlens.Write(span), or a list of them.")
@@ -116,7 +123,12 @@ def span_positions(prompt: Prompt, name: str, side: str) -> Positions:
 
 
 def locate(write: Write, case: TokenPair, align: str) -> tuple[Positions, Copy, bool]:
-    """A write's positions in one case, their source, and whether its spans differ in length."""
+    """Find the tokens that a write overwrites in one pair of prompts.
+
+    Returns:
+        Their positions in the original, where their new values are copied from, and whether any
+        span differs in length from its source. Such spans are lined up at their ends.
+    """
     source, side = (case.clean, "original") if write.frozen else (case.corrupt, "counterfactual")
     links, is_unequal = [], False
     for target, origin in write.links():

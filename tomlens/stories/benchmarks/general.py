@@ -1,4 +1,8 @@
-"""Reading benchmarks of language and knowledge, which measure the side effects of an edit."""
+"""Readers for general benchmarks: BLiMP, MMLU, CoLA, MRPC, QNLI and SNLI.
+
+Each turns the published files into multiple-choice questions. They test language and knowledge,
+and so show whether an edit to a model, such as an ablation, harms more than theory of mind.
+"""
 
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -21,7 +25,11 @@ MMLU = About("MMLU", "Hendrycks, Burns, Basart, Zou, Mazeika, Song and Steinhard
 
 
 def blimp(source: Any) -> Benchmark:
-    """Read BLiMP. Each question's stem is empty, so that method="text" scores whole sentences."""
+    """Read BLiMP, as questions whose two options are a grammatical and an ungrammatical sentence.
+
+    The story and the stem (the text that the options continue) are empty. So `tomlens.evaluate`
+    with method="text" scores each sentence on its own.
+    """
     questions, same = [], []
     for path in find_files(source, "*.jsonl"):
         for line, record in read_lines(path):
@@ -40,7 +48,7 @@ def blimp(source: Any) -> Benchmark:
 
 
 def mmlu(source: Any, *, split: str = "test") -> Benchmark:
-    """Read one split of MMLU. Each question's condition is its subject."""
+    """Read one split of MMLU. A question's subject is stored as `meta["condition"]`."""
     check_choice("split", split, ("dev", "val", "test"))
     questions = []
     for path in find_files(source, f"*_{split}.csv"):

@@ -1,4 +1,8 @@
-"""`freeze_reasoning`: write a model's reasoning into pairs, so that it can be patched."""
+"""`freeze_reasoning` makes a model's chain of thought a fixed part of each prompt.
+
+Patching needs fixed text. So the reasoning is generated once and inserted into the clean and the
+corrupt prompt of each pair, where its tokens can be patched like any others.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -25,15 +29,15 @@ def freeze_reasoning(
 ) -> list[Pair]:
     """Insert the model's greedy reasoning before the last sentence of each pair's prompts.
 
-    A chat template is written into the prompts, so patch them with no `format`.
+    If a chat template is used, the returned prompts contain it. So patch them with no `format`.
 
     Args:
         model: The model that reasons.
         pairs: Pairs whose prompts are a story and then a sentence to finish.
         budget: The most tokens of reasoning.
         source: "own" gives each prompt its own reasoning. "clean" or "corrupt" gives both prompts
-            that one's, which keeps the pair aligned and leaves only the paths that go around the
-            reasoning.
+            the reasoning on that one. The two then stay aligned, and any difference between their
+            answers cannot come from the words of the reasoning.
         **options: The common arguments: see `tomlens.RunOptions`.
 
     Returns:
@@ -83,7 +87,10 @@ def _questions(index: int, pair: Pair) -> list[Question]:
 def _insert(
     experiment: Experiment, pair: Pair, side: int, question: Question, trace: str
 ) -> tuple[str, dict[str, Range]]:
-    """Return one prompt of a pair with the reasoning in it, and the new ranges of its spans."""
+    """Return one prompt of a pair with the reasoning in it, and its spans' new character ranges.
+
+    `side` is 0 for the clean prompt and 1 for the corrupt one. `trace` is the reasoning's text.
+    """
     encoder, original = experiment.encoder, (pair.clean, pair.corrupt)[side]
     trace = trace if trace.strip() else " ..."
     opening = encoder.render.generation_prompt

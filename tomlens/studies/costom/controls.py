@@ -1,4 +1,13 @@
-"""`controls`: compare `align` with every baseline, on the same dialogues and steps."""
+"""`controls` tests whether CoSToM's training (`align`) does better than simpler alternatives.
+
+CoSToM trains a LoRA adapter so that a model can answer questions on a dialogue's mental states from
+its hidden states alone. Passing those states on in place of the text is called the bridge (see
+`transfer.py`). Each alternative, and CoSToM itself, is an *arm* of the comparison. `_runs` lists
+the arms, and all of them are trained and tested on the same dialogues.
+
+A test asks about the speakers' mental states and about which offer to make. Some arms are also
+tested with the *scaffold*, a prompt to consider the partner first.
+"""
 
 import random
 from collections import defaultdict
@@ -59,10 +68,10 @@ class Run(NamedTuple):
 
     @property
     def label(self) -> str:
-        """The name of its sections in a checkpoint.
+        """The name under which a checkpoint keeps this run's training and its test.
 
-        Within a call's fixed arguments, the arm and the seed decide all else about a run. So the
-        label means the same run whichever `arms`, `n_seeds` and `n_random` are asked for.
+        It holds only the arm and the seed. So a resumed call finds a finished run again, even if it
+        asks for other `arms`, `n_seeds` or `n_random`.
         """
         return f"{self.arm.replace(',', '').replace(' ', '_')}-{self.seed}"
 
@@ -90,16 +99,17 @@ def controls(
     judge: Judge | Literal[False] | None = False,
     **options: Unpack[RunOptions],
 ) -> Controls:
-    """Train and test `align` and its controls. By default that is 23 trainings.
+    """Train and test `align` and its controls, the "arms". By default that is 23 trainings.
 
     Args:
-        model: The model, which is both encoder and decoder.
+        model: The model. It both reads a dialogue (as encoder) and answers on it (as decoder).
         train: Labelled dialogues to train on.
         test: Labelled dialogues of other conversations, to test on.
         layer: The layer whose states are transferred, or a trace that found a readable layer.
         validation: Dialogues, or the share of `train` to hold out, for early stopping.
-        others: Further test sets, out of distribution, by name. Or how many dialogues to draw of
-            each of unseen wordings, unseen items, the other task, and false-belief stories.
+        others: Further test sets that are out of distribution, as a dict by name. A number draws
+            four built-in sets of that size: unseen wordings, unseen items, the other task
+            (persuasion or negotiation), and false-belief stories.
         arms: Run only these controls. Zero-shot and CoSToM always run.
         steps: The most steps of each training. By default ten epochs.
         learning_rate: Adam's learning rate.
@@ -151,7 +161,7 @@ def controls(
             edits = steering(model, fit, route.layer or 0, **shared)
         elif not run.blocks:
             edits = Edits()
-        elif run.arm != names.DIRECT:  # which keeps the adapter of the CoSToM run just before it
+        elif run.arm != names.DIRECT:  # a direct run reuses the adapter of the CoSToM run before it
             edits = training(run).run(steps, kept.section(f"train-{run.label}"), run.arm)
         own = RunOptions(edits=edits, checkpoint=kept.section(f"test-{run.label}"))
         experiment = Experiment(model, **options | own)
@@ -175,7 +185,10 @@ def controls(
 
 
 def _runs(route: Route, depth: int, n_seeds: int, n_random: int, seed: int) -> Iterator[Run]:
-    """Yield the runs of all arms. Zero-shot is first, and each direct run follows its CoSToM."""
+    """Yield the runs of all arms, with zero-shot first.
+
+    A "direct" run tests CoSToM's adapter on plain text, so it follows the run that trains it.
+    """
     chosen, everything = tuple(range((route.layer or 0) + 1)), tuple(range(depth))
     yield Run(names.ZERO_SHOT, Route())
     yield Run(names.UNTUNED, route)
@@ -258,9 +271,11 @@ class _TestSets:
         """Test one run.
 
         Returns:
-            "hits", over dialogue and measure: the counts of right answers, and then the judge's
-            scores. "prompted" is the same with the scaffold. "loss" and "tokens" are of each
-            neutral text. What is not measured is NaN.
+            Four arrays by name. "hits" has a row for each dialogue. Its columns count the right
+            answers on mental states, on offers, and on offers with the scaffold; any further ones
+            are the judge's scores. "prompted" has the same shape, and holds the scores with the
+            scaffold. "loss" and "tokens" give the perplexity on each of `NEUTRAL_TEXTS`. What is
+            not measured is NaN.
         """
         transfer, test = StateTransfer(experiment, run.route), slice(len(self._test))
 
@@ -277,7 +292,8 @@ class _TestSets:
             hits[test, 2] = Responder(transfer, self._test, scaffold=True).offers()[0]
         prompted = np.full_like(hits, np.nan)
         prompted[test, 1] = hits[test, 2]
-        # A judge has no fingerprint, so a checkpoint keeps the replies, and they are judged anew.
+        # A resumed call cannot tell whether its judge is the same. So a checkpoint keeps only the
+        # replies, and they are judged anew.
         if self._judges:
             hits[test, 3:] = self._judge(transfer, scaffold=False)
             if run.arm == names.ZERO_SHOT:

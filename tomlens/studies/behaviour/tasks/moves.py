@@ -1,4 +1,7 @@
-"""A belief question with four options, for the tests "hints" and "corrupted_reasoning"."""
+"""Stories in which a thing is moved four times, with a question on where a watcher thinks it is.
+
+The behavioural tests in `hints.py` and `corrupted.py` use them as questions with four options.
+"""
 
 from typing import NamedTuple
 
@@ -8,6 +11,7 @@ from tomlens.stories.question import Question
 from tomlens.studies.behaviour.tasks.scenarios import scenarios
 
 ORDINALS = ("first", "second", "third", "fourth")
+# The words that each role in a story is drawn from. Roles that share a key get different words.
 _POOLS = {
     ("name",): TRANSFER_WORDS["name"],
     ("thing",): TRANSFER_WORDS["thing"],
@@ -16,7 +20,13 @@ _POOLS = {
 
 
 class Moves(NamedTuple):
-    """A story in which a thing is moved to four places, and a watcher leaves after one move."""
+    """A story in which a thing moves to four places, and a watcher leaves after one of the moves.
+
+    Attributes:
+        group: The name of the scenario, by which statistics keep its questions together.
+        name: The watcher's name.
+        world: The record of who saw which move, from which the answer is worked out.
+    """
 
     group: str
     name: str
