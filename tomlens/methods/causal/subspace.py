@@ -15,8 +15,8 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Piece
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.runners.attribution_patching import require_gradients
+from tomlens.engine.runners.filtered_pass import filtered_logits
 from tomlens.engine.runners.jobs import Copy, Patch
-from tomlens.engine.runners.masked_pass import filtered_logits
 from tomlens.engine.runners.metrics import check_finite
 from tomlens.errors import TomlensError, check_count, check_number
 from tomlens.methods.causal.masks import learn_masks, project
