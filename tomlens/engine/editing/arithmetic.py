@@ -1,6 +1,11 @@
 """The functions by which edits compute new activations from old ones.
 
-Means and transplants are in `binding`, because their values come from passes of the model.
+An `Edit` is one change that a user asks for, such as zeroing a head or adding a vector. `Binder`
+(`binding.py`) calls `make_function` for it. The function takes a tensor with a row for each token.
+Its *units* are the numbers of that token's activation, or of one head's.
+
+Two kinds of edit are in `binding.py` instead, because their values come from passes of the model:
+mean ablations, and *transplants*, which write the activations of another prompt.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,13 @@
 """Applies edits to a batch that the user runs, for `intervene` and `fwd_hooks`.
 
-Unlike the engine's own passes, such a batch may be padded, and may be one step of a generation. So
-each column of the batch first has to be matched with a position in its prompt.
+An *edit* is a change to activations, such as an ablation. `intervene` (`intervention.py`) and
+`fwd_hooks` (`exporting.py`) let users apply edits to their own calls of a model. `BatchEditor`
+turns each prompt of such a call into an `Item`, its tokens with the edits placed on them, and
+`PassEditor` applies those at each *hook point*: a kind of activation (a site) in one layer.
+
+Unlike tomlens's own passes, such a batch may be padded, and may be one step of a generation. So
+each *column* of the batch, an index on its sequence axis, first has to be matched with a position
+in its prompt.
 """
 
 from collections.abc import Iterable, Sequence
@@ -42,7 +48,8 @@ class PaddedPrompt(NamedTuple):
 class BatchEditor:
     """A user's edits, checked against a model and ready to be placed on any batch of prompts.
 
-    Creating it also runs the passes that means and transplants need.
+    Creating it runs the model on the texts that a mean ablation or a transplant (a copy of another
+    prompt's activations) takes its values from.
 
     Attributes:
         keys: The hook points at which the edits act.

@@ -1,4 +1,14 @@
-"""`Binder`: turns the edits that a user writes into token edits on the tokens of prompts."""
+"""`Binder`: turns the edits that a user writes into token edits on the tokens of prompts.
+
+An `Edit` is one change to a head or a layer, such as an ablation. Its *scope* says in words at
+which tokens it acts, such as "last" or the name of a *span*, a named stretch of a prompt. A
+`TokenEdit` is that change as a function of a token's activation, and `PlacedEdits` are token edits
+with their positions in one prompt (`engine/runners/jobs.py`).
+
+Two kinds of edit write values that are read from other texts, their *source*. A *mean* writes the
+mean activation of some reference texts, and a *transplant* the activations of another prompt.
+`Experiment` binds the `edits=` of an analysis, and `BatchEditor` those for a user's own calls.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -35,12 +45,14 @@ class Binder:
     def __init__(self, view: ModelView, encoder: Encoder) -> None:
         self.view, self.encoder = view, encoder
         self._checked: set[Edits] = set()
-        # By edit and, for a mean or a transplant, by which of its stored values is written. Each is
-        # made once, so that the fast engine sees which prompts begin alike and shares that work.
+        # The key is an edit and a "place", the index of the stored value that is written: _FIRST
+        # or _LATER for a mean, a token of the source for a transplant, and otherwise None. Each is
+        # made once, so that the fast runner sees which prompts begin alike and shares that work.
         self._token_edits: dict[tuple[Edit, int | None], TokenEdit] = {}
         # For means and transplants: the prompts and positions that are read, then their values.
         self._sources: dict[Edit, list[tuple[Prompt, Positions]]] = {}
         self._values: dict[Edit, Float[Tensor, "place unit"]] = {}
+        # The tokenized sources, by the id of an edit's `value` and by its scope.
         self._encoded: dict[tuple[int, Scope], list[tuple[Prompt, Positions]]] = {}
         # The placed edits of the prompts that `learn` has seen.
         self._learnt: dict[Edits, dict[Tokens, list[PlacedEdits]]] = {}
@@ -180,6 +192,7 @@ class Binder:
         return self._encoded.setdefault(key, source)
 
     def _transplant_source(self, text: str, scope: Scope) -> tuple[Prompt, Positions]:
+        """Tokenize a transplant's source, and find the positions that its `source_at` names."""
         if needs_spans(scope):
             part = locate_part("source_at", scope.at, text, "source")
             prompt = self.encoder.prompt(text, {"source_at": part})

@@ -1,4 +1,11 @@
-"""`fwd_hooks`: a user's edits as plain TransformerLens hooks."""
+"""`fwd_hooks`: a user's edits as plain TransformerLens hooks.
+
+An *edit* is a change to activations, such as an ablation or an added vector. `tomlens.fwd_hooks` is
+for users who attach hooks themselves. Such a hook sees only its activation, so the code here works
+out from the tensor's shape which tokens a pass holds, and refuses where it cannot tell.
+`batch_hooks.py` then applies the edits. `tomlens.intervene` does the same job with fewer limits,
+because it also sees the call's arguments.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -60,6 +67,7 @@ def fwd_hooks(
     options: dict[str, Any] = {"padding_side": padding_side} if padding_side else {}
     given = [] if prompts is None else editor.rows(prompts, **options)
     items, latest = editor.items(given), list[Tensor]()
+    # One hook point, in the earliest layer, checks each pass for generation with no cache.
     first = min(editor.keys, key=lambda key: (key[1], key[0] == "pattern"), default=None)
 
     def edit(key: SiteLayer, activation: Tensor, hook: Any = None) -> Tensor:
@@ -71,9 +79,10 @@ def fwd_hooks(
             _check_not_regrown(latest, by_token[0])
         rows = given or [PaddedPrompt((-1,) * width, list(range(width)))] * batch
         columns = len(rows[0].positions)
+        # Whether this pass is one generated token, with the earlier ones in a KV cache.
         is_cached = width == 1 and (not given or columns > 1)
         placed = items or (editor.onward_only(batch) if is_cached else editor.items(rows))
-        # Only a pattern shows how many tokens came before, and only for a pattern does it matter.
+        # Only an attention pattern shows how many tokens are cached, and only there does it matter.
         cached = max(columns, activation.shape[-1] - 1) if key[0] == "pattern" else columns
         start = cached if is_cached else 0
         return PassEditor(editor.view, rows, placed, start, width)(key, activation)

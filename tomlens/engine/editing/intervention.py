@@ -1,7 +1,12 @@
 """`intervene`: applies edits to the user's own calls of a model.
 
+An *edit* is a change to the model's run, such as an ablation, an added vector or a LoRA adapter. A
+*block* in this file is a `with tomlens.intervene(...)` block, not a layer of the model.
+
 A hook sees neither the attention mask nor the prompt's length. So the model's `forward` and
-`generate` are wrapped to learn them, and hooks are attached for one pass at a time.
+`generate` are wrapped to learn them, and hooks (`batch_hooks.py`) are attached for one pass at a
+time. tomlens's own analyses skip those hooks: they get the edits from `open_edits`, and apply them
+themselves.
 """
 
 import inspect
@@ -122,7 +127,7 @@ class _Generation:
 class _OpenBlock:
     """One open `intervene` block.
 
-    It has a method for each wrapped method of the model. That gets the call, ready to run, and the
+    It has a method for each wrapped method of the model. Each gets the call, ready to run, and the
     call's arguments by name, from which it learns the prompts and their padding.
     """
 
@@ -163,11 +168,11 @@ class _OpenBlock:
             return run()
 
     def generate_stream(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Iterator[Any]:
-        """As `generate`, but other calls may come between its steps."""
+        """As `generate`, for a stream. The user may make other calls between two of its steps."""
         steps, generation = run(), _Generation(arguments.get("input", ""), _text_options(arguments))
         while True:
             with self._generating(generation):
-                piece = next(steps, steps)
+                piece = next(steps, steps)  # the iterator itself marks the end
             if piece is steps:
                 return
             yield piece

@@ -1,4 +1,10 @@
-"""`Schedule`: applies token edits to a batch of rows, in which each row is one token."""
+"""`Schedule`: applies token edits to a batch of rows, in which each row is one token.
+
+A *token edit* is a user's change, such as an ablation, as a function of one token's activation. It
+acts at one *hook point*: a kind of activation (a site) in one layer. The fast runner
+(`engine/fast`) and `batch_hooks.py` make a schedule once for a batch, and call it at each hook
+point.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -15,8 +21,8 @@ from tomlens.engine.runners.jobs import TokenEdit, TokenEdits
 class Schedule:
     """The token edits of each row of a batch, sorted by the hook point at which they act.
 
-    Rows that have the same edits are edited in one call. A schedule can serve as the fast engine's
-    `SiteHook`.
+    Rows that have the same edits are edited in one call. A schedule can serve as a `SiteHook`
+    (`engine/fast/block.py`), the callback that the fast runner calls at every site.
     """
 
     def __init__(self, edits_by_row: Iterable[TokenEdits]) -> None:

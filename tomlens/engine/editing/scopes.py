@@ -1,4 +1,11 @@
-"""Finds the prompt positions at which an edit acts, from its scope (the user's `at=`)."""
+"""Finds the prompt positions at which an edit acts, from its scope (the user's `at=`).
+
+`Binder` (`binding.py`) calls `locate` for each of a user's edits, such as an ablation. A scope may
+list positions, or be a word such as "last". It may also name a *span*, a stretch that a pair names
+in its clean and its corrupt prompt. Or the edit was made from the result of a *sweep*, which
+patches each place in turn, and its scope is one *column* of that sweep: a token or a span
+(`engine/text/columns.py`).
+"""
 
 from collections.abc import Sequence
 
@@ -8,7 +15,8 @@ from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Prompt, TokenPair
 from tomlens.errors import TomlensError
 
-# The values of `at` that mean something in any text, with or without spans.
+# The values of `at` that mean something in any text, with or without spans. Within the prompt,
+# "everywhere" is "all" and "reply" is "last". `Binder` extends those two to the tokens after it.
 _PLAIN = ("everywhere", "all", "reply", "last")
 
 

@@ -1,7 +1,11 @@
 """Attention for the fast engine, in which many reruns read one copy of the keys they share.
 
-A rerun's own tokens attend to each other, and to the tokens before them. The keys and values of
-those earlier tokens come from the unedited run.
+The fast engine runs all prompts once with no patches, as a prefix tree whose *nodes* are tokens.
+That is the *unedited run*. A *rerun* computes a patched prompt again, from its first changed token
+on. Those tokens are its *own*, and each is one *row* of the tensors here.
+
+A rerun's own tokens attend to each other, and to the *prefix*, the tokens before them. The keys and
+values of the prefix come from the unedited run. `batch.py` and `unedited.py` call `attend`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,8 +23,8 @@ from tomlens.engine.runners.jobs import fit_keys
 
 Heads = Float[Tensor, "row head d_head"]
 Weights = Float[Tensor, "kv_head rerun query key"]
-# The fused kernel needs a copy of the prefix for each rerun. That pays while the prefix is shorter
-# than this many times a rerun's own tokens.
+# torch's fused attention kernel needs a copy of the prefix for each rerun. That pays while the
+# prefix is shorter than this many times a rerun's own tokens.
 _MAX_PREFIX_RATIO = 4
 
 
@@ -84,6 +88,7 @@ def attend(
         hooks: Functions that read or edit the attention scores or the pattern, by site.
     """
     q, k, v = qkv
+    # `members` collects the groups whose weights are computed below, without the fused kernel.
     z, members = torch.empty_like(q), []
     for group, count in active:
         rows = group.rows[:count]

@@ -1,6 +1,13 @@
 """Attribution patching on the fast engine.
 
-The forward and backward passes cover only the tokens from the first that any patch would change.
+Attribution patching estimates a patch's effect as the change of the activation times the metric's
+gradient there. This file takes the gradients for `FastRunner.estimate`, and
+`engine/runners/attribution_patching.py` does the rest. A `Job` lists the patches to estimate on one
+prompt, and its `path` leads to the pair's other prompt, for integrated gradients.
+
+The prompts first run with no patches and no gradients (the *unedited run*), merged into a prefix
+tree. The forward and backward passes then cover only the tokens from the first that any patch would
+change. Such a partial pass is a *rerun*, and has one row for each of its tokens.
 """
 
 from collections.abc import Collection, Sequence
@@ -26,7 +33,8 @@ class _GradientBatch(Batch):
     """A batch that adds a zero at each of the given hook points, to get the gradient there.
 
     Attributes:
-        zeros: The added zeros. The gradient of a score by one is its gradient by that activation.
+        zeros: The added zeros. A score's gradient with respect to each is the same as with respect
+            to the activation that it was added to.
     """
 
     def __init__(

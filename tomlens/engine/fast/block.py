@@ -1,6 +1,11 @@
 """One transformer block on rows of tokens: the half before attention, and the half after it.
 
-Attention itself is left to the caller, since each caller lays out its keys in another way.
+This is part of the fast engine, which calls a model's layers itself (`parts.py`) on tensors with
+one row for each token and no batch axis. At each *site*, a kind of activation such as "q" or "mlp",
+it calls a `SiteHook`, which may record or patch the values. A *hook point* is a site in one layer.
+
+Attention itself is left to the callers (`unedited.py`, `batch.py` and `decode.py`), since each lays
+out its keys in another way.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,4 +1,11 @@
-"""The fast engine's memory budget: it cuts work to size, and retries if memory still runs out."""
+"""The fast engine's memory budget: it cuts work to size, and retries if memory still runs out.
+
+`FastRunner` is given *jobs*, each a list of *passes*: runs of a tokenized prompt (an `Item`) under
+patches. It merges the prompts of a few jobs into a prefix tree, whose *nodes* are tokens, and runs
+that tree once with no patches: the *unedited run*. For each pass it then computes only what the
+patches can change, which is a *rerun*. `Budget` decides how many jobs share a tree, and how many
+reruns share a batch.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -56,7 +63,10 @@ class Budget:
         return 5 * self._cfg.n_layers * self._cfg.d_model
 
     def per_row(self, keys: int, with_graph: bool = False) -> int:
-        """About how many numbers a row of a batch needs, if it attends to this many keys."""
+        """About how many numbers a row of a batch needs, if it attends to this many keys.
+
+        `with_graph` says that activations are also kept for a backward pass.
+        """
         cfg = self._cfg
         numbers = 8 * cfg.d_model + 4 * (cfg.d_mlp or 4 * cfg.d_model) + 3 * cfg.n_heads * keys
         return numbers * max(1, cfg.n_layers // 4) if with_graph else numbers
@@ -89,7 +99,10 @@ class Budget:
     def batches(
         self, reruns: Sequence[Rerun], tree: TokenTree, with_graph: bool = False
     ) -> Iterator[list[Rerun]]:
-        """Cut reruns into batches. Those of one text stay together, for few attention groups."""
+        """Cut reruns into batches.
+
+        The reruns of one text stay together, since those with the same start attend in one call.
+        """
         longest = max(map(len, tree.nodes_of.values()))
         full = min(self.max_rows, self.max_numbers // self.per_row(longest, with_graph))
         by_item = defaultdict[Item, list[Rerun]](list, {item: [] for item in tree.nodes_of})

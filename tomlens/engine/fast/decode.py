@@ -1,4 +1,13 @@
-"""Text generation on the fast engine: a batch of prompts with a KV cache."""
+"""Text generation on the fast engine: a batch of prompts with a KV cache.
+
+`FastRunner.generate` calls `decode` for each batch. The prompts first run together as a prefix tree
+(`tree.py`, `unedited.py`), so that shared beginnings are computed once, and that run fills the
+cache. Each step then computes one new token for each text.
+
+An `Item` is a tokenized prompt with the user's edits, such as steering vectors. A `Schedule`
+applies those edits that go on acting after the prompt. `Parts` holds the model's layers, and
+`Continuations` picks and stores the new tokens.
+"""
 
 from collections.abc import Sequence
 from itertools import compress

@@ -1,7 +1,8 @@
 """Runs the model's linear layers on whichever matrix kernel is measured fastest on this CPU.
 
 The kernels are torch's default, oneDNN's, and oneDNN's on weights that were first packed into its
-own layout. The environment variable TOMLENS_KERNEL forces one.
+own layout. (oneDNN is a library of CPU kernels that comes with torch.) The environment variable
+TOMLENS_KERNEL forces one. `parts.py` wraps the fast engine's linear layers with `Kernels.wrap`.
 """
 
 import os
@@ -112,7 +113,8 @@ def choose_kernel(is_transposed: bool, may_pack: bool) -> str:
 class Kernels:
     """Puts linear layers on the fastest kernel, and counts the memory that packed weights take.
 
-    It lives for one call of a method, so a packed copy never outlasts a change of the weights.
+    It lives for one call of an analysis such as `patch`, so a packed copy never outlasts a change
+    of the weights.
 
     Attributes:
         may_pack: Whether weights may be packed. The runner sets it once there is enough work to
@@ -135,7 +137,7 @@ class Kernels:
         bound: dict[bool, Callable[[Rows], Rows]] = {}
 
         def run(rows: Rows) -> Rows:
-            # An adapter is a hook on the module, and oneDNN's operator has no gradient.
+            # A LoRA adapter is a hook on the module, and oneDNN's operator has no gradient.
             is_special = hooks or rows.requires_grad or torch.is_autocast_enabled("cpu")
             if is_special or len(rows) < _MIN_ROWS:
                 return module(rows)

@@ -1,4 +1,10 @@
-"""Turns the final states of a batch into readouts, and unembeds only what a metric asks for."""
+"""Turns the final states of a batch into readouts, and unembeds only what a metric asks for.
+
+This is the last step of `FastRunner.score`. A batch holds *reruns*, the recomputed parts of patched
+forward passes. Each ends with a state at each *scored place*, a token that predicts a token of an
+answer. The states of reruns of one `Item` (a prompt with its answers) form a *stack*. A `Readout`
+is what a metric is given: it computes logits on demand, often for two tokens only.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial

@@ -1,4 +1,10 @@
-"""The model's own norms, projections and MLPs, under the same names for both model classes."""
+"""The model's own norms, projections and MLPs, under the same names for both model classes.
+
+The fast engine does not run the model's blocks through their `forward`. It calls these parts itself
+(`block.py`), on tensors with one row for each token. The two classes are TransformerLens's
+HookedTransformer and its TransformerBridge (a *bridge*), which keeps each Hugging Face module
+inside a wrapper, as its `original_component`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,7 +75,8 @@ class Parts:
         self.parallel = bool(view.cfg.parallel_attn_mlp)
         self._head = head = output_head(view)
         self.final_norm, self.vocab = head.normed, len(head.weight)
-        # The unembedding is never packed: it is as large as many blocks, and gets few rows.
+        # The unembedding has its own `Kernels`, so it is never copied into oneDNN's packed layout:
+        # it is as large as many blocks, and gets few rows.
         self._unembed = Kernels().wrap(model.unembed.original_component) if view.is_bridge else None
 
     def rotation(self, positions: Int[Tensor, " row"]) -> Rotation | None:
@@ -104,7 +111,10 @@ class Parts:
     def logits_at(
         self, normed: Float[Tensor, "rerun place d_model"], places: slice, tokens: list[int] | None
     ) -> Float[Tensor, "rerun places token"]:
-        """As `logits`, at a slice of the scored places. With `normed` bound, it is a `LogitsAt`."""
+        """As `logits`, at a slice of the places: the tokens that predict the answers' tokens.
+
+        With `normed` bound, it is the `LogitsAt` function that a metric's `Readout` calls.
+        """
         return self.logits(normed[:, places], tokens)
 
 
@@ -148,6 +158,7 @@ def _times(own: Tensor, other: Tensor) -> Tensor:
 
 
 def _bridge_block(kernels: Kernels, block: Any, view: ModelView) -> Block:
+    """Take apart one block of a TransformerBridge."""
     attn, native = block.attn, block.attn.original_component
     # Most attention layers hold their own window. Mistral's all take the one in the config.
     is_mistral = type(native).__name__ == "MistralAttention"
@@ -166,6 +177,7 @@ def _bridge_block(kernels: Kernels, block: Any, view: ModelView) -> Block:
 
 
 def _hooked_block(block: Any, view: ModelView) -> Block:
+    """Take apart one block of a HookedTransformer."""
     attn, cfg = block.attn, view.cfg
     if view.n_kv_heads == view.n_heads:
         keys, values = (attn.W_K, attn.b_K), (attn.W_V, attn.b_V)

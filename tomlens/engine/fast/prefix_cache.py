@@ -1,4 +1,12 @@
-"""Cache each prompt's keys and values, so that a new edit recomputes only the last token."""
+"""Caches prompts' keys and values, so that a new edit at the last token recomputes only that.
+
+The explorer, tomlens's Jupyter widget, runs the same prompts again whenever the user changes the
+strength of an *edit*, such as a steering vector. It owns a `PrefixCache`, and passes it to the fast
+engine in each call. A *prefix* is a prompt without its last token.
+
+The fast engine merges its prompts (*items*) into a prefix tree whose *nodes* are tokens, and runs
+that tree with the user's edits but no patches. That is the *unedited run* (`unedited.py`).
+"""
 
 from collections.abc import Collection
 
@@ -9,9 +17,10 @@ from tomlens.engine.fast.unedited import KeptPrefix, UneditedRun
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, Tokens
 
-# The keys and values of groups of prompts, without their last tokens. The cache's owner must clear
-# it whenever the model may have changed.
+# For the prefixes of one tree: their keys, values and final states. The cache's owner must clear it
+# whenever the model may have changed.
 PrefixCache = dict[tuple[Tokens, ...], KeptPrefix]
+# Once the cache is larger than this, nothing more is added to it.
 MAX_BYTES = 2**30
 
 

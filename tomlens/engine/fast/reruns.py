@@ -1,4 +1,13 @@
-"""Works out which part of a pass has to be computed: from which token, and from which layer."""
+"""Works out which part of a pass has to be computed: from which token, and from which layer.
+
+A *pass* runs a tokenized prompt (an `Item`) under some patches. The fast engine first runs all
+prompts with no patches, as a prefix tree whose *nodes* are tokens: the *unedited run*. A patch
+cannot change earlier tokens or layers, so only the rest of a pass is computed again. That rest is
+its *rerun*, which `batch.py` runs.
+
+A *site* is a kind of activation, and a *hook point* is a site in one layer. The *scored* tokens are
+those whose logits are read: the last prompt token and the answers' tokens.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,7 +70,8 @@ def plan_rerun(run: Pass, tree: TokenTree, n_layers: int) -> Rerun:
     ]
     start = min((position for position, _ in starts), default=item.last)
     entry = min((point for _, point in starts), default=(n_layers - 1, BLOCK_END))
-    # A patch that writes back a token's own value does matter after another that changes it.
+    # Patches that change nothing alone are kept too: writing back a token's unedited value does
+    # matter once an earlier patch has changed that value.
     computed = range(start, len(item.prompt))
     kept = [p.within(computed) for p in patches if (p.layer, STAGES[p.site]) >= entry]
     return Rerun(item, [patch for patch in kept if patch.positions], start, entry)

@@ -1,4 +1,13 @@
-"""`FastRunner`: the entry to the fast engine, which the package's docstring explains."""
+"""`FastRunner`: the entry to the fast engine, which computes only what a patch can change.
+
+It is given *jobs*, each a list of *passes*: runs of a tokenized prompt (an `Item`) under patches.
+It takes a few jobs at a time, a *chunk*, and merges their prompts into a prefix tree whose *nodes*
+are tokens. The tree runs once with no patches: the *unedited run*. Each pass is then computed only
+from its first patched token and layer, as a *rerun*, in a batch with others.
+
+`Runner` (`engine/runners/jobs.py`) documents the public methods, and this package's `__init__.py`
+says which file does which step.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,8 +51,10 @@ from tomlens.engine.runners.metrics import Metric, answer_logprobs, measure
 from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.engine.runners.sampling import Continuations
 
-# Packing a weight costs about as much time as it saves on this many rows.
+# Packing a weight into oneDNN's layout (`kernels.py`) costs about as much time as it saves on this
+# many rows, that is, tokens.
 _MIN_ROWS_TO_PACK = 512
+# An attention pattern is computed for this many query positions at a time, to bound its memory.
 _QUERIES_AT_ONCE = 64
 
 
@@ -215,7 +226,8 @@ class FastRunner:
     ) -> tuple[list[Scores], KeptPrefix]:
         """Score one chunk's jobs: run its tree unedited, and then its passes as batches of reruns.
 
-        It takes the prefix that the previous chunk kept, and returns one for the next.
+        `prefix` holds the values of the tokens that all texts of the previous chunk began with. The
+        same is returned of this chunk, for the next.
         """
         n_layers = self.view.n_layers
         # For each rerun: its job, and its index among the job's passes.

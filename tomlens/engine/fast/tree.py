@@ -1,4 +1,10 @@
-"""A prefix tree of texts, by which a beginning that several texts share is computed once."""
+"""A prefix tree of texts, by which a beginning that several texts share is computed once.
+
+The fast engine adds *items* to the tree: tokenized prompts, each with the answers to score. An item
+may carry *token edits*, the user's changes to the activations of single tokens, such as an
+ablation. The model then runs once over all nodes with no patches, which is called the *unedited
+run* (`unedited.py`).
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple

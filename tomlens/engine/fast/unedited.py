@@ -1,6 +1,13 @@
 """The unedited run: one forward pass over a tree of texts, which reruns start and copy from.
 
-"Unedited" means without any pass's patches. The items' own token edits do apply.
+This is the fast engine's first step. The tree (`tree.py`) merges the shared beginnings of *items*,
+the tokenized prompts with their answers. Each of its *nodes* is a token, and one row of the tensors
+here. A *rerun* (`reruns.py`) later computes just the part of a pass that its patches change, and
+takes all else from the values that are kept here.
+
+"Unedited" means without any pass's patches. The user's `edits=`, which the items carry as *token
+edits*, do apply. A *hook point* is a kind of activation (a site) in one layer, and the *scored*
+nodes are those whose final states are read.
 """
 
 from bisect import bisect_left
@@ -39,8 +46,8 @@ class KeptPrefix:
     Attributes:
         tokens: The tokens of these nodes with their edits, to compare with the next tree's.
         values: Their values at each hook point, with a row for each node.
-        nodes: Set, in place of `tokens`, if the next tree is built to begin with all these nodes:
-            how many they are.
+        nodes: The number of these nodes. It is set, in place of `tokens`, only if the next tree is
+            built to begin with all of them, as `prefix_cache.py` does.
     """
 
     tokens: list[tuple[int, TokenEdits]] = field(default_factory=list)
@@ -51,7 +58,8 @@ class KeptPrefix:
 class UneditedRun:
     """The activations of a tree of texts, with no patches. Creating it runs the model.
 
-    It is its own `SiteHook`, which applies the token edits and keeps the wanted values.
+    It is also the hook (a `SiteHook`) that is called at each site of a block, where it applies the
+    token edits and keeps the wanted values.
 
     Args:
         parts: The model.
@@ -84,7 +92,7 @@ class UneditedRun:
         has_all = self._kept <= self._earlier.values.keys()
         shared = self._earlier.nodes or shared_length(tokens, self._earlier.tokens)
         known = shared if has_all else 0
-        # That run may have skipped the end of the last block, so no scored node is taken from it.
+        # The earlier run may have skipped the end of the last block, so it lends no scored node.
         self._known = known = min(known, *scored) if scored else known
         self._schedule = Schedule(tree.token_edits[known:])
         self._run(layers, scored)

@@ -1,4 +1,9 @@
-"""Builds a real GPT-2 or Llama from weights that were set by code, for the planted models."""
+"""Builds a real GPT-2 or Llama from weights that were set by code and not by training.
+
+`tomlens/planted` uses this to make its *planted* models: small models whose mechanism is known, so
+that a method's findings can be checked against it. Each gets a tokenizer for its own few words, and
+is loaded like any other model.
+"""
 
 from collections.abc import Iterable, Mapping
 from tempfile import TemporaryDirectory

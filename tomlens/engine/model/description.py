@@ -1,4 +1,9 @@
-"""What results record about a model: its name, number format, size and kind."""
+"""What results record about a model: its name, number format, size and kind.
+
+Every result has a *record*, a dict that says how it was made. `describe` gives its fields about the
+model. Both functions take a `ModelView` (`view.py`), which wraps a TransformerLens model: a
+*bridge* (TransformerBridge) or a HookedTransformer.
+"""
 
 import re
 from typing import TYPE_CHECKING, Any
@@ -40,13 +45,15 @@ def traits(view: "ModelView") -> dict[str, Any]:
 
 
 def _is_instruction_tuned(view: "ModelView") -> bool:
-    """Judge by the name, and by whether the model stops where its chat template ends a turn.
+    """Guess whether a model is instruction-tuned.
 
-    A template alone proves nothing, since some base models come with one.
+    It must have a chat template, but that alone proves nothing, since some base models come with
+    one. So its name must also say so, or it must stop generating where the template ends a turn.
     """
     tokenizer = view.model.tokenizer
     if not (template := tokenizer.chat_template):
         return False
+    # The ids of the added tokens that the template writes, such as its end-of-turn mark.
     marks = {n for n, t in tokenizer.added_tokens_decoder.items() if t.content in str(template)}
     is_named = re.search(r"instruct|chat|-it\b", str(view.cfg.model_name), re.IGNORECASE)
     stops_there = not marks or "eos_token" in str(template) or marks & view.stop_tokens()
@@ -58,6 +65,7 @@ def _number_format(view: "ModelView") -> dict[str, str]:
     dtype = str(view.dtype).removeprefix("torch.")
     scheme = getattr(getattr(view.root, "config", None), "quantization_config", None) or {}
     scheme = scheme if isinstance(scheme, dict) else vars(scheme)
+    # The first weight that is stored in a quantized form, if any.
     packed = next((w for w in view.weights() if w.itemsize < 2 or not w.is_floating_point()), None)
     if packed is None and not scheme.get("bits"):
         return {"dtype": dtype}

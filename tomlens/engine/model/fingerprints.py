@@ -1,5 +1,9 @@
 """Hashes of data, functions and models, by which a checkpoint recognises the run that wrote it.
 
+A checkpoint holds the finished work of an interrupted call. `engine/run/resuming.py` reuses that
+work only if the new call's arguments and model have the same hashes, or *fingerprints*. Arguments
+can include a user's own functions, such as a metric.
+
 A function's hash covers its code, its helpers and the values that it reads. Anything that could
 read the world outside, or that cannot be inspected, has no hash, and a run with it is never
 resumed.

@@ -1,7 +1,10 @@
 """The check on first use of a model: that its hooks hold what their names say.
 
-TransformerLens gives every architecture the same hook names, whatever stands behind them. One
-short pass shows the shape at each site, and which of the model's layers run.
+TransformerLens gives every architecture the same hook names, whatever stands behind them. So
+`ModelView.check_model` (`view.py`) has one short pass run here. It shows the shape of the tensor at
+each *site*, a kind of activation such as "resid" or "head", in each layer. It also shows whether
+every adapter, such as a LoRA from the peft library, really runs. A site that fails is refused only
+when a call asks for it.
 """
 
 from __future__ import annotations
@@ -90,6 +93,7 @@ def _fault(
     else:
         expected = [(1, length, width), (length, width)]
     output = seen.get(("mlp", layer))
+    # In some models the hook for the neurons holds the MLP's output instead.
     is_output = isinstance(output, Tensor) and output.any() and torch.equal(values, output)
     if site == NEURON and (is_output or _has_experts(view.model.blocks[layer])):
         return "is not one layer of neurons, as in a mixture of experts"

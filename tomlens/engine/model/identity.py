@@ -1,4 +1,13 @@
-"""Checks that a probe, steering, mask or adapter is used on the model that it was fitted on."""
+"""Checks that something fitted on one model is not used on another.
+
+That may be a probe, a steering (vectors added to activations), a mask (a set of heads, neurons or
+residual dimensions to ablate, called its *units*) or a LoRA adapter. Each stores the model's
+*identity*: its sizes and a few numbers from its weights. `check_fitted_on` compares that with the
+model in use.
+
+The comparison has to survive rounding, and TransformerLens's *weight processing*, which centres
+some weights and folds the norms into others without changing the model's predictions.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import product
@@ -28,8 +37,9 @@ def identify(view: ModelView) -> dict[str, Any]:
     """Return a model's identity, to store with what is fitted on it: sizes and samples of weights.
 
     A name is no proof, since folders move and fine-tunes keep it. Two models are compared on the
-    samples that both have. Those under TransformerLens's names serve both model classes, and those
-    under the model's own names cover every weight.
+    samples that both have. Samples under TransformerLens's names, such as "attn.W_O", can be
+    compared between a TransformerBridge and a HookedTransformer. Samples under the model's own
+    parameter names cover every weight.
     """
     if view not in _IDENTITIES:
         cfg, folded = view.cfg, "folded " if view.is_processed else ""
@@ -58,7 +68,7 @@ def check_fitted_on(view: ModelView, identities: Iterable[dict[str, Any]], what:
     `what` begins the error's sentence, as in "This steering was".
     """
     for theirs in identities:
-        if "units" in theirs:
+        if "units" in theirs:  # only a mask has this: its site, layers and units per layer
             _check_mask(view, theirs)
         if "model" not in theirs:
             continue
@@ -98,7 +108,7 @@ def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
 
 
 def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
-    """Return a few numbers of a weight's first and last rows, or None if packed or offloaded."""
+    """Return a few numbers of a weight's first and last rows; None if quantized or offloaded."""
     is_packed = weight.itemsize < 2 or not weight.is_floating_point()
     if is_packed or weight.is_meta or not weight.numel():
         return None
@@ -128,7 +138,7 @@ def _sample_blocks(
 
 
 def _sample_embedding(view: ModelView) -> list[float] | None:
-    """Sample the embedding at length 1, since only one model class scales Gemma's embedding."""
+    """Sample the embedding, scaled to norm 1, since only one model class scales Gemma's."""
     embedding = getattr(view.model.embed, "W_E", None)
     # Early rows only, since tokens may have been added at the end.
     sample = None if embedding is None else _sample(embedding[:64], columns=16)

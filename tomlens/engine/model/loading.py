@@ -1,4 +1,10 @@
-"""Loads models by name or from a folder, and tells beforehand how large one is."""
+"""Loads models by name or from a folder, and tells beforehand how large one is.
+
+`load_model` is the public `tomlens.load_model`. By default it returns a *bridge*: TransformerLens's
+TransformerBridge, which wraps a Hugging Face model and adds hooks. The weights stay "unprocessed",
+that is, TransformerLens neither centres them nor folds the norms into them. The command line calls
+`footprint` before it loads a model, to check the name and the memory needed.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -22,6 +28,7 @@ from tomlens.engine.model.view import Model
 from tomlens.errors import TomlensError, check_choice
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Held while `_no_installs` has replaced a method of transformers, which all threads share.
 _LOADING = RLock()
 
 

@@ -1,4 +1,10 @@
-"""Trainable LoRA layers, made by peft around the model's own weights, which are not copied."""
+"""Trainable LoRA layers, made by peft around the model's own weights, which are not copied.
+
+`studies/costom/training.py` trains these. The model is a TransformerBridge, which keeps each
+Hugging Face linear layer (a *projection*) inside a wrapper, as its `original_component`. A LoRA
+layer is switched on by putting it into that wrapper. After training, `factors` gives plain
+matrices, which `low_rank.py` applies without peft.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -89,4 +95,5 @@ class LoraLayers:
 
 
 def _name(key: tuple[int, str]) -> str:
+    """Turn a layer and a projection into a module's name, which may hold no dot: "3_attn_q"."""
     return f"{key[0]}_{key[1].replace('.', '_')}"

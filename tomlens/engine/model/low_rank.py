@@ -1,4 +1,11 @@
-"""Applies trained LoRA adapters through hooks, with no change to the model's modules or weights."""
+"""Applies trained LoRA adapters through hooks, with no change to the model's modules or weights.
+
+An adapter is a `LowRank`: a `down` and an `up` matrix for each of some linear layers, which are
+called *projections*. A hook adds `up @ down @ x` to the layer's output for the input `x`. The model
+is a TransformerBridge (a *bridge*), which keeps each Hugging Face layer inside a wrapper, as its
+`original_component`. `ModelView.inference` and `intervene` attach adapters; `lora.py` makes the
+layers that train them.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,10 @@
-"""The output head of a model: the final norm and the unembedding, which turn states into logits."""
+"""The output head of a model: the final norm and the unembedding, which turn states into logits.
+
+The fast runner (`engine/fast`) and the logit lens (`engine/run/unembedding.py`) compute logits
+themselves, and get the parts here. It works for both of TransformerLens's model classes: a
+HookedTransformer, and a *bridge* (TransformerBridge), which keeps each Hugging Face module inside a
+wrapper, as its `original_component`.
+"""
 
 from typing import Any, NamedTuple
 

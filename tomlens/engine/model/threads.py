@@ -1,4 +1,9 @@
-"""Lets several threads share one model: their passes take turns, and none sees another's hooks."""
+"""Lets several threads share one model: their passes take turns, and none sees another's hooks.
+
+A PyTorch hook belongs to the model, so it would fire in every thread's forward pass. tomlens's own
+passes therefore hold a lock for each model, and its hooks are wrapped to check which thread is
+running. A *method* here is one of tomlens's analyses, such as `patch`.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar

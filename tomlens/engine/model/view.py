@@ -1,4 +1,13 @@
-"""`ModelView`: one interface to both of TransformerLens's model classes."""
+"""`ModelView`: one interface to both of TransformerLens's model classes.
+
+The classes are HookedTransformer and TransformerBridge. The latter, a *bridge*, wraps a Hugging
+Face model, and keeps each of its modules as the `original_component` of a wrapper. The rest of
+tomlens asks a view for the model's sizes, and runs it and attaches hooks through the view.
+
+A *site* is a kind of activation, such as "resid" or "head" (`edits/sites.py` lists them). A *hook
+point* is a site in one layer. An *adapter* is a LoRA, and a *method* is one of tomlens's analyses,
+such as `patch`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,13 +29,14 @@ from tomlens.engine.model.threads import IS_MEASURING, in_this_thread, model_loc
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.private_names import all_forward_hooks, has_processed_weights, submodule
 
-# A TransformerBridge or a HookedTransformer. TransformerLens 4 lacks the latter, so it is no union.
+# A TransformerBridge or a HookedTransformer. It cannot be typed as their union, because
+# TransformerLens 4 lacks the latter.
 Model = Any
 # A hook point of the model, such as ("mlp", 3). Variables of this type are called `key`.
 SiteLayer = tuple[str, int]
 # Each hook gets the activation at its hook point, and may return another in its place.
 Hooks = dict[SiteLayer, Callable[[Tensor], Tensor | None]]
-# The architectures whose blocks the fast engine knows.
+# The architectures whose blocks the fast runner (`engine/fast`) can compute.
 ARCHITECTURES = (
     "GPT2LMHeadModel",
     "GPTNeoXForCausalLM",
@@ -36,7 +46,8 @@ ARCHITECTURES = (
     "Qwen2ForCausalLM",
     "Qwen3ForCausalLM",
 )
-# Set during the engine's own passes. `intervene` skips those: the engine applies its edits itself.
+# Set during tomlens's own passes. `tomlens.intervene`, which edits the user's calls of a model,
+# skips these passes, because the runners apply its edits themselves.
 OWN_PASS: ContextVar[bool] = ContextVar("own_pass", default=False)
 # For each model: the modules that it had when it was checked, and why some sites cannot be used.
 _CHECKED: WeakKeyDictionary[Model, tuple[object, dict[SiteLayer, str]]] = WeakKeyDictionary()
@@ -102,7 +113,7 @@ class ModelView:
 
     @property
     def tolerance(self) -> float:
-        """The share of a score that rounding noise can explain, in the model's number format."""
+        """The fraction of a score that rounding can explain, in the model's number format."""
         return 1e-3 if self.dtype.itemsize >= 4 else 0.2
 
     def heads(self, site: str) -> int | None:
@@ -135,7 +146,7 @@ class ModelView:
         return [n for n in range(self.n_layers) if hook_name(site, n) in self.points]
 
     def units(self, site: str) -> int:
-        """Return how many units a mask has in each layer: heads, neurons or dimensions."""
+        """Return how many units a layer has to ablate at a site: heads, neurons or dimensions."""
         if site == NEURON and not self.cfg.d_mlp:
             raise TomlensError(
                 "This model does not say how many neurons it has. Choose another site."
@@ -345,11 +356,11 @@ class ModelView:
             )
 
     def describe(self) -> dict[str, Any]:
-        """Return what a result records about the model."""
+        """Return what a result records about the model, such as its name and number format."""
         return description.describe(self)
 
     def traits(self) -> dict[str, Any]:
-        """Return what studies compare models by."""
+        """Return the model's size and family, and whether it is instruction-tuned."""
         return description.traits(self)
 
 

@@ -1,4 +1,8 @@
-"""Word vectors from a sentence encoder, for baselines that know only which words are alike."""
+"""Word vectors from a sentence encoder, for a baseline that knows only which words are alike.
+
+`embedding_baseline` (`studies/behaviour/study.py`) plays a word game with these vectors in place of
+a language model, to show how far word similarity alone gets.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,12 @@
-"""Counts the arithmetic and the memory that jobs would need, without running them."""
+"""Counts the arithmetic and the memory that jobs would need, without running them.
+
+`patch_cost` (`methods/patching/cost.py`) uses this to estimate a call's time and memory beforehand.
+A *job* is a list of *passes*, each a run of a tokenized prompt (an `Item`) under patches.
+
+The reference runner makes a full forward pass for each. The fast runner (`engine/fast`) merges the
+prompts of a few jobs, a *chunk*, into a prefix tree whose *nodes* are tokens, and runs the tree
+once. For each pass it then computes only what the patches can change, which is a *rerun*.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -67,6 +75,7 @@ class CostCounter:
                 reruns = [
                     plan_rerun(run, tree, self._layers) for job in chunk for run in job.passes
                 ]
+            # The run of the tree itself. A prefix that the previous chunk computed is not counted.
             new = tree.positions[min(known, len(tree.common_prefix)) :]
             known = len(tree.common_prefix)
             flops += self._layers * (len(new) * self._before + self._per_key * sum(new))
@@ -89,6 +98,7 @@ class CostCounter:
         """As `fast`, for the reference runner."""
         flops, longest = 0.0, 0
         for job in jobs:
+            # With gradients: three plain runs, and a forward and a backward pass for each step.
             runs = [job.passes[0]] * (3 + 2 * gradient_steps) if gradient_steps else job.passes
             for length in (n for run in runs for n in _lengths(run.item)):
                 block = self._before + self._after + self._per_key * length
@@ -99,6 +109,7 @@ class CostCounter:
 
     def _rerun(self, rerun: Rerun, length: int) -> float:
         """Return the operations of one rerun, of an item that has `length` nodes in the tree."""
+        # The tokens that it computes, and those among them whose logits are read.
         rows, scored = length - rerun.start, length - rerun.item.last
         layer, stage = rerun.entry
         # The number of blocks that it runs whole, and of those whose second half it runs.
@@ -114,6 +125,7 @@ class CostCounter:
         if not (view.is_bridge and _is_plain_cpu(view)):
             return 0
         kernel = choose_kernel(view.architecture == "GPT2LMHeadModel", may_pack=True)
+        # In bytes: a weight takes four, and counts as two operations.
         weights = 2 * self._layers * (self._before + self._after)
         return min(weights, MAX_PACKED_BYTES) if kernel == "packed" else 0
 

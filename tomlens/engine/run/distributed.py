@@ -1,4 +1,9 @@
-"""Running on several processes, which share the work and all get the whole result."""
+"""Running on several processes, which share the work and all get the whole result.
+
+Every process runs the same script, with its own copy of the model. Inside a `distributed` block,
+the scoring loop (`loop.py`), through which tomlens's analyses run the model, takes this process's
+part of the work with `Processes.share`, and pools the finished parts with `Processes.gather`.
+"""
 
 import atexit
 import os
@@ -94,11 +99,13 @@ def distributed() -> Iterator[int]:
 @cache
 def _group() -> Any:
     """The process group. It is made once, since under torchrun a second finds stale addresses."""
-    # Only scores travel, so Gloo serves on GPUs too. One process may wait hours for another.
+    # Only scores travel, so torch's CPU backend, Gloo, serves on GPUs too. The timeout is long
+    # because one process may wait hours for another.
     options: dict[str, Any] = {"backend": "gloo", "timeout": timedelta(days=7)}
     if dist.is_initialized():
         return dist.new_group(**options)
-    # MPI names no place to meet. accelerate launch does for several machines, and else takes this.
+    # The address at which the processes meet. MPI sets none. accelerate launch sets one for several
+    # machines, and otherwise uses this default too.
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "29500")
     process = this_process()

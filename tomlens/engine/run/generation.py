@@ -1,4 +1,10 @@
-"""Generating text through the scoring loop."""
+"""Generates text for the analyses that need a model's own words, and not just its scores.
+
+The work goes through the scoring loop (`loop.py`), which shows progress, shares the prompts among
+processes and saves finished ones to the checkpoint. The `Experiment` holds one call's model,
+tokenizer, seed and loop. Each prompt comes as a `TokenPair`, the type for a tokenized pair of
+prompts, of which only `clean` is continued.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Progress bars, and reporting progress to a caller that draws its own."""
+"""Progress bars, and reporting progress to a caller that draws its own.
+
+The user's `progress=` is True, False or a callback. The scoring loop (`loop.py`) makes a bar from
+it for each stage of a call. The explorer, tomlens's Jupyter widget, passes a callback.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,10 @@
-"""Chooses the runner for a model. The fast one must first pass a check against the reference."""
+"""Chooses the runner for a model. The fast one must first pass a check against the reference.
+
+A *runner* runs the model for an analysis, and users choose one with `engine=`. The reference runner
+makes a full forward pass, with plain hooks, for each set of patches, and works for any model. The
+fast runner (`engine/fast`) computes the blocks itself to skip what no patch can change, so it is
+right only for models whose layout it knows. `Experiment` calls `choose_runner` once in each call.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,7 +52,7 @@ def choose_runner(
         view: The model.
         engine: "auto", "fast" or "reference".
         obstacle: A reason that the caller knows why the fast runner cannot serve this call.
-        cache: A prefix cache for the fast runner.
+        cache: Where the fast runner may keep the prompts' keys and values between calls.
     """
     view.check_model()
     if engine == "reference":
@@ -89,7 +95,8 @@ def _obstacle(view: ModelView) -> str | None:
 def _disagreement(view: ModelView) -> str | None:
     """Run a few short passes on both runners, and return what went wrong, or None if they agree.
 
-    The passes have patches at every site, an attention knockout and a mask on neurons.
+    The passes patch the residual stream and each kind of activation inside a block, hide one token
+    from attention, and zero half of a layer's neurons.
     """
     vocab, length = view.cfg.d_vocab, min(6, view.cfg.n_ctx)
     tokens = sample_tokens(view, 2 * length)
@@ -138,7 +145,8 @@ def _disagreement(view: ModelView) -> str | None:
     centred = (x - x.mean(1, keepdims=True) for x in (fast - reference, reference))
     distance, spread = map(np.linalg.norm, centred)
     rounding = torch.finfo(view.dtype).eps * np.linalg.norm(reference)
-    # Sound runs differ by 6e-5 of the spread in float32 (Pythia), 3e-2 in bfloat16 (SmolLM2).
+    # Where both runners are right, they differ by 6e-5 of the logits' spread in float32 (Pythia),
+    # and by 3e-2 in bfloat16 (SmolLM2).
     tolerance = 1e-3 if view.dtype.itemsize >= 4 else 0.1
     if not distance <= tolerance * spread + rounding:
         return f"in a check, its logits differed from the reference's by {distance / spread:.2%}"

@@ -1,4 +1,10 @@
-"""Reads logit differences from the residual stream: the logit lens and direct logit attribution."""
+"""Reads logit differences from the residual stream: the logit lens and direct logit attribution.
+
+This is the arithmetic behind `logit_lens` and `attribute` (`methods/attribution/logits.py`). An
+`Item` is a tokenized prompt with two answers, the right one and its *foil*. The logit difference is
+that of their first tokens. The *output head* is the final norm and the unembedding, with any *soft
+cap*: the tanh by which Gemma-2 bounds its logits.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +21,8 @@ from tomlens.errors import TomlensError
 from tomlens.private_names import submodule
 
 Vector = Float[Tensor, " d_model"]
-# The name of the part for what a hybrid model has in place of attention, such as a convolution.
+# A hybrid model has something else in place of attention in some layers, such as a convolution.
+# `decompose` lists what that adds under this name.
 NO_ATTENTION = "layers with no attention"
 
 
@@ -66,7 +73,7 @@ class Unembedding:
         return logits[..., 0] - logits[..., 1]
 
     def keys(self) -> list[SiteLayer]:
-        """Return the hook points whose values at the last token `decompose` needs."""
+        """Return the hook points, as (site, layer), that `decompose` needs at the last token."""
         view = self.view
         inner = [(site, layer) for site in ("head", "mlp") for layer in view.layers_with(site)]
         around = [(site, n) for site in ("resid", "resid_post") for n in self._without_heads()]
@@ -83,8 +90,10 @@ class Unembedding:
         final = values["resid_post", layers[-1]][0]
         rows, bias = self._answer_rows(_first_tokens(item))
         logits = self._logits(_first_tokens(item), final)
+        # The factor by which the soft cap shrinks each of the two logits.
         squeezed = (soft_capped(logits, self._cap) / logits).nan_to_num(1.0)
         signs = squeezed * squeezed.new_tensor([1, -1])
+        # The logit difference is `reader @ final`, plus biases.
         reader, constant = self._through_norm(self._norm, final, signs @ rows)
 
         def read(site: str, layer: int) -> Tensor:
@@ -139,7 +148,8 @@ class Unembedding:
             return reader, reader.new_zeros(())
         at = at.to(reader)
         signs = 1 - 2 * (torch.arange(len(at), device=at.device) % 2).to(at)
-        # Large, so that the norm's epsilon does not count.
+        # Zeros show the norm's bias, alternating signs its gain, and a constant vector whether it
+        # subtracts the mean. They are large, so that the norm's epsilon does not count.
         probes = 256 * torch.stack([0 * signs, signs, torch.ones_like(signs)])
         shift, gained, flat = norm(probes.to(device_of(norm, at), self.view.dtype)).to(at)
         gain = (gained - shift) * signs

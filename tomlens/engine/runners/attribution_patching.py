@@ -1,7 +1,13 @@
 """The arithmetic of attribution patching, which both runners share.
 
 It estimates a patch's effect on the metric without running it, as the change of the activation
-times the metric's gradient there.
+times the metric's gradient there. Users call this *screening*: `patch(screen=k)` estimates every
+patch, and runs only the k strongest. The runners (`reference.py` and `engine/fast`) take the
+gradients.
+
+A `Job` here is a list of passes over one `Item` (a tokenized prompt), each with one patch to
+estimate. For integrated gradients its `path` is the patch that turns the prompt's embeddings into
+those of the pair's other prompt. "Unedited" means without patches.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -22,8 +28,8 @@ Lookup = Callable[[Item, SiteLayer], Values]
 def along_path(job: Job, steps: int, values: Lookup) -> Iterator[Pass]:
     """Yield the passes in which gradients are taken.
 
-    With one step, that is the unedited run. With more, as in integrated gradients, they are evenly
-    spaced between the item and the other prompt.
+    With one step, or no path, that is the unedited run. With more steps, as in integrated
+    gradients, the passes are evenly spaced between the item and the other prompt.
     """
     item, path = job.passes[0].item, job.path
     if path is None or steps == 1:

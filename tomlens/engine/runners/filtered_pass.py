@@ -1,5 +1,8 @@
 """A patched forward pass that gradients can flow through, by which `find_subspace` learns masks.
 
+`find_subspace` (`methods/causal/subspace.py`) looks for the few directions of an activation through
+which a patch has its effect. It learns a *mask* that keeps or drops each direction.
+
 An ordinary patch replaces an activation with one from another prompt. Here a patch may have a
 filter, and writes `live + filter(new - live)`, where `live` is this run's activation and `new` is
 the other prompt's. `find_subspace` filters by projecting onto the directions that its mask keeps.

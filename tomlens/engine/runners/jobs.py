@@ -1,5 +1,10 @@
 """The interface between methods and runners: the work as plain data, and the `Runner` protocol.
 
+A *method* is an analysis, such as `patch`, and a *runner* runs the model for it. Methods work on
+*pairs*: a clean and a corrupt prompt, with an answer and the *foil* that it is compared with. A
+*site* is a kind of activation, such as "resid" or "head", and a *hook point* is a site in one
+layer.
+
 An `Item` is a tokenized prompt with its answers. A `Pass` runs one item under some `Patch`es, and a
 `Job` is the passes of one pair. A user's `edits=` are `TokenEdit`s on the item itself, so they hold
 in every pass. "Unedited" always means without patches, but with those token edits.
@@ -169,7 +174,7 @@ class Pass:
         if len(self.patches) == 1 and (positions := self.patches[0].positions):
             is_inside = min(positions) >= 0 and max(positions) <= self.item.last
             if is_inside and len(set(positions)) == len(positions):
-                return  # a shortcut for the usual case, that of every cell of a sweep
+                return  # a shortcut for the usual case: one patch, at distinct valid positions
         written: dict[tuple[str, int, int], list[int | None]] = {}
         for patch in self.patches:
             for position in patch.positions:
@@ -212,6 +217,7 @@ class Job:
 
 
 Scores = Float[np.ndarray, "passes metric"]
+# The callbacks that a runner takes.
 # Is given the number of steps that were just finished.
 Progress = Callable[[int], object]
 # Is given the scores of the next jobs, in the order of the jobs.
@@ -250,7 +256,8 @@ class Runner(Protocol):
     ) -> None:
         """Estimate from gradients how each pass's one patch would change the metric, by head.
 
-        With more than one of `steps`, the gradient is averaged along the job's `path`.
+        This is attribution patching. With `steps` above 1, the gradient is averaged along the
+        job's `path`.
         """
 
     def read(

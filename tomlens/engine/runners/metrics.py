@@ -1,4 +1,12 @@
-"""The metrics, which turn a model's logits into one score for each pass, and their input."""
+"""The metrics, which turn a model's logits into one score for each pass, and their input.
+
+A *pass* is one run of the model on a prompt, perhaps under patches. A prompt comes with *options*,
+the continuations to score, each of one or more tokens. Usually there are two: the right *answer*,
+and the *foil* that it is compared with. A runner (the code that runs the model) hands each metric a
+`Readout`, from which it takes the logits that it needs.
+
+`METRICS` lists those that a user can name as `metric=`. The others are used by tomlens's analyses.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -55,7 +63,7 @@ class Readout:
 
     @cached_property
     def clean_logits(self) -> Float[Tensor, " vocab"]:
-        """The logits at the last token of the unedited clean prompt."""
+        """The logits at the last token of the pair's clean prompt, when it runs with no patches."""
         return self._clean_logits()
 
     @property
@@ -103,7 +111,11 @@ def logit_diff(out: Readout) -> Float[Tensor, " batch"]:
 
 
 def margin(out: Readout) -> Float[Tensor, " batch"]:
-    """As `logit_diff`, over equally many words of both answers. It decides right and wrong."""
+    """As `logit_diff`, but over equally many words of both answers.
+
+    Its sign decides whether the model is right, so that an answer does not lose by having more
+    words.
+    """
     answer, foil = (out.later_logprobs[n][:, : out.compared[n] - 1].sum(1) for n in (0, -1))
     return out.first_difference + answer - foil
 
@@ -135,7 +147,10 @@ def kl(out: Readout) -> Float[Tensor, " batch"]:
 
 
 def option_score(option: int, out: Readout) -> Float[Tensor, " batch"]:
-    """An option's log-probability plus an offset that all options share, which is cheaper."""
+    """An option's log-probability, up to an offset that all options share.
+
+    Leaving the offset in saves computing the first token's logits for the whole vocabulary.
+    """
     return out.first_logits[:, option] + out.later_logprobs[option].sum(1)
 
 

@@ -1,4 +1,13 @@
-"""The reference runner, which is slow but simple, and works for any model."""
+"""The reference runner, which is slow but simple, and works for any model.
+
+A *runner* runs the model for tomlens's analyses. This one attaches ordinary TransformerLens hooks.
+It serves where the fast runner (`engine/fast`) cannot, and is the standard that the fast one is
+checked against.
+
+The work comes in the types of `jobs.py`. An `Item` is a tokenized prompt with its answers and the
+user's edits, a `Pass` runs it under some `Patch`es, and a `Job` is a list of passes. "Unedited"
+means without patches. A `key` is a *hook point*: a kind of activation (a site) and a layer.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -45,8 +54,8 @@ class ReferenceRunner:
 
     Args:
         view: The model.
-        copies: How many copies of a text make up a batch. More change nothing but the rounding,
-            which is how rounding noise is measured.
+        copies: How many copies of a text make up a batch. More copies change nothing but the
+            rounding, so comparing with one copy measures the rounding noise.
     """
 
     name = "reference"
@@ -172,6 +181,7 @@ class ReferenceRunner:
         return np.concatenate(scores)
 
     def _estimate_job(self, job: Job, metric: Metric, steps: int) -> Scores:
+        """Estimate the effect of each pass's patch from gradients, by attribution patching."""
         keys, item = job.patched_sites(), job.passes[0].item
         recorded = {one: self._record(one, [*keys, ("resid", 0)]) for one in job.items()}
         clean_logits = self._logits(Pass(job.clean), {})[0, 0]
@@ -259,7 +269,11 @@ class ReferenceRunner:
     def _logits(
         self, run: Pass, sources: Sources, last: Hooks | None = None
     ) -> Float[Tensor, "1 place vocab"]:
-        """Return a pass's logits at its scored places. The hooks in `last` run after all others."""
+        """Return a pass's logits at the tokens that predict its answers' tokens.
+
+        Those are the last prompt token, and then each answer's tokens but its last. The hooks in
+        `last` run after all others.
+        """
         # An answer's last token is only predicted, so one-token answers need just the prompt.
         item = run.item
         scored: list[Tensor] = []
@@ -277,5 +291,5 @@ class ReferenceRunner:
 def _select(
     logits: Float[Tensor, "batch place vocab"], places: slice, tokens: list[int] | None
 ) -> Float[Tensor, "batch places token"]:
-    """Pick from logits that are all computed already. With those bound, it is a `LogitsAt`."""
+    """Pick from logits that are all computed already. With `logits` bound, it is a `LogitsAt`."""
     return logits[:, places] if tokens is None else logits[:, places][..., tokens]

@@ -1,4 +1,9 @@
-"""Sampling for generation: how the next token is chosen, and when a continuation ends."""
+"""Sampling for generation: how the next token is chosen, and when a continuation ends.
+
+`engine/run/generation.py` makes one `Continuations` for its prompts. A runner (the code that runs
+the model) then calls `extend` with each step's logits. Both runners thus pick tokens by the same
+rule and the same random numbers.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

@@ -1,4 +1,10 @@
-"""Aligns the two prompts of a pair: which clean token corresponds to which corrupt token."""
+"""Aligns the two prompts of a pair: which clean token corresponds to which corrupt token.
+
+A pair is a clean and a corrupt prompt that differ in one respect, and perhaps in length. To patch
+an activation from one into the other, each token needs a *partner* in the other prompt. Two
+partners' positions are a *link*. A *span* is a stretch that the pair names in both prompts, so its
+tokens are matched with each other. `columns.py` builds on this to decide what is patched together.
+"""
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
@@ -35,6 +41,7 @@ def match_ends(clean: Sequence[int], corrupt: Sequence[int]) -> list[Link]:
 def align(pair: TokenPair) -> Alignment:
     """Align a pair: first the last tokens, then the named spans, then what lies between them."""
     clean, corrupt = pair.clean, pair.corrupt
+    # The positions that are not matched yet: in the clean prompt, and in the corrupt one.
     free = set(range(len(clean) - 1)), set(range(len(corrupt) - 1))
     links = [(len(clean) - 1, len(corrupt) - 1)]
     unequal = []
@@ -56,10 +63,11 @@ def align(pair: TokenPair) -> Alignment:
     for left, right in _gaps(sorted(links), free):
         tokens = [clean.item.prompt[p] for p in left], [corrupt.item.prompt[p] for p in right]
         diff = SequenceMatcher(None, *tokens, autojunk=False)
-        # Stretches of one length match in order, as they do in plain position-wise patching.
+        # Equally long stretches match in order, as they do in plain position-wise patching.
         if len(left) == len(right):
             match("", left, right)
             blocks = diff.get_matching_blocks()
+            # How many more tokens a diff would match than this matching in order does.
             gain = sum(block.size for block in blocks) - sum(map(eq, *tokens))
             has_moved = any(a != b and size >= _SHARED_RUN for a, b, size in blocks)
             shifted |= has_moved and gain >= _SHARED_RUN

@@ -1,8 +1,14 @@
 """The text that a model reads for a prompt, with or without its chat template.
 
+`Encoder` (`tokens.py`) calls `Renderer` before it tokenizes. The result also says where the
+prompt's own characters ended up, so that named parts of the prompt can still be found, and which
+ranges are the user's words, in which a special (*control*) token such as "</s>" is plain text.
+
 One rule decides the text of a chat: it is what the model's own template writes for the finished
-conversation, cut off where the answer begins. The template's generation prompt is used only where
-the model is to write its whole turn, since it may open a thinking block or lack the channel.
+conversation, cut off where the answer begins. The template's *generation prompt*, the text that it
+adds to invite a reply, is used only where the model is to write its whole turn. It is not always
+what stands before an answer: it may open a thinking block, or lack the mark of gpt-oss's channel
+for final answers.
 """
 
 import re
@@ -26,7 +32,7 @@ _DATE_CODE = re.compile(r"%-?[aAbBcdDeFHIjmMpSTxXyYzZ]")
 class Segment(NamedTuple):
     """A stretch of the prompt, and where it is in the rendered text.
 
-    The prompt's characters from `start` to `end` stand `shift` places later there.
+    The prompt's characters from `start` to `end` stand `shift` places later in the rendered text.
     """
 
     start: int
@@ -81,7 +87,8 @@ class Renderer:
             reply: What the assistant's turn begins with. With None, it is the prompt's unfinished
                 last sentence, if there is one.
             is_scored: Whether a given answer follows, in place of whatever the model would write.
-            is_trace: Whether `reply` is the model's own continuation of its generation prompt.
+            is_trace: Whether `reply` is the model's own continuation of its generation prompt,
+                such as its reasoning.
         """
         format = self._format
         if (is_templated := self._is_templated(prompt)) or not format.chat:
@@ -92,6 +99,7 @@ class Renderer:
                     "Write them into it, or give the plain text."
                 )
             return self._as_written(prompt, reply or "", is_templated)
+        # The user's words start at `first`, after any BOS that is written into the prompt.
         first = len(self._bos) if prompt.startswith(self._bos) else 0
         may_think = format.thinking is True and not is_scored
         # The prompt from `cut` on moves into the assistant's turn, which then starts with `begun`.
@@ -157,7 +165,11 @@ class Renderer:
 
     @cached_property
     def _signature(self) -> tuple[tuple[str, ...], str] | None:
-        """The words that a conversation can begin with, and the first after the user's turn."""
+        """The marks by which a templated text is recognised, or None if there are none.
+
+        They are the words that a conversation can begin with, and the first word that the template
+        writes after the user's turn.
+        """
         openings, closing = [], []
         for system in (None, _SYSTEM):
             try:
@@ -181,6 +193,7 @@ class Renderer:
 
     @cached_property
     def _user_start(self) -> int:
+        """How many characters the template writes before the user's words."""
         return max(0, self._apply(_USER).find(_USER))
 
     @cached_property

@@ -1,7 +1,12 @@
 """Resolves the argument `at` into the columns of a sweep, and finds their tokens in every pair.
 
-A column is a place in the text that is patched or read as a unit: a token, a span, the last token
-or the whole prompt. It has the same meaning in all pairs, though not the same positions.
+A *sweep* patches each place of the model in turn, for many *pairs* of a clean and a corrupt prompt.
+The user's `at` says at which tokens. A *column* is a place in the text that is patched or read as a
+unit: a token, a span, the last token or the whole prompt. It has the same meaning in all pairs,
+though not the same positions.
+
+A *span* is a stretch that a pair names in both prompts. A token's *partner* is the token that
+corresponds to it in the other prompt, and a *link* is their two positions (`alignment.py`).
 """
 
 from collections.abc import Sequence
@@ -44,7 +49,7 @@ class Columns:
 
     @property
     def swept(self) -> bool:
-        """Whether results get a position axis."""
+        """Whether `at` asks for a series of columns, so that results get a position axis."""
         return self.at in ("each", "spans")
 
 
@@ -54,7 +59,7 @@ def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool =
     Args:
         pairs: The tokenized pairs.
         at: "each", "spans", "last", "all" or a span's name. None means "each" if all pairs have the
-            same layout, and otherwise "spans".
+            same layout (equally many columns of tokens, in the same spans), and otherwise "spans".
         linked: Whether values are copied between the prompts. If not, as in ablation, "each" also
             has the tokens that lack a partner.
     """
@@ -86,7 +91,11 @@ def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool =
 
 
 def check_strict(pairs: Sequence[TokenPair], columns: Columns, *, same_positions: bool) -> None:
-    """Refuse tokens with no partner and, for attention patterns, partners at another position."""
+    """Raise an error if a token has no partner in the other prompt.
+
+    With `same_positions`, which patching attention patterns needs, partners must also stand at the
+    same position.
+    """
     for pair, of_pair in zip(pairs, columns.by_pair, strict=True):
         faults = align(pair).unequal + [
             f"span {name!r} has {len(c.clean)} tokens in clean and {len(c.corrupt)} in corrupt"
@@ -148,6 +157,7 @@ def _last(pair: TokenPair) -> Column:
 
 
 def _whole(pair: TokenPair) -> Column:
+    """Return the one column of `at="all"`, which holds every token."""
     return Column(tuple(range(len(pair.clean))), tuple(range(len(pair.corrupt))), align(pair).links)
 
 

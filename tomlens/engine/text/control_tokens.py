@@ -1,4 +1,10 @@
-"""Tokenizes so that "</s>" in a user's words stays text, while a template's is a control token."""
+"""Tokenizes so that "</s>" in a user's words stays text, while a template's is a control token.
+
+A *control token* is one of a tokenizer's special tokens. `Encoder` (`tokens.py`) gives the text
+with its *literal* ranges, the characters that are the user's own words. If such a range spells a
+control token, a copy of the tokenizer is used that reads all control tokens as plain text. The real
+ones, outside those ranges, are first replaced by aliases that this copy knows as tokens.
+"""
 
 import re
 from collections.abc import Sequence

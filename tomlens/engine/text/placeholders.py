@@ -1,7 +1,13 @@
 """Prompts in which a text's tokens are replaced by placeholders, for CoSToM's state transfer.
 
-The text's hidden states are read from one run, and written into the placeholders of another. The
-model then answers requests about a text that it can see only through those states.
+CoSToM (Li, Shi and Deng, arXiv 2604.10031) asks from which layer a dialogue's beliefs, desires and
+intentions can be read. `studies/costom` follows it, and builds its prompts here.
+
+The text's hidden states are read from one run, and written into the placeholder tokens of another.
+The model then answers *requests*, such as questions, about a text that it can see only through
+those states. Each prompt is a *head*, which ends with the text, and then a *tail*, which holds one
+request. It is returned as an `Item`: its tokens, the answers to score, and the edits that write the
+states.
 """
 
 from collections.abc import Sequence
@@ -73,7 +79,7 @@ def encode_with_requests(
 ) -> TextWithRequests:
     """Tokenize a text with each tail, and cut the tokens where the text ends.
 
-    Each prompt is tokenized whole, so that a plain run has the tokens of an ordinary prompt.
+    Each prompt is tokenized whole, so that `plain` gives the same tokens as an ordinary prompt.
     """
     heads, items = set(), []
     for request, reply, options in tails:

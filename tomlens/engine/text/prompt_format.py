@@ -1,4 +1,8 @@
-"""`Format`: the user's choices of how a story becomes the text that a model reads."""
+"""`Format`: the user's choices of how a story becomes the text that a model reads.
+
+This is the public `tomlens.Format`. It only holds and checks the choices: `chat.py` and `tokens.py`
+apply them. BOS is the beginning-of-sequence token.
+"""
 
 import datetime
 from dataclasses import dataclass

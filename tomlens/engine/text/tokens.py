@@ -1,4 +1,14 @@
-"""Tokenizes texts and pairs: their prompts, their answers, and the tokens of each span."""
+"""Tokenizes texts and pairs: their prompts, their answers, and the tokens of each span.
+
+A `Pair` is a clean and a corrupt prompt, with the *answer* that is right after the first and the
+*foil* that it is compared with. A *span* is a named range of a prompt's characters. Each call of an
+analysis has one `Encoder`, which turns pairs into `TokenPair`s, after `chat.py` has applied any
+chat template.
+
+Prompt and answer are tokenized together and split afterwards, because a tokenizer may cut a word
+differently when it stands alone. Their tokens make an `Item`, which is what the runners (the code
+that runs the model) take.
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -19,7 +29,8 @@ from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges, split_sh
 from tomlens.stories.sentences import WORD
 from tomlens.stories.statement import Statement
 
-# A sentence ends at a line break, or at a stop (with any closing marks) that a space follows.
+# A sentence ends at a line break, or at a stop (with any closing marks) that a space follows. The
+# stop of a title, such as "Dr." or "Mrs.", does not count.
 _SENTENCE = re.compile(
     r"\S.*?(?:(?<!\b[DM][rs])(?<!\bMrs)[.!?][\"'”’)\]]*(?=\s)|[。！？]|$)", re.MULTILINE
 )
@@ -63,7 +74,10 @@ class TokenPair:
 
     @property
     def spans(self) -> dict[str, tuple[Positions, Positions]]:
-        """The positions of the spans that both prompts have. A case may name one in only one."""
+        """The positions of the spans that both prompts have, in the clean and the corrupt one.
+
+        The cases of `methods/causal` may name a span in one prompt only. Those are left out.
+        """
         theirs = self.corrupt.spans
         return {name: (at, theirs[name]) for name, at in self.clean.spans.items() if name in theirs}
 
@@ -101,7 +115,7 @@ class Encoder:
         return by_default if self.format.bos is None else self.format.bos
 
     def items(self, items: Any) -> list[TokenPair]:
-        """Tokenize a user's texts, statements or pairs."""
+        """Tokenize a user's texts, statements (labelled texts for probes) or pairs."""
         listed = as_list(items)
         if listed and all(isinstance(item, str | Statement) for item in listed):
             texts = [item if isinstance(item, str) else item.text for item in listed]
@@ -262,6 +276,7 @@ class Encoder:
         if len(set(answers)) < len(answers) or not all(answers):
             raise TomlensError("the answer and the foil have the same tokens. Make them differ.")
 
+        # Right and wrong are judged on equally many words of each answer. Count their tokens.
         words = [[word.end() for word in WORD.finditer(one, len(text))] for one in wholes]
         n_words = min(map(len, words))
         compared = tuple(
