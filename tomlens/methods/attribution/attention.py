@@ -1,4 +1,9 @@
-"""`attention`, from one span to others for every head, and `show_attention` for one head."""
+"""`attention` measures where every head attends, and `show_attention` draws one head's pattern.
+
+Both run the two prompts of a pair, *clean* and *corrupt*, with no patches. The prompts differ in
+one respect, such as whether a character saw an event. A *span* is a named part of a prompt, and a
+*column* is a place in the text that is read as a unit: a token, a span or the whole prompt.
+"""
 
 import math
 from collections.abc import Iterable
@@ -27,7 +32,7 @@ from tomlens.plots.theme import Title
 from tomlens.results.cells import Cell
 from tomlens.stories.pair import Pair
 
-# A figure has at most so many rows and columns, since each needs a few pixels.
+# A drawn pattern has at most this many rows and columns, since each needs a few pixels.
 _MAX_CELLS = 256
 # What an error calls a number that is not finite.
 _WHAT = "an attention weight"
@@ -77,6 +82,7 @@ def attention(
     data = reader.unedited()
 
     def attend(index: int) -> np.ndarray:
+        """One prompt's attention by layer and head, and by column if there are several."""
         mean = mean_attention(experiment, reader.prompts[index].item, layers, *queries[index])
         sums = np.stack([mean.numpy()[..., list(column)].sum(-1) for column in keys[index]], -1)
         return sums if columns.swept else sums[..., 0]

@@ -1,4 +1,10 @@
-"""`attribute` and `logit_lens`: reading the logit difference from the residual stream."""
+"""`attribute` (direct logit attribution) and `logit_lens`, which read the residual stream.
+
+Both run the two prompts of each pair, *clean* and *corrupt*, with no patches. They measure the
+logit of the pair's *answer* minus that of its *foil*, the competing word, which is normally right
+after the corrupt prompt. `attribute` splits that difference among the heads and MLPs that write it,
+and `logit_lens` reads it after each block. `reader.py` has the steps that they share.
+"""
 
 from collections.abc import Iterable
 from typing import Unpack
@@ -21,7 +27,8 @@ from tomlens.methods.attribution.reader import Reader
 from tomlens.methods.attribution.result import Attribution, Reading, Readings
 from tomlens.stories.pair import Pair
 
-# The parts of the decomposition that make up each site. All others go into `rest`.
+# For each value of `site`, the terms of `Unembedding.decompose` that add up to it. All other terms
+# go into the result's `rest`.
 _SITES = {
     "head": ["head"],
     "attn": ["head", "attention biases"],
@@ -101,12 +108,12 @@ def logit_lens(
     Args:
         model: A model from `tomlens.load_model`, or any TransformerLens model.
         pairs: The pairs, of which both prompts are read.
-        at: Which tokens, as in `patch`. A column of several tokens is read at its last.
+        at: Which tokens, as in `patch`. A span of several tokens is read at its last.
         layers: By default all.
         **options: The common arguments: see `tomlens.RunOptions`.
 
     Returns:
-        The logit difference on each prompt in each cell.
+        The logit difference on each prompt, by layer and, where several are read, by position.
 
     Examples:
         >>> figure = tomlens.logit_lens(model, pairs).plot(side="clean")

@@ -1,4 +1,9 @@
-"""The figures of one head's attention pattern, and of direct against patched effects."""
+"""The figures of `show_attention` and of `Attribution.plot_against`, drawn from plain data.
+
+The first is one head's attention pattern on each prompt of a pair. The second has a point for each
+*cell*, which is a head or one layer's attention or MLP. It sets the cell's *direct* effect, what it
+writes straight to the logits, against the effect of patching it, which includes later layers.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,6 +36,7 @@ def draw_patterns(
         cells.update(hovertemplate="%{y} → %{x}: %{z:.3f}<extra></extra>", colorbar_thickness=14)
         cells.update(colorscale=theme.SEQUENTIAL, zmin=0, zmax=1, showscale=column == 1)
         figure.add_trace(cells, row=1, col=column)
+        # Where not all labels fit, the tokens that receive the most attention get one.
         named = spaced(weights.sum(0), size - 110)
         ticks = {"type": "category", "tickvals": named, "ticktext": [labels[n] for n in named]}
         axis = {**ticks, "tickfont": {"size": 10}, "automargin": True}

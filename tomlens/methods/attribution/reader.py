@@ -1,4 +1,10 @@
-"""`Reader`: the steps that `logit_lens`, `attention` and `attribute` have in common."""
+"""`Reader` has the steps that `logit_lens`, `attention` and `attribute` have in common.
+
+Each of them makes a `Reader`, reads some values from every prompt, and hands those to `result`. A
+pair has two prompts, its *sides*: clean and corrupt. It also has an *answer* and a competing word,
+the *foil*. A *column* is a place in the text that is read as a unit, such as a token or a named
+span.
+"""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar, Unpack
@@ -25,9 +31,10 @@ class Reader:
     """Prepares both prompts of each pair for reading, and makes a result of what was read.
 
     Attributes:
+        experiment: The call's model, tokenizer and edits.
         encoded: The tokenized pairs.
         prompts: The clean and then the corrupt prompt of each pair, in one list.
-        pieces: The scoring loop's piece of work for each of those prompts.
+        pieces: A unit of work for each of those prompts, for the loop that runs and saves them.
     """
 
     def __init__(self, model: Model, pairs: Iterable[Pair], options: RunOptions) -> None:
@@ -58,7 +65,7 @@ class Reader:
         return found
 
     def unedited(self) -> xr.Dataset:
-        """Score both prompts of each pair, as every result on pairs needs."""
+        """Score both prompts of each pair with no patches. Every result on pairs stores that."""
         return unedited_data(self.pairs, score_pairs(self.experiment, "evaluate", self.encoded))
 
     def by_side(self, values: np.ndarray) -> np.ndarray:

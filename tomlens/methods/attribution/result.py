@@ -1,4 +1,11 @@
-"""`Readings` and `Attribution`: the results of `logit_lens`, `attention` and `attribute`."""
+"""`Readings` and `Attribution`: the results of `logit_lens`, `attention` and `attribute`.
+
+They hold a value for both prompts (*sides*) of each pair, clean and corrupt, in each *cell*: a
+layer, with a head and a position where those apply. The *gap* is the mean logit difference between
+the right and the competing answer on the clean prompts, minus the same on the corrupt ones. The
+base class `Grid` gives intervals, tests and figures, as it does for a *sweep*, the result of
+`patch`.
+"""
 
 from functools import cached_property
 from typing import Any, NotRequired, TypedDict
@@ -24,7 +31,15 @@ SIDES = ("clean", "corrupt")
 
 
 class Reading(TypedDict):
-    """What was read: "lens", "attention" (from `at`, `to` tokens) or "direct" (of a `part`)."""
+    """What a call read, as its result stores it.
+
+    Attributes:
+        reading: "lens", "attention" or "direct" (direct logit attribution).
+        part: For "direct": what the logit difference was split into, such as "head".
+        site: The kind of activation that the cells refer to.
+        at: The tokens that were read, or for "attention" the attending tokens.
+        to: For "attention": the attended tokens.
+    """
 
     reading: str
     part: NotRequired[str]
@@ -40,7 +55,7 @@ class ReadingsArguments(Reading, GridArguments):
 class Readings(Grid):
     """Values that were read from the unpatched runs of both prompts, over a grid of cells.
 
-    `raw` is the mean of clean − corrupt, and `effect` is that as a share of the gap. Attention
+    `raw` is the mean of clean − corrupt, and `effect` is that divided by the gap. Attention
     weights are not in the gap's units, so for them both are the plain difference.
     """
 
@@ -174,4 +189,5 @@ class Attribution(Readings):
         return draw_direct(direct, patched, labels(direct), title, sweep.unit(shares))
 
     def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        """For the table of scores per pair: this result without `rest`, which has other axes."""
         return [(Readings(self.data.drop_dims("source"), self.pairs, self.record), {})]

@@ -1,4 +1,11 @@
-"""Running cases and reading their top tokens, for interchange, knockout and subspace search."""
+"""Runs cases and reads the model's top token, for `interchange`, `knockout` and `find_subspace`.
+
+A *case* is an original prompt and a counterfactual one, its two *sides*. An *interchange* copies
+activations from the counterfactual run into the original run. The user's *causal model* is a
+hypothesis of how the answer is computed. It gives each prompt's own answer, and *predicts* the
+answer once some of its variables are taken from the counterfactual. The *filter* keeps the cases
+that the model answers correctly with no patches.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -23,7 +30,7 @@ from tomlens.results.statistics import share
 from tomlens.stories.case import Case, CausalModel, check_cases
 from tomlens.stories.items import group_labels, name_item
 
-# The filter runs at most so many cases before it checks whether enough have passed, or ever can.
+# The filter runs at most this many cases before it checks whether enough have passed, or ever can.
 _FILTER_BATCH = 16
 # How many cases must pass the filter if the user asks for no number.
 MIN_CASES = 2
@@ -87,7 +94,7 @@ class CaseScorer:
         self.counts: dict[str, Any] = {"given": len(self.cases)}
 
     def filter(self, only: str | None, n: int | None, sides: int = 2) -> list[int]:
-        """The indices of the first n cases that the model answers correctly, or of any n.
+        """The indices of the first n cases, or of the first n that the model answers correctly.
 
         Args:
             only: "correct", or None to keep cases without running them.
@@ -221,6 +228,6 @@ def metric_name(candidates: Sequence[str] | None) -> str:
 
 
 def _within_reach(right: list[np.ndarray], total: int, n: int) -> bool:
-    """Whether n cases could still pass, at the top of the interval of the pass rate so far."""
+    """Whether n cases could still pass, if the rest pass at the upper bound of the rate so far."""
     passed = np.array(list(map(all, right)))
     return passed.sum() + share(passed, np.arange(len(passed))).high * (total - len(passed)) >= n

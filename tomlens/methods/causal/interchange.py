@@ -1,4 +1,12 @@
-"""`interchange` and `knockout`: interventions that sweep the layers, scored by the top token."""
+"""`interchange` and `knockout`: interventions that are repeated at each layer in turn.
+
+Both take *cases*, each an original prompt and a counterfactual one, and a *causal model*, the
+user's hypothesis of how the answer is computed. `interchange` copies activations between the two
+runs, as its *writes* say: each names *spans*, parts of the prompt, to overwrite. A *frozen* write
+holds them at their unpatched values. The score is the interchange intervention accuracy (IIA): the
+share of cases whose top token is what the causal model predicts. `knockout` blocks attention
+between spans, and scores plain accuracy.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Unpack

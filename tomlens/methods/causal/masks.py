@@ -1,4 +1,9 @@
-"""A sparse mask over directions, learnt by gradient descent."""
+"""Learns sparse masks over the directions of a basis, by gradient descent, for `find_subspace`.
+
+That method looks for the few directions through which a patch has its effect. A *mask* has a weight
+from 0 to 1 for each direction, and `project` uses it to keep only part of the patch's change. A
+*case* is one training example. The caller supplies the function that runs the model on it.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
@@ -7,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+# Whatever the caller names its masks by.
 K = TypeVar("K", bound=Hashable)
 LEARNING_RATE = 0.1
 

@@ -1,4 +1,11 @@
-"""`InterchangePlan`: turns the writes of an interchange into patches, and runs them."""
+"""`InterchangePlan` turns the writes of an interchange into patches, and runs them.
+
+An *interchange* copies activations from the run on a counterfactual prompt into the run on the
+original. A *case* is two such prompts, tokenized as `corrupt` and `clean`. A `Write` names the
+*spans*, or parts of the prompt, to overwrite. The *sweep* repeats this at each layer, and for a
+write with `each=True` at each token of its span. `interchange`, `find_subspace` and the lookbacks
+study all run through this class.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,11 @@
-"""Figures of interchange accuracy by layer: as lines, by token, and for many experiments."""
+"""Figures of interchange accuracy by layer: as lines, by token, and for many experiments.
+
+An *interchange* copies activations from a counterfactual prompt into the original one, and a *case*
+is two such prompts. Its accuracy is the share of cases that then give the predicted answer. An
+experiment's *window* is the layers in which that accuracy is high. `Interchange.plot` uses the
+first two figures. The lookbacks study uses `draw_windows`, to set a model's windows beside those
+that Prakash et al. (2025) published.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

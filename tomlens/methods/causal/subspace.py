@@ -1,4 +1,11 @@
-"""`find_subspace`: a search for the few directions through which an interchange works."""
+"""`find_subspace`: a search for the few directions through which an interchange works.
+
+An *interchange* copies activations from a counterfactual prompt into the original one, and a *case*
+is two such prompts. A `Write` names the tokens to overwrite, and a *frozen* one only holds them at
+their unpatched values. At each layer, a *mask* is learnt (`masks.py`) that picks which directions
+to copy, so that the model gives the answer that the user's causal model predicts. Cases that share
+a story form a *group*, which is never split between training and testing.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,6 +36,7 @@ from tomlens.stories.items import group_labels
 
 # What a mask and its basis belong to: the index of a write, and a layer that it overwrites.
 Key = tuple[int, int]
+# The defaults of `epochs` and `n_basis`.
 EPOCHS, N_BASIS = 1, 500
 
 
@@ -191,5 +199,6 @@ class _MaskSearch:
         return filtered_logits(self._experiment.view, item, patches)
 
     def _patches(self, index: int, layer: int) -> list[tuple[Key, Patch]]:
+        """A case's patches while the sweep is at this layer, each with the key of its mask."""
         by_write = enumerate(self._plan.patches(index, layer))
         return [((n, patch.layer), patch) for n, patches in by_write for patch in patches]

@@ -1,4 +1,11 @@
-"""`evaluate_circuit`: test whether a set of heads is enough for the task, and needed for it."""
+"""`evaluate_circuit`: test whether a set of heads is enough for the task, and needed for it.
+
+Each pair has a clean and a corrupt prompt (its *sides*) with different right answers. The *gap* is
+the metric, by default the logit difference between those answers, on the clean prompt minus that on
+the corrupt one. *Faithfulness* is the share of the gap that is left when all heads outside the set
+are ablated, and *necessity* is the share that is lost when the set itself is. Random sets from the
+same layers are the control.
+"""
 
 from collections.abc import Iterable
 from itertools import product
@@ -71,6 +78,8 @@ def evaluate_circuit(
 
     layers = experiment.layers(None, "head")
     every = list(product(layers, range(view.n_heads)))
+    # The heads to ablate in each run: first all of them, and then for each set and size those
+    # outside it (faithfulness) and those inside it (necessity). Equal runs are made once.
     ablated = [tuple(every)]
     for members, k, measure in product(sets, ks, MEASURES):
         inside = {(head.layer, head.head) for head in members[:k]}
@@ -78,6 +87,7 @@ def evaluate_circuit(
     distinct = {members: number for number, members in enumerate(dict.fromkeys(ablated))}
 
     def passes(index: int) -> list[Pass]:
+        """The runs of one pair: its clean and its corrupt prompt under each distinct ablation."""
         means = {
             (side, layer): replacement.patches(index, side, 0, layer, range(view.n_heads))
             for side, layer in product(SIDES, layers)
@@ -89,6 +99,7 @@ def evaluate_circuit(
 
     replacement.prepare(layers)
     scores = score_pairs(experiment, "circuit", encoded, passes, 2 * len(distinct))
+    # Clean minus corrupt, for each pair and ablation.
     gaps = -np.diff(scores[:, EDITED, METRIC].reshape(len(pairs), -1, 2))[..., 0]
     gaps = gaps[:, [distinct[members] for members in ablated]]
     data = unedited_data(pairs, scores)

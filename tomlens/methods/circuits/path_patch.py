@@ -1,4 +1,11 @@
-"""`path_patch`: each head's effect along its direct path to chosen heads, or to the logits."""
+"""`path_patch`: each head's effect along its direct path to chosen heads, or to the logits.
+
+A pair has a clean and a corrupt prompt, and one of them is run twice for each *sender* head. The
+first run takes the sender's output from the other prompt, holds the heads in between at their
+unpatched values, and records the input of the *receivers*. The second run patches in only that
+input, and is scored. The result is a `Sweep`, as from `patch`, with a score for each pair and
+sender.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Unpack
@@ -94,12 +101,13 @@ def path_patch(
     # A head is named by its queries; with grouped queries it shares its keys and values.
     group = view.n_heads // (view.heads(str(into)) or 1)
     inputs = dict.fromkeys((str(into), layer, head // group) for layer, head in heads)
+    # Where the second run writes, as (site, layer, head). For the logits it is the final stream.
     targets: list[tuple[str, int, int | None]] = [*inputs] or [("resid_post", top - 1, None)]
     keys = list(dict.fromkeys(target[:2] for target in targets))
     cells = [(layer, head) for layer in senders for head in range(view.n_heads)]
 
     def passes(index: int) -> list[Pass]:
-        """Record what the receivers read along each path alone, and make passes with that."""
+        """Make one pair's first runs, and return the second runs, one for each sender."""
         item = getattr(encoded[index], side).item
         positions, other = swap(encoded[index], columns.by_pair[index][0], side)
         own, held = Copy(item, positions), {}

@@ -1,4 +1,10 @@
-"""The figures of circuits: curves over the size of a set of heads, and a wiring diagram."""
+"""The figures of `Circuit.plot` and of `plot_circuit`, drawn from plain data.
+
+The first has two curves over the number of heads in a candidate circuit. *Faithfulness* is how much
+of the model's behaviour is left when all other heads are ablated, and *necessity* is how much is
+lost when the circuit's own heads are. The second is a wiring diagram of what path patching found,
+with a line from each *sender* head to the *receiver* that reads it.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -18,7 +24,7 @@ _POSITIVE, _NEGATIVE = "#2166AC", "#B2182B"
 def draw_curves(table: pd.DataFrame, floor: float, title: Title, unit: str) -> Figure:
     """Draw each measure of a `Circuit`'s table over the set's size, beside the random sets.
 
-    `floor` is the faithfulness of no heads, at which that curve starts.
+    `floor` is the faithfulness with every head ablated, at which that curve starts.
     """
     measures = list(dict.fromkeys(table["measure"]))
     figure = make_subplots(cols=len(measures), subplot_titles=measures, shared_yaxes=True)

@@ -1,4 +1,10 @@
-"""`Circuit`, the result of `evaluate_circuit`, and `plot_circuit`, a diagram of path sweeps."""
+"""`Circuit` is the result of `evaluate_circuit`, and `plot_circuit` draws those of `path_patch`.
+
+The *gap* is the metric, by default a logit difference, on a pair's clean prompt minus that on its
+corrupt one. `Circuit` stores each pair's gap under every ablation, by `set` (the chosen heads
+first, then random sets), `size` (how many of the set's first heads count) and `measure`. Effects
+are shares of the unablated gap, or *raw*, in the metric's units, if that gap may be zero.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -73,6 +79,10 @@ class Circuit(PairResult):
         return gaps if measure == "faithfulness" else self._gaps[:, None, None] - gaps
 
     def _table(self) -> pd.DataFrame:
+        """A row for each measure and size.
+
+        `above_low` and `above_high` bound the chosen set's lead over the mean of the random sets.
+        """
         rows = []
         for measure in MEASURES:
             for index, size in enumerate(self.data["size"].values.tolist()):

@@ -1,4 +1,10 @@
-"""`tomlens evaluate`: score one or more models, and compare them."""
+"""`tomlens evaluate`: score one or more models, and compare them.
+
+The models are loaded one at a time. Each is scored on the chosen stories (`tomlens.evaluate`), on
+variations of them (`--robustness`), or on the *behavioural tests* (`--test`), the ready-made
+theory-of-mind tasks of `tomlens.behaviour`. The command saves every result, and writes a table of
+each and one HTML page.
+"""
 
 import gc
 from collections import defaultdict
@@ -57,6 +63,7 @@ def evaluate(
     for key in by or ():
         meta_values(items, key)
 
+    # Name the outputs first, so that a clash with existing files shows before a model is loaded.
     saved = [name for name, wanted in ((MAIN, items), ("robustness", robustness)) if wanted] + tests
     numbered = [f"{part}_[0-9]*" for part in saved if len(models.names) > 1]
     run.output.reserve(*saved, *numbered, *(["by_[0-9]*"] if by else ()))
@@ -82,7 +89,7 @@ def evaluate(
 
 
 def _check_tests(given: list[str], size: dict[str, Any]) -> list[str]:
-    """The behavioural tests that `--test` names. Each must have stories of this size."""
+    """Check the names given to `--test`, and that each test can make stories of this size."""
     known = list(tomlens.behaviour.TESTS)
     for name in given:
         check_choice("test", name, [*known, "all"])

@@ -1,4 +1,10 @@
-"""`evaluate`: a model's accuracy on pairs and their controls, or on multiple-choice questions."""
+"""`evaluate`: a model's accuracy on pairs and their controls, or on multiple-choice questions.
+
+A *pair* is a clean prompt, after which its `answer` is right, and a corrupt one, after which its
+`foil` is. A *control* is a variant of a pair, such as one that a model using a shortcut gets wrong.
+Pairs that tell versions of one story form a *scenario*, also called a group. Questions are handed
+on to `questions.py`, which asks each in every *rotation*, so that each option takes each letter.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,9 @@
-"""Perplexity on ordinary text, which shows whether an edit damages the model in general."""
+"""Perplexity on ordinary text, which shows whether an edit damages the model in general.
+
+An *edit* is a change to the model's computation, such as an ablation or a steering vector. The
+studies that steer or ablate a model use `PerplexityScorer` on *neutral* texts, which have nothing
+to do with their task. A *setting* is one set of edits under which all the texts are scored.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,7 +20,8 @@ from tomlens.engine.text.prompt_format import Format
 from tomlens.engine.text.tokens import Encoder, TokenPair
 from tomlens.errors import TomlensError, as_list
 
-# The first so many tokens of a text are its prompt. The rest is scored, and steered like a reply.
+# This many tokens at the start of a text are its prompt. The rest is scored as the model's reply,
+# so edits that act on a reply, as steering does by default, act on it.
 N_PROMPT = 4
 
 
@@ -39,6 +45,7 @@ class PerplexityScorer:
             tokens = whole.item.prompt
             item = Item(tokens[:N_PROMPT], (tokens[N_PROMPT:],))
             prompt = replace(whole, item=item, sentences=[])
+            # The engine takes pairs of prompts, so a single text fills both places.
             prompts.append(TokenPair(prompt, prompt, name))
         self._prompts = experiment.place(prompts)
 

@@ -1,4 +1,10 @@
-"""Asking multiple-choice questions in every rotation of their options, under any edits."""
+"""Asks a model multiple-choice questions, for `evaluate` and for the studies that edit a model.
+
+A question is asked in every *order*: its options are rotated so that each takes each letter once,
+which cancels a liking for one letter. A *setting* is one set of edits, such as a steering at one
+strength. A *scenario*, or group, is the questions about one story. The engine holds a single prompt
+as a `TokenPair`, of which only `clean` is used here.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -52,7 +58,7 @@ class QuestionScorer:
         self._arguments = AnswersArguments(method=method, instruction=instruction)
         # An option's own words are scored with no list of options, so they have one order.
         self._orders = [orders(q)[: 1 if method == "text" else None] for q in self.questions]
-        # One prompt for each question in each order, as the indices of both.
+        # The (question index, order index) of each prompt.
         self._asked = [(n, o) for n, of in enumerate(self._orders) for o in range(len(of))]
 
         prompts, lone = [], experiment.encoder.lone
@@ -100,7 +106,7 @@ class QuestionScorer:
         return Answers(data, self.questions, record)
 
     def _choose_by_score(self, data: xr.Dataset, settings: Sequence[Edits], label: str) -> None:
-        """Fill in the most probable option, and the right option's margin over the best other."""
+        """Fill in the most probable option, and the right option's lead over the best wrong one."""
         groups, asked = group_labels(self.questions), [index for index, _ in self._asked]
         scenarios = [groups[index] for index in asked]
         score = partial(
@@ -149,7 +155,7 @@ def score_under_settings(
     """The summed log-probability of each option of each prompt, under each set of edits.
 
     Args:
-        experiment: The context of the call.
+        experiment: The call's model, tokenizer and options.
         prompts: The tokenized prompts, with their options as answers.
         scenarios: The scenario of each prompt. Neighbours of one scenario share a batch.
         settings: The sets of edits.

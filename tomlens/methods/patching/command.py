@@ -1,4 +1,10 @@
-"""`tomlens patch`: evaluate a model, patch its heads and residual stream, and draw heatmaps."""
+"""`tomlens patch`: evaluate a model, patch its heads and residual stream, and draw heatmaps.
+
+The command runs `tomlens.evaluate` and then up to three *sweeps*. A sweep patches each *cell* (a
+layer, with a head or a place in the text) in turn, from a pair's clean prompt into its corrupt one.
+One sweep is over heads and one over the residual stream. If the pairs carry a control story with no
+belief in it, its heads are swept too and subtracted. All results go into one HTML page.
+"""
 
 from typing import Annotated, Any
 
@@ -11,6 +17,8 @@ from tomlens.reporting.output import say
 from tomlens.reporting.page import Section
 from tomlens.reporting.pairs import non_mental_control, positions_to_sweep, quote_first_pair
 
+# The captions of the page's sections. The "gap" is the clean prompt's score minus the corrupt
+# one's, and a "span" is a named part of the story.
 _BEHAVIOUR = "A heatmap means little unless the model does the task, and passes its controls."
 _RESID = (
     "Each cell runs the corrupt prompt with one span's residual stream taken from the clean one. "

@@ -1,4 +1,11 @@
-"""`patch_cost`: an estimate of the time and memory that a sweep will take."""
+"""`patch_cost`: an estimate of the time and memory that a call of `patch` will take.
+
+Such a call is a *sweep*: for each pair of prompts, it makes one patched pass for each *cell*, a
+layer with perhaps a head and a position. The estimate counts the operations of those passes, and
+divides by this machine's measured speed. The count depends on the *engine*: "reference" runs every
+pass in full, and "fast" only what a patch can change. With `screen`, all cells are estimated from
+gradients and only that many are patched (*verified*).
+"""
 
 import inspect
 from collections.abc import Iterable
@@ -14,7 +21,8 @@ from tomlens.errors import check_options
 from tomlens.methods.patching.patch import SweepSettings, patch, prepare
 from tomlens.stories.pair import Pair
 
-# The share of the matmul rate that each engine reaches on a CPU, and seconds of Python for a cell.
+# The share of a plain matrix product's speed that each engine reaches on a CPU, and the seconds of
+# Python overhead for each cell of each pair.
 _EFFICIENCY, _SECONDS_PER_CELL = {"fast": 0.75, "reference": 0.45}, 5e-5
 
 

@@ -1,4 +1,10 @@
-"""Prompts whose embeddings are altered: by noise, or by moving tokens to other positions."""
+"""Makes prompts whose embeddings are altered: by noise, or by moving tokens to other positions.
+
+`noised` serves `patch(noise=...)`, and `at_positions` serves `replacement.py` when a pair's clean
+and corrupt prompts differ in length. An `Item` is a tokenized prompt as the engine runs it. It can
+carry *token edits*, functions of one token's activation that apply in every run of it. Both
+alterations are such edits, on the residual stream before the first block.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -46,10 +52,11 @@ def noised(experiment: Experiment, pairs: Sequence[TokenPair], size: float) -> l
 
 
 def at_positions(view: ModelView, item: Item, places: Mapping[int, int]) -> Item:
-    """The item with the token at each key of `places` embedded as if it stood at the value.
+    """Return the item with some tokens embedded as if they stood at other positions.
 
-    In prompts of unequal length, the same word stands at two positions. If the model adds a
-    position embedding, patching its residual stream would show an effect where no word differs.
+    `places` maps a token's own position to the other one. In prompts of unequal length, the same
+    word stands at two positions. If the model adds a position embedding, patching its residual
+    stream would show an effect where no word differs.
     """
     moved = {own: other for own, other in places.items() if own != other}
     if not moved:

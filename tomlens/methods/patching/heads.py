@@ -1,4 +1,10 @@
-"""Checking the heads that a user names, and drawing random sets of heads to compare them with."""
+"""Checks the heads that a user names, and draws random sets of heads to compare them with.
+
+`validate`, `evaluate_circuit` and `path_patch` use it, among others. A user names a head as
+`(layer, head)`, or as a `Cell` from a result's `.top(k)`. A cell also knows its *site* (a kind of
+activation, such as "head" or "q"), its tokens, and the *scenarios* (stories) that it was chosen on.
+A test on those same scenarios would not be held out, and gets a warning.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,7 +22,11 @@ _GIVE_HEADS = "Give sweep.top(k), or a list of (layer, head)."
 
 
 class Head(NamedTuple):
-    """One head's site, and the tokens at which to edit it: `at`, and one `position` of them."""
+    """One head, with the activation and the tokens at which to edit it.
+
+    `at` is as in `patch`. If it stands for many places, as "each" and "spans" do, `position` picks
+    one of them. Otherwise `position` is None.
+    """
 
     site: str
     layer: int

@@ -1,4 +1,10 @@
-"""`activations` and `show_alignment`: looking at what a sweep works with."""
+"""`activations` and `show_alignment` let a user look at what `patch` works with.
+
+`activations` returns the values at a *site*, a kind of activation such as "resid" or "head".
+`show_alignment` draws how the tokens of a pair's two prompts, clean and corrupt, are matched. A
+token is patched from its *partner* in the other prompt, and one with no partner is left unpatched.
+A *span* is a named part of a prompt.
+"""
 
 from collections.abc import Iterable
 from typing import Unpack

@@ -1,4 +1,11 @@
-"""`patch`: activation patching, swept over a grid of layers, heads and tokens."""
+"""`patch`: activation patching, swept over a grid of layers, heads and tokens.
+
+A *pair* is a clean and a corrupt prompt (its *sides*) that differ in one respect. A *sweep* patches
+each *cell* in turn: a site (a kind of activation) in one layer, with perhaps one head and one
+*column*, which is a token or a named span. *Screening* estimates all cells from gradients, and
+patches only the strongest. This file checks the arguments and runs the sweep. `plan.py` lays out
+its passes, `replacement.py` makes their patches, and `result.py` summarises the scores.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -95,6 +102,7 @@ def patch(
         chosen = _strongest(changes.mean(0), screen)
 
     def sweep(done: Sequence[int], scores: Scores, *notes: str) -> Sweep:
+        """The result for the pairs with the indices `done`, which is all unless interrupted."""
         swept = [plan.pairs[plan.kept[n]] for n in done]
         record = experiment.record(swept, arguments, [*notes, *replacement.columns.notes])
         return Sweep(plan.data(done, scores, chosen, changes), swept, {**record, **counts})

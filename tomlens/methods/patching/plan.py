@@ -1,4 +1,11 @@
-"""`SweepPlan`: the forward passes that a sweep consists of, and the labelling of their scores."""
+"""`SweepPlan` lists the forward passes of one call of `patch`, and labels their scores.
+
+Such a call is a *sweep*. For each pair of a clean and a corrupt prompt, it makes one pass for each
+*cell*: a layer, a *column* (a token or a named span) and perhaps a head. With *screening*, all
+cells are estimated from gradients, and only the `chosen` ones get a pass. If the prompts differ in
+length, some tokens have no *partner* in the other prompt and stay unpatched. One more pass for each
+layer then measures the *ceiling*: the effect of patching every token that has a partner.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,8 +35,9 @@ class SweepPlan:
 
     Attributes:
         replacement: Makes the patch of each cell.
-        pairs: All pairs that were given, and `groups` their groups.
-        kept: The indices of the pairs that are swept.
+        pairs: All pairs that were given.
+        groups: For each of them, a name that the pairs of one story share.
+        kept: The indices of the pairs that are swept. only="correct" leaves some out.
         side: The prompt that is run and patched.
     """
 
@@ -82,7 +90,11 @@ class SweepPlan:
         return [Pass(item, (patch,)) for patch in patches]
 
     def estimate_job(self, number: int) -> Job:
-        """The job that screens the pair at `kept[number]`, with all heads of a cell at once."""
+        """The work from which gradients estimate every cell of the pair at `kept[number]`.
+
+        It has one patch for each layer and column, which covers all heads. `path` turns the patched
+        prompt's embeddings into the other prompt's, for integrated gradients.
+        """
         replacement, index = self.replacement, self.kept[number]
         item, cells = replacement.item(index, self.side), product(self.layers, range(self.shape[1]))
         patches = (replacement.patches(index, self.side, column, y, [None]) for y, column in cells)

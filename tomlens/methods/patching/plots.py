@@ -1,4 +1,10 @@
-"""The figures that only patching has: the alignment of two prompts, and screening's estimates."""
+"""The figures of `show_alignment` and of `Sweep.plot("estimates")`, drawn from plain data.
+
+The first shows which token of a pair's clean prompt is the *partner* of which in its corrupt one,
+and so is patched into it. Each token is labelled with its *spans*, the named parts of the prompt.
+The second checks *screening*, which estimates from gradients the effect of patching each *cell*
+(such as a head), and *verifies* the strongest by really patching them.
+"""
 
 from collections.abc import Mapping, Sequence
 

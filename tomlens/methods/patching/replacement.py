@@ -1,4 +1,11 @@
-"""What a patch writes: the other prompt's values, zero, a mean, or another story's values."""
+"""Decides what a patch writes: the other prompt's values, zero, a mean, or another story's values.
+
+`patch`, `validate` and `evaluate_circuit` get their patches from `Replacement`. A pair has two
+prompts, or *sides*, clean and corrupt, and a token's *partner* is the one matched to it in the
+other. A *site* is a kind of activation, and a *column* is the tokens that are patched as a unit,
+such as a named span. A *group* is the pairs that share a story. Across stories, a column's tokens
+are matched by their *place*, which is counted from the column's end.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -70,7 +77,8 @@ class Replacement:
         new: Copy | Tensor | float = 0.0
         if self.ablation is None:
             positions, copy = swap(self.pairs[index], tokens, side)
-            # The last token is copied as it is, so that the last layer restores the whole gap.
+            # A column with the last token is copied with no shift of position embeddings (see
+            # `_source`), so that patching the last layer gives exactly the other prompt's score.
             is_last = max(positions or [0]) >= len(self.item(index, side).prompt) - 1
             as_it_is = is_last and (self.site, layer) != ("resid", 0)
             new = copy if as_it_is else Copy(self._source(index, side), copy.positions)
@@ -92,7 +100,11 @@ class Replacement:
         return getattr(self.pairs[index], side).item
 
     def _source(self, index: int, side: Side) -> Item:
-        """The pair's other prompt, with its tokens at their partners' positions if that matters."""
+        """The pair's other prompt, to copy from.
+
+        If position embeddings are added to the residual stream that is patched, each token is
+        embedded at its partner's position, so that a mere shift of position has no effect.
+        """
         if (index, side) not in self._sources:
             other: Side = "corrupt" if side == "clean" else "clean"
             item = self.item(index, other)
@@ -141,6 +153,7 @@ class Replacement:
                 self._means[column, layer] = mean
 
     def _check_same_positions(self) -> None:
+        """Refuse prompts of differing layouts, between which attention patterns do not fit."""
         first = [column.clean for column in self.columns.by_pair[0]], len(self.pairs[0].clean)
         for pair, columns in zip(self.pairs, self.columns.by_pair, strict=True):
             for side in SIDES:

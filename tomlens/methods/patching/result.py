@@ -1,4 +1,12 @@
-"""`Sweep`, the result of `patch` and `path_patch`, and `Difference`, a sweep minus its control."""
+"""`Sweep`, the result of `patch` and `path_patch`, and `Difference`, a sweep minus its control.
+
+A sweep has a patched score for each pair of prompts in each *cell*: a layer, with a head and a
+position where those are swept. The *gap* is the unpatched metric on the clean prompts minus that on
+the corrupt ones. An effect is a *share* of the gap, or *raw*, in the metric's units. A *control* is
+a variant of the stories, such as one with no belief in it, and a *group* is the pairs that share a
+story. *Screening* estimates cells from gradients, and *verifies* the strongest by patching them.
+The base class `Grid` turns `ratios` into effects, intervals, a test and figures.
+"""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
@@ -19,8 +27,10 @@ from tomlens.results.pair_result import PairResult
 from tomlens.results.record import Record
 from tomlens.results.statistics import Ratio
 
+# How a title words each value of `at`.
 _PLACES = {"each": "by token", "spans": "by span", "last": "at the last token"}
 _PLACES["all"] = "at all tokens"
+# The columns of `Sweep.verified`, and the variable of the data that each is computed from.
 _VERIFIED = {"estimate": "estimate", "exact": "scores"}
 # The variables of a sweep's data that are in the units of its metric.
 _METRIC_VARIABLES = ("clean", "corrupt", "scores", "estimate", "ceiling")
@@ -48,7 +58,7 @@ class SweepRecord(Record[SweepArguments]):
 class Sweep(Grid):
     """The patched metric of every pair in every cell, as `patch` and `path_patch` return it.
 
-    Subtracting the sweep of a control gives a `Difference`. `+` pools two sweeps on other pairs.
+    Subtracting the sweep of a control gives a `Difference`. `+` pools sweeps of different pairs.
     """
 
     kind = "sweep"
@@ -145,15 +155,16 @@ class Sweep(Grid):
 
     @property
     def given_groups(self) -> np.ndarray:
-        """The group of each pair as the user named it, before copies are merged."""
+        """The group of each pair as the user named it, before those of equal prompts are merged."""
         places = zip(self.data["pair"].values, self.pairs, strict=True)
         return np.array([f"#{n}" if p.group is None else str(p.group) for n, p in places])
 
     def scored_like(self, other: Grid) -> Self:
         """This control's sweep, with its metric signed like that of the `other` sweep.
 
-        A control whose answer stays the same may have the other's foil as its answer. Its metric
-        then runs the opposite way, and subtracting it unchanged would add it.
+        A control whose answer stays the same may have as that answer the other sweep's foil, the
+        word that counts against it. The control's metric then runs the opposite way, and
+        subtracting it unchanged would add it.
         """
         options = {(g, p.answer, p.foil) for g, p in zip(other.groups, other.pairs, strict=True)}
         is_turned = [
@@ -218,7 +229,7 @@ class Sweep(Grid):
 
 
 def _grouped_alike(sweeps: list[Sweep]) -> list[Sweep]:
-    """Give two sweeps the same groups: those that are copies in either are merged in both."""
+    """Give two sweeps the same groups: any that were merged in either are merged in both."""
     sets = DisjointSet(name for sweep in sweeps for name in (*sweep.given_groups, *sweep.groups))
     for sweep in sweeps:
         for given, merged in zip(sweep.given_groups, sweep.groups, strict=True):
@@ -233,7 +244,7 @@ def _grouped_alike(sweeps: list[Sweep]) -> list[Sweep]:
 class Difference(Grid):
     """`sweep - control`: the part of each cell's effect that the control does not have.
 
-    Each side's effect is a share of its own gap.
+    Each of the two sweeps has its effect as a share of its own gap.
     """
 
     kind = "difference"
@@ -264,7 +275,8 @@ class Difference(Grid):
     def why_untested(self) -> str:
         """The reason why there is no test, or "" if there is one.
 
-        If the answer should flip on both sides but one has no gap, a raw difference says nothing.
+        If both sweeps' answers should change from clean to corrupt, but one sweep has no clear gap,
+        a raw difference says nothing.
         """
         if reason := self.sweep.why_untested or self.control.why_untested:
             return reason

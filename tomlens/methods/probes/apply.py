@@ -1,4 +1,10 @@
-"""Using fitted probes on new text: on other statements, or at each token of a story."""
+"""`apply_probes` tests fitted probes on other statements, and `show_probe` follows them on a text.
+
+A *statement* is a labelled text, usually a story and then a claim, and the *target* is the label
+that the probes predict. A *scenario*, or group, is the statements about one story. `probe` put each
+scenario in a *split*: "fit" trained the probes, "select" ranked them, and "test" is held out. The
+probes' *controls* are classifiers fitted on shuffled labels, and on the words of the text alone.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Unpack
@@ -35,7 +41,8 @@ def apply_probes(
     """Test fitted probes, with their ranking and controls, on other statements.
 
     Nothing is fitted again. Statements of the scenarios that fitted or ranked the probes are not
-    tested, but `.steering` takes its sigma from them, which is how another task is steered.
+    tested. `.steering` scales its vectors by the spread of those statements' activations, which is
+    how another task is steered.
 
     Args:
         model: The model that the probes were fitted on.
@@ -62,6 +69,7 @@ def apply_probes(
         except TomlensError:
             if name == probes.target:
                 raise
+            # These statements cannot test this other target. -1 marks a missing label.
             labels[name] = np.full(len(listed), -1)
 
     arguments = probes.record["arguments"]
@@ -156,7 +164,7 @@ def probing_experiment(model: Model, probes: Probes, options: RunOptions) -> Exp
 def probe_format(probes: Probes) -> Format:
     """The prompt format that the probes were fitted in.
 
-    An older record has no `prefill`: its prompts stood whole in the user's turn.
+    A saved format that lacks `prefill` means False: the whole prompt is in the user's turn.
     """
     stored: dict[str, Any] = probes.record.get("format_given", probes.record["format"])
     return Format(**{"prefill": False, **stored})

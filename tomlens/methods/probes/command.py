@@ -1,4 +1,11 @@
-"""`tomlens probe`: fit probes on every head, and test them on other statements."""
+"""`tomlens probe`: fit probes on every head, and test them on other statements.
+
+A *statement* is a story and then a claim. Its labels, the probes' *targets*, are usually "oracle"
+(the claim is true), "protagonist" (the character believes it) and "joint" (both at once). Stories
+are divided among fitting, ranking and testing the probes. The command then tests them on further
+statements about the test stories, on which a probe that reads only single words fails, and writes
+the results, summary.csv and an HTML page. `tomlens steer` shares `fit_probes`.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

@@ -1,4 +1,10 @@
-"""Plotly charts for probes, drawn from plain arrays and tables."""
+"""Plotly charts for probes, drawn from plain arrays and tables.
+
+`figures.py` and `show_probe` choose the numbers. A probe reads a *statement*, a story and then a
+claim. An *oracle* probe predicts whether the claim is true, and a *protagonist* probe whether the
+character believes it: these are the two *views*. A *word-count baseline* is a classifier that sees
+only which words the text has.
+"""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -90,6 +96,7 @@ def token_lines(
         line = Scatter(x=places, y=values.tolist(), name=plain(name), mode="lines+markers")
         figure.add_trace(line.update(hovertext=hover, hoverinfo="text+name", line_width=1.5))
     pixels = int(np.clip(14 * len(tokens), 680, LONGEST_AXIS))
+    # Where not all labels fit, the tokens at which a line changes most get one.
     named = spaced(abs(np.diff(list(lines.values()), prepend=0.5)).max(0), pixels)
     ticks = {"tickvals": named, "ticktext": [labels[place] for place in named]}
     figure.update_xaxes(**ticks, tickangle=-70, automargin=True)

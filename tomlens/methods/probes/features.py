@@ -1,4 +1,9 @@
-"""Collecting the activations that probes read."""
+"""Collects the activations that probes read, for `probe`, `apply_probes` and `show_probe`.
+
+A *site* is a kind of activation, such as "head" or "resid". Probes have one site of their own,
+"slices": the attention output cut into as many equal parts as there are heads. A *statement* is one
+labelled text, and a *unit* is one dimension of its activation vector.
+"""
 
 from collections.abc import Sequence
 from typing import Any

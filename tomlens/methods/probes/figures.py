@@ -1,4 +1,11 @@
-"""The figures of `Probes.plot`. This module picks their numbers, and `drawing` draws them."""
+"""The figures of `Probes.plot`. This module picks their numbers, and `drawing` draws them.
+
+A probe reads a *statement*, a story and then a claim, and predicts a label, its *target*. The two
+*views* are the targets "oracle" (the claim is true) and "protagonist" (the character holds it to be
+true). "Best on select" means most accurate on the statements set aside for ranking, and not on the
+test statements. The *controls* are probes fitted on shuffled labels, and *word-count baselines*,
+which see only the text's words. A *cell* is a probe's (layer, head) index.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,6 +26,7 @@ from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 
 _TWO_VIEWS = ("oracle", "protagonist")
+# The name of each value of 2 * oracle + protagonist.
 _JOINT_CLASSES = ("false, not held", "false, but held", "true, not held", "true and held")
 
 
@@ -41,6 +49,7 @@ def controls(results: Mapping[str, FittedProbes]) -> Figure:
     """Bars for the best probe of each result, its best word-count baseline and its shuffles."""
 
     def shuffled(probes: FittedProbes) -> tuple[float, float, float]:
+        """The mean, lowest and highest accuracy of the runs with shuffled labels."""
         accuracy = probes.shuffled["accuracy"]
         return accuracy.mean(), accuracy.min(), accuracy.max()
 

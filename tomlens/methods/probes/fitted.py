@@ -1,5 +1,10 @@
 """What a set of fitted probes measured: accuracies, the ranking of heads, and the controls.
 
+A probe reads a *statement*, usually a story and then a claim, and predicts one of its labels, the
+*target*. A *scenario*, or group, is the statements about one story. The *controls* are probes
+fitted on shuffled labels, and *baselines* that see only the text's words. `fitter.py` makes the
+arrays that are read here.
+
 The scenarios are divided into three splits: "fit" trains the probes, "select" ranks them, and
 "test" measures them. With cross-fitting, this is repeated with the roles rotated, so that every
 scenario is tested once. Only the weights and the ranking of one division are kept.
@@ -29,11 +34,13 @@ from tomlens.results.statistics import (
 )
 from tomlens.stories.statement import SPLITS, Label, Statement
 
-# The targets that describe a belief. Probing for one of them fits the others too.
+# The targets that describe a belief: whether the claim is true, whether the character believes it,
+# and 2 * oracle + protagonist. Probing for one of them fits the others too.
 VIEWS = ("oracle", "protagonist", "joint")
 # A site that only probes have: the attention output, cut into one equal slice for each head.
 SLICES = "slices"
-# A probe's indices along the layer and head axes. A site with no heads has a head axis of size 1.
+# A probe's *cell*: its indices along the layer and head axes. A site with no heads has a head axis
+# of size 1.
 Index = tuple[int, int]
 
 
@@ -87,7 +94,8 @@ class _Outcomes(NamedTuple):
 class FittedProbes(Result):
     """The weights and statistics of a linear probe on each head, or on each layer.
 
-    This is all that figures and steering read. Users get its subclass `Probes`, which offers those.
+    `figures.py` and `steering.py` read only this class. Users get its subclass `Probes`, which adds
+    the methods that call them.
     """
 
     item_axis = "statement"
@@ -198,6 +206,7 @@ class FittedProbes(Result):
 
     @property
     def _groups_needed(self) -> int:
+        """The fewest test scenarios on which a perfect probe could be shown to beat chance."""
         return groups_to_beat(self.chance) if self.chance < 1 else 0
 
     @property
@@ -350,7 +359,7 @@ class FittedProbes(Result):
 
     @cached_property
     def _outcomes(self) -> _Outcomes:
-        """Cross-fitting stored them. On a single test split they are computed from the weights."""
+        """The outcomes that cross-fitting stored, or else those on the one test split."""
         data = self.target_data
         if self.is_cross_fitted:
             controls = data["crossed_shuffled"].values.T, data["crossed_words"].values.T

@@ -1,4 +1,11 @@
-"""Fitting a probe on every head, and its two controls: shuffled labels and word counts."""
+"""Fits a probe on every head, and its two controls: shuffled labels and word counts.
+
+`probe` calls this, and `fitted.py` reads the arrays that it returns. Each *statement*, a labelled
+text, is in one *split*: "fit" trains the probes, "select" ranks them, and "test" measures them. A
+*rotation* is one of several such divisions, which together test every statement once. The controls
+show what accuracy takes no real signal: the first repeats the fit and the choice of the best probe
+with permuted labels, and the second (`word_counts.py`) sees only the text's words.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +30,8 @@ class _Fit(NamedTuple):
 
     Attributes:
         right: For each split, whether each probe is right on each statement.
-        best: The probe that is best on select. Of equals, the one surest of the right labels.
+        best: The probe that is most accurate on "select". A tie goes to the one that gives the
+            right labels the highest mean log-probability.
     """
 
     probes: Linear
@@ -68,8 +76,8 @@ class Fitter:
     def fit(self, labels: np.ndarray, n_classes: int, splits: np.ndarray) -> xr.Dataset:
         """Fit on one division into splits, and return the weights and their accuracies.
 
-        They are those of every probe, of the best probe under each shuffle of the labels, and of
-        the word-count baselines.
+        The result has the weights of every probe, of the best probe under each shuffle of the
+        labels, and of the word-count baselines.
         """
         features, rng = self._features(splits, SPLITS[:2]), np.random.default_rng(self._seed)
         real = {name: labels[splits == name] for name in features}
@@ -142,6 +150,7 @@ class Fitter:
     def _fit_once(
         self, features: dict[str, Tensor], labels: dict[str, np.ndarray], n_classes: int
     ) -> _Fit:
+        """Fit all probes on the "fit" split, and score them on every split that is given."""
         given = features["fit"], self._tensor(labels["fit"]), n_classes
         if self._method == "logistic":
             weights, bias, unconverged = solver.logistic(*given, self._c or _default_c(n_classes))
@@ -156,6 +165,7 @@ class Fitter:
         return _Fit(Linear(weights.cpu(), bias.cpu(), unconverged), right, best)
 
     def _fit_words(self, texts: list[str], labels: np.ndarray, n_classes: int) -> list[_WordModel]:
+        """Fit one logistic classifier for each of `word_counts.BASELINES`."""
         found, targets, c = [], self._tensor(labels), _default_c(n_classes)
         for vocabulary in word_counts.vocabularies(texts):
             # The extra column of zeros keeps the table from being empty if no text has a word.
@@ -174,4 +184,5 @@ def _shuffle(labels: dict[str, np.ndarray], rng: np.random.Generator) -> dict[st
 
 
 def _default_c(n_classes: int) -> float:
+    """The default inverse L2 penalty, which scikit-learn calls `C`."""
     return 10.0 if n_classes == 2 else 1.0

@@ -1,8 +1,12 @@
-"""Finding the new statements whose scenarios already fitted or ranked a set of probes.
+"""Finds the new statements whose scenarios already fitted or ranked a set of probes.
 
-Those must not count as tests. A group's name alone cannot tell, since two files may both call their
-scenarios 1, 2, 3. So a shared name makes two scenarios one only where their texts agree, and a
-shared story does so under any name.
+A *statement* is a labelled text, and a *scenario* is the statements about one story. Its name is
+their `group`. `apply_probes` and the steering study must not count as tests the scenarios that were
+in the probes' "fit" or "select" (ranking) split.
+
+A name alone cannot tell, since two files may both call their scenarios 1, 2, 3. So two scenarios of
+one name count as the same only where their texts agree. Two that tell the same story count as the
+same under any names.
 """
 
 import re
@@ -49,7 +53,10 @@ def _texts_by_group(statements: Sequence[Statement]) -> dict[str, set[str]]:
 
 
 def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]) -> set[str]:
-    """The groups of `ours` that are the scenario of the same name in `theirs`."""
+    """The groups of `ours` that are the scenario of the same name in `theirs`.
+
+    Both map a group's name to its texts: `theirs` for the probed statements, `ours` for the new.
+    """
     identifiers = {group: _identifiers(group, texts) for group, texts in theirs.items()}
     counts = Counter(one for own in identifiers.values() for one in own)
     named = [group for group in ours if group in theirs]
@@ -58,7 +65,8 @@ def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]
     same = {group for group in named if any(counts[one] == 1 for one in shared[group])}
     if not (rest := [group for group in named if group not in same]):
         return same
-    # A retelling shares no sentence, but is nearer to its own scenario than to any other.
+    # A story told in other words shares no sentence with its first telling, but its words are still
+    # nearer to that scenario's than to any other's.
     vectors = _word_vectors([*theirs.values(), *(ours[group] for group in rest)])
     known, place = vectors[: len(theirs)].T, {group: n for n, group in enumerate(theirs)}
     nearest = set()
@@ -66,12 +74,16 @@ def _same_scenarios(theirs: Mapping[str, set[str]], ours: Mapping[str, set[str]]
         cosines = (vectors[[row]] @ known).toarray()[0]
         if 0 < cosines[place[group]] >= cosines.max() - 1e-6:
             nearest.add(group)
-    # About one scenario of a file is nearest to its namesake by chance, so several must be.
+    # By chance, about one new scenario is nearest to the one of its name. So these matches count
+    # only if there are more than two, and more than half of those in question.
     return same | nearest if len(nearest) > max(2, len(rest) / 2) else same
 
 
 def _identifiers(group: str, texts: set[str]) -> set[str]:
-    """What identifies a scenario: its sentences, and a name made of its words, like "Anna-key"."""
+    """What identifies a scenario: its sentences, and perhaps its name.
+
+    The name counts if most of its words occur in the texts, as those of "Anna-key" would.
+    """
     text = "\n".join(texts).casefold()
     words = [word for word in _WORD.findall(group.casefold()) if word.isalpha() and len(word) > 2]
     told = set(words) & set(_WORD.findall(text)) - {"story", "item", "scenario"}

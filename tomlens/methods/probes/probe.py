@@ -1,4 +1,11 @@
-"""`probe`: a linear classifier on every head, with shuffled labels and word counts as controls."""
+"""`probe`: a linear classifier on every head, with shuffled labels and word counts as controls.
+
+The model reads *statements*, usually a story and then a claim, and each probe predicts one label,
+the *target*. Three targets are *views* of a belief, after Zhu, Zhang and Wang (2024): "oracle" (the
+claim is true), "protagonist" (the character believes it) and "joint" (both labels at once). A
+*scenario*, or group, is the statements about one story. `splits.py` divides the scenarios,
+`features.py` reads the activations, and `fitter.py` fits the probes and their controls.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict

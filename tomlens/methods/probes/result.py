@@ -1,4 +1,10 @@
-"""`Probes`: the result of `probe` and of `apply_probes`."""
+"""`Probes`: the result of `probe` and of `apply_probes`.
+
+It adds the top heads, steering vectors, figures and tables to the statistics of `FittedProbes`. A
+probe predicts a label (its *target*) of a *statement*, a story and then a claim. The usual targets
+are "oracle" (the claim is true), "protagonist" (the character believes it) and "joint" (both at
+once). A *scenario* is the statements about one story, and a *cell* names one head or layer.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -26,8 +32,8 @@ from tomlens.stories.statement import SPLITS, Label
 class Probes(FittedProbes):
     """A linear probe on each head or layer, with its accuracy, its controls and its direction.
 
-    Three splits of the scenarios keep the numbers honest: "fit" trains the probes, "select" ranks
-    them, and "test" measures them.
+    The scenarios are in three splits: "fit" trains the probes, "select" ranks them, and "test"
+    measures them. The controls are probes on shuffled labels, and classifiers on the words alone.
     """
 
     kind = "probes"
@@ -43,6 +49,7 @@ class Probes(FittedProbes):
         """
         rows = [layer * self.shape[1] + head for layer, head in self.ranking(k, 10)]
         table, arguments = self._table().iloc[rows].reset_index(drop=True), self.record["arguments"]
+        # With this, `validate` can warn if the heads are tested on the stories that chose them.
         chosen_on = frozenset(f"group {g}" for used in self.record["groups"].values() for g in used)
         shared = {"site": arguments["site"], "at": arguments["at"], "chosen_on": chosen_on}
         dims = list(self.accuracy.dims)

@@ -1,4 +1,10 @@
-"""Many linear classifiers, one for each head, fitted as one batched problem."""
+"""Fits many linear classifiers, one for each head, as one batched problem.
+
+`fitter.py` calls `logistic` or `mean_difference`. All the classifiers (*probes*) share their
+labels, and each has its own features. In the shapes, an *item* is one training example and a *unit*
+is one feature. `logistic` minimises the same objective as scikit-learn, which would fit the probes
+one at a time.
+"""
 
 from typing import NamedTuple
 
@@ -59,6 +65,7 @@ def _fit_block(features: Features, labels: Labels, basis: Tensor, penalty: float
         # The weights lie in the span of the items.
         span, triangle = torch.linalg.qr(centred.mT)
         centred = triangle.mT
+    # The design matrix: the features, and a column of ones for the intercept.
     design = functional.pad(centred, (0, 1), value=1.0)
     solution, unconverged = _minimise(design, labels.to(design.device), basis, penalty)
     full = basis @ solution
@@ -79,6 +86,7 @@ def _minimise(
     n_probes, items, units = design.shape
     rows = basis.shape[1]
     targets = functional.one_hot(labels, len(basis)).T.to(design)
+    # The L2 penalty of each weight. The last is the intercept, which has none.
     decay = functional.pad(design.new_full((units - 1,), penalty), (0, 1))
     solution = design.new_zeros(n_probes, rows, units)
     active = torch.arange(n_probes, device=design.device)
@@ -93,6 +101,7 @@ def _minimise(
             gradient = basis.T @ (logits.softmax(1) - targets) @ design + decay * weights
             descent = -torch.cholesky_solve(gradient.mT, factor).mT
             gain = -_dot(gradient, descent)
+            # The Polak-Ribière coefficient: how much of the last direction is carried over.
             carried = (_dot(last_gradient - gradient, descent) / last_gain).clamp(min=0)
             direction = descent + carried.nan_to_num(0, 0, 0) * direction
             last_gradient, last_gain = gradient, gain
@@ -102,6 +111,7 @@ def _minimise(
 
         solution[active] = weights
         objective = _dot(decay * weights, weights) / 2 - _dot(targets, logits.log_softmax(1))
+        # Probes that have converged leave the batch.
         going = (gain > TOLERANCE * objective).flatten()
         if not going.all():
             active, design, weights, logits = (x[going] for x in (active, design, weights, logits))
@@ -124,7 +134,11 @@ def _curvature(
 def _line_search(
     logits: Tensor, change: Tensor, targets: Tensor, decayed: Tensor, at: Tensor, direction: Tensor
 ) -> Float[Tensor, "probe 1 1"]:
-    """The step length that minimises the objective along a direction, by Newton's method."""
+    """The step length that minimises the objective along a direction, by Newton's method.
+
+    `at` is the current weights, `change` is what a step of length 1 adds to the logits, and
+    `decayed` is the direction times the L2 penalty.
+    """
     start, bend = _dot(decayed, at) - _dot(targets, change), _dot(decayed, direction)
     step, low, high = torch.zeros_like(bend), torch.zeros_like(bend), torch.full_like(bend, 1e30)
     for _ in range(3):

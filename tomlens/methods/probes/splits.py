@@ -1,6 +1,9 @@
-"""Preparing statements for probing: the scenario, the class and the split of each.
+"""Prepares statements for `probe`: it finds the scenario, the class and the split of each.
 
-All statements of one scenario go into one split, so that no probe is tested on a story it has seen.
+A *statement* is a labelled text, and the *target* is the label to predict. A *scenario* is the
+statements about one story, which users mark by giving them one `group`. The *splits* are "fit",
+which trains the probes, "select", which ranks them, and "test". All statements of one scenario go
+into one split, so that no probe is tested on a story it has seen.
 """
 
 import hashlib
@@ -18,10 +21,13 @@ from tomlens.stories.items import merge_copies, name_item
 from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
 
+# The label of a pair's own two prompts: 1 for the clean one and 0 for the corrupt one.
 SIDE = "side"
 # The shares of the scenarios that rank the probes and that test them. The rest fit them.
 SELECT_SHARE, TEST_SHARE = 0.2, 0.3
+# Cross-fitting deals the scenarios into this many folds.
 FOLDS = 4
+# An opening that more texts than this share is taken for an instruction, and not for a story.
 MAX_TEXTS_PER_STORY = 16
 # All of a text before its last sentence or line, if that is at least 20 characters.
 _OPENING = re.compile(r"(.{20,}(?:[.!?](?=\s)|[。！？\n]))\s*\w", re.DOTALL)

@@ -1,4 +1,13 @@
-"""Steering vectors from probes, by the rule of inference-time intervention."""
+"""Makes steering vectors from probes, for `Probes.steering` and the belief-steering study.
+
+The rule is that of inference-time intervention: each chosen head gets alpha × sigma × theta added
+to it. Theta is a unit direction, sigma the standard deviation of the head's activations along it,
+and alpha the strength. A *cell* is a probe's (layer, head) index, a `Push` is one vector with its
+place, and a *scope* is the tokens that it is added to.
+
+The probes read a story and then a claim. An "oracle" probe predicts whether the claim is true, a
+"protagonist" probe whether the character believes it, and a "joint" probe both at once.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +20,8 @@ from tomlens.errors import TomlensError
 from tomlens.methods.probes.fitted import SLICES, FittedProbes, Index
 from tomlens.stories.statement import Label
 
-# For each variant: the target whose probes rank the heads and give the direction, which is that of
-# their class 1, and the sign of the push.
+# For each variant: the label whose probes rank the heads and give the direction, and the sign of
+# the push. The direction is that of class 1, which for "joint" is "false, but believed".
 VARIANTS = {
     "joint": ("joint", 1),
     "protagonist": ("protagonist", 1),
@@ -50,7 +59,7 @@ def probes_for(probes: FittedProbes, variant: str | None) -> FittedProbes:
 def random_steering(
     probes: FittedProbes, cells: Sequence[Index], alpha: float, seed: int, scope: Scope
 ) -> Steering:
-    """Steer these heads in random directions. A head gets the same direction for every k."""
+    """Steer these heads in random directions. Each depends only on the seed and on its head."""
     size, layers = probes.data.sizes["unit"], probes.data["layer"].values
     generators = (np.random.default_rng([seed, layers[layer], head]) for layer, head in cells)
     directions = [rng.standard_normal(size) for rng in generators]

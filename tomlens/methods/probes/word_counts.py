@@ -1,6 +1,8 @@
 """The features of the word-count baselines: which words and phrases a text has.
 
-A classifier on them needs no model. A probe that does no better may be reading only the words.
+A *baseline* is a classifier that `fitter.py` trains on these features, with the labels of the
+probes. It needs no language model, so a probe that does no better may be reading only the words. A
+feature is present or absent, however often it occurs.
 """
 
 import re
@@ -17,7 +19,7 @@ BASELINES = (
     *("words of the claim", "words of the claim × 'not'", "words of the whole text"),
     *("n-grams of the whole text", "overlap of claim and story"),
 )
-# Each baseline takes at most so many features, the commonest.
+# Each baseline takes at most this many features, the commonest.
 _MAX_FEATURES = 5000
 _BOUNDARY = re.compile(r"(?<=[.!?])\s+")
 _NEGATION = re.compile(r"\b(?:not|never|nothing)\b|n['’]t\b", re.IGNORECASE)

@@ -1,4 +1,10 @@
-"""`evaluate_robustness`: accuracy and top heads under each variation of the stories."""
+"""`evaluate_robustness`: accuracy and top heads under each variation of the stories.
+
+A *variation* is a change that should not matter to the task: other names or places, another order
+of mention, an irrelevant sentence, or other wording. An *item* is a pair of a clean and a corrupt
+prompt, or a multiple-choice question. Each varied set goes through `evaluate`, or through `patch`
+if the *top heads*, those whose patching has the largest effect, are to be compared too.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -53,6 +59,7 @@ def evaluate_robustness(
         ['original', 'names']
     """
     listed = check_stimuli(items)
+    # Fix each item's group (the story it belongs to) now, so that its variations inherit it.
     listed = [replace(i, group=g) for i, g in zip(listed, group_labels(listed), strict=True)]
     experiment = Experiment(model, **options)
     if k is not None:
@@ -65,6 +72,7 @@ def evaluate_robustness(
     varied = {name: try_vary(listed, name, experiment.seed, names) for name in as_list(variations)}
     varied = {ORIGINAL: listed} | varied
     kept = {name: [item for item in found if item is not None] for name, found in varied.items()}
+    # Tokenize all varied pairs first, so that a bad one is refused before the model runs.
     for name, found in kept.items():
         if found and isinstance(found[0], Pair):
             with naming(f"Under {name!r}"):

@@ -1,4 +1,11 @@
-"""`Robustness`: the result of `evaluate_robustness`."""
+"""`Robustness`: the result of `evaluate_robustness`.
+
+A *variation* is a change to the stories that should not matter, such as swapping the names. An
+*item* is a pair of prompts or a multiple-choice question. `data["right"]` has each item's score
+under each variation, with the originals first, and NaN where the item could not be varied. `parts`
+has each variation's own result: that of `evaluate`, or with `k` a *sweep*, the result of `patch`.
+Intervals count `groups`, the sets of items that share a story.
+"""
 
 import json
 from collections.abc import Hashable, Iterable, Mapping
@@ -114,7 +121,7 @@ class Robustness(Result):
 
     @property
     def chance(self) -> float:
-        """The accuracy of guessing. A sweep states none, so it gets that of a pair."""
+        """The accuracy of guessing. With `k`, it is that of guessing both prompts of a pair."""
         return getattr(self.parts[ORIGINAL], "chance", CHANCE)
 
     def _table(self) -> pd.DataFrame:
@@ -137,7 +144,10 @@ class Robustness(Result):
     def _where(
         self, key: str, value: Hashable, keep: list[int], in_parts: Mapping[str, list[int]]
     ) -> Self:
-        """One result of `by`. It goes by the originals' meta, since a variation may change it."""
+        """The result on the items `keep`, which `by(key)` makes for each value of a `meta` key.
+
+        Varied items are chosen by their originals, since a variation may change an item's `meta`.
+        """
         places = self._places_in_parts.items()
         varied = {name: at[keep][at[keep] >= 0].tolist() for name, at in places}
         return super()._where(key, value, keep, varied)

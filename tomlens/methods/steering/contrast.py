@@ -1,4 +1,11 @@
-"""`contrast_steering`: steering vectors from the mean difference between paired prompts."""
+"""`contrast_steering`: steering vectors from the mean difference between paired prompts.
+
+A pair's two prompts, *clean* and *corrupt*, differ in one respect, such as whether a character saw
+an event. A vector is made for each *place*: a site (a kind of activation), a layer and perhaps a
+head. It is stored as a `Push`, with a unit direction `theta` and a length `sigma`. What each
+*scenario*, the pairs that share a story, adds to it is kept too, so that `validate` can build
+control vectors in which some scenarios have clean and corrupt swapped.
+"""
 
 from collections.abc import Iterable
 from typing import TypedDict, Unpack
@@ -53,7 +60,8 @@ def contrast_steering(
         where: The places to steer: `sweep.top(k)`, a list of `(layer, head)`, or layers.
         site: The site of those layers, such as "resid".
         alpha: The strength. At 1, the corrupt prompts' mean is moved onto the clean prompts' mean.
-        at: The tokens that the vector is added to. By default "reply", or a cell's own span.
+        at: The tokens that the vector is added to. By default "reply", which is the last prompt
+            token and all after it, or the span at which a cell of `sweep.top(k)` was found.
         read_at: Where activations are measured: "last", or the mean over "all" tokens or a span.
         **options: The common arguments: see `tomlens.RunOptions`.
 

@@ -1,4 +1,9 @@
-"""`generate`: continue prompts, with or without edits."""
+"""`generate`: continue prompts, with or without edits.
+
+*Edits* are changes to the model's computation, such as a steering vector or an ablation, and are
+given as `edits=`. An edit may act only on a *span*, a named part of a prompt. Plain text has no
+spans, so they are then looked up in the `Pair`s that the prompts come from.
+"""
 
 from collections.abc import Iterable
 from typing import Unpack

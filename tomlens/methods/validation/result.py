@@ -1,4 +1,11 @@
-"""`Validation`, the result of `validate`."""
+"""`Validation`, the result of `validate`, says whether chosen heads matter more than random ones.
+
+It stores the scores of each pair's clean and corrupt prompt under each *set*: the chosen heads or
+steering vectors first, and then the random controls. The *gap* is the metric on the clean prompt
+minus that on the corrupt one. An edit that matters narrows it. Effects are shares of the unedited
+gap, or *raw*, in the metric's units. A *scenario*, or group, is the pairs that share a story, and a
+*contrast* is a steering made from the mean difference between clean and corrupt activations.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -58,7 +65,8 @@ class Validation(PairResult):
         """The share of all sets, the chosen one included, whose effect is at least as large."""
         is_as_large = self._effects >= self._effects[0]
         if len(tied := self.tied_sets) > 1 and "gap_alone" in self.data:
-            # Sets that all do the same together are ranked by what their heads do one at a time.
+            # Sets that tie are ranked by what their heads do one at a time. `gap_alone` is the gap
+            # that is left when one head is edited, averaged over the set.
             left = self.data["gap_alone"].values[:, tied]
             # A pooled result may know that for only some of its pairs.
             leads = np.ma.masked_invalid(left - left[:, :1]).mean(0) / self._scale.mean()
@@ -111,6 +119,7 @@ class Validation(PairResult):
         """The raw effect of each set on each pair. The chosen set comes first."""
         edited = self.data["edited_clean"].values.astype(float) - self.data["edited_corrupt"].values
         lost = self._gaps[:, None] - edited
+        # Patching and steering move both prompts towards each other, so each moves by half.
         return lost if self.record["arguments"]["ablation"] else lost / 2
 
     @property
@@ -124,7 +133,7 @@ class Validation(PairResult):
 
     @property
     def tied_sets(self) -> list[int]:
-        """The indices of the sets that tie with the chosen one. With no effect, only its own."""
+        """The indices of the sets that tie with the chosen one, or just [0] if it has no effect."""
         is_tied = abs(self._effects - self._effects[0]) <= self._tie_margin
         return np.flatnonzero(is_tied).tolist() if self._effects[0] > 2 * self._tie_margin else [0]
 

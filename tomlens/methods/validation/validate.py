@@ -1,4 +1,11 @@
-"""`validate`: test chosen heads, or a steering, on held-out stories against random ones."""
+"""`validate`: test chosen heads, or a steering, on held-out stories against random ones.
+
+Each pair has two prompts, or *sides*, clean and corrupt. Both are run with a whole *set* of heads
+patched or ablated at once, to see how far that narrows the *gap* between their scores. The chosen
+set is compared with random sets from the same layers. A *steering* is a set of vectors to add, and
+a *contrast* is one made by `contrast_steering`. A *cell* is an entry of a result's `.top(k)`, and a
+*column* is the tokens that are patched as a unit, such as a named span.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -92,6 +99,7 @@ def validate(
     notes += head_sets.few_sets_warning(sets, n_random)
 
     def passes(sets: Sequence[Sequence[Head]], index: int) -> list[Pass]:
+        """The runs of one pair: for each set, its clean and then its corrupt prompt, edited."""
         runs = []
         for members in sets:
             for side in SIDES:
@@ -128,6 +136,7 @@ def validate(
 def _validate_steering(
     experiment: Experiment, steering: Steering, pairs: list[Pair], n_random: int
 ) -> Validation:
+    """Compare a steering with its controls. Each is subtracted on clean and added on corrupt."""
     encoded, rng = experiment.encode(pairs), np.random.default_rng(experiment.seed)
     flipped = steering.with_flipped_labels(n_random, rng)
     if flipped == []:

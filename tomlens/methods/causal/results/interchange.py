@@ -1,4 +1,12 @@
-"""`Interchange`: the result of `interchange` and of `knockout`."""
+"""`Interchange`: the result of `interchange` and of `knockout`.
+
+A *case* is an original prompt and a counterfactual one. An *interchange* copies activations from
+the second run into the first, and a *causal model*, the user's hypothesis, predicts the answer that
+should follow. A *knockout* blocks attention in the original alone. Either is repeated (*swept*)
+over layers, usually on the cases that passed the *filter* of being answered correctly with no
+patches. A *group* is the cases that share a story. The data holds each word as an index into its
+axis `word`.
+"""
 
 import json
 from collections.abc import Iterable, Mapping

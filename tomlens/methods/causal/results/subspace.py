@@ -1,4 +1,10 @@
-"""`Subspace`: the result of `find_subspace`."""
+"""`Subspace`: the result of `find_subspace`.
+
+An *interchange* copies activations from a counterfactual prompt into the original one, and a *case*
+is two such prompts. Its accuracy (IIA) is the share of cases that then give the predicted answer.
+This result has the IIA at each layer twice: with the *full vectors* copied, and with only the
+directions that a learnt *mask* keeps. The *rank* is the number of those directions.
+"""
 
 from collections.abc import Mapping
 from typing import Self

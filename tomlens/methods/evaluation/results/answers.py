@@ -1,4 +1,10 @@
-"""`Answers`: the result of `evaluate` on multiple-choice questions."""
+"""`Answers`: the result of `evaluate` on multiple-choice questions.
+
+It stores which option the model chose for each question, in each *order* (a rotation of the
+options) and each *setting* (a set of edits), and computes accuracies from that. A *scenario*, or
+group, is the questions about one story. Intervals count scenarios, since such questions are not
+independent. The *margin* is the right option's log-probability minus that of the best wrong one.
+"""
 
 import json
 from collections.abc import Mapping
@@ -143,7 +149,10 @@ class Answers(Result):
         choice, right, asked = self._choices, self.correct, self._choices != NOT_ASKED
 
         def measure(values: np.ndarray, members: list[int], guesses: int = 0) -> ItemScores:
-            """`guesses` is how many right guesses a hit takes, or 0 where that has no meaning."""
+            """Average `values` over the orders of the questions with the indices `members`.
+
+            `guesses` is how many right guesses a success takes, or 0 if there is no chance level.
+            """
             chance = np.mean([len(self.questions[n].options) ** -guesses for n in members])
             means = np.where(asked[members], values, 0).sum(-1) / asked[members].sum(-1)
             return ItemScores(means, self.groups[members], chance if guesses else np.nan)
@@ -157,7 +166,8 @@ class Answers(Result):
             if members := [n for n, found in enumerate(conditions) if found == condition]:
                 measures[condition] = measure(right[members], members, 1)
                 measures[f"invalid_{condition}"] = measure(choice[members] == INVALID, members)
-        # BigToM's two backward controls are one text, which must count once.
+        # Identical questions count once. The BigToM benchmark has such: in its "backward_belief"
+        # task, the two control conditions are the same text.
         texts = {(q.text, q.options, q.answer): n for n, q in enumerate(self.questions)}
         distinct = sorted(texts.values())
         measures["accuracy"] = measure(right[distinct], distinct, 1)

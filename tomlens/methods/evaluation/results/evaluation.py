@@ -1,4 +1,11 @@
-"""`Evaluation`: the result of `evaluate` on pairs."""
+"""`Evaluation`: the result of `evaluate` on pairs, with a verdict on whether the model passes.
+
+A pair has two prompts, or *sides*: its answer is right after the clean one, and its foil after the
+corrupt one. The main number is the share of pairs with "both" right. The *gap* is the mean metric,
+by default the answer's logit minus the foil's, on the clean prompts minus that on the corrupt ones.
+*Controls* are variants of the pairs that expose shortcuts. A *wording* is one way to tell the
+stories, and a *scenario* (or group) is the pairs that share a story.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,6 +26,7 @@ from tomlens.stories.baselines import mention_margins
 from tomlens.stories.generate.generators import MINDLESS
 
 SIDES = ("clean", "corrupt", "both")
+# The share of pairs that must be right on both sides for a pass.
 PASS_MARK = 0.7
 # A pass takes this many scenarios, since guessing gets 2 of 2 pairs right one time in 16.
 MIN_SCENARIOS = 3
