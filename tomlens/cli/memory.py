@@ -1,4 +1,7 @@
-"""Estimating the memory that a model needs before loading it, and choosing one that fits."""
+"""Estimates the memory that a model needs before it is loaded, and falls back to a smaller one.
+
+Commands call `choose_model` (through `models.py`) before they load a model on the CPU in float32.
+"""
 
 import re
 from collections.abc import Callable
@@ -27,7 +30,11 @@ def free_memory() -> float:
 
 
 def choose_model(name: str, fallback: str | None, say: Callable[[str], None]) -> str:
-    """Say what a model needs in float32 on the CPU. Return its name, or else the fallback's."""
+    """Tell the user, through `say`, how much memory a model needs in float32 on the CPU.
+
+    Return the name of the model to load: `fallback` if there is one and memory is short, and
+    otherwise `name`. A model whose size cannot be read from its config is returned unchecked.
+    """
     cost, free = footprint(name), free_memory()
     if not cost.parameters:
         return name

@@ -1,4 +1,10 @@
-"""The flags that name a model and say how to load it."""
+"""The command-line flags that name a model and say how to load it.
+
+A command that has an argument of type `OneModel` or `SeveralModels` gets a flag for each field of
+that dataclass, and receives it filled in (see `@command` in `flags.py`). A *planted* model
+(`tomlens.planted`) is a small one whose weights are set by code, so it needs no download and its
+mechanism is known.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,11 @@
-"""The flags that choose stimuli: `--stories`, and those that narrow it down.
+"""The command-line flags that choose a command's inputs: `--stories`, and those that narrow it.
 
-`--stories` names built-in stories, a benchmark or a file. `Stimuli` reads that source, and gives it
-to a command as pairs, questions or statements.
+`--stories` names a built-in generator of stories, a benchmark or a file. A command with an argument
+of type `Stimuli` gets these flags (see `flags.py`), and asks it for the *items* in one of three
+forms: *pairs* of a clean and a corrupt prompt, multiple-choice *questions*, or labelled
+*statements* to fit probes on. The items that share a story are one *scenario* or *group*. Two
+questions are *twins* if they are the true-belief and the false-belief version of one story. BigToM,
+a benchmark of such stories, builds all three forms itself, so it has branches of its own below.
 """
 
 import random
@@ -58,8 +62,8 @@ class ProbingSets(NamedTuple):
 
     Attributes:
         main: The task that probes are fitted on.
-        tests: Other statements by name, on which a probe that only reads single words fails.
-        transfers: Other tasks by name, on which a steering is tested too.
+        tests: Other sets of statements by name, which expose a probe that only reads single words.
+        transfers: Other tasks by name, on which steering vectors from the probes are tested too.
     """
 
     name: str
@@ -68,7 +72,11 @@ class ProbingSets(NamedTuple):
     transfers: dict[str, TaskItems]
 
     def choose_target(self, given: str | None, usual: str) -> str:
-        """The label to probe for: the one given, else `usual` if it exists, else the first."""
+        """The label to probe for: the one given, else `usual` if it exists, else the first.
+
+        "oracle" says whether a statement is true, and "protagonist" whether the character believes
+        it. Where both exist, "joint" is their four combinations.
+        """
         labels = list(self.main.statements[0].labels)
         if {"oracle", "protagonist"} <= set(labels):
             labels.append("joint")
@@ -171,6 +179,9 @@ class Stimuli:
         items = self.items()
         # In these two tasks, the clean and corrupt sides of a control are the same story.
         has_controls = self.stories in GENERATORS.keys() - {"belief_vs_reality", "whose_belief"}
+        # Controls are variants of the stories. "no_cue" tells the same with no giveaway word such
+        # as "not". "saw" keeps that word although the character knows. `MINDLESS` involve no
+        # belief.
         controls = ("no_cue", "saw", *MINDLESS) if has_controls else ()
         main, tasks = _as_task(items), {c: _as_task(stories.control(items, c)) for c in controls}
         tests = {control: found.statements for control, found in tasks.items()}
@@ -277,7 +288,8 @@ def _bigtom_sets(bigtom: BigToM, task: str, n: int | None) -> ProbingSets:
     rows = sorted({(question.meta or {})["row"] for question in bigtom})
     if n is not None and n > len(rows):
         raise TomlensError(f"n is {n}, but the file has {len(rows)} scenarios. Lower it.")
-    # Take rows from both halves of the file, since the halves belong to different splits.
+    # A row of BigToM's file is one scenario. Take rows from both halves of the file, since the
+    # halves belong to different splits of the probes' data.
     half, count = len(rows) // 2, n or len(rows)
     kept = {*rows[: count // 2], *rows[half : half + count - count // 2]}
 

@@ -1,7 +1,9 @@
 """`Edits`: the changes that a user makes to a model's run, such as ablations and added vectors.
 
-They are plain data that refers to no model object, and they combine with `+`. The engine binds them
-to a model and to tokens when they are used.
+They are plain data that refers to no model object, and they combine with `+`. The functions in
+`interventions.py` make them, and `engine/editing` binds them to a model and to tokens when they are
+used. One `Edit` acts on a *site* (a kind of activation, such as "head" or "resid") in one layer, at
+the tokens that its `Scope` names. A *unit* is one coordinate of that activation.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,18 +19,25 @@ from tomlens.results.cells import label
 Kind = Literal["zero", "mean", "scale", "add", "project out", "transplant", "function"]
 # The values of `at` that also cover the tokens after the prompt: an answer, or generated text.
 ONWARD = ("reply", "everywhere")
-# The `down` and `up` matrices of each projection, by its layer and name, such as (0, "attn.q").
+# A LoRA's `down` and `up` matrices for each projection, by layer and name, such as (0, "attn.q").
 Factors = Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]
 
 
 class Scope(NamedTuple):
     """The tokens of a text at which an edit acts.
 
+    An edit can be aimed at a *cell*, one place in the result of a patching sweep. If that sweep
+    went token by token or span by span, each token or span was a *column*, and the last three
+    fields serve to find the cell's column again in the prompts that are edited.
+
     Attributes:
-        at: A value of the argument `at`, or token positions.
+        at: "last", "all" (of the prompt), "reply" (from the last prompt token on), "everywhere",
+            the name of a span of the prompt, or token positions. With a `column`, it is the
+            sweep's own "each" (token) or "spans".
         column: For a cell of a sweep by token or by span, its column.
         columns: How many columns that sweep had.
-        linked: Whether its columns held only tokens that have a partner in the other prompt.
+        linked: Whether its columns held only tokens that have a partner in the other prompt of
+            their clean and corrupt pair.
     """
 
     at: str | tuple[int, ...]

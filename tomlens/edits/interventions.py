@@ -1,4 +1,11 @@
-"""The functions with which users make edits. None needs a model until the edit is used."""
+"""The functions with which users make edits: changes to activations that hold as a model runs.
+
+Each returns plain data, and needs no model until that is passed to a method as `edits=`, or to
+`tomlens.intervene`. All take `where`, `site` and `at`, which `places.py` resolves. A *site* is a
+kind of activation, such as "head" or "mlp". A *cell* is an entry of a result's `.top(k)`: a layer
+or a head that remembers the site and the tokens at which it was found. A *span* is a named part of
+the prompts of a `Pair`, and a `Scope` is the checked form of `at`.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable

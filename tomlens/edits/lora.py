@@ -1,4 +1,11 @@
-"""`Lora`: a trained LoRA adapter, which can be saved and used wherever edits can."""
+"""`Lora`: a trained LoRA adapter, which can be saved, and passed to a method as `edits=`.
+
+`tomlens.costom.align` (`studies/costom`) trains it, following the CoSToM paper. There the model
+reads a dialogue, and its hidden states at one layer are written into a second, frozen run of the
+model, the *decoder*, which must answer questions on the speakers' mental states from them. The
+adapter changes the blocks up to that layer so that the decoder answers better. This file holds only
+the trained weights and the history of the training, and needs no torch.
+"""
 
 import hashlib
 from collections.abc import Mapping

@@ -1,4 +1,10 @@
-"""`Mask`: an edit that ablates a set of units."""
+"""`Mask`: an edit that ablates a set of units, and can be saved and passed as `edits=`.
+
+What a *unit* is depends on the mask's *site*: a dimension of the residual stream ("resid_post"), an
+MLP neuron ("neuron") or a whole attention head ("head"). Most masks come from a *localizer*
+(`studies/localizers`), which selects the units that respond differently to two kinds of text, such
+as stories with and without mental states. A boolean array can be made into one too.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -46,6 +52,7 @@ class Mask(storage.Storable, Edits):
                 count, digest = counted(row.sum(), "unit"), hashlib.sha256(row.tobytes())
                 detail = f"{count}, {digest.hexdigest()[:8]}"
                 steps.append(edit(layer, None, detail=detail, units=row.copy()))
+        # Before a mask is used, the engine checks the model against this identity and these sizes.
         identity = record.get("fitted_on") or {}
         super().__init__(steps, [identity | {"units": [site, *units.shape]}])
 
@@ -82,7 +89,11 @@ class Mask(storage.Storable, Edits):
         return Mask(self.data[["mask"]], self.record | {"reference": texts})
 
     def to_frame(self) -> pd.DataFrame:
-        """A table with a row for each masked unit, and its statistics if it has any."""
+        """A table with a row for each masked unit, and its statistics if it has any.
+
+        `t` and `p` are of the localizer's test, and `q` is `p` adjusted for the false discovery
+        rate. `massive` marks a unit whose activation can be far larger than the rest of its layer.
+        """
         shown = [name for name in ("t", "p", "q", "massive") if name in self.data]
         layers, units = np.nonzero(self.data["mask"].values)
         found = {name: self.data[name].values[layers, units] for name in shown}

@@ -1,4 +1,10 @@
-"""Turning what a user aims an edit at (cells, `(layer, head)` tuples or layers) into places."""
+"""Turns the arguments `where`, `site` and `at` of an edit such as `ablate` into a list of `Place`s.
+
+`where` holds layers, `(layer, head)` tuples, or *cells*: the entries of a result's `.top(k)`, which
+remember the site and the tokens at which they were found. A *site* is a kind of activation, such as
+"head" or "mlp". `at` names the tokens to edit, and becomes a `Scope`. Two of its values appear
+below: "last" is the last token of the prompt, and "reply" is that token and all that follow it.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -37,12 +43,13 @@ def resolve_places(where: Where, site: str | None, at: At, default: str) -> list
 
 
 def _place(one: Any, site: str | None, scope: Scope | None, default: str) -> Place:
+    """The place for one entry of `where`. A given `site` or `scope` overrides a cell's own."""
     if isinstance(one, Cell):
         if one.site not in HOOKS:
             raise TomlensError(f"{one!r} is not a head of the model. Use probes.steering.")
         own = Scope(one.at, one.position, one.columns, one.linked)
         if "last" in (one.at, one.position):
-            # What is added at the last token goes on through the reply.
+            # Edits that add a vector default to "reply", and so go on after the last token.
             own = Scope("reply" if default == "reply" else "last")
         site, scope = site or one.site, scope or own
         one = one.layer if one.head is None or site not in PER_HEAD else (one.layer, one.head)

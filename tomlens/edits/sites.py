@@ -12,10 +12,12 @@ HOOKS = {
     "v": "attn.hook_v",
     "pattern": "attn.hook_pattern",
 }
+# The sites that have a separate activation for each attention head.
 PER_HEAD = ("head", "q", "k", "v", "pattern")
-# Attention before the softmax. Only a knockout edits it.
+# Attention before the softmax. Only a knockout, which stops attention to some tokens, edits it.
 SCORES = "scores"
-# The MLP's hidden activations. Only masks and localizers use them.
+# The MLP's hidden activations. Only masks (`masks.py`) and the localizers study, which selects
+# units for masks, use them.
 NEURON = "neuron"
 ALL_HOOKS = HOOKS | {SCORES: "attn.hook_attn_scores", NEURON: "mlp.hook_post"}
 

@@ -1,4 +1,11 @@
-"""`Steering`: vectors that are added to a model's activations."""
+"""`Steering`: an edit that adds vectors to a model's activations, and can be scaled and saved.
+
+Each vector is a `Push`, which acts on a *site* (a kind of activation, such as "head") in one layer,
+at the tokens that its `scope` names. The vector is the user's own, the direction of a linear probe,
+or a *contrast*: the mean activation on clean prompts minus that on their corrupt counterparts. A
+*scenario*, or *group*, is the pairs of prompts that share a story. `tomlens.validate` compares a
+steering with the controls that `at_random` and `with_flipped_labels` make.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -24,7 +31,8 @@ class Push(NamedTuple):
 
     Attributes:
         theta: The direction, of unit length.
-        sigma: The natural scale along it: the spread of a probe's data, or a contrast's length.
+        sigma: The natural scale along it: the standard deviation of a probe's data in that
+            direction, or else the length of the contrast or of the user's vector.
         alpha: The strength, in multiples of sigma.
         parts: For a contrast, what each scenario adds to the vector, before alpha.
     """
@@ -143,9 +151,10 @@ class Steering(storage.Storable, Edits):
         return Steering(pushes, (), {})
 
     def with_flipped_labels(self, n: int, rng: np.random.Generator) -> list["Steering"] | None:
-        """Up to n different controls, in each of which some scenarios have their sides swapped.
+        """Up to n different controls, each with clean and corrupt swapped in some scenarios.
 
-        Returns None if this steering is not made from a contrast.
+        Swapping them negates that scenario's part of every vector. Returns None if this steering is
+        not made from a contrast.
         """
         parts = [push.parts for push in self.pushes if push.parts is not None]
         if len(parts) < len(self.pushes) or len(sizes := set(map(len, parts))) > 1:
@@ -187,5 +196,6 @@ def fitted_scenarios(record: dict[str, Any]) -> frozenset[str]:
 
 
 def _describe(vector: np.ndarray) -> str:
+    """A vector's length and a short hash, by which a result's record tells two vectors apart."""
     digest = hashlib.sha256(vector.tobytes()).hexdigest()[:8]
     return f"length {np.linalg.norm(vector):.3g}, {digest}"

@@ -1,4 +1,10 @@
-"""The state of the explorer's controls, and the edit that it stands for."""
+"""`Choice`: the state of the controls of the explorer, the notebook widget of `tomlens.explore`.
+
+The explorer shows the heatmap of a patching *sweep*, which patches one *site* (a kind of
+activation, such as "head") in every layer, at the tokens that `at` names. The user clicks a *cell*
+of the heatmap to inspect it, and selects heads to ablate or steer. `widget.py` takes a `Choice` as
+a snapshot of the controls, and `session.py` computes what it asks for.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +14,8 @@ from tomlens.methods.steering.contrast import contrast_steering
 from tomlens.reporting.calls import Call
 
 Head = tuple[int, int]
-# For a sweep at these positions, the edit's `at` that also covers the generated reply.
+# A sweep at the last token or at all tokens covers only the prompt. This maps its `at` to that of
+# an edit at the same tokens which also goes on through the generated reply.
 _SCOPES = {"last": "reply", "all": "everywhere"}
 # The sites whose heads have an attention pattern. Keys and values may be shared among heads.
 SITES_WITH_PATTERN = ("head", "q", "pattern")
@@ -20,7 +27,7 @@ class Choice:
 
     Attributes:
         site: The site of the sweep.
-        at: The positions of the sweep.
+        at: The tokens that the sweep patches, such as "last", "all" or a named span of the prompt.
         cell: The clicked cell's index on the sweep's axes. It is empty until one is clicked.
         pair: The index of the pair whose text is shown.
         heads: The heads selected for editing.
@@ -48,7 +55,11 @@ class Choice:
 
     @property
     def edit(self) -> Call:
-        """The call that makes the edit, less its heads. A steering is yet to be scaled."""
+        """The call that makes the edit. The caller adds the heads.
+
+        To steer, the caller also adds the model and the pairs, and multiplies the result by
+        `strength`. The vector is the mean activation on clean prompts minus that on corrupt ones.
+        """
         place = {"site": self.site, "at": _SCOPES.get(self.at, self.at)}
         if self.action == "ablate":
             return Call(scale, {"factor": round(1 - self.strength, 6), **place})

@@ -1,6 +1,10 @@
-"""The data for each panel of the explorer, as plain values that drawing.js can draw.
+"""The data for each panel of the explorer, the notebook widget of `tomlens.explore`.
 
-The front end shows all text in them as text, and never as HTML.
+`widget.py` calls these functions, and sends their plain values to drawing.js in the browser, which
+shows all text in them as text, and never as HTML. The main panel is the heatmap of a patching
+*sweep*, in which a *cell* is a layer and perhaps a head or a position. A `Choice` holds what the
+user has clicked. A *pair* has two *sides*, a clean and a corrupt prompt, and two continuations, the
+clean prompt's right `answer` and its `foil`. A *span* is a named part of the prompts.
 """
 
 from collections.abc import Mapping
@@ -71,11 +75,15 @@ def story(session: Session, choice: Choice) -> PanelData:
     pair, tokens = session.pairs[choice.pair], session.encoded[choice.pair]
     columns, attention = choose_columns(session.encoded, choice.at), session.attention(choice)
     spans = choose_columns(session.encoded, "spans") if session.spans else None
+    # The last column of a sweep by spans is the last token, and no span, so it is left out.
     named = list(zip(spans.names[:-1], spans.by_pair[choice.pair], strict=False)) if spans else []
+    # A column is a set of tokens that are patched together. If the sweep has no axis of positions,
+    # `swept` is false and there is only column 0.
     column = columns.by_pair[choice.pair][choice.cell[-1] * columns.swept] if choice.cell else None
     sides = []
     for number, side in enumerate(SIDES):
         prompt = getattr(tokens, side)
+        # A link is a position in the clean prompt with its partner in the corrupt one.
         patched = {link[number] for link in column.links} if column else set()
         words = session.encoder.words(prompt)
         described = [
@@ -94,7 +102,10 @@ def story(session: Session, choice: Choice) -> PanelData:
 
 
 def probe(probes: Probes, choice: Choice) -> str:
-    """A sentence on the accuracy of the clicked head's probe."""
+    """A sentence on the accuracy of the linear probe that was fitted on the clicked head.
+
+    It is set against chance, and against the best baseline that sees only the words of the text.
+    """
     (index,) = probes.cell_indices([choice.head])
     found = Estimate(probes.accuracy.values[index], *probes.interval.values[index])
     words = probes.baselines[probes.best_baseline].value
@@ -106,7 +117,12 @@ def probe(probes: Probes, choice: Choice) -> str:
 
 
 def probabilities(runs: Mapping[str, Evaluation]) -> list[PanelData]:
-    """The mean probabilities of answer and foil, in a row for each side and each run."""
+    """The mean probabilities of answer and foil, in a row for each side and each run.
+
+    `runs` maps a name such as "unedited" or "edited" to an evaluation with metric="probability".
+    That stores the answer's probability, so the foil's is derived from the margin, which is the
+    difference of their log-probabilities over equally many words of each.
+    """
     rows = []
     for side in SIDES:
         for name, run in runs.items():

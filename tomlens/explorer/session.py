@@ -1,4 +1,11 @@
-"""The computations behind the explorer's screen, and the Python that repeats them."""
+"""The computations behind the explorer (`tomlens.explore`), and the Python that repeats them.
+
+The explorer is a notebook widget. It shows a patching *sweep* over pairs of a clean and a corrupt
+prompt, and lets the user inspect its cells and ablate or steer heads. `widget.py` passes the state
+of the controls to a `Session` as a `Choice`. Most of the work is done through a `Call` of a public
+tomlens function, which can be both run and printed as code. A *site* is a kind of activation, such
+as "head", a *span* is a named part of the prompts, and a *side* is the clean or the corrupt prompt.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -62,6 +69,7 @@ class Session:
             check_fitted_on(experiment.view, [probes.record["fitted_on"]], "These probes were")
         self.view, self.encoder = experiment.view, experiment.encoder
         self.encoded = self.encoder.pairs(self.pairs)
+        # The prompts' keys and values, kept so that a new edit need not run whole prompts again.
         self._prefix_cache: PrefixCache = {}
         # Options that every call gets, but that the Python on the screen does not show.
         self._hidden: dict[str, Any] = {"engine": Engine(engine, self._prefix_cache)}
@@ -80,6 +88,7 @@ class Session:
     def spans(self) -> list[str]:
         """The names of the spans, or an empty list if the pairs name different ones."""
         try:
+            # The last column is the last token, and no span.
             return [str(name) for name in choose_columns(self.encoded, "spans").names[:-1]]
         except TomlensError:
             return []
@@ -100,7 +109,10 @@ class Session:
         ]
 
     def probes(self, site: str) -> Probes:
-        """The user's probes if they are of this site, or else ones fitted on the pairs."""
+        """The user's linear probes if they are of this site, or else ones fitted on the pairs.
+
+        For that, the pairs are first turned into labelled statements.
+        """
         if given := self._given_probes(site):
             return given
         return self._cached(("probes", site), self._probe_call(site), statements(self.pairs))

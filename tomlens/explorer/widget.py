@@ -1,7 +1,12 @@
-"""The explorer's widget: the state that it shares with explorer.js, and how it reacts to changes.
+"""`tomlens.explore` and its notebook widget, for inspecting a patching sweep and editing heads.
 
-Each choice that the front end sets queues tasks on the worker. A task computes through the
-`Session`, and sets the trait that the front end draws.
+The widget shares its state with the front end, explorer.js, as *traits*: attributes that Jupyter
+keeps in sync. When the front end sets one, tasks are queued on the background thread (`worker.py`).
+Each task is one *stage* of the screen, such as the heatmap or the generated reply. It computes
+through the `Session` (`session.py`), and sets the trait that the front end draws.
+
+"Cell" has two senses here. `_cell` is the clicked square of the heatmap, while `after_cell` and
+`_mark_stale` concern the cells of the notebook.
 """
 
 import sys
@@ -46,7 +51,7 @@ class Explorer(AnyWidget):
     _esm = "\n".join((_ASSETS / n).read_text("utf-8") for n in ("drawing.js", "explorer.js"))
     _css = (_ASSETS / "explorer.css").read_text("utf-8")
 
-    # What the user chooses. The front end sets these.
+    # What the user chooses, as `Choice` describes it. The front end sets these.
     _site = Unicode("head").tag(sync=True)
     _at = Unicode("last").tag(sync=True)
     _cell: Any = List(Int()).tag(sync=True)
@@ -105,6 +110,7 @@ class Explorer(AnyWidget):
         super().close()
 
     def _on_message(self, _: Any, message: dict[str, str], __: Any) -> None:
+        """Handle a request of the front end: to poll, to cancel, to run again, or to start."""
         if message["do"] == "poll":
             self._answer_poll()
         elif message["do"] == "cancel":
@@ -126,7 +132,7 @@ class Explorer(AnyWidget):
         self.send({"busy": is_busy})
 
     def _mark_stale(self) -> None:
-        """Drop cached results and flag the heatmap, since a cell may have changed the model."""
+        """Drop cached results and flag the heatmap, as a notebook cell may change the model."""
         self._session.clear_caches()
         if self._grid:
             self._grid = self._grid | {"is_old": True}
@@ -209,6 +215,7 @@ class Explorer(AnyWidget):
             self._write_code()
 
     def _score(self, choice: Choice) -> None:
+        """Show the answers' probabilities with no edit, with the edit, and with random heads."""
         if not choice.heads:
             return self._publish("_scores", {})
         session, others = self._session, self._session.random_heads(choice)
@@ -221,6 +228,7 @@ class Explorer(AnyWidget):
         self._publish("_scores", _made_for(choice) | {"control": control, "rows": rows})
 
     def _reply(self, choice: Choice) -> None:
+        """Show what the model generates for the chosen pair, with and without the edit."""
         if not choice.heads:
             return self._publish("_replies", {})
         session = self._session

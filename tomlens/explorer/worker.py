@@ -1,4 +1,9 @@
-"""The one background thread in which all explorers compute. It pauses while a cell runs."""
+"""The one background thread in which all explorers (the widgets of `tomlens.explore`) compute.
+
+A widget submits a task whenever the user changes a control, so that the notebook stays responsive.
+A task cannot be interrupted from outside: it calls `raise_if_stopped` as it goes, and ends there if
+it has been told to. The thread pauses while a notebook cell runs.
+"""
 
 from collections.abc import Callable
 from functools import cache

@@ -1,4 +1,8 @@
-"""Forest plots: an estimate with its interval on each row, in sections with their own scales."""
+"""Forest plots: an estimate with its interval on each row, in sections with their own scales.
+
+Results that report many named measures, such as accuracies on several tasks, draw themselves with
+`forest`. A *series* is one table of such measures, for example those of one model.
+"""
 
 from collections.abc import Mapping
 
@@ -18,8 +22,10 @@ _UNDEFINED = {"text": "undefined", "font": {"size": 10, "color": "#777"}, "showa
 def forest(series: Mapping[str, pd.DataFrame], title: Title) -> Figure:
     """Draw a forest plot, with one colour for each series.
 
-    Each table has the columns `section`, `unit`, `name`, `value`, `low`, `high` and `chance`. The
-    unit "share" gets an axis from 0 to 1. `chance` is marked by a grey stroke.
+    Each table has the columns `section`, `unit`, `name`, `value`, `low`, `high` and `chance`. Rows
+    with the same section and unit share an axis, and the unit "share" (a proportion) gets one from
+    0 to 1. `name` labels the row, and `low` and `high` bound the interval of `value`. `chance` is
+    the value that guessing would give, or NaN, and is marked by a grey stroke.
     """
     everything = pd.concat(series.values())
     sections = {

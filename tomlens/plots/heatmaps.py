@@ -1,4 +1,11 @@
-"""Heatmaps of layers against tokens, spans or heads."""
+"""Heatmaps of layers against tokens, spans or heads, for patching sweeps, probes and the like.
+
+A *span* is a named part of the prompts, such as "question", and the axis `position` holds either
+spans or tokens. A *panel* is the xarray dataset behind one heatmap, as `Grid.panel`
+(`results/grid.py`) makes it. Two of its coordinates are optional: `token` has the text at each
+position, and `estimated` marks the cells whose effect was estimated from gradients and not measured
+by patching. The measured cells are then drawn with a frame.
+"""
 
 import math
 from collections.abc import Mapping
@@ -27,8 +34,8 @@ def heatmaps(
 
     Args:
         panels: For each heading, a dataset of `value`, `low`, `high` and `significant`, over
-            `layer` and up to two more axes. Its attribute `at` names the place where there is no
-            such axis.
+            `layer` and up to two more axes. Where it has no axis of positions, its attribute `at`
+            names the tokens that the values are for, such as "last".
         title: The figure's title.
         unit: The unit of the values.
         centre: The value that is drawn white, because it means no effect.
@@ -74,7 +81,7 @@ def column_labels(panel: xr.Dataset, dim: str) -> list[str]:
 
 
 def layer_title(panel: xr.Dataset) -> str:
-    """The title of the layer axis, which names the hook."""
+    """The title of the layer axis, which names the TransformerLens hook that was used."""
     return f"layer ({panel['layer'].attrs['hook']})"
 
 
@@ -114,7 +121,10 @@ def _draw(
     unit: str,
     with_scale: bool,
 ) -> None:
-    """Draw one panel of this size in pixels. `colours` is the scale's centre and half-range."""
+    """Draw one panel into the subplot whose "row" and "col" are in `place`.
+
+    `pixels` is its width and height, and `colours` is the colour scale's centre and half-range.
+    """
     dim = str(panel["value"].dims[1])
     axis = "head" if dim == "head" else "token" if "token" in panel.coords else "span"
     labels, layers = column_labels(panel, dim), panel["layer"].values.tolist()

@@ -1,4 +1,7 @@
-"""Line plots of an effect along the layers, with its interval as a band."""
+"""Line plots of a value along the layers, with its interval as a band.
+
+Patching sweeps, probes and attributions draw them from the same data as their heatmaps.
+"""
 
 from itertools import product
 
@@ -11,7 +14,12 @@ from tomlens.plots.theme import COLOURS, Title, band, finish, plain, with_interv
 
 
 def layer_lines(panel: xr.Dataset, title: Title, unit: str) -> Figure:
-    """Draw a line for each head or position. Only the strongest show until the legend is used."""
+    """Draw a line for each head or position. Only the strongest show until the legend is used.
+
+    `panel` has `value` and the bounds `low` and `high`, over `layer` and any axes of heads and
+    positions. With no such axis there is one line, named by the attribute `at`, which says at which
+    tokens the values were taken. A line's strength is its largest absolute value.
+    """
     layers = panel["layer"].values.tolist()
     axes = [_names(panel, str(dim)) for dim in panel["value"].dims[1:]]
     names = [", ".join(parts) or plain(panel.attrs["at"]) for parts in product(*axes)]

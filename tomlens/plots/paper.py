@@ -1,4 +1,10 @@
-"""`save_figure`: export a figure at the width of a paper's column, with its title as a caption."""
+"""`save_figure`: export a figure at the width of a paper's column, with its title as a caption.
+
+The figures of `.plot()` are laid out for a screen. Scaling one down would make its text too small,
+so `fit_to_column` lays a copy out again at the final size, and drops the tick labels that no longer
+fit. A *panel* is one subplot. `across` and `down` are the width and height of the area inside the
+margins, in pixels.
+"""
 
 import math
 from pathlib import Path
@@ -190,7 +196,8 @@ def _thin_labels(figure: Figure, across: int, down: int) -> list[str]:
 def _thin(axis: Any, strengths: np.ndarray, pixels: float) -> bool:
     """Keep the labels of an axis that fit: numbers at an even step, or the strongest words.
 
-    Returns whether any word is left without a label.
+    `strengths` has the largest absolute effect in each of the heatmap's columns or rows along this
+    axis. Returns whether any word is left without a label.
     """
     labels = dict(zip(axis.tickvals or (), axis.ticktext or (), strict=True))
     if are_numbers := all(str(label).isdigit() for label in labels.values()):

@@ -1,4 +1,7 @@
-"""The colours, titles and margins that all figures share, and the escaping of text for them."""
+"""The colours, titles and margins that all figures share, and the escaping of text for them.
+
+Code that draws a plotly figure passes users' text through `plain`, and ends by calling `finish`.
+"""
 
 import html
 import re
@@ -49,7 +52,11 @@ def token_label(token: str) -> str:
 
 
 def spaced(strengths: Any, pixels: float) -> list[int]:
-    """Choose which places along an axis get a label: the strongest that do not overlap."""
+    """Choose which ticks of an axis get a label, where the labels would not all fit.
+
+    `strengths` has a number for each tick, and `pixels` is the length of the axis. The strongest
+    ticks whose labels do not overlap are chosen, and their indices are returned in order.
+    """
     step, chosen = len(strengths) * _LABEL_HEIGHT / pixels, list[int]()
     for place in np.argsort(-np.nan_to_num(strengths), kind="stable").tolist():
         if all(abs(place - other) >= step for other in chosen):
@@ -58,7 +65,7 @@ def spaced(strengths: Any, pixels: float) -> list[int]:
 
 
 def dot_size(cell_pixels: float) -> float:
-    """The size of the dot that marks a heatmap's cell of this size."""
+    """The size of the dot that marks a significant cell of a heatmap, given the cell's size."""
     return float(np.clip(0.6 * cell_pixels, 2, 5))
 
 
@@ -81,7 +88,11 @@ def band(x: list[Any], low: Any, high: Any, colour: str, **more: Any) -> Scatter
 
 
 def random_band(x: list[Any], rows: Any, **more: Any) -> Scatter:
-    """A grey band from the `random_least` to the `random_most` of a table's random controls."""
+    """A grey band over the range of scores that random controls reached at each `x`.
+
+    The table `rows` has the lowest score in its column `random_least`, and the highest in
+    `random_most`.
+    """
     y = [*rows["random_most"], *rows["random_least"][::-1]]
     style = {"mode": "lines", "line": {"color": GREY, "width": 1}, "fill": "toself"}
     return Scatter(x=x + x[::-1], y=y, opacity=0.5, hoverinfo="skip", **style, **more)
@@ -112,7 +123,7 @@ def unmarked(label: object) -> str:
 def finish(figure: Figure, title: Title, width: int, height: int, gap: int = 10) -> Figure:
     """Give a figure the theme, its title and its size in pixels. Every figure ends with this.
 
-    `height` is that of the plot alone. The title and the `gap` under it are added on top.
+    `height` is that of the plot alone. The title, and `gap` pixels under it, are added on top.
     """
 
     heading = f"<b>{wrapped(title.heading, width / 1.15)}</b>"

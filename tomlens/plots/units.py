@@ -1,4 +1,9 @@
-"""A figure of where the units of masks lie."""
+"""The figure of how many masked units lie in each layer, and the plain heatmap that it is drawn as.
+
+A *unit* is an MLP neuron, a dimension of the residual stream or an attention head, and a *mask*
+(`edits/masks.py`) is a set of units to ablate. Masks and the results of `studies/localizers`, which
+select such sets, draw themselves with these functions.
+"""
 
 from collections.abc import Mapping
 
@@ -9,7 +14,10 @@ from tomlens.plots.theme import SEQUENTIAL, Title, finish, plain
 
 
 def units_by_layer(counts: Mapping[str, np.ndarray], title: Title) -> Figure:
-    """Draw how many units each mask has in each layer. A shallower model's row ends early."""
+    """Draw a row for each mask in `counts`, which maps its name to its number of units by layer.
+
+    The row of a mask for a shallower model ends early.
+    """
     depth = max(map(len, counts.values()))
     grid = [[*map(int, row), *[None] * (depth - len(row))] for row in counts.values()]
     names = [f"{plain(name)} ({row.sum()})" for name, row in counts.items()]
@@ -21,7 +29,10 @@ def units_by_layer(counts: Mapping[str, np.ndarray], title: Title) -> Figure:
 
 
 def named_rows(grid: list[list], names: list[str], unit: str, hover: str, text: str) -> Figure:
-    """A heatmap of values from zero up, with named rows. `hover` and `text` are templates."""
+    """A heatmap of values from zero up, with named rows. `unit` is the colour bar's title.
+
+    `hover` and `text` are plotly templates, for a cell's hover text and for the text drawn in it.
+    """
     cells = Heatmap(z=grid, zmin=0, colorscale=SEQUENTIAL, colorbar={"title": unit}, xgap=1, ygap=1)
     figure = Figure(cells.update(hovertemplate=f"{hover}<extra></extra>", texttemplate=text))
     ticks = {"tickvals": list(range(len(names))), "ticktext": names, "automargin": True}

@@ -1,4 +1,8 @@
-"""A call that can be both made and written as Python, so that the code shown is the code run."""
+"""`Call`: a function call that can be both made and written as a line of Python.
+
+The report and the explorer widget show users the code that repeats their results. They run their
+steps through `Call`s, so that the code shown is the code that ran.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +20,10 @@ def write_keywords(**options: Any) -> str:
 
 
 class Call(NamedTuple):
-    """A public function of tomlens with its keyword arguments. The others are given on calling."""
+    """A public function of tomlens with its keyword arguments.
+
+    The positional arguments are given later: as values to make the call, or as code to `python`.
+    """
 
     function: Callable[..., Any]
     options: dict[str, Any]

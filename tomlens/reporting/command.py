@@ -1,4 +1,10 @@
-"""`tomlens report`: run the core methods on a model, and write one page of findings."""
+"""The command `tomlens report`, which runs the core methods on a model and writes one page.
+
+The work is done by `ReportBuilder` in `report.py`. `@command` (`cli/flags.py`) expands the
+arguments `model`, `stimuli` and `run` into the flags that commands share. A run's name is the same
+whenever the command is repeated, which is how an interrupted run finds its checkpoint. The imports
+that load torch come after the checks, so that `--help` and bad flags are answered quickly.
+"""
 
 import shlex
 import sys

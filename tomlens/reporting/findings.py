@@ -1,6 +1,10 @@
-"""The sentences in which a report answers its questions. Each claims only what the numbers show.
+"""The sentences in which `tomlens.report` answers its questions. Each claims only what is shown.
 
-"The gap" is the difference in the metric between the clean and the corrupt prompts.
+They are made from patching sweeps. A sweep is a `Grid` with an effect for each *cell*: a layer, and
+a head or a position (a *column*). The *gap* is the mean difference in the metric between the clean
+and the corrupt prompts. Effects are shares of it if `can_normalize`, and otherwise *raw*, in the
+metric's units. A *group* or *scenario* is the pairs of prompts that share a story. The *family-wise
+test* finds the cells with an effect, with a correction for testing all of them.
 """
 
 from itertools import groupby
@@ -49,7 +53,11 @@ def _places(resid: Grid, swept: list[int]) -> str:
 
 
 def in_the_heads(heads: Grid, specific: Grid | None, k: int) -> str:
-    """Say which heads carry the effect. `specific` is the sweep less its non-mental control."""
+    """Say which heads carry the effect, naming up to three of the strongest and no more than `k`.
+
+    `specific` is the sweep `heads` minus the same sweep on control stories with no mind in them, so
+    it holds what is specific to belief. It is None if the pairs have no such control.
+    """
     if (groups := heads.counted_groups) < MIN_GROUPS_TO_FLIP:
         tested = f"Not tested: a head needs {MIN_GROUPS_TO_FLIP} scenarios, and there are {groups}"
     else:
@@ -87,8 +95,9 @@ def significant_cells(grid: Grid) -> list[Cell]:
 def same_heads(heads: Grid, k: int, probes: Probes) -> str:
     """Say whether the heads that patching finds have the best probes more often than by chance.
 
-    Probes that tie are all counted among the best, or none is: ranking them would favour early
-    layers.
+    Up to `k` significant heads are compared with as many of the heads whose linear probes are most
+    accurate, by a hypergeometric test. Probes that tie are all counted among the best, or none is:
+    ranking them would favour early layers.
     """
     if not (chosen := significant_cells(heads)[:k]):
         return "Not tested: no head passes the family-wise test in patching."
@@ -139,7 +148,11 @@ def _name_column(column: xr.DataArray) -> str:
 
 
 def _name_layers(layers: list[int], swept: list[int]) -> str:
-    """Such as "layers 0 to 4, 8". Neighbours among the swept layers are joined into a range."""
+    """Name layers, as in "layers 0 to 4, 8".
+
+    `swept` lists the layers that were patched, which may skip some. Neighbours in that list are
+    joined into a range.
+    """
     runs = [list(run) for is_in, run in groupby(swept, layers.__contains__) if is_in]
     spans = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"layers {spans}" if len(layers) > 1 else f"layer {spans}"

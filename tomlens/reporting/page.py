@@ -1,4 +1,8 @@
-"""The HTML page of a command or a report: text, figures and tables in one offline file."""
+"""The HTML page that a command or `tomlens.report` writes: one file that opens offline.
+
+The caller describes the page as a list of `Section`s of text, figures and tables, and `render_page`
+turns them into the file's bytes.
+"""
 
 import html
 from collections.abc import Sequence

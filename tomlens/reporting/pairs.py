@@ -1,4 +1,9 @@
-"""What the report, the `patch` command and the explorer choose for a user by looking at pairs."""
+"""Defaults that the report, the `patch` command and the explorer choose by looking at the pairs.
+
+A `Pair` is a clean and a corrupt prompt, with the right continuation of each: `answer` and `foil`.
+It may also have *spans*, which are named parts of its prompts, and *controls*, which are named
+variants of it. `MINDLESS` names the controls whose stories involve no belief.
+"""
 
 from collections.abc import Sequence
 
@@ -13,12 +18,19 @@ def non_mental_control(pairs: Sequence[Pair]) -> str | None:
 
 
 def positions_to_sweep(pairs: Sequence[Pair]) -> str | None:
-    """The `at` for a sweep: "spans" if all pairs name the same ones, or else `patch`'s default."""
+    """The argument `at` of `tomlens.patch`, which says at which tokens to patch.
+
+    It is "spans" (one span at a time) if all pairs name the same spans, and else None, the default.
+    """
     return "spans" if len({frozenset(pair.spans or ()) for pair in pairs}) == 1 else None
 
 
 def belief_label(pairs: Sequence[Pair]) -> str:
-    """The label that `stories.statements` gives to what is believed."""
+    """The label for a probe to predict, once `stories.statements` has made texts of the pairs.
+
+    Built-in stories have "protagonist": whether the character believes the statement. Other pairs
+    have only "correct": whether the prompt is followed by its right answer.
+    """
     return "protagonist" if all(map(is_built_in, pairs)) else "correct"
 
 

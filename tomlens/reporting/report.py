@@ -1,4 +1,14 @@
-"""`report`: run the core methods on one model and one set of stories, and make one page."""
+"""`tomlens.report`: run the core methods on one model and one set of stories, and make one page.
+
+The stories are *pairs* of a clean and a corrupt prompt, and the pairs that share a story are one
+*scenario*. The report evaluates the model, locates the effect by patching, fits linear probes, and
+then ablates and steers the heads that it found. `findings.py` words the answers on patching.
+
+The *gap* is the mean difference in the metric between the clean and the corrupt prompts. A
+*non-mental control* is a variant of each pair with no mind in it, which shows whether a head is
+specific to belief. *Statements* are the labelled texts that probes are fitted on, and their label
+"protagonist" says whether the story's character believes the statement.
+"""
 
 import json
 import math
@@ -33,7 +43,8 @@ from tomlens.stories.pair import Pair, check_pairs
 from tomlens.stories.splitting import split
 from tomlens.stories.statement import Statement, check_statements
 
-# The sweep of the residual stream costs the most and changes slowly with depth, so it skips layers.
+# Patching the residual stream costs the most, and its effect changes slowly with depth, so it is
+# done in at most this many evenly spaced layers.
 _MAX_LAYERS = 12
 _HALVES = ("first", "second")
 # The fields of a record that describe one result, and not the whole report.
@@ -185,6 +196,7 @@ class ReportBuilder:
             probes = self._step("probes", probe, "statements", target=self._target, seed=self._seed)
         except TomlensError as error:
             return [Section(question, f"Not tested. {error}", []) for question in questions]
+        # "joint" only combines two of the other labels, so it gets no sentence of its own.
         targets = [name for name in probes.record["classes"] if name != "joint"]
         said = " ".join(f"“{name}”. {probes.view(name).verdict}" for name in targets)
         return [
@@ -208,13 +220,20 @@ class ReportBuilder:
         return self._cross_validate("ablated", "chosen_on", ablation="mean")
 
     def _steering(self) -> Validation:
+        """Steer by the mean of clean minus corrupt activations, and test that across the halves.
+
+        The steering made from all the pairs is only kept for the user, and is not the one tested.
+        """
         self._step("steering", contrast_steering, "pairs", "chosen")
         for half in _HALVES:
             self._step(f"steering_of_{half}", contrast_steering, half, f"chosen_on_{half}")
         return self._cross_validate("steered", "steering_of")
 
     def _cross_validate(self, name: str, source: str, **options: Any) -> Validation:
-        """Test on each half the heads or the steering of the other half, and pool the two."""
+        """Test on each half the heads or the steering of the other half, and pool the two.
+
+        What is tested is in the variables `{source}_first` and `{source}_second`.
+        """
         tested = []
         for n, (half, other) in enumerate([_HALVES, _HALVES[::-1]]):
             inputs, seeded = (f"{source}_{other}", half), options | {"seed": self._seed + n}

@@ -1,4 +1,9 @@
-"""`Report`, which `tomlens.report` returns, and the folder or file that it is written to."""
+"""`Report`, which `tomlens.report` returns, and the folder or file that it is written to.
+
+`report.py` runs the steps (evaluation, patching, probes, ablation and steering), and makes one
+`Section` of the page for each question that they answer. It hands each result to the `Destination`
+as soon as that is ready, and the page at the end.
+"""
 
 import html
 from dataclasses import dataclass
@@ -13,7 +18,9 @@ from tomlens.reporting.pairs import quote_first_pair
 from tomlens.results.display import as_text
 from tomlens.stories.generate.generators import MINDLESS
 
-# The results that a report keeps and saves. Its other steps only lead up to these.
+# The results that a report keeps and saves. Its other steps only lead up to these. "resid" and
+# "heads" are patching sweeps, and `MINDLESS` names the control stories with no mind in them, whose
+# heads are swept too. "steering" holds vectors, and "steered" and "ablated" are held-out tests.
 RESULT_NAMES = (
     *("evaluation", "resid", "heads", *MINDLESS, *(f"heads_minus_{name}" for name in MINDLESS)),
     *("probes", "steering", "steered", "ablated"),

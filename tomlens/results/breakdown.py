@@ -1,4 +1,9 @@
-"""`Breakdown`: several results of one kind, as `.by(key)` and `compare` return them."""
+"""`Breakdown`: several results of one kind, which can be printed, exported and drawn together.
+
+`result.by(key)` returns one, with a result for each value of a property of the stimuli, such as
+their wording. So does `tomlens.compare`, whose key is "model" or "run". A result's *notes* are the
+sentences of caution that are printed under its table and in the title of its figure.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -87,6 +92,7 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
         return as_text(table + html_notes(self.notes))
 
     def _stack(self, frames: list[pd.DataFrame]) -> pd.DataFrame:
+        """Join one table for each result, after inserting a column that holds the key's value."""
         column = f"meta.{self._key}" if self._key in frames[0] else self._key
         for value, frame in zip(self, frames, strict=True):
             frame.insert(0, column, pd.Series([value] * len(frame), index=frame.index))

@@ -1,4 +1,11 @@
-"""The cells that `.top(k)` picks from a sweep or from probes."""
+"""`Cell` and `Cells`, which `.top(k)` returns for a patching sweep or for a set of probes.
+
+A *cell* is one place in the model that was patched or probed: a layer, and perhaps a head and a
+position. It remembers its *site* (the kind of activation, such as "head" or "resid") and its
+tokens, so that it can be passed straight to `tomlens.ablate` or `tomlens.validate`. The *gap* is
+the mean difference in the metric between the clean and the corrupt prompts, and a *scenario* is one
+story with all the prompts made from it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
@@ -16,15 +23,17 @@ class Cell(tuple[int | str, ...]):
 
     Attributes:
         site: The site that was swept or probed.
-        at: The value of `at` that the sweep or the probes were run with.
+        at: The tokens that were patched or probed, as the argument `at` named them, such as "last".
         layer: The layer.
         head: The head, or None if the grid has no axis of heads.
-        position: The token column or the span, or None if the grid has no axis of positions.
+        position: The number of a token column, or the name of a span of the prompt. It is None if
+            the grid has no axis of positions.
         effect: In a sweep, the effect as a share of the gap.
         raw: In a sweep, the effect in the metric's own units.
         held_out: In a sweep, the effect of the cell of this rank on scenarios that did not rank it.
         accuracy: For a probe, its test accuracy.
-        chosen_on: The scenarios that the cell was chosen on, by which a later test notices a leak.
+        chosen_on: The scenarios that the cell was chosen on, so that a later test can warn if it
+            uses them again.
         columns: How many token columns the sweep had. `position` fits only prompts with as many.
         linked: Whether those columns held only tokens that have a partner in the other prompt.
         shown: The name of the number that the cell is printed with.
@@ -70,7 +79,10 @@ class Cells(list[Cell]):
 
 
 def label(layer: int, head: int | None, position: int | str | None = None) -> str:
-    """The name of a cell in tables and figures, such as "layer 3", "9.6" or "9.6 at cue"."""
+    """The name of a cell in tables and figures, such as "layer 3", "9.6" or "9.6 at question".
+
+    "9.6" is head 6 of layer 9, and "question" is the name of a span of the prompt.
+    """
     name = f"layer {layer}" if head is None else f"{layer}.{head}"
     return name if position is None else f"{name} at {position}"
 

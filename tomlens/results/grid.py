@@ -231,6 +231,7 @@ class Grid(PairResult):
         return heatmaps({"": self.panel(shares)}, self.title(), self.unit(shares))
 
     def _plot_top(self, k: int | None, control: "Grid | None") -> Figure:
+        """Draw the k strongest cells as bars, with those of any control beside them."""
         grids, title = {"stories": self}, self.title()
         if control is not None:
             self._check_same_cells(control)
@@ -286,7 +287,10 @@ class Grid(PairResult):
         return (self.pairs[0].meta or {}).get("control")
 
     def scored_like(self, other: "Grid") -> Self:
-        """This grid, with its metric signed like that of the grid that it is a control of."""
+        """This control's grid, with its metric signed like that of `other`, the main grid.
+
+        Nothing changes here. `Sweep` overrides it for controls that swap the two answers.
+        """
         return self
 
     @property

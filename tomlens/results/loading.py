@@ -1,4 +1,8 @@
-"""Opening a saved result of any kind."""
+"""`load_result`, which opens a saved result of any class.
+
+A file names its class by a short string, its *kind*, and not by a module. So the modules that
+define such classes are all imported first, and the kind is then looked up in `storage.KINDS`.
+"""
 
 from functools import cache
 from importlib import import_module
@@ -41,7 +45,10 @@ def load_result(path: storage.FilePath) -> Any:
 
 @cache
 def _import_result_classes() -> None:
-    """A class enters `storage.KINDS` when it is defined, so no list of them has to be kept."""
+    """Import every module of `_RESULT_MODULES`, so that its classes enter `storage.KINDS`.
+
+    A class enters when it is defined, so no list of classes has to be kept.
+    """
     package = Path(__file__).parents[1]
     for path in (path for pattern in _RESULT_MODULES for path in package.glob(pattern)):
         if path.stem != "__init__":

@@ -1,4 +1,12 @@
-"""`PairResult`, the base class of results on pairs of a clean and a corrupt prompt."""
+"""`PairResult`, the base class of results on pairs of a clean and a corrupt prompt.
+
+The two prompts are a pair's *sides*. Its `answer` is right after the clean prompt and its `foil`
+after the corrupt one, except in control pairs where the answer *stays* the same. This class holds
+what such results, a patching sweep for example, have in common: the scores of the *unedited* model
+(run with no patch), its accuracy, and the warnings that follow from them. A *group* is the pairs
+that share a story, and intervals count groups. With the option only="correct", a method keeps just
+the pairs that the model gets right on both sides, and `record["kept"]` counts them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -120,6 +128,7 @@ class PairResult(Result):
         """Check that this result can be pooled with the other, and return the data to pool."""
         arguments = self.record["arguments"]
         is_alike = arguments == other.record["arguments"] and set(self.data) == set(other.data)
+        # With `screen`, each run chose from its own pairs which places to patch exactly.
         if not is_alike or "screen" in arguments:
             raise TomlensError(f"The results were run in other ways. {_RUN_TOGETHER}")
         return self.data
@@ -128,13 +137,16 @@ class PairResult(Result):
     def why_untested(self) -> str:
         """The reason why no interval or test can be given, or "" if they can.
 
-        With only="correct", the pairs kept from a model that guesses would show a spurious gap.
+        With only="correct", the pairs kept from a model that guesses would show a spurious gap. So
+        the model must be shown to be right on both sides more often than `CHANCE`, and more often
+        than it is wrong on both.
         """
         if not (kept := self.record.get("kept")):
             return ""
         groups = self.record.get("groups_given", kept["of"])
         accuracy = share(np.array([self.both_right]), np.arange(groups))
-        # A model that follows the wrong cue is wrong on both sides as often as it is right on both.
+        # A model that follows an irrelevant difference between the prompts is wrong on both sides
+        # as often as it is right on both. `decided` counts the pairs of those two kinds.
         decided = kept["pairs"] + self.record.get("both_wrong", kept["of"] - kept["pairs"])
         count = math.ceil(groups * decided / kept["of"])
         of_decided = share(np.array([kept["pairs"] / decided]), np.arange(count))
@@ -221,6 +233,7 @@ class PairResult(Result):
     @property
     def correct(self) -> dict[str, Bool[np.ndarray, " pair"]]:
         """For each pair, whether the unedited model is right on "clean", "corrupt" and "both"."""
+        # A margin is the logit difference between answer and foil, whatever the metric is.
         margins = self.data["clean_margin"].values, self.data["corrupt_margin"].values
         right = right_sides(self.pairs, *margins)
         # A prompt that was corrupted by noise has no right answer of its own.

@@ -1,4 +1,11 @@
-"""How far a ranking of cells can be trusted: on held-out groups, across halves, across sweeps."""
+"""Checks of how far the ranking of a patching sweep's strongest cells can be trusted.
+
+A *cell* is one place that was patched: a layer, and perhaps a head and a position. A *group* is the
+pairs of prompts that share a story. The argument `ratios` holds every cell's effect as sums that
+are kept apart by group (`statistics.Ratio`), so the cells can be ranked again on any subset or
+resample of the groups. `top`, `stability` and `agreement` of `Grid` (`grid.py`) call these
+functions.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +16,7 @@ from jaxtyping import Float, Int
 from tomlens.results import statistics
 from tomlens.results.statistics import Estimate, Ratio
 
+# The folds of `held_out`, and the number of random splits in `split_half_overlap`.
 _FOLDS, _SPLITS = 10, 200
 
 
@@ -43,12 +51,19 @@ class Agreement(NamedTuple):
 def top_cells(
     ratios: Sequence[Ratio], weights: Float[np.ndarray, "draw group"], k: int
 ) -> Int[np.ndarray, "draw k"]:
-    """The k cells of largest effect, under each weighting of the groups."""
+    """The indices of the k cells of largest effect, for each row of `weights`.
+
+    A row says how many times each group counts.
+    """
     return np.argsort(-statistics.weighted(ratios, weights), axis=1, kind="stable")[:, :k]
 
 
 def held_out(ratios: Sequence[Ratio], k: int) -> Float[np.ndarray, " k"]:
-    """The cross-validated effect of each rank: every fold tests the cell that the others chose."""
+    """The effect of the best, second best, ... k-th best cell, by cross-validation.
+
+    The groups are dealt into up to ten folds, and each fold is scored on the cells that the other
+    folds rank highest. So no effect is inflated by the luck that got its cell chosen.
+    """
     if (groups := len(ratios[0].denominator)) < 2:
         return np.full(k, np.nan)
     folds = np.arange(groups) % _FOLDS
@@ -70,7 +85,11 @@ def split_half_overlap(ratios: Sequence[Ratio], k: int, seed: int) -> float:
 
 
 def overlap_estimate(overlaps: Float[np.ndarray, " draw"], groups: int) -> Estimate:
-    """The overlap of two rankings with its interval, from its value and then its resamples."""
+    """The overlap of two rankings, with its interval.
+
+    `overlaps` begins with the overlap on the whole sample. The rest are those on bootstrap
+    resamples of the groups, of which there are `groups`.
+    """
     # Noise in the rankings lowers their overlap, and resampling lowers it again. So the interval
     # reaches as far above the value as the draws fall below it.
     value, low, high = statistics.from_draws(overlaps)

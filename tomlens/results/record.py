@@ -1,4 +1,10 @@
-"""The record of a result: which model, stimuli and arguments it was made with."""
+"""The record of a result: which model, stimuli and arguments it was made with.
+
+Every result keeps such a dict as `.record`, and saves it in its file. `new_record` starts one, and
+`Experiment.record` (`engine/run/experiment.py`) adds what is known of the model. The *stimuli* are
+the inputs of the run, most often pairs of a clean and a corrupt prompt, which are a pair's two
+*sides*. A *group* is the stimuli that share a story.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -11,7 +17,7 @@ Arguments = TypeVar("Arguments")
 
 
 class Kept(TypedDict):
-    """How many `pairs` the option only="correct" kept, `of` how many that were given."""
+    """With only="correct", the number of `pairs` that were kept, out `of` the number given."""
 
     pairs: int
     of: int
@@ -29,7 +35,8 @@ class Record(TypedDict, Generic[Arguments]):
         notes: What the method noticed as it ran, and what a reader should know.
         rounding_noise: In half precision, the most that rounding alone was seen to move a score.
         edits: A description of each edit that held in every run.
-        left_out: A sentence on the layers that lack the site, in a hybrid model.
+        left_out: A sentence on the layers that were skipped because they lack the activation in
+            question, as in a model where only some layers have attention.
         kept: With only="correct", how many pairs the model got right on both sides.
         both_wrong: With only="correct", how many pairs it got wrong on both sides.
         groups_given: With only="correct", how many groups there were before any pair was dropped.

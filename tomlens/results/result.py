@@ -1,4 +1,10 @@
-"""`Result`, the base class of what every method returns, and `compare`."""
+"""`Result`, the base class of what every method of tomlens returns, and `compare`.
+
+A *method* is a public function that runs a model, such as `tomlens.patch`. Its *stimuli*, or
+*items*, are its inputs: pairs of prompts, questions, statements and so on. Each may have a dict
+`meta` of properties, such as its wording. The stimuli that share a story are one *scenario* or
+*group*, and intervals and tests count groups, since scores within one are not independent.
+"""
 
 import html
 from abc import abstractmethod
@@ -164,7 +170,10 @@ class Result(storage.Storable):
 
     @property
     def _no_verdict(self) -> str:
-        """The text that replaces a verdict if the model is not answering at all, or else ""."""
+        """The text that replaces a result's conclusion if the model is not answering, or else "".
+
+        `answer_mass` is the probability that the model's next token begins any of the answers.
+        """
         if "answer_mass" not in self.data:
             return ""
         if (mass := float(self.data["answer_mass"].median())) >= MIN_ANSWER_MASS:

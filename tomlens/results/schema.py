@@ -1,8 +1,9 @@
-"""How a record is stored in a file of format 1.
+"""The translation between a result's record in memory and its form in a saved file.
 
-Every record is written and read through these two functions, so the record in memory may change
-while the files stay as they are. If a field is renamed in the code, translate its name here, in
-both directions, and never rename it in the file: what users have saved must keep opening.
+The *record* is the dict that says how a result was made (`record.py`). `storage.py` writes and
+reads every record through these two functions, so the record in memory may change while the files
+stay in format version 1. If a field is renamed in the code, translate its name here, in both
+directions, and never rename it in the file: what users have saved must keep opening.
 """
 
 from collections.abc import Mapping

@@ -1,8 +1,12 @@
-"""The intervals and tests that all results use.
+"""The confidence intervals and tests that all results use.
 
-The unit of sampling is the group: the stimuli made from one scenario, whose scores are not
+The unit of sampling is the *group*: the stimuli made from one story, whose scores are not
 independent. Most intervals come from the jackknife, which computes the estimate again with each
 group left out. `benchmarks/calibration` measures how often each interval covers the truth.
+
+In the shapes below, a *cell* is one of many quantities that are estimated at once, such as the
+effect of patching each head. A *pair* or an *item* is one stimulus, a *draw* is one resample, and
+*bound* is the axis of an interval's low and high end. A *share* is a proportion, from 0 to 1.
 """
 
 from collections.abc import Sequence
@@ -146,10 +150,12 @@ def jackknife_bounds(
     squares = np.ones(n) if sizes is None or not sizes.any() else sizes.astype(float) ** 2
     freedom = max(1, (n - 1) * squares.mean() ** 2 / (squares**2).mean())
     with np.errstate(divide="ignore", invalid="ignore"):
+        # The jackknife's pseudo-values, centred: how far each group pulls the estimate.
         parts = (n - 1) * (values[1:].mean(0) - values[1:])
         error, t = parts.std(0, ddof=1) / n**0.5, t_quantile(freedom, alpha)
         if limits:
             return _within(value, t * error, n, limits, alpha)
+        # Bootstrap them. `reach` is how many standard errors the interval extends on each side.
         weights, reach = resamples(n, seed) / n, np.empty((len(value), 2))
         for start in range(0, len(value), _BLOCK):
             block = parts[:, start : start + _BLOCK]
@@ -219,10 +225,12 @@ def mean_estimate(
 
 
 def as_draws(values: Float[np.ndarray, "row *cell"], seed: Any) -> Float[np.ndarray, "draw *cell"]:
-    """Turn an estimate under `leave_outs` into its value, then draws from its t distribution.
+    """Turn a jackknife into random draws from the t distribution of its estimate.
 
-    Where several things are sampled, such as items and trainings, each gives draws, and their
-    deviations add. `from_draws` then gives the interval.
+    `values` holds the estimate under each row of `leave_outs`. The result begins with the estimate
+    on the whole sample, and the draws follow. Where an estimate has several sources of noise, such
+    as the test items and the training runs, each gives its own draws, and the caller adds their
+    deviations from the estimate. `from_draws` then gives the interval.
     """
     n, rng = len(values) - 1, np.random.default_rng(seed)
     if n < 2:
@@ -289,9 +297,10 @@ def best_options(scores: Float[np.ndarray, "item option"]) -> Int[np.ndarray, " 
 
 
 def contributions(ratios: Sequence[Ratio]) -> Float[np.ndarray, "group cell"]:
-    """What each group adds to a sum of ratios, to first order, through both of its sums.
+    """Split a sum of ratios into one term for each group, by a first-order approximation.
 
-    Testing these takes account of the noise in the denominators.
+    A group's term reflects its part in both the numerators and the denominators, so a test on these
+    terms takes account of the noise in the denominators.
     """
     parts = []
     for top, bottom in ratios:
@@ -301,7 +310,10 @@ def contributions(ratios: Sequence[Ratio]) -> Float[np.ndarray, "group cell"]:
 
 
 def familywise_p(parts: Float[np.ndarray, "group cell"], seed: int) -> Float[np.ndarray, " cell"]:
-    """Two-sided sign-flip p-values of each cell's sum, corrected for testing all cells.
+    """Two-sided p-values of each cell's sum over groups, corrected for testing all cells.
+
+    `parts` holds each group's term of that sum. With no effect, a term is as likely to be negative
+    as positive, so the test compares the sum with those that flipping the groups' signs gives.
 
     The correction is Westfall and Young's step-down maximum. The statistic is not studentised: with
     few groups, the largest t among hundreds of cells belongs to cells with next to no effect, and

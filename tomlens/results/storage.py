@@ -1,7 +1,9 @@
-"""Reading and writing the files of results.
+"""Reading and writing the files of results, and `Storable`, the base class of all that is saved.
 
-A saved result is a safetensors file. Its numbers are tensors, and everything else is JSON in one
-more tensor. Nothing is pickled, so opening a file runs no code. Tables are exported as CSV.
+A saved result is a safetensors file. Its numbers are tensors, and everything else, its
+*description*, is JSON in one more tensor. Nothing is pickled, so opening a file runs no code.
+`tomlens.load_result` opens such files through `read` and `restore`, and the checkpoints of long
+runs use the same format. Tables are exported as CSV.
 """
 
 import hashlib
