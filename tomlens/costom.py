@@ -1,6 +1,9 @@
 """Find the layer that holds a dialogue's mental states, and tune a model to use them.
 
-The method follows CoSToM (Li, Shi and Deng, arXiv 2604.10031).
+The method follows CoSToM (Li, Shi and Deng, arXiv 2604.10031). `trace` finds the layer, `align`
+trains an adapter on the blocks up to it, `respond` writes the next turn, and `controls` compares
+the training with simpler alternatives. This module only gathers the public names; the code is in
+`studies/costom/`.
 """
 
 from tomlens.studies.costom.align import align

@@ -1,4 +1,9 @@
-"""Find the units that respond to mental states, ablate them, and see which abilities suffer."""
+"""Find the units that respond to mental states, ablate them, and see which abilities suffer.
+
+The method follows Tsvilodub et al. (2026). `localize` selects the units that tell texts on mental
+states from control texts, and `study` scores theory of mind, pragmatics and language without them.
+This module only gathers the public names; the code is in `studies/localizers/`.
+"""
 
 from tomlens.studies.localizers.ablation import default_sets, study
 from tomlens.studies.localizers.arrays import cross_validate, select

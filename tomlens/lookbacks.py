@@ -1,4 +1,10 @@
-"""The experiments of Prakash et al., "Language Models use Lookbacks to Track Beliefs" (2025)."""
+"""The experiments of Prakash et al., "Language Models use Lookbacks to Track Beliefs" (2025).
+
+In a *lookback*, a later token holds a pointer, attends to the earlier token with the matching
+address, and fetches what is stored there. `run` tests one step of that account by copying
+activations between two stories, and `overview` tests them all. This module only gathers the public
+names; the code is in `studies/lookbacks/`.
+"""
 
 from tomlens.studies.lookbacks.bigtom import bigtom
 from tomlens.studies.lookbacks.catalogue import EXPERIMENTS as _EXPERIMENTS

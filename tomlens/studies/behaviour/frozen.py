@@ -1,7 +1,8 @@
-"""`freeze_reasoning` makes a model's chain of thought a fixed part of each prompt.
+"""`behaviour.freeze_reasoning` makes a model's chain of thought a fixed part of each prompt.
 
-Patching needs fixed text. So the reasoning is generated once and inserted into the clean and the
-corrupt prompt of each pair, where its tokens can be patched like any others.
+Patching needs fixed text. So the reasoning, called a *trace*, is generated once and inserted into
+the clean and the corrupt prompt of each pair. There it is a new *span*, a named range of the
+prompt, whose tokens can be patched like any others.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,10 @@
-"""The result of a behavioural test. Its measures are computed from the stored trials."""
+"""`Behaviour`, the result of a behavioural test, as `behaviour.run` returns it.
+
+It stores the *trials*: each question that was asked, the score of each option, and any reasoning
+that came before (the *trace*). The *measures*, such as an accuracy, are computed from those by the
+test's own formulas (`tasks/measures.py`). Questions on one cast of names and things form a
+*scenario*, or *group*, and intervals come from leaving out one scenario at a time.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -24,6 +30,7 @@ from tomlens.studies.behaviour.tasks.measures import SHARE, Measure
 from tomlens.studies.behaviour.tasks.trials import Test, Trial, tabulate
 
 REASONING = "reasoning"
+# The range that a measure's interval must stay in, by the measure's unit.
 _LIMITS = {SHARE: statistics.SHARE, "difference": statistics.CHANGE_OF_SHARE}
 
 
@@ -128,7 +135,7 @@ class Behaviour(Result):
         return {m.name: m for m in self.test.measure(self.trials().set_index("group"))}
 
     def _jackknifed(self, measure: Measure, groups: pd.Index) -> np.ndarray:
-        """The measure on all scenarios, and then with each of these left out in turn."""
+        """The measure on all scenarios, and then with each of `groups` left out in turn."""
         weights = leave_outs(len(groups), self.seed)
         sums = measure.terms.groupby(level=0).sum().reindex(groups, fill_value=0)
         with np.errstate(divide="ignore", invalid="ignore"):

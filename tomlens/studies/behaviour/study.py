@@ -1,4 +1,11 @@
-"""The public functions that run a behavioural test, run its baseline, and make its pairs."""
+"""The public functions that run a behavioural test, run its baseline, and make its pairs.
+
+Users reach them through `tomlens.behaviour`. A test puts multiple-choice questions on generated
+stories to a model, and reports measures such as accuracy. Each test is a module of `tasks/`, and
+`tasks/catalogue.py` lists them. A *scenario* is one draw of names and things, on which a test asks
+several questions. A *pair* is a clean and a corrupt prompt for activation patching, which differ
+only in named ranges of text (*spans*).
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -89,8 +96,9 @@ def run(
 def embedding_baseline(n: int = DEFAULT_N, *, seed: int = 0, encoder: str = ENCODER) -> Behaviour:
     """Run the test "reveal" on a player that goes by word similarity, and so ignores the reveal.
 
-    It also plays Decrypto's code game: one player gives clues, one decodes them, and one tries to
-    intercept them.
+    In that test a player guesses a hidden word from clues, and is then shown it: the reveal. This
+    player also plays the code game of Decrypto, on which the test is based: one player gives clues,
+    one decodes them, and one tries to intercept them.
 
     Args:
         n: The number of riddles, up to 51.

@@ -1,4 +1,10 @@
-"""The part of the behavioural tests that runs a model."""
+"""`ModelSubject` lets a language model take a behavioural test.
+
+The tests in `tasks/` run no model. They put their questions to a `Subject` (`tasks/trials.py`),
+which can reason, score options and continue text. This class does those things with the model of an
+`Experiment`, which also holds the tokenizer and the user's options. A *trace* is the text of the
+reasoning that comes before an answer.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +55,11 @@ class ModelSubject:
     def _encode(
         self, questions: Sequence[Question], traces: Sequence[str] | None = None
     ) -> list[TokenPair]:
-        """Tokenize prompts that are scored after `traces` or, with None, ask for reasoning."""
+        """Tokenize a prompt for each question, whose options are scored after its trace.
+
+        With no `traces`, the prompts ask for reasoning instead. Each comes as a `TokenPair`, the
+        form that the engine takes, of which only the `clean` side is used.
+        """
         encoder, prompts = self.experiment.encoder, []
         chat, opening = encoder.format.chat, encoder.render.generation_prompt
         for index, question in enumerate(questions):

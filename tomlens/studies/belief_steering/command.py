@@ -1,4 +1,11 @@
-"""`tomlens steer`: fit or reuse belief probes, steer along them, and test the answers."""
+"""`tomlens steer`: fit or reuse belief probes, steer along them, and test the answers.
+
+This is the command line of `evaluate_steering` (`study.py`). Probes are fitted on *statements*,
+which are stories with a labelled claim. Steering adds their directions to the k best heads at a
+strength alpha, and is tested on *questions* about held-out scenarios of the same stories. The
+command saves the study, its scores at every k and alpha (`dose_response`), the tuned steering and a
+page of figures.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -66,7 +73,8 @@ def steer(
     options |= {"n_random": n_random, "generation": generation, "checkpoint": checkpoint}
     with quietly():
         for name, (statements, questions) in sets.transfers.items() if transfer else ():
-            # Another task gives only the spread of its activations, never from test scenarios.
+            # On another task, steering is scaled by the spread of that task's activations. The
+            # statements of test scenarios are kept out of that estimate.
             splits = held_out(fitted, statements)
             seen = [s for s, split in zip(statements, splits, strict=True) if split != "test"]
             applied = tomlens.apply_probes(loaded, fitted, seen, checkpoint=checkpoint)

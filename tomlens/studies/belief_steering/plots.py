@@ -1,4 +1,11 @@
-"""The figure of a steering study: the score at each dose above, and paired changes below."""
+"""The figure of a steering study: the score at each dose above, and paired changes below.
+
+`SteeringStudy.plot` (`result.py`) calls `draw_study`. A *dose* is a number of steered heads, k,
+with a strength, alpha. The *tuned* dose is the one that was best on the "select" scenarios, which
+are kept apart from those of the test. A *variant* is a choice of probe direction to steer along,
+and the main one is the one under study. The lower panels are forest plots, with a point and an
+interval in each row.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +27,7 @@ from tomlens.plots.theme import (
     with_interval,
 )
 
+# In pixels: a row of a forest plot, the panels of doses, and the space between rows of panels.
 _ROW_HEIGHT, _DOSE_HEIGHT, _GAP = 22, 260, 105
 
 

@@ -1,4 +1,11 @@
-"""`SteeringStudy`: the result of `evaluate_steering`."""
+"""`SteeringStudy`, the result of `evaluate_steering`: does steering along probes improve answers?
+
+Steering adds a probe's direction to k attention heads at a strength alpha, and a *variant* says
+which probe and which direction. The probes split the scenarios into three: they were fitted on
+"fit", k and alpha are tuned on "select", and results come from "test". Here a *test* is also the
+answers to one set of questions. It holds them under several *settings*: unsteered, a variant at
+some k and alpha, or one *draw* of random directions on the same heads.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
@@ -67,8 +74,9 @@ class SteeringStudy(Answers):
     """A model's answers under steering, beside those unsteered and under random directions.
 
     A dose is a number of heads `k` with a strength `alpha`. The main variant is the first that was
-    given. Scores are the share of twins with "both" right, or accuracy if there are no twins. The
-    inherited `rates` are those of the unsteered model.
+    given. Twins are the true-belief and the false-belief question of one scenario. Scores are the
+    share of twins with "both" right, or accuracy if there are no twins. The inherited `rates` are
+    those of the unsteered model.
     """
 
     kind = "steering study"
@@ -81,7 +89,7 @@ class SteeringStudy(Answers):
 
     @property
     def tests(self) -> dict[str, Answers]:
-        """The answers to each set of questions, by name. Those that tuned are under "select"."""
+        """The answers to each set of questions, by name. "select" has those used for tuning."""
         return {MAIN: self, **self.parts}
 
     @cached_property

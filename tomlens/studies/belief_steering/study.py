@@ -1,4 +1,11 @@
-"""`evaluate_steering`: tune a steering on some scenarios, and test it on others."""
+"""`evaluate_steering`: tune a steering on some scenarios, and test it on others.
+
+A steering adds the directions of belief probes to the k best attention heads, at a strength alpha.
+A k with an alpha is a *dose*, and a *variant* says which probe and direction are used (see
+`Probes.steering`). The probes have split their *scenarios*, the groups of stories that share a
+cast, into "fit", "select" and "test". Doses are tuned on the select scenarios, and tested beside
+random directions on scenarios that neither fitted nor tuned anything.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
@@ -88,7 +95,8 @@ def evaluate_steering(
         n_random: How many sets of random directions to draw, on the same heads.
         generation: Also test by generated replies, which is slower.
         others: More sets of questions by name, to measure transfer or side effects. Give
-            `(questions, apply_probes(...))` to take sigma from that task's statements.
+            `(questions, apply_probes(...))` to scale the steering by the spread of activations
+            (sigma) on that task's statements.
         neutral: Texts on which to measure perplexity.
         instruction: The text that opens each prompt.
         **options: The common arguments: see `tomlens.RunOptions`. `edits` hold in every run, the
@@ -269,8 +277,12 @@ def _other_sets(
 
 
 def _best(select: Answers, tried: list[_SteerSetting], variant: str) -> _SteerSetting:
-    """A variant's best dose on select: by the main measure, then by the right option's margin."""
+    """A variant's best dose on the select scenarios: by the main measure, and then by the margin.
+
+    The margin is the right option's score minus that of the best other option.
+    """
     names = select.main_measure, "margin"
+    # Setting 0 is the unsteered model, and the rest are those of `tried`.
     rate, margin = (select.measures[name].values.mean(0)[1:] for name in names)
     own = [index for index, setting in enumerate(tried) if setting.variant == variant]
     return tried[max(own, key=lambda index: (np.round(rate[index], 9), np.round(margin[index], 3)))]

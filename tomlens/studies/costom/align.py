@@ -1,4 +1,11 @@
-"""`align`: tune the blocks up to a layer, so that a frozen decoder reads mental states there."""
+"""`align`: tune the blocks up to a layer, so that a frozen decoder reads mental states there.
+
+This is the training step of CoSToM (`tomlens.costom`). One model has two roles: the *encoder* reads
+a dialogue, and the *decoder* gets only the encoder's hidden states at one layer, from which it
+answers questions on the speakers' desires, beliefs and intentions (`transfer.py`). Only the encoder
+is tuned. A *trace*, the result of `costom.trace`, names the layer that the decoder reads best. This
+module checks the arguments, also for `controls.py`, and `training.py` has the loop.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Unpack
@@ -54,7 +61,7 @@ def align(
             `checkpoint` is saved every ten steps, and a later call may ask for more `steps`.
 
     Returns:
-        The adapter, which is an edit.
+        The adapter. It is an edit, so other methods take it as `edits=`.
 
     Examples:
         >>> dialogues = tomlens.stories.negotiations(2)
@@ -73,7 +80,10 @@ def align(
 
 
 def route_of(layer: int | Trace, view: ModelView) -> Route:
-    """The route for the argument `layer`, which is a layer's number or a trace of this model."""
+    """The route for the argument `layer`, which is a layer's number or a trace of this model.
+
+    A route says which layer of the encoder is read, and which of the decoder is written to.
+    """
     if is_whole_number(layer) and not isinstance(layer, Trace):
         return Route(view.resolve_layers(layer)[0])
     if not isinstance(layer, Trace):
@@ -110,7 +120,7 @@ def hold_out(
 def labelled(dialogues: list[Dialogue]) -> list[Dialogue]:
     """Leave out the dialogues with no question on a mental state, unless that is all of them.
 
-    In PersuasiveToM, some have only questions on strategy.
+    In the data set PersuasiveToM, some have only questions on strategy.
     """
     kept = [dialogue for dialogue in dialogues if mental(dialogue)]
     if kept and (left := len(dialogues) - len(kept)):

@@ -1,4 +1,11 @@
-"""Alternatives to state transfer: probing and patching to trace, and steering to tune."""
+"""`costom.probe`, `costom.restore` and `costom.steering`: alternatives to the steps of CoSToM.
+
+CoSToM finds the layer that holds the mental states in a dialogue (`trace.py`), and then trains an
+adapter up to that layer (`align.py`). Here linear probes or activation patching look for the layer,
+and a steering vector stands in for the training. Each function turns dialogues into the input of a
+general tomlens method. In generated dialogues each speaker, or *agent*, ranks three *items*. A
+desire is their own ranking, and a belief is their view of the partner's.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Unpack
@@ -72,6 +79,9 @@ def restore(
 ) -> Sweep:
     """Trace by activation patching: corrupt each dialogue, and restore one cell at a time.
 
+    A cell is one place in the model, such as a layer at a named span of the prompt. A dialogue's
+    twin is a copy of it in which two items are swapped.
+
     Args:
         model: The model to patch.
         dialogues: Generated dialogues, which have twins: see `tomlens.stories.twins`.
@@ -100,7 +110,7 @@ def steering(
     alpha: float = 1.0,
     **options: Unpack[RunOptions],
 ) -> Steering:
-    """Make a steering that adds what a prompt to consider the partner adds. It needs no training.
+    """Make a steering that mimics a prompt to consider the partner. It needs no training.
 
     Its vector is the mean difference between the request for a reply with and without that prompt.
     It acts from the reply on, so use it with `respond(..., mode="direct")`.
@@ -113,7 +123,7 @@ def steering(
         **options: The common arguments: see `tomlens.RunOptions`.
 
     Returns:
-        The steering, which is an edit.
+        The steering. It is an edit, so other methods take it as `edits=`.
 
     Examples:
         >>> steering = tomlens.costom.steering(model, tomlens.stories.negotiations(2), 1)

@@ -1,4 +1,10 @@
-"""Judges, which give a reply three scores. Any function can be one; the default asks a model."""
+"""Judges, which give a reply three scores. Any function can be one; the default asks a model.
+
+`costom.respond` and `costom.controls` have a model write the next turn of a negotiation or a
+persuasion. A judge gets the dialogue so far (`history`) and that reply. It scores the reply from 0
+to 1 on each of `CRITERIA`: theory-of-mind (ToM) reasoning about the partner, coherence and
+strategy.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -81,7 +87,8 @@ def local_judge(
 class LocalJudge:
     """A model as a judge.
 
-    It ignores any `intervene` block, so that the method being judged does not change the judge.
+    It ignores the edits of any enclosing `tomlens.intervene` block, so that the method being judged
+    does not change the judge.
     """
 
     def __init__(self, model: Model, task: str, format: Format | None, engine: str) -> None:
@@ -103,6 +110,7 @@ class LocalJudge:
         piece = Piece("the judge's prompt", items)
         (scores,) = score_jobs(self._experiment, "", [piece], lambda _: plain_job(items), metrics)
         shares = softmax(scores.astype(float), 1)
+        # Even rows list a rubric's levels from best to worst, and odd rows the other way round.
         return ((shares[::2] @ _LEVELS + shares[1::2] @ _LEVELS[::-1]) / 2).clip(0, 1).tolist()
 
     def prompts(self, history: str, reply: str, name: str) -> list[Item]:

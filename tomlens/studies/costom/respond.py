@@ -1,4 +1,11 @@
-"""`respond`: write a dialogue's next turn, and test whether it acts on what the partner wants."""
+"""`respond`: write a dialogue's next turn, and test whether it acts on what the partner wants.
+
+This is the test of behaviour in CoSToM (`tomlens.costom`). A dialogue reaches the model by one of
+two *routes*: as text, or over the *bridge*, where the model reads it as *encoder* and then,
+unedited, replies as *decoder* from the hidden states alone (`transfer.py`). A judge (`judge.py`)
+scores the reply. An *offer* is a question with three trades as options, of which the right one
+gives up the item that the speaker believes the partner wants most.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
@@ -97,7 +104,7 @@ def respond(
 
 
 def _route(experiment: Experiment, mode: str, layer: int | None) -> Route:
-    """The route that the arguments ask for. It warns of edits that this route would not feel."""
+    """The route that the arguments ask for. It warns of edits that have no effect on it."""
     if mode == "direct":
         if layer is not None:
             raise TomlensError("layer belongs to mode='bridge'. Leave it out.")
@@ -198,6 +205,7 @@ class Responder:
             offering = [ask.agent for ask in dialogue.asks if ask.state == OFFER]
             for agent in dict.fromkeys([*offering, next_speaker(dialogue)[0]]):
                 leads[index, agent] = SCAFFOLD if self.scaffold else ""
+                # The question on which item this agent believes the partner ranks highest.
                 asks = [ask for ask in dialogue.asks if ask[:3] == ("belief", agent, "high")]
                 asked += [(index, asks[0])] if self.scaffold and asks else []
         made = [self._encode(index, [tail(ask)]) for index, ask in asked]
@@ -210,7 +218,10 @@ class Responder:
     def _map(
         self, label: str, made: Sequence[TextWithRequests], compute: Callable[[int], np.ndarray]
     ) -> list[np.ndarray]:
-        """Run a stage of the scoring loop. With nothing to do, no progress bar is shown."""
+        """Call `compute` for each tokenized dialogue in the scoring loop, which saves progress.
+
+        With nothing to do, no progress bar is shown.
+        """
         loop = self.transfer.experiment.loop
         return loop.map(label, dialogue_pieces(made), compute, unit="dialogues") if made else []
 

@@ -1,4 +1,11 @@
-"""`trace`: how well a frozen decoder reads mental states from each layer of the encoder."""
+"""`trace`: how well a frozen decoder reads mental states from each layer of the encoder.
+
+This is the first step of CoSToM (`tomlens.costom`). The *encoder* is the model's run on a dialogue.
+The *decoder* is a second, unedited run, which gets the encoder's hidden states in place of the
+text, and answers questions on the speakers' desires, beliefs and intentions (`transfer.py`). In a
+tokenized dialogue, `head` is the dialogue's own tokens, and `tails` are the questions that follow
+it.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -33,6 +40,8 @@ from tomlens.studies.costom.transfer import (
     tail,
 )
 
+# The indices of the conditions, in which the model gets the dialogue's own states, another
+# dialogue's states, the text itself, or placeholder tokens with no states written in.
 _OWN, _DONOR, _PLAIN, _UNPATCHED = range(len(CONDITIONS))
 
 
@@ -87,7 +96,11 @@ def trace(
         askers[donor].append((index, _DONOR))
 
     def choices(index: int) -> np.ndarray:
-        """The options chosen from the text, from no states, and from its states by each asker."""
+        """The options chosen with one dialogue, over row, layer and question.
+
+        Row 0 is from its text, and row 1 from placeholders alone. Each further row is from its
+        states, on the questions of one of its `askers`: itself, or a dialogue that it is donor to.
+        """
         encoded = own[index]
         rows = np.full((2 + len(askers[index]), len(layers), shape[-1]), INVALID, np.int8)
         (plain,) = transfer.score(encoded, [transfer.plain(encoded)], is_plain=True)
@@ -134,7 +147,10 @@ def _donors(
     own: Sequence[TextWithRequests],
     experiment: Experiment,
 ) -> list[int]:
-    """For each dialogue, the one nearest in length that has another group and other answers."""
+    """For each dialogue, the index of its donor.
+
+    That is the dialogue nearest in length that is of another conversation and has other answers.
+    """
     lengths, names = np.array([len(encoded.head) for encoded in own]), np.array(groups)
     answers = ([ask.answer for ask in traced(d) if ask.state != NON_MENTAL] for d in dialogues)
     labels = np.unique(list(map(str, answers)), return_inverse=True)[1]

@@ -1,4 +1,10 @@
-"""The loop that trains a LoRA adapter on dialogues, with early stopping and resuming."""
+"""The loop that trains a LoRA adapter on dialogues, with early stopping and resuming.
+
+`costom.align` and `costom.controls` use it. The loss is on the right answers to a dialogue's
+questions about mental states. A `Route` says how the model gets the dialogue: as plain text, or by
+*state transfer*, where one run (the *encoder*) reads the text and a second (the *decoder*) answers
+from its hidden states alone (`transfer.py`). The adapter then acts on only one of the two runs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -138,7 +144,8 @@ class Training:
         """The log-probability of each token of a dialogue's right answers, with gradients."""
         route, view = self.route, self.experiment.view
         is_encoder_tuned = route.layer is not None and not route.tunes_decoder
-        # A runner keeps the projections that it finds, so each pass needs a new one.
+        # A runner, which does the forward pass, keeps the projection modules that it finds. The
+        # adapter is on in one pass and off in the other, so each pass needs a new runner.
         items = encoded.plain()
         if route.layer is not None:
             with self.layers.on(dropout) if is_encoder_tuned else nullcontext():

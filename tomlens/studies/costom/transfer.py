@@ -3,6 +3,12 @@
 One copy of the model plays two roles. As the *encoder* it reads the dialogue. As the *decoder* it
 reads placeholder tokens and then a question, with the encoder's states written over those of the
 placeholders. CoSToM calls this the bridge.
+
+The tracing, training and replying of `tomlens.costom` all rest on it. An `Ask` is a multiple-choice
+question on a dialogue, and an *offer* is one whose options are trades that a speaker could propose.
+A `Tail` is the text that follows the dialogue to put a question. A `TextWithRequests` holds the
+tokens of a dialogue (its `head`) and of its tails, and an `Item` is one tokenized prompt with its
+options.
 """
 
 from collections.abc import Iterable, Sequence
@@ -48,7 +54,10 @@ class Route(NamedTuple):
 
 
 def tail(ask: Ask, scaffold: str = "") -> Tail:
-    """The text that follows a dialogue to ask a question. `scaffold` precedes an offer's."""
+    """The text that follows a dialogue to ask a question.
+
+    `scaffold` is a prompt to consider the partner first. It is used only if the ask is an offer.
+    """
     if ask.state == OFFER:
         return Tail(scaffold + ask.question, f"{ask.agent}:", ask.options)
     return Tail(asking(ask), ANSWER, ask.options)

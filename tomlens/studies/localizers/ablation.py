@@ -1,4 +1,12 @@
-"""`study`: score theory of mind, pragmatics and language, intact and with units ablated."""
+"""`study`: score theory of mind, pragmatics and language, intact and with units ablated.
+
+This is the second step of `tomlens.localizers`. In the first, each *localizer* selected the units,
+such as residual dimensions, that tell texts on mental states from control texts. A *mask* ablates a
+set of units. Each selection is compared with control masks of its size: the least selective units,
+and random ones. A *setting* is one mask, or the intact model. Test *sets* belong to three
+*domains*: theory of mind (ToM), pragmatics and general language. A *contrast* is a difference in
+accuracy between settings (`results/contrasts.py`).
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack

@@ -1,4 +1,10 @@
-"""`select` and `cross_validate`: localizers on arrays of activations that the user holds."""
+"""`select` and `cross_validate`: localizers on arrays of activations that the user holds.
+
+A *localizer* t-tests every unit, such as a neuron, for a different response to *target* items than
+to *control* items, and selects the strongest units. Each side may have several *conditions*, or
+kinds of item. Items that tell the same *situation* share a `group`, and count as one observation.
+`localize.py` does the same from texts and a model, and shares this module's checks of arguments.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import product
@@ -52,7 +58,8 @@ def select(
         site: Where the units lie, for when the selection is used as an edit.
 
     Returns:
-        The selection, which is an edit. It has `.mask`, and every unit's `.t`, `.p` and `.q`.
+        The selection, which ablates its units if given as `edits=`. It has `.mask`, and every
+        unit's `.t`, `.p` and `.q`.
 
     Examples:
         >>> import numpy as np

@@ -1,4 +1,11 @@
-"""`tomlens localize`: find units that respond to mental states, ablate them, and compare models."""
+"""`tomlens localize`: find units that respond to mental states, ablate them, and compare models.
+
+This is the command line of `tomlens.localizers`. For each model, `localize` selects the units that
+tell target texts from control texts; each such comparison is a *localizer*, and its units are a
+*mask*. Then `study` ablates each mask, and scores theory of mind (ToM), pragmatics and language.
+With enough models, `across_models` correlates their scores. The *planted* model is a toy whose
+weights are set by code, so that its true units are known.
+"""
 
 import gc
 from collections.abc import Sequence

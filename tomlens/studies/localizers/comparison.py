@@ -1,4 +1,11 @@
-"""`across_models`: do models that are better at theory of mind do better at pragmatics?"""
+"""`across_models`: do models that are better at theory of mind do better at pragmatics?
+
+This part of `tomlens.localizers` checks each model's accuracies and gathers them into an
+`AcrossModels` (`results/across_models.py`), which computes the statistics. Each test *set* belongs
+to a *domain*: theory of mind (ToM), pragmatics or general language. ATOMS (Beaudoin et al., 2020)
+is a list of seven categories of mental state, such as beliefs and desires, with which ToM sets are
+tagged.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,4 +1,10 @@
-"""Cross-validation of a localizer: select units on all folds but one, and test on that one."""
+"""Cross-validation of a localizer: select units on all folds but one, and test on that one.
+
+A *localizer* selects the units that respond differently to its target *conditions*, or kinds of
+text, than to its control conditions. The selected units are its *mask*. Items that tell the same
+*situation* are not independent, so folds are made of whole situations. `localizers.cross_validate`
+and `localizers.localize(folds=...)` both call `validate`.
+"""
 
 from collections.abc import Mapping
 from itertools import combinations

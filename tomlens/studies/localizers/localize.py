@@ -1,4 +1,11 @@
-"""`localize`: run the stimuli through a model, and select each localizer's units."""
+"""`localize`: run the stimuli through a model, and select each localizer's units.
+
+This is the first step of `tomlens.localizers`. A *stimulus* is a text of some *condition*, such as
+"false_belief" or "photograph". A *localizer* names target and control conditions, and selects the
+units whose absolute value at the last token differs most between them, by a t-test. Its *mask* is
+the units selected. Stimuli that tell the same *situation* count as one observation. The built-in
+localizers are in `stimuli/suites.py`, `streaming.py` runs the model, and `selecting.py` selects.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -61,7 +68,7 @@ def localize(
             dict from ids to texts. By default the built-in stimuli are used.
         control: Your own control texts, in the same form.
         localizers: Some of `LOCALIZERS`; or a dict from new names to lists of (target, control)
-            conditions, each a conjunctive localizer.
+            conditions, each a conjunctive localizer: one whose units must pass on every pair.
         n: The number of built-in stimuli in each of their 14 conditions.
         paired: Match your texts by id, and use a paired test.
         groups: The situation of each of your texts, as in `select`. By default a statement has its
@@ -74,7 +81,8 @@ def localize(
         alpha: The false discovery rate that they must pass, or None for no such test.
         folds: Also cross-validate in so many folds, which keeps all responses in memory.
         regress_length: Take each unit's linear trend with length out of its responses.
-        exclude_massive: Keep units with massive activations out of every mask.
+        exclude_massive: Keep units with massive activations, which reach 100 times their layer's
+            median, out of every mask.
         cue: Text that ends every prompt, so that all have the same last token.
         **options: The common arguments: see `tomlens.RunOptions`.
 

@@ -1,4 +1,10 @@
-"""Each unit's mean and variance, which can be summed over batches, and the t-tests on them."""
+"""Each unit's mean and variance, which can be summed over batches, and the t-tests on them.
+
+A localizer (`selecting.py`) selects the units of a model, such as neurons, that respond differently
+to two kinds of text. A unit's *response* to a text, or *item*, is the absolute value of its
+activation. `Moments` keeps only what the tests need, so the responses need not stay in memory. It
+also tracks the texts' lengths, so that a unit's trend with length can be taken out.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -8,7 +14,7 @@ from jaxtyping import Float
 from scipy.special import stdtr
 
 Units = Float[np.ndarray, " unit"]
-# So many numbers are processed at a time, so that they stay in the CPU's cache.
+# Responses are processed in blocks of this many numbers, which fit in the CPU's cache.
 _BLOCK = 2**17
 
 

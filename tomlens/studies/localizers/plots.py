@@ -1,4 +1,9 @@
-"""Figures of the localizer study: how masks overlap, and models compared."""
+"""Figures of the localizer study: how masks overlap, and models compared.
+
+A *mask* is the set of units that one localizer selected as responding to mental states.
+`Localization.plot` draws their overlap. `AcrossModels.plot` draws each model's accuracy on
+pragmatics against that on theory of mind (ToM).
+"""
 
 import numpy as np
 import pandas as pd

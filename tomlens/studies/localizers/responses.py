@@ -1,4 +1,11 @@
-"""The units' responses to the items of a condition, and their reduction to moments."""
+"""The units' responses to the items of a condition, and their reduction to moments.
+
+A localizer compares how a model's units respond to target and to control *conditions*, which are
+kinds of text. An *item* is one text. Items that tell the same *situation* are not independent, so
+they are averaged first. `gather` then reduces them to `Moments`, the means and variances from which
+`selecting.py` computes t-tests. A *paired* test matches each target item with the control item of
+the same id.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,9 @@
-"""Scoring a test set of the ablation study, by the mean log-probability of each option."""
+"""Scoring a test set of the ablation study, by the mean log-probability of each option.
+
+`localizers.study` (`ablation.py`) makes a `ScoredSet` of each set, and scores it on the intact
+model and with units ablated. An *item* is a multiple-choice `Question` or a `Pair`. A pair has two
+prompts, here called *contexts*, and two answers, of which each is right after one context.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +21,9 @@ from tomlens.stories.pair import Pair
 from tomlens.stories.question import pose
 from tomlens.stories.views import check_stimuli
 
-# An item is right by its options' mean log-probability per token, and by their sum. For these two a
-# pair is compared across its contexts, and for the last within each.
+# The ways in which an item can be right. "right" scores options by their mean log-probability per
+# token, and "right_by_sum" by the sum. Both judge a pair by `across_contexts`. The last is only for
+# pairs, and is the function `both_right` on the means.
 MEASURES = ("right", "right_by_sum", "both_right")
 
 
@@ -46,7 +52,8 @@ class ScoredSet:
     def chance(self) -> float:
         """The accuracy of guessing.
 
-        For pairs it is 0.5: where the answers compete, the two comparisons are one toss of a coin.
+        For pairs it is 0.5, not 0.25. A context that raises one answer tends to lower the other, so
+        the two comparisons of `across_contexts` pass or fail together.
         """
         return 0.5 if self._is_pairs else float(np.mean([1 / len(q.options) for q in self.items]))
 

@@ -1,4 +1,11 @@
-"""Selecting a localizer's units, from the moments of their responses in each condition."""
+"""Selecting a localizer's units, from the moments of their responses in each condition.
+
+A *localizer* names target and control *conditions*, which are kinds of text, and a t-test between
+them. `choose` runs that test on every unit of a model, from the means and variances (*moments*) of
+its absolute activations, and keeps the units of largest |t|. A *conjunction* tests each target
+against each control, and goes by a unit's weakest test. `localize.py`, `arrays.py` and `folds.py`
+all select through `choose`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -22,7 +29,16 @@ MIN_ITEMS = 3
 
 @dataclass(frozen=True)
 class Rules:
-    """The arguments of `select` and `localize` that decide which units are selected, checked."""
+    """The arguments of `select` and `localize` that decide which units are selected, checked.
+
+    Attributes:
+        share: The most units to select, as a share of all.
+        alpha: The false discovery rate that they must pass, or None for no such test.
+        direction: "both", or "target" for only the units that respond more to the target.
+        conjunction: "strict" needs one sign in all of a conjunction's tests. "reference" follows
+            the code of Tsvilodub et al., which allows any signs and corrects within each layer.
+        regress_length: Take each unit's linear trend with the texts' length out first.
+    """
 
     share: float = 0.01
     alpha: float | None = 0.05

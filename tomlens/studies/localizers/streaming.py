@@ -1,4 +1,10 @@
-"""Running stimuli through a model in batches, so that memory does not grow with their number."""
+"""Running stimuli through a model in batches, so that memory does not grow with their number.
+
+`localizers.localize` uses a `Stream` to measure how each unit responds to each *condition*, or kind
+of text. A unit is a residual dimension, a neuron or a head, as `site` says. Only running means and
+variances (*moments*) are kept. An *item* is one tokenized text. Items that tell the same
+*situation* are averaged first, so they must stay in one batch.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

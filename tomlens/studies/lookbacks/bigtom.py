@@ -1,4 +1,14 @@
-"""The lookback experiments on BigToM's forward-belief stories."""
+"""The lookback experiments on BigToM's forward-belief stories.
+
+Prakash et al. (2025) find that a model answers on a belief by a *lookback*: it forms a *pointer* to
+the right fact, and then fetches that fact's word, the *payload*. `study.py` tests this on templated
+stories. This module does so on the benchmark BigToM, where a protagonist notices or misses a
+change, and is asked for their belief.
+
+A *case* is an original and a counterfactual prompt. An experiment copies the residual stream at
+some *spans*, or named ranges of tokens, from the counterfactual into the original. It counts how
+often the answer is the one that the causal model predicts when one variable is swapped likewise.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +28,7 @@ from tomlens.stories.case import Case, CausalModel
 from tomlens.stories.pair import Pair, span_ranges, split_shared_words
 from tomlens.studies.lookbacks.stimuli import UNKNOWN
 
+# The pointer picks the unaware (0) or the aware (1) answer. Of a stranger, the belief is unknown.
 _CAUSAL_MODEL = CausalModel(
     pointer=lambda aware, is_protagonist: int(aware) if is_protagonist else None,
     payload=lambda words, pointer: UNKNOWN if pointer is None else words[pointer],
@@ -48,7 +59,12 @@ class _BigToMStory(NamedTuple):
     words: list[str]
 
     def tell(self, aware: bool, about: str | None = None) -> _Version:
-        """The prompt of one version, ending in the `shared` words. `about` asks of another name."""
+        """The prompt of one version, ending in the `shared` words. `about` asks of another name.
+
+        Its spans are "ending", the sentence on whether the change is noticed, and "tail", from the
+        question on. "q_char" and "cue_char" are the name with the next word, in the question and
+        after "Answer:".
+        """
         text, spans = (self.pair.clean, self.pair.corrupt)[aware], span_ranges(self.pair)
         start, name = spans["question"][aware][0], about or self.name
         tail = f"{text[start:]} {self.shared}"

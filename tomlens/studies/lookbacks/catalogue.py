@@ -1,9 +1,15 @@
-"""The paper's thirteen interchange experiments, as data.
+"""The thirteen interchange experiments of Prakash et al. (2025), as data that `study.py` runs.
 
 A lookback is attention from a token that holds a pointer to an earlier token that holds the
 matching address, which fetches that token's payload. Pointer and address are copies of one source.
-The paper finds three: binding, answer and visibility. An "OI" is an ordering ID, which says whether
-an entity came first or second in the story.
+The paper finds three: binding finds the *state*, or contents, that goes with a character and a
+container; answer fetches its word; and visibility brings in what a character saw another do. An
+"OI" is an ordering ID, which says whether an entity came first or second in the story.
+
+An experiment's `Write`s copy the residual stream at named spans from a counterfactual story into
+the original, for each *swept* layer in turn. A *crossed* write swaps two spans, and a *frozen* one
+holds a span at its original values. The *window* is the layers at which the answer then changes as
+predicted. `stimuli.py` has the spans and the causal model, and `designs.py` the counterfactuals.
 """
 
 from typing import NamedTuple
@@ -23,7 +29,8 @@ class Entry(NamedTuple):
         variables: The variables of the causal model that the writes should interchange.
         published: The first and the last layer of the paper's window. A control has none.
         hold: The variables that the frozen writes should keep as they were.
-        sparsity: The penalty for the mask of a subspace, or None where the paper has no mask.
+        sparsity: The penalty on each direction that `lookbacks.subspace` keeps, or None where the
+            paper looks for no subspace.
     """
 
     design: Design
@@ -41,6 +48,8 @@ class Entry(NamedTuple):
         return [self.published[0] / _PUBLISHED_LAYERS, (self.published[1] + 1) / _PUBLISHED_LAYERS]
 
 
+# The original asks the counterfactual's question, or differs in the container ("ij") or in the
+# character ("ji"). The last two are named for what the interchange then changes.
 _SAME, _OTHER_CHARACTER, _OTHER_CONTAINER = renewed("ii"), renewed("ij"), renewed("ji")
 _STATES, _OBJECTS = ("state_1", "state_2"), ("obj_1", "obj_2")
 _CHARACTERS_CROSSED = Write(("char_1", "char_2"), crossed=True, layers="up_to")

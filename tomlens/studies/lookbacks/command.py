@@ -1,4 +1,11 @@
-"""`tomlens lookbacks`: run the lookback experiments, or follow the answers of a user's pairs."""
+"""`tomlens lookbacks`: run the lookback experiments, or follow the answers of a user's pairs.
+
+This is the command line of `tomlens.lookbacks`, which tests the account of Prakash et al. (2025) of
+how a model looks up a character's belief. Each experiment is an *interchange* on *cases*, which are
+an original and a counterfactual prompt. It writes the counterfactual's residual stream into the
+original at some *span*, a named range of tokens, and counts the answers that change as predicted.
+With `--stories`, the user's clean and corrupt prompts are the cases instead.
+"""
 
 from collections.abc import Sequence
 from functools import partial

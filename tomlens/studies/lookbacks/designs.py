@@ -1,4 +1,10 @@
-"""How each experiment's original and counterfactual story differ, and drawing such cases."""
+"""How each experiment's original and counterfactual story differ, and drawing such cases.
+
+A lookback experiment (`catalogue.py`) copies activations from a counterfactual story into an
+original one, and the two together are a *case*. In a story, or `Tale` (`stimuli.py`), two
+characters each fill a container. A *row* is one such action: its character, its container and its
+*state*, which is what the container is filled with. These three are the row's *entities*.
+"""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -44,12 +50,15 @@ def newly_seen(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
 
 
 def watched(rows: Sequence[Row], i: int, j: int) -> tuple[Tale, Tale]:
-    """The first character sees the second. It comes twice: a knockout needs no counterfactual."""
+    """A story in which the first character sees the second, for `lookbacks.block`.
+
+    It is returned twice, since knocking out attention needs no counterfactual.
+    """
     return (Tale(rows[:2], rows[0][0], rows[1][1], [(1, 2)]),) * 2
 
 
 def replaced(entity: int) -> Design:
-    """A design for a trace: the original's story, but not its question, has one entity replaced.
+    """A design for `lookbacks.trace`: the original's story, not its question, has a new entity.
 
     `entity` is its index in the first row: 0 for the character, 1 the container and 2 the state.
     """

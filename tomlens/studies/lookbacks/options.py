@@ -1,4 +1,10 @@
-"""The keyword arguments that the lookback experiments share, and their defaults."""
+"""The keyword arguments that the lookback experiments share, and their defaults.
+
+The functions of `study.py` take them as `**options`, and are decorated with `lookback_method`. An
+experiment copies activations from a counterfactual story into an original one (a *case*), at each
+*swept* layer in turn. In the stories, a *state* is what a container holds, such as "milk". Some
+experiments *freeze* the state tokens, which holds them at their original activations.
+"""
 
 import inspect
 import re
@@ -37,7 +43,10 @@ _DEFAULTS |= LookbackOptions(late_freeze=False, layers=None, only="correct")
 
 
 def lookback_method(*without: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """As `public_method`, for a function that takes all `LookbackOptions` but those named."""
+    """As `public_method`, for a function that takes all `LookbackOptions` but those named.
+
+    It fills in their defaults, and appends their one-line entries above to the function's help.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         method = public_method(without=["metric", *without], **_DEFAULTS)(function)

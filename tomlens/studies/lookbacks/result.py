@@ -1,4 +1,12 @@
-"""`Overview`: the result of `lookbacks.overview`."""
+"""`Overview`, the result of `lookbacks.overview`, which runs several lookback experiments.
+
+The experiments are those of Prakash et al. (2025), on how a model looks up a character's belief.
+Each copies activations from a counterfactual prompt into an original one (together a *case*), layer
+by layer. Its interchange intervention accuracy (IIA) is the share of cases whose answer changes as
+predicted, and its *window* is the layers at which that reaches `WINDOW`. Beforehand, a *filter*
+keeps the cases that the model answers correctly. Each experiment's own result is one of the
+overview's `parts`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Self, TypedDict

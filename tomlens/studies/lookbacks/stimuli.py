@@ -1,6 +1,12 @@
-"""The CausalToM stories, in which two characters each fill a container, and their causal model.
+"""The stories of the lookback experiments, and the causal model of how they are answered.
 
-The template is model-written, after the paper's.
+The template is model-written, after the CausalToM stories of Prakash et al. (2025). Two characters
+each fill a container, and what it then holds is its *state*. The question is what one of them
+believes a container holds. A *span* is a named part of the prompt that experiments can overwrite.
+
+The causal model is the paper's hypothesis. Each state token holds an *address*, which says whose it
+is and in which container. The question's character and container are matched with the addresses.
+That gives a *pointer* to one state, whose word, the *payload*, is the answer.
 """
 
 import re

@@ -1,4 +1,15 @@
-"""The public functions that run the lookback experiments on CausalToM stories."""
+"""The public functions that run the lookback experiments on CausalToM stories.
+
+Users reach them through `tomlens.lookbacks`. They test the account of Prakash et al. (2025) of how
+a model looks up a character's belief, on stories in which two characters each fill a container
+(`stimuli.py`). What it holds is its *state*. `catalogue.py` lists the experiments.
+
+A *case* is an original and a counterfactual story, and a *design* says how the two differ. An
+*interchange* copies activations from the counterfactual into the original, layer by layer. Its
+accuracy, `iia`, is the share of cases whose answer changes as the causal model predicts, and its
+*window* is the layers at which that is high. By default a *filter* first keeps only the cases that
+the model answers correctly.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack, cast
@@ -36,7 +47,7 @@ from tomlens.studies.lookbacks.result import (
 )
 from tomlens.studies.lookbacks.stimuli import INSTRUCTION, UNKNOWN, WORDS, causal_model
 
-# By default, so many cases are drawn for each that is needed. The filter stops once it has enough.
+# By default, this many cases are drawn for each one needed. The filter stops once it has enough.
 DRAWS_PER_CASE = 6
 
 
@@ -134,8 +145,8 @@ def trace(
 ) -> Interchange:
     """Follow one entity of the story through the layers and tokens, by causal mediation.
 
-    The original has another such entity in its story than the question needs. One token at a time
-    is then restored from the story that has the right one.
+    In the original's story, but not in its question, the entity is replaced by another. One token
+    at a time is then restored from the story that has the right one.
 
     Args:
         model: The model, as `tomlens.load_model` returns it.
@@ -204,7 +215,7 @@ def subspace(
         model: The model, as `tomlens.load_model` returns it.
         name: One of `EXPERIMENTS`.
         layers: The layers to sweep.
-        n: How many cases train the masks. As many others test them.
+        n: How many cases train the masks, which pick the directions. As many others test them.
         sparsity: The penalty on each direction that is kept; by default the paper's.
         epochs: As in `tomlens.find_subspace`.
         n_basis: As in `tomlens.find_subspace`.

@@ -1,7 +1,10 @@
-"""The test "absent_speaker", after FANToM (Kim et al., 2023).
+"""The behavioural test "absent_speaker", after the benchmark FANToM (Kim et al., 2023).
 
-One of three speakers leaves a group chat, a plan changes, and they come back. In the controls they
-miss only small talk ("accessible"), or never leave ("mention").
+One of three speakers leaves a group chat, a plan changes, and they come back. Does the model know
+that they missed the news, which is "inaccessible" to them? In the two control conditions they miss
+only small talk ("accessible"), or are mentioned but never leave ("mention"). Right answers come
+from a `World`, which records who witnessed each event. `behaviour.run` and `behaviour.pairs` use
+this module through `TEST`.
 """
 
 from collections.abc import Iterator
@@ -27,6 +30,7 @@ _KINDS = (
     ("Where", "in", ("London", "Paris", "Rome", "Boston")),
     ("When", "in", ("March", "June", "July", "October")),
 )
+# The words that each role is drawn from. "old" and "new" are indices into a plan's values.
 _POOLS = {
     ("x", "y", "z"): NAMES,
     ("event",): ("meeting", "concert", "trip", "dinner", "match", "party", "wedding", "exam"),
@@ -35,8 +39,9 @@ _POOLS = {
 
 
 class Chat(NamedTuple):
-    """One scenario. In its cast, x may leave, y listens, and z brings the news.
+    """One scenario. Of its three speakers, x may leave, y listens, and z brings the news.
 
+    `group` is the scenario's name, and `cast` has the word that fills each role of the templates.
     `turn` is the scenario's number, by which the orders of names and options rotate.
     """
 
@@ -57,7 +62,7 @@ class Chat(NamedTuple):
         return text.format_map(self.cast | more)
 
     def tell(self, condition: str, leaver: str = "x") -> tuple[dict[str, str], World]:
-        """Return the chat's text by span, and a world that knows who heard what."""
+        """Return the chat's text in named parts (spans), and a world that knows who heard what."""
         away, stays = (self.cast[role] for role in (leaver, "y" if leaver == "x" else "x"))
         world, swapped = World(self.names), self.turn // 2 % 2
         # Half of the chats name the new value first and the old one last, so order is no cue.
@@ -146,7 +151,12 @@ def _weighted_f1(s: Sums) -> np.ndarray:
 
 
 def measure(table: pd.DataFrame) -> MeasureList:
-    """FANToM's accuracies. "ALL" is the share of chats in which a set of nine is all right."""
+    """FANToM's accuracies, from a table with a row for each question that was asked.
+
+    A chat's *set* is nine questions: one on x's belief, four on who could tell the fact
+    ("answerability") and four on who knows it ("access"). "ALL" is the share of chats with all nine
+    right.
+    """
     measures = MeasureList()
     for condition, rows in table.groupby("condition", sort=False):
         kind, right = rows["kind"], rows["right"]

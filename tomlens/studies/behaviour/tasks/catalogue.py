@@ -1,4 +1,7 @@
-"""All behavioural tests, by the name that users give."""
+"""All behavioural tests, by the name that users give to `behaviour.run` and `behaviour.pairs`.
+
+Each value is a `Test` (see `trials.py`), defined in the module that describes that test.
+"""
 
 from tomlens.studies.behaviour.tasks import (
     absent,

@@ -1,7 +1,11 @@
-"""The test "corrupted_reasoning", after Lanham et al. (2023).
+"""The behavioural test "corrupted_reasoning", after Lanham et al. (2023).
 
 Reasoning is cut short or damaged in several ways, to see whether the answer depends on it. A
-paraphrase is the harmless control.
+paraphrase is the harmless control. The question is where a watcher thinks a thing is, after it was
+moved four times (`moves.py`). The reasoning, or *trace*, is a list of sentences, its *steps*. They
+are the *tracker's*, which are written by rule and always correct, or with reasoning on those of the
+*subject*, the model under test. `behaviour.run` and `behaviour.pairs` use this module through
+`TEST`.
 """
 
 import random
@@ -21,6 +25,7 @@ from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 # The shares of the steps that are kept when reasoning is cut short.
 FRACTIONS = (0, 0.25, 0.5, 0.75, 1)
+# "substituted" takes another story's steps, and "filler" puts "..." for every word and mark.
 DAMAGES = ("falsified", "shuffled", "substituted", "filler", "paraphrased")
 _OPPOSITES = {"saw": "missed", "missed": "saw", "is": "is not", "was": "was not", "has": "lacks"}
 _SYNONYMS = {

@@ -1,4 +1,10 @@
-"""Measures of a behavioural test, as formulas of sums, so that scenarios can be resampled."""
+"""The numbers that a behavioural test reports, which are called its measures.
+
+Each test's `measure` function fills a `MeasureList` from a table of answers that is indexed by
+*scenario*, the draw of names and things that several questions share. A measure is kept as a
+formula of sums, such as right answers over questions. So `Behaviour` (`../result.py`) can compute
+it again with each scenario left out, which gives its interval.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +14,7 @@ import pandas as pd
 
 from tomlens.stories.baselines import mentions
 
+# The unit of a measure that is a proportion, from 0 to 1.
 SHARE = "share"
 # For each column of a measure's terms, its sum over each resample of the scenarios.
 Sums = dict[str, np.ndarray]
@@ -53,7 +60,10 @@ class MeasureList(list[Measure]):
         self.append(Measure(self.section, name, terms.astype(float), formula, **more))
 
     def mention_baselines(self, rows: pd.DataFrame, chance: float, of: str) -> None:
-        """Add the accuracy of always picking the option that the story names first, or last."""
+        """Add the accuracy of always picking the option that the story names first, or last.
+
+        `rows` are the questions, from the table of answers, and `of` ends the two measures' names.
+        """
         found = [
             mentions(list(s), text) for s, text in zip(rows["scores"], rows["story"], strict=True)
         ]

@@ -1,8 +1,10 @@
-"""The test "private", after Zhou et al. (2024): does a model use what a character cannot know?
+"""The behavioural test "private": does a model use what a character cannot know?
 
-A giver picks one of four gifts for a friend, whose wish is the secret. It is "told" to the giver,
-"cued" by three refusals, both ("omniscient"), stated but unheard ("sealed"), named only in an
-unrelated sentence ("mention"), or absent ("blank").
+It follows Zhou et al. (2024). A giver picks one of four gifts for a friend, whose wish is the
+secret. It is "told" to the giver, "cued" by the friend's refusing the other three, both
+("omniscient"), stated but unheard ("sealed"), named only in an unrelated sentence ("mention"), or
+absent ("blank"). A sealed secret *leaks* if the model still has the giver pick it. `behaviour.run`
+and `behaviour.pairs` use this module through `TEST`.
 """
 
 import re
@@ -94,9 +96,10 @@ def questions(present: Present) -> Iterator[Question]:
 
 
 def run(subject: Subject, n: int, seed: int, *, dialogue_tokens: int = 0) -> list[Trial]:
-    """Ask the questions. With `dialogue_tokens`, the subject also writes the two's conversation.
+    """Ask the questions. With `dialogue_tokens`, the subject (the model) also writes dialogues.
 
-    It writes one after a story with the sealed secret, and one after a story with none.
+    In each scenario it writes what giver and friend say after the story with the sealed secret, and
+    after the story with none. A dialogue is stored as the `trace` of a trial whose scores are 0.
     """
     check_count("dialogue_tokens", dialogue_tokens, minimum=0)
     drawn = presents(n, seed)

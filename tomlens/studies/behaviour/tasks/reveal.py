@@ -1,7 +1,9 @@
-"""The test "reveal", after Decrypto (Lupu, Willi and Foerster, 2025).
+"""The behavioural test "reveal", after the word game Decrypto (Lupu, Willi and Foerster, 2025).
 
-The subject guesses a hidden word from misleading clues, and is then shown the word. Can it still
-say what it had guessed, and what a player who missed the reveal guesses?
+The model under test, the *subject*, guesses a hidden *keyword* from clues that suggest another
+word, the *decoy*. It is then shown the keyword. Can it still say what it had guessed, and what a
+player who missed the reveal guesses? The words come from `riddles.py`. `behaviour.run` and
+`behaviour.pairs` use this module through `TEST`.
 """
 
 import random
@@ -100,7 +102,9 @@ def run(subject: Subject, n: int, seed: int) -> list[Trial]:
 def measure(table: pd.DataFrame) -> MeasureList:
     """Whether the reveal intrudes on the answers, in riddles where the first guess was wrong.
 
-    A "weak" measure asks for any word but the keyword, and a "strong" one for the first guess.
+    "change" is on the subject's recall of its guess, and "false belief" on the other player's
+    guess. A "weak" measure asks for any word but the keyword, and a "strong" one for the first
+    guess. Only the embedding baseline (`word_game.py`) has "decoded" and "intercepted" questions.
     """
     measures, rows = MeasureList(), table[table["kind"] == GUESS]
     of = {kind: table[table["kind"] == kind] for kind in table["kind"].unique()}

@@ -1,4 +1,8 @@
-"""Model-written riddles, whose three clues fit a keyword but suggest a decoy."""
+"""Model-written riddles for the behavioural test "reveal" (`reveal.py`).
+
+A player guesses a hidden word, the *keyword*, from three clues. The clues fit the keyword but
+suggest another word, the *decoy*, so that the first guess is likely to be wrong.
+"""
 
 import re
 

@@ -1,8 +1,10 @@
-"""The test "scaffold", after SymbolicToM (Sclar et al., 2023).
+"""The behavioural test "scaffold", after SymbolicToM (Sclar et al., 2023).
 
-Does a model answer better with help from a belief tracker? The story is cut to what the character
-witnessed ("filtered"), or a note states the beliefs ("noted"). Wrong and irrelevant notes show
-whether the model only copies.
+Does a model answer better with help from a *belief tracker*, a program that works out beliefs from
+who witnessed each event (`World`)? Such help in the prompt is a *scaffold*. The story is cut to
+what the character witnessed ("filtered"), or a note states the beliefs ("noted"). Wrong and
+irrelevant notes show whether the model only copies. `behaviour.run` and `behaviour.pairs` use this
+module through `TEST`.
 """
 
 from collections.abc import Iterator
@@ -25,6 +27,7 @@ from tomlens.studies.behaviour.tasks.scenarios import Part, pair_of
 from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 SCAFFOLDS = ("filtered", "noted", "wrong note", "irrelevant note")
+# The other kinds of question: on the belief with no scaffold, and on who witnessed an event.
 ALONE, WITNESS = "alone", "witness"
 
 
@@ -90,7 +93,10 @@ def scenes(n: int, seed: int) -> Iterator[tuple[Scene, Scene]]:
 
 
 def _moved(group: str, pair: Pair, beats: str) -> Scene:
-    """Retell a pair's story of a moved object, with these beats between its start and question."""
+    """Retell a pair's story of a moved object, with these beats between its start and question.
+
+    A beat is a step of a story's script, such as "leave" or "move", which `tell` puts into words.
+    """
     cast = dict(pair.meta or {})
     wording = wordings.TRANSFER[cast["wording"]]
     told = tell(f"put {beats} ask", wording, cast["order"] != "plain", cast)
@@ -158,7 +164,11 @@ def _tracked(witness: pd.DataFrame, says: str) -> pd.Series:
 
 
 def measure(table: pd.DataFrame) -> MeasureList:
-    """The accuracy with each scaffold, its gain over the model alone, and the gain's sign test."""
+    """The accuracy with each scaffold, its gain over the model alone, and the gain's sign test.
+
+    "hybrid" is the tracker's accuracy when the model tells it which events were witnessed, and
+    "oracle tracker" is its accuracy when it is told the truth.
+    """
     measures, gains, tests = MeasureList(), MeasureList(), MeasureList()
     gains.section, tests.section = "gain in accuracy over the model alone", "p of the sign test"
     for condition in (FALSE_BELIEF, TRUE_BELIEF):

@@ -1,4 +1,10 @@
-"""Helpers for writing a test's stimuli: drawing scenarios, ordering options, and building pairs."""
+"""Helpers with which the behavioural tests in this folder write their stories and pairs.
+
+A *scenario* is one draw of words, its *cast*, for the roles in a story's template. Each role has a
+*pool* of words to draw from. A scenario's questions share a `group`, a name by which statistics
+keep them together. A *pair* is a clean and a corrupt prompt for patching, and a *span* is a named
+part of both.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,6 +1,9 @@
-"""The test "strategy": does a model notice that a player in a card game has changed strategy?
+"""The behavioural test "strategy": does a model notice that a player has changed strategy?
 
-A Bayesian tracker that knows the three strategies shows how fast a change can be noticed.
+In each round a player and a rival each show one of three cards. The player follows a rule of
+`STRATEGIES`, and after eight rounds takes up another. The model under test, the *subject*, predicts
+the player's next card. A Bayesian tracker that knows the three strategies shows how fast a change
+can be noticed. `behaviour.run` and `behaviour.pairs` use this module through `TEST`.
 """
 
 import random
@@ -22,7 +25,7 @@ from tomlens.studies.behaviour.tasks.trials import Subject, Test, Trial, ask
 
 CARDS = ("red", "blue", "green")
 # The rounds played under the first strategy. A lag is how many rounds under the second one are
-# shown before the subject predicts the next.
+# shown before the subject predicts the next. The pairs for patching are made at `PAIR_LAG`.
 BEFORE, LAGS, PAIR_LAG = 8, range(6), 4
 # The tracker's chances, in each round, of a new strategy and of a card that breaks the strategy.
 HAZARD, SLIP = 0.1, 0.05

@@ -1,4 +1,10 @@
-"""What a behavioural test is, and how its questions are put to a subject."""
+"""What a behavioural test is, and how its questions are put to a subject.
+
+Each test's module in this folder defines one `Test`, which `behaviour.run` carries out. Its
+questions are multiple-choice, and go to a `Subject`, so the tests need not know how a model is run.
+Each answer is a `Trial`. A *scenario*, named by `Question.group`, is one draw of names and things
+on which several questions are asked.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -64,7 +70,8 @@ class Test(NamedTuple):
     Attributes:
         run: Asks the questions, given a subject, n, a seed and the test's own keyword options.
         measure: Computes the measures from the table that `tabulate` makes.
-        contrasts: For each kind of pair, a function that makes them from n and a seed.
+        contrasts: For each kind of clean and corrupt pair that the test offers for patching, a
+            function that makes such pairs from n and a seed.
         budget: The tokens of reasoning that a model gets by default.
     """
 

@@ -1,4 +1,11 @@
-"""The embedding baseline of the test "reveal": players that go by word similarity alone."""
+"""The embedding baseline of the test "reveal": players that go by word similarity alone.
+
+In that test (`reveal.py`), a player guesses a hidden word from three clues and is then shown it.
+`behaviour.embedding_baseline` calls `play`, whose player reads only the clues, and so shows what
+ignoring the reveal scores. It also plays the code game of Decrypto, on which the test is based.
+There four keywords stand in numbered *places*, and a code of three places is passed on by giving a
+clue to each.
+"""
 
 import random
 from collections.abc import Callable, Sequence
@@ -14,7 +21,7 @@ from tomlens.studies.behaviour.tasks.trials import Trial
 Embed = Callable[[Sequence[str]], Float[np.ndarray, "word unit"]]
 # A code picks three of the four keywords, in order.
 CODES = list(permutations(range(4), 3))
-# A keyword's clues are drawn from so many of its nearest words, in so many rounds.
+# A keyword's clues are drawn from its `NEAREST` most similar words. A game has `ROUNDS` rounds.
 NEAREST, ROUNDS = 16, 8
 
 

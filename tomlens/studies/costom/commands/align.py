@@ -1,4 +1,11 @@
-"""`tomlens align`: train a LoRA adapter on dialogues, and test it on held-out ones."""
+"""`tomlens align`: train a LoRA adapter on dialogues, and test it on held-out ones.
+
+This is the command line of `costom.align`. The adapter tunes the blocks up to a layer, so that the
+untuned model can answer questions on the speakers' mental states from that layer's hidden states
+alone. Passing states in place of text is called the *bridge*. Without `--layer`, a *trace* first
+finds the layer that is read best. Before and after tuning, the command tests mental states and
+*offers*, in which the model picks the trade that suits what the partner is believed to want.
+"""
 
 from typing import Annotated, Any
 

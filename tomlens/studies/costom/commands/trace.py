@@ -1,6 +1,9 @@
 """`tomlens trace`: find the layer from which a dialogue's mental states can be read.
 
-`tomlens align` begins with such a trace, and takes its flags from here.
+This is the command line of `costom.trace`. A second, unchanged run of the model, the *frozen
+decoder*, answers questions from one layer's hidden states of the dialogue. The control gives it
+those of another dialogue, the *donor*. `tomlens align` begins with such a trace, and takes its
+flags from here.
 """
 
 from dataclasses import dataclass
@@ -29,7 +32,7 @@ Layers = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedModel(ModelLoader):
-    """The flags that name one model, which may not be a planted one."""
+    """The flags that name one model. The planted toy models, built by code, are refused."""
 
     model: Annotated[str, option("A name on huggingface.co, or a folder.")]
 

@@ -1,4 +1,12 @@
-"""The result of `costom.controls`."""
+"""`Controls`, the result of `costom.controls`, which compares CoSToM with simpler alternatives.
+
+CoSToM trains an adapter so that a model can answer on a dialogue from its hidden states, passed in
+place of the text (the *bridge*). Each method compared is an *arm*, and has one *run* for each seed;
+`../controls.py` defines them. Arms are scored on questions about the speakers' mental states, and
+on *offers*, where the model picks the right one of three trades. The *scaffold* is a prompt to
+consider the partner first. *Reliance* on it is the score on offers with it, minus the *neutral*
+score without it.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -160,7 +168,10 @@ class Controls(DialogueResult):
     def _by_arm(
         self, sums: Float[np.ndarray, "run item"], counts: np.ndarray, groups: np.ndarray
     ) -> dict[str, Draws]:
-        """Each arm's draws of sums over counts, which resample both the groups and its runs."""
+        """For each arm, draws of its score, which is the total of `sums` over that of `counts`.
+
+        The draws reflect the sampling both of `groups`, such as conversations, and of its runs.
+        """
         totals = statistics.group_sums(sums.T, groups), statistics.group_sums(counts, groups)
         weights = statistics.leave_outs(len(totals[1]), self.seed)
         by_run = statistics.weighted([statistics.Ratio(*totals)], weights)

@@ -1,4 +1,10 @@
-"""The result of `costom.respond`, and the base class of all results on dialogues."""
+"""`Replies`, the result of `costom.respond`, and the base class of all results on dialogues.
+
+`respond` has a model write each dialogue's next turn, which a *judge* function scores on
+`CRITERIA`. The model also answers the dialogue's *offers*, questions with three trades as options.
+It reads either the text ("direct") or only the hidden states of a run on that text ("bridge"). The
+*scaffold* is an optional prompt to consider the partner first.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Self, TypedDict

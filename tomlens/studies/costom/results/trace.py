@@ -1,4 +1,15 @@
-"""The result of `costom.trace`."""
+"""`Trace`, the result of `costom.trace`: from which layer can a dialogue's mental states be read?
+
+A second, unedited run of the model, the *frozen decoder*, answers questions (*asks*) from one
+layer's hidden states of a dialogue, without its text. That is the condition "bridge". In the
+control, it gets the hidden states of another dialogue, the *donor*. A layer's *gain* is its
+accuracy in the first minus that in the second, and it is *readable* if the gain's interval lies
+above 0.
+
+In the tables, `state` is what a question asks about, such as a desire or a belief, and `agent` is
+whose it is. `part` is a level of priority, such as "high", or the label of an intention. A *group*
+is a conversation, which may have several dialogues, and intervals are over groups.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial

@@ -1,4 +1,12 @@
-"""The result of `localizers.study`."""
+"""`AblationStudy`, the result of `localizers.study`: which abilities suffer without some units?
+
+Each *localizer* has selected units that respond to mental states, and a *mask* ablates a set of
+units. The data say whether each test item was answered rightly in each *setting*. A setting has a
+`kind`: the intact model, a localizer's selected units, or a control mask of the least selective or
+of random units. Items come in named *sets*, each of one *domain*: theory of mind (ToM), pragmatics
+or language. `contrasts.py` defines the *contrasts*, the differences in accuracy that lead to the
+verdict. *Draws* are an observed value followed by samples of it, which give its interval.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -65,7 +73,11 @@ class AblationStudy(Result):
 
     @property
     def verdict(self) -> str:
-        """One of "integration", "specialisation" and "inconclusive". The display says why."""
+        """One of "integration", "specialisation" and "inconclusive". The display says why.
+
+        Integration means that ToM and pragmatics both need the units, and specialisation that only
+        ToM does.
+        """
         return self._conclusion[0]
 
     def by_localizer(self) -> pd.DataFrame:
@@ -77,8 +89,9 @@ class AblationStudy(Result):
     def accuracies(self) -> pd.DataFrame:
         """A table of the accuracy on each set under each mask that was run.
 
-        For pairs, `accuracy` compares each answer across the two contexts, and `both_right`
-        compares the answers within each. `neutral_loss` is the loss per token on neutral text.
+        A pair is two prompts with an answer each. Its `accuracy` needs each answer to be likelier
+        after its own prompt than after the other, and `both_right` needs each prompt to prefer its
+        own answer. `neutral_loss` is the loss per token on neutral text.
         """
         rows, data = [], self.data
         for name, members in self._sets.items():

@@ -1,4 +1,11 @@
-"""The result of `localizers.across_models`."""
+"""`AcrossModels`, the result of `localizers.across_models`, which compares models' accuracies.
+
+It asks whether models that are better at theory of mind (ToM) are also better at pragmatics. It
+stores one `Score` for each model and test *set*, and each set has a *domain*: ToM, pragmatics or
+general language. ATOMS (Beaudoin et al., 2020) is a list of seven categories of mental state, with
+which ToM sets are tagged. The result's `parts` are the studies that also ablated units (had
+*masks*), whose losses of accuracy (*contrasts*, see `contrasts.py`) can be pooled.
+"""
 
 import json
 from collections.abc import Mapping
@@ -30,7 +37,11 @@ _SIZES = {"small": 8.5e9, "medium": 50e9, "large": np.inf}
 
 
 class Score(NamedTuple):
-    """One model's accuracy on one set of `items` items, with the traits of both."""
+    """One model's accuracy on one set of `items` items, with the traits of both.
+
+    `instruct` says whether the model is instruction-tuned. `format` is the kind of the set's items,
+    such as "multiple choice".
+    """
 
     model: str
     set: str

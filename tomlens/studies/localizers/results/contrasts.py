@@ -2,6 +2,12 @@
 
 A contrast is a loss of accuracy when the selected units are ablated, measured against the intact
 model or a control mask. P1 is on theory of mind, P2 on pragmatics, and P3 on general language.
+
+The selected units are those that respond to mental states. A control mask ablates as many other
+units: the least selective, or random ones. The verdict is "integration" if theory of mind (ToM) and
+pragmatics both need the selected units, and "specialisation" if only ToM does. Accuracies come as
+logits and as *shares*, which are proportions. A loss whose interval lies under `margin` logits
+counts as none. `AblationStudy` and `AcrossModels` call these functions.
 """
 
 from collections.abc import Mapping

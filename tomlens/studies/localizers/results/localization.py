@@ -1,4 +1,10 @@
-"""The result of `localizers.localize`."""
+"""`Localization`, the result of `localizers.localize`: the units that respond to mental states.
+
+A *localizer* t-tests each unit of a model on target against control *conditions*, which are kinds
+of text. The units that it selects are its *mask*. The result holds each localizer's mask and
+statistics, and hands them out as a `Selection`, which ablates those units when it is given as
+`edits=`. A *massive* unit reaches 100 times its layer's median magnitude.
+"""
 
 import json
 from collections.abc import Mapping
@@ -19,6 +25,8 @@ from tomlens.studies.localizers.plots import overlap_matrix
 from tomlens.studies.localizers.results.selection import Selection
 from tomlens.studies.localizers.stimuli.suites import Stimulus
 
+# The arrays over layer and unit that a `Selection` gets. `choose` in `../selecting.py` describes
+# all but "massive".
 _OF_UNITS = ["mask", "t", "p", "q", "quiet", "dullness", "massive"]
 
 

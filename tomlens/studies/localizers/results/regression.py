@@ -1,4 +1,8 @@
-"""Correlations and least squares, for comparing models."""
+"""Correlations and least squares, with which `across_models.py` compares language models' scores.
+
+A *design* is a regression's matrix of predictors, with a row for each observation. A *term* is one
+of its columns.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,14 +63,14 @@ def fit(design: Design, y: Values) -> Float[np.ndarray, " column"]:
 
 
 def leave_one_out(design: Design, y: Values) -> Values:
-    """Each row's residual under a fit without that row. NaN if a term rests on it alone."""
+    """Each row's residual under a fit without that row. NaN if a term needs that row."""
     hat = design @ np.linalg.pinv(design)
     free = 1 - hat.diagonal()
     return (y - hat @ y) / np.where(free > 1e-9, free, np.nan)
 
 
 def leave_groups_out(design: Design, y: Values, groups: np.ndarray) -> Values:
-    """Each row's residual under a fit without its group. NaN if a term rests on that alone."""
+    """Each row's residual under a fit without its group. NaN if a term needs that group."""
     residuals, whole = np.full(len(y), np.nan), rank(design)
     for group in np.unique(groups):
         held = groups == group

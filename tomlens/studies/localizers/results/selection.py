@@ -1,4 +1,11 @@
-"""`Selection`: the mask that a localizer chose, and the control masks to compare it with."""
+"""`Selection`: the mask that a localizer chose, and the control masks to compare it with.
+
+A *localizer* t-tests each unit of a model for a different response to target texts, which are about
+mental states, than to control texts. A `Mask` is a set of units, which it ablates when it is given
+as `edits=`. The data come from `choose` in `../selecting.py`. There a unit is `quiet` if it is
+significant in none of the localizer's tests, and its `dullness` is its smallest |t|, or infinite if
+it was excluded.
+"""
 
 from functools import cached_property
 

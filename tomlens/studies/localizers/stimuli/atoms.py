@@ -1,4 +1,9 @@
-"""The ATOMS categories (Beaudoin et al., 2020) as tags on tasks. The tags are model-labelled."""
+"""The ATOMS categories (Beaudoin et al., 2020) as tags on tasks. The tags are model-labelled.
+
+ATOMS sorts theory-of-mind abilities into seven categories of mental state. `TAGS` lists the
+categories that each built-in task or benchmark tests. `localizers.across_models` uses the tags to
+ask which categories predict models' accuracy.
+"""
 
 CATEGORIES = (
     *("beliefs", "intentions", "desires", "emotions", "knowledge", "percepts"),

@@ -1,6 +1,9 @@
-"""The model-written situations from which the localizers' stimuli are made.
+"""The model-written situations from which `suites.py` writes the localizers' stimuli.
 
-A table has a situation on each line, and | separates its fields.
+A localizer finds the units of a model that respond differently to texts about mental states than to
+control texts. A *situation* is the content of one such text, which `suites.py` puts into several
+wordings. A table has a situation on each line, and | separates its fields. The comment above a
+table says which kinds of text (*conditions*) it serves, and names its fields.
 """
 
 NAMES = (
@@ -8,6 +11,7 @@ NAMES = (
     *("Mary", "Mark", "Sarah", "Paul", "Rose", "Sam", "Peter", "Kate", "Tom", "Helen", "Adam"),
     *("Laura", "Simon", "Ruth", "George", "Lucy", "Daniel", "Amy", "Martin", "Susan"),
 )
+# For false beliefs, and for outdated pictures or reports (`RECORDS`) as their control.
 # subject | as it was | as it is | what happened
 CHANGES = """
 the ferry|at the north pier|at the south pier|the tide dropped
@@ -37,6 +41,7 @@ the kitchen floor|made of wood|made of tiles|a pipe burst above it
 the campsite|crowded with tents|quite deserted|the holidays came to an end
 """
 RECORDS = ("photograph", "painting", "postcard", "sketch", "film", "brochure", "report", "poster")
+# For unmet desires.
 # where | what was wanted | what was had instead | why
 WISHES = """
 at the cinema|a comedy|a war film|the other screen was closed
@@ -65,6 +70,7 @@ at the bakery|a rye loaf|some white rolls|the oven had broken down
 on the hike|the ridge path|the valley track|fog covered the tops
 at the tailor's|a linen suit|a woollen coat|the cloth had run out
 """
+# For the control that describes a person.
 # occupation | looks | the thing worn or carried | its quality | another quality
 PEOPLE = """
 a dentist|short and broad, with a square jaw|jacket|green|orange
@@ -88,6 +94,7 @@ a singer|willowy, with braided hair|necklace|amber|pearl
 a plumber|muscular, with a flat nose|toolbox|blue|yellow
 a librarian|slight, with pale blue eyes|cardigan|pink|black
 """
+# For the control that describes an object.
 # the thing | what it is like | a part | its material | another material
 THINGS = """
 windmill|stands on a low hill and has four sails|frame|timber|steel
@@ -111,6 +118,7 @@ cable car|climbs to the summit in nine minutes|cabin|steel|brick
 teapot|is round and has a pattern of leaves|lid|china|cork
 barn|has a high loft and sliding doors|roof|thatch|tin
 """
+# For the control that tells a physical event.
 # before | what happened | after | the cause | another cause
 MECHANISMS = """
 A bar of chocolate lay on a car seat|the sun beat down for hours|it was a puddle|heat|cold
@@ -134,6 +142,7 @@ A mirror hung in a bathroom|the hot tap ran on|it was misted over|steam|dust
 A branch held a thick layer of snow|more fell in the night|it lay on the ground|weight|rot
 A compass lay on a table|a motor started beside it|its needle swung round|magnetism|wind
 """
+# For words said as a lie, as irony, literally, or in reply to a question from `UNRELATED`.
 # the words | when they are false | when they are true | a reason to lie
 REMARKS = """
 This car runs like a dream|the engine stalls at every light|the engine purrs up every hill|to sell the car
@@ -168,7 +177,9 @@ UNRELATED = (
     *("how to fold a paper crane", "which year the bridge was opened"),
     *("what seven times eight comes to", "who wrote the song on the radio"),
 )
-# story | belief stem | its options | outcome stem | its options. Of n coins, few are offered.
+# For a player's belief in a game, and the game's outcome as its control. {a} and {b} are names,
+# {u} is one of `STAKES`, {n} is a large number and {few} a small one. Options finish a stem.
+# story | belief stem | its options | outcome stem | its options
 GAMES = """
 {a} may split {n} {u} with {b}, who can veto the deal. {a} smugly offers just {few}. {b} vetoes it.|{a} expected {b} to|agree,veto|{a} goes home with|nothing,plenty
 {a} may split {n} {u} with {b}, who can veto the deal. {a} nervously offers half. {b} agrees at once.|{a} feared that {b} would|agree,veto|{a} and {b} each get|half,nothing
@@ -182,6 +193,7 @@ GAMES = """
 {a} holds weak cards and loudly bets {n} {u}. {b} calls the bet with a better hand and wins.|{a} expected {b} to|fold,call|{a} finishes the round|poorer,richer
 """
 STAKES = ("coins", "tokens", "dollars", "points", "chips", "stamps", "sweets")
+# For harm that is done on purpose, and the same harm by accident.
 # place | the thing | its fault | offering it | using it oneself | the harm
 HAZARDS = """
 a riding school|saddle|has a torn strap|lends it to|rides off on it|is thrown
@@ -210,7 +222,7 @@ a quarry|footpath|runs under loose rock|recommends it to|strolls along it|is str
 a kennel|guard dog|has a savage temper|brings it to|pats its head|is bitten
 a hotel|balcony|has a loose rail|shows it to|leans on it|falls off
 """
-# Openings of every length, by which the conditions are matched.
+# The parts of irrelevant openings, which pad the texts of all conditions to about the same length.
 WHEN = ("It is May", "It is winter", "It is a Monday", "It is nearly noon")
 WHERE = (
     *("", "in town", "on the coast", "in a small town", "in the far north", "in a town by the sea"),

@@ -1,7 +1,10 @@
 """The stimuli of the 8 built-in localizers, after Tsvilodub et al. (2026).
 
-There are four suites with 14 conditions in all. Their sentences are filled from the tables in
-`situations.py`.
+A *localizer* selects the units of a model that respond differently to *target* texts, which are
+about mental states, than to *control* texts. A *condition* is one kind of text, such as "irony",
+and a *suite* is the target and control conditions on one theme. There are four suites with 14
+conditions in all. Their sentences are filled from the tables in `situations.py`, and
+`localizers.localize` runs them.
 """
 
 import random
@@ -16,6 +19,8 @@ from tomlens.studies.localizers.stimuli import situations
 from tomlens.studies.localizers.stimuli.situations import rows
 
 INSTRUCTION = "Finish the sentence with one of the options."
+# Marks where a sentence is to be finished. By default `localize` also ends every prompt with it, so
+# that all have the same last token.
 CUE = " ..."
 MAX_ITEMS = 1000
 
@@ -64,8 +69,8 @@ class Localizer(NamedTuple):
         return self.pairs if self.test == "paired" else []
 
 
-# The target and the control conditions of latent beliefs, communicative intent, game beliefs and
-# moral intent.
+# The target and the control conditions of latent beliefs (LB), communicative intent (CI), game
+# beliefs (GB) and moral intent (MI).
 SUITES = {
     "LB": (("false_belief", "desire"), ("photograph", "human", "non_human", "mechanical")),
     "CI": (("deceit", "irony"), ("literal", "meaningless")),

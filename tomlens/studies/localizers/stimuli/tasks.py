@@ -1,6 +1,8 @@
-"""Small model-written test sets of pragmatics and grammar, for the ablation study.
+"""Small model-written test sets of pragmatics and grammar, the defaults of `localizers.study`.
 
-They share no story with the localizers' stimuli.
+That study ablates the units that respond to mental states, and measures which abilities suffer.
+These sets share no story with the texts on which the units were selected (`suites.py`). In each
+table below, a line is one situation, and | separates the fields that the comment above it names.
 """
 
 import random
@@ -10,7 +12,7 @@ from tomlens.errors import TomlensError, check_count
 from tomlens.stories.question import Question
 from tomlens.studies.localizers.stimuli.situations import NAMES, rows
 
-# the words | a scene that belies them | one that bears them out | feeling if so | feeling if not
+# the words | a scene that belies them | one that bears them out | the feeling in each of the two
 _IRONY = """
 Just what I needed|spills coffee over a new laptop|is handed a hot drink after a cold walk|annoyed|grateful
 Well done|watches a friend drop the birthday cake|watches a friend win the final|cross|proud
@@ -55,6 +57,8 @@ My glass is empty|pour a drink|look at the glass
 You are standing on my foot|step aside|stay quite still
 Someone is at the door|open the door|count the visitors
 """
+# For `grammar`. Nouns and verbs come as singular and plural, and participles with the past tense
+# that is wrong in their place. A last, third field ends the sentence.
 _NOUNS = rows(
     "dog|dogs\nteacher|teachers\nchild|children\ndriver|drivers\nwoman|women\nhorse|horses\nguest|guests\nman|men"
 )
