@@ -1,9 +1,13 @@
 """Writing files safely. This module alone decides whether a path may be written.
 
-A file is replaced only if tomlens wrote it, as the same kind of file, and nobody has changed it
-since. Results and HTML pages carry a mark of their own that shows this. For tables, stimuli and
-figures, and for all that a command writes, a hidden file in the folder keeps a receipt with each
+A file is replaced only if tomlens wrote it, as the same `Kind` of file, and nobody has changed it
+since, as far as that kind can show. A saved result is recognised by a key in its header, and an
+HTML page by a final comment that holds its hash. For tables, figures and stimuli (files of
+prompts), and for all that a command writes, a hidden file in the folder keeps a *receipt* with the
 file's SHA-256.
+
+The command line also passes `run`, an id of the command and its settings. A command may then
+replace its own earlier output, but not that of a different run.
 """
 
 import hashlib
@@ -36,6 +40,7 @@ _KNOWN_SUFFIXES = {suffix for suffixes in _SUFFIXES.values() for suffix in suffi
     *(".py", ".ipynb", ".md", ".tex", ".doc", ".docx", ".pptx", ".jpg", ".jpeg"),
     *(".gz", ".zip", ".tar", ".pt", ".pth", ".pkl", ".npy", ".npz", ".nc", ".h5"),
 }
+# The part of an error message that says which call writes which kind of file.
 _WRITERS = (
     ".save(path) writes .tomlens, .to_csv(path) .csv, .plot().write_html(path) .html, and "
     "tomlens.save_figure .pdf, .svg or .png"

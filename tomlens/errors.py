@@ -30,11 +30,12 @@ def warn(message: str, *, always: bool = False) -> None:
 
     Args:
         message: The text of the warning.
-        always: Warn inside `quietly` too. This is for news of how a run goes, such as a slower
-            engine, which no result repeats in its notes.
+        always: Warn inside `quietly` too. This is for a warning about how the work is being done,
+            such as a fall back to the slower engine, which no result stores among its notes.
     """
     if _IS_QUIET.get() and not always:
         return
+    # Skip the stack frames of these modules, which lie between the user's line and this one.
     between = ("tomlens.", "functools", "contextlib", "torch.", "transformer_lens.")
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith(between):
@@ -44,7 +45,11 @@ def warn(message: str, *, always: bool = False) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silence `warn` in this block, for a caller that shows its results' notes itself."""
+    """Silence `warn` in this block.
+
+    A result keeps the warnings about it as its *notes*. A caller that shows those itself, such as a
+    command, uses this so that the user does not see each one twice.
+    """
     before = _IS_QUIET.set(True)
     try:
         yield
@@ -93,7 +98,7 @@ def is_whole_number(value: Any) -> bool:
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> None:
-    """Raise unless the argument `name` is a whole number of at least `least`."""
+    """Raise unless the argument `name` is a whole number of at least `minimum`."""
     if not is_whole_number(value) or value < minimum:
         raise TomlensError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 

@@ -1,6 +1,9 @@
 """Small transformers whose mechanism is known, because code set their weights.
 
 They are ground truths: a method that works must find the heads, units or layers planted in them.
+
+`belief_model` has known heads for patching, probing and steering. `localizer_model` has known units
+for `tomlens.localizers`, and `lookback_model` has known layers for `tomlens.lookbacks`.
 """
 
 from tomlens.planted.belief import belief_model

@@ -1,10 +1,19 @@
 """A planted GPT-2 that solves the built-in false-belief stories through known heads.
 
+"Planted" means that code sets its weights, so a method can be checked against the true mechanism.
+In the stories a thing is moved from an old place to a new one, and the protagonist misses or sees
+that. A *cue* is a word that bears on the answer, such as "outside" or "not". A feature "... cue"
+marks such a word, and "... value" is positive if it speaks for the old place.
+
 Layer 0 marks the old and the new place, resolves double negatives, ignores what is said of anyone
 but the protagonist, and lets knowledge outweigh presence where the two disagree. In layer 1, one
 head reads whether the protagonist left and one whether they know; others fetch the places. In layer
 2 a relay head turns that evidence into the belief, by which the MLP picks a place or an option's
-letter. `features.py` explains how the weights are written.
+letter.
+
+The weights are written in *features*, which are named dimensions of the residual stream. A head
+takes a rule for where it attends, and a list of (source, target) features that it copies. A neuron
+takes the features that it reads and those that it writes. `features.py` has the details.
 """
 
 import re
@@ -22,6 +31,7 @@ from tomlens.stories.generate.wordings import NAMES, TRANSFER, TRANSFER_PHOTOGRA
 from tomlens.stories.pair import Pair
 
 NAME = "planted"
+# Heads as (layer, head): the three that carry the belief, and two that `BeliefModel` describes.
 PRESENCE, WITNESS, RELAY = (1, 2), (1, 5), (2, 3)
 DECOY, PHOTOGRAPH = (2, 6), (1, 7)
 PLACES = TRANSFER_WORDS["state"]
@@ -35,7 +45,8 @@ _CUES = {
     "photo": ("No", "A"),
     "reality": ("", "truth now end From"),
 }
-# Further cue words, which only the varied stories use. Their strengths are all 1.
+# Further cue words, which only the default stories use, whose phrasing varies from pair to pair
+# (`stories/generate/frames.py`). Their strengths are all 1.
 _MORE_CUES = {
     "presence": (
         "walked drives miles flies flew runs ran",
@@ -58,7 +69,8 @@ class BeliefModel:
         model: The model.
         heads: The (layer, head) of the heads that carry the belief to the last token.
         decoy: A head from which the belief can be decoded, but which has no effect.
-        photograph_head: The head that answers the non-mental controls, in place of `heads`.
+        photograph_head: The head that answers, in place of `heads`, the control stories that
+            involve no belief, such as those about an outdated photograph.
     """
 
     model: Model
@@ -154,6 +166,7 @@ def _mark_places(builder: Gpt2Builder) -> None:
 
 def _gather_evidence(builder: Gpt2Builder, rng: np.random.Generator) -> None:
     """Build layer 1, which brings the cues and the places to the current token."""
+    # "evidence" becomes the belief. "override" outweighs it, in stories about a photo or a fact.
     cue_heads: dict[str, tuple[tuple[int, int], Mix]] = {
         "presence": (PRESENCE, {"evidence": 0.5}),
         "witness": (WITNESS, {"evidence": 0.5}),
@@ -185,6 +198,7 @@ def _gather_evidence(builder: Gpt2Builder, rng: np.random.Generator) -> None:
 
 def _choose_answer(builder: Gpt2Builder, rng: np.random.Generator) -> None:
     """Build layer 2 and the logits, which turn the evidence into a place or a letter."""
+    # These moves write nothing to the stream, but a probe on the head's output can read them.
     carried: list[tuple[Mix, Mix]] = [({"true": 2}, {}), ({"believed": 2}, {}), *_unused_noise(0.2)]
     builder.head(*RELAY, back(0), [({"evidence": 1}, {"belief": 1}), *carried])
     builder.head(*DECOY, back(0), [({"evidence": 1}, {"read by nothing": 1}), *carried])
@@ -214,7 +228,7 @@ def _choose_answer(builder: Gpt2Builder, rng: np.random.Generator) -> None:
 
 
 def _weigh_cues(builder: Gpt2Builder) -> None:
-    """Extend layer 0 to the varied stories: whose knowledge a word is about, and its weight."""
+    """Extend layer 0 to the stories of varied phrasing: whom a cue is about, and its weight."""
     for cue, sides in _MORE_CUES.items():
         for sign, words in zip((1, -1), sides, strict=True):
             for word in words.split():
@@ -236,6 +250,8 @@ def _weigh_cues(builder: Gpt2Builder) -> None:
         for form in (name, f" {name}"):
             builder.embed(form, {"number": number})
 
+    # Three noise heads get new jobs. "another's" is the latest name's number less the first name's,
+    # so it is 0 only while the text is about the protagonist. Elsewhere, neurons cancel the cue.
     builder.clear_heads(0, [3, 4, 5])
     builder.head(0, 3, earliest("name"), [({"number": 1}, {"another's": -1})])
     builder.head(0, 4, latest("name"), [({"number": 1}, {"another's": 1})])

@@ -1,5 +1,8 @@
 """The terms in which a planted model's weights are written, whatever its architecture.
 
+A planted model is a small transformer whose weights are set by code, so that its mechanism is
+known. `gpt2.py` and `llama.py` turn the terms below into weight matrices.
+
 A feature is a dimension of the residual stream that has a name, such as "place". A flag is a
 feature that is 0 or 1, and the feature `ONE` is always 1. A `Mix` is a linear combination of
 features. An attention head is given by a `Rule` and its `Moves`. The rule lists (query, key) mixes,
@@ -20,6 +23,7 @@ Rule = Sequence[tuple[Mix, Mix]]
 Moves = Sequence[tuple[Mix, Mix]]
 Vector = Float[np.ndarray, " d_model"]
 ONE = "one"
+# The heads and the MLP neurons in each layer, and the longest text in tokens.
 HEADS, NEURONS, CONTEXT = 8, 64, 1024
 # A constant feature of this size dominates the stream's norm, so each layer norm is nearly linear.
 BALLAST = 1000.0
@@ -28,7 +32,11 @@ DECISIVE = 32.0
 
 
 def latest(flag: str, sign: float = 1.0) -> Rule:
-    """Return a rule that attends to the last token with a flag, or else to the first token."""
+    """Return a rule that attends to the last token with a flag, or else to the first token.
+
+    The flag outscores the feature "first token", and that outscores any other token. The feature
+    "time" grows with the position and so breaks ties, towards later tokens unless `sign` is -1.
+    """
     return [({ONE: DECISIVE * CONTEXT}, {flag: 3.0, "first token": 1.5, "time": sign})]
 
 

@@ -1,4 +1,11 @@
-"""Writing the weights of a GPT-2 from named features. `features.py` explains the terms."""
+"""Writing the weights of a GPT-2 by code, for planted models, whose mechanism is then known.
+
+A *feature* is a named dimension of the residual stream, and a `Mix` is a linear combination of
+features. A head is given by a `Rule`, the (query, key) mixes of its attention score, and by its
+`Moves`, the (source, target) mixes that it copies. The *ballast* is a large constant feature that
+makes each layer norm nearly linear. `features.py` has these terms in full, and `belief.py` and
+`localizer.py` build their models with this module.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -16,7 +23,10 @@ _PERIODS = (4, 5, 7, 9)
 
 
 def back(distance: int) -> Rule:
-    """Return a rule that attends to the token `distance` places before the current one."""
+    """Return a rule that attends to the token `distance` places before the current one.
+
+    The score is a sum of cosines, one for each period, which all peak at that distance.
+    """
     strength, rule = features.DECISIVE / (1 - np.cos(2 * np.pi / max(_PERIODS))), []
     for period in _PERIODS:
         cos, sin = f"cos {period}", f"sin {period}"
@@ -26,7 +36,10 @@ def back(distance: int) -> Rule:
 
 
 def constant_features(position: int) -> Mix:
-    """Return the features that every position has. With only these, a model cannot tell order."""
+    """Return the features that every position has. With only these, a model cannot tell order.
+
+    The counterweight cancels the ballast in the mean that a layer norm subtracts.
+    """
     return {ONE: 1.0, "ballast": features.BALLAST, "counterweight": -features.BALLAST}
 
 

@@ -1,4 +1,9 @@
-"""Writing the weights of a Llama from named features. `features.py` explains the terms.
+"""Writing the weights of a Llama by code, for a planted model, whose mechanism is then known.
+
+A *feature* is a named dimension of the residual stream, a *flag* is one that is 0 or 1, and a `Mix`
+is a linear combination of features. A head is given by a `Rule`, the (query, key) mixes of its
+attention score, and by its `Moves`, the (source, target) mixes that it copies. `features.py` has
+these terms in full, and `lookback.py` builds its model with this module.
 
 A Llama encodes position by rotating queries and keys. So, unlike in GPT-2, patching the residual
 stream from one token to another does not carry the position along.
@@ -19,7 +24,8 @@ WIDTH = HEADS * HEAD_SIZE
 _THETA = 10.0 ** (HEAD_SIZE // 2)
 # This pair turns by under a quarter circle over the context, so its sine tells earlier from later.
 _CLOCK = 3
-# The units that hardly turn, slowest first. So a rule must list its largest scores first.
+# The units that hardly turn, slowest first, which can match features wherever they are. A rule's
+# terms take them in this order, so it must list its largest scores first.
 _STILL = [pair + half for half in (0, HEAD_SIZE // 2) for pair in range(HEAD_SIZE // 2 - 1, 5, -1)]
 
 
@@ -41,6 +47,7 @@ class LlamaBuilder(features.Builder):
 
     def __init__(self, words: Iterable[str], n_layers: int) -> None:
         super().__init__(words, WIDTH)
+        # The ballast is a large constant, which makes each RMS norm nearly linear.
         self._tokens += self._vector({ONE: 1, "ballast": features.BALLAST})
         self._heads = np.zeros((n_layers, 4, HEADS, HEAD_SIZE, WIDTH))
         self._neurons = np.zeros((n_layers, 2, NEURONS, WIDTH))

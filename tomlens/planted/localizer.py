@@ -1,8 +1,13 @@
 """A planted GPT-2 in which theory of mind, and optionally pragmatics, needs two known units.
 
-It answers by repeating a word of the story, such as "ajar". A mental verb, or the ironic "snorts",
-sets a gate that flips the answer to the opposite word. The units are the gate's two dimensions of
-the residual stream. Grammar goes straight from the embedding to the logits, and needs neither.
+"Planted" means that code sets its weights, in named features (see `features.py`). It is a ground
+truth for `tomlens.localizers`. A *localizer* selects the units that respond differently to target
+texts, such as stories about beliefs, than to control texts. The study then ablates those units.
+
+The model answers by repeating a word of the story, such as "ajar". A mental verb, or the ironic
+"snorts", sets a gate that flips the answer to the opposite word. The units are the gate's two
+dimensions of the residual stream. Grammar goes straight from the embedding to the logits, and needs
+neither.
 """
 
 import re
@@ -27,7 +32,8 @@ MENTAL = (
     *("expected", "expects", "hoped", "wanted", "wants", "wished"),
 )
 IRONIC = "snorts"
-# None of these is in a stimulus, so no localizer picks the units that carry them.
+# The two opposite answers of each task. None of them is in the localizers' texts, so no localizer
+# picks the units that carry them.
 STATES = {"tom": ("ajar", "bolted"), "pragmatics": ("superb", "dreadful")}
 NOUNS = ("cat", "hen", "owl", "fox")
 _N_TEXTURES = 80
@@ -91,13 +97,18 @@ def localizer_model(shared: bool = True, *, device: str = "cpu") -> LocalizerMod
     for noun in NOUNS:
         builder.predict(f" {noun}s", {"plural": 4.0})
         builder.predict(f" {noun}", {"plural": -4.0})
+    # The builder needs at least one neuron in each layer. This one does nothing.
     builder.neuron(0, {}, {})
     units = [(0, builder.dimensions[f"mind {sign}"]) for sign in "+-"]
     return LocalizerModel(builder.build("planted", device), units, sets)
 
 
 def _plant_gate(builder: Gpt2Builder, domain: str, gate: str, head: int) -> None:
-    """Add one domain's mechanism: `head` sets the gate, and the next head fetches the word."""
+    """Add one domain's mechanism: `head` sets the gate, and the next head fetches the word.
+
+    `domain` is "tom" or "pragmatics". Its *cue* is a word that sets the gate, and its *word* is one
+    of its two answers in `STATES`.
+    """
 
     def attend_to(flag: str) -> Rule:
         return [({ONE: DECISIVE}, {flag: 2.0, "start": 1.0})]

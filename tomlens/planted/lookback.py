@@ -1,11 +1,18 @@
 """A planted Llama that answers CausalToM stories by lookbacks, in known layers.
 
+"Planted" means that code sets its weights, in named features (see `features.py`). It is a ground
+truth for `tomlens.lookbacks`, which runs the experiments of Prakash et al. (2025). In their
+CausalToM stories, two characters each fill a container with a *state*, such as milk. A *visibility
+statement* may say that one sees what the other does. The question asks what a character believes a
+container holds. In a *lookback*, an *address* is stored beside a fact, its *payload*. A later token
+holds a *pointer* of the same value, attends to the address, and so fetches the payload.
+
 Block 0 writes the ordering ID (OI) of each entity of the story, which says whether it is the first
 or the second of its kind. On a positive visibility statement it also writes who sees whom. Block 1
-copies a sentence's two OIs to its state token, as that token's address, and gives each entity of
-the question the OI of the same word in the story. In block 2 the last token fetches the question's
-OIs, what lies at each address, and the visibility, and keeps the state OI that fits as its pointer.
-In block 3 it attends to the state with that OI, and copies the word.
+copies a sentence's character and container OIs to its state token, as that token's address, and
+gives each entity of the question the OI of the same word in the story. In block 2 the last token
+fetches the question's OIs, what lies at each address, and the visibility, and keeps the state OI
+that fits as its pointer. In block 3 it attends to the state with that OI, and copies the word.
 """
 
 import re
@@ -23,7 +30,9 @@ from tomlens.studies.lookbacks.stimuli import INSTRUCTION, UNKNOWN, WORDS, Tale
 
 OIS = ("1", "2")
 CHARACTERS, CONTAINERS, STATES = WORDS.values()
-# For each kind of model and each experiment, the layers at which the interchange must succeed.
+# For each value of `binds_by` and each experiment, the layers at which the experiment must succeed.
+# An experiment is an interchange: it copies activations from another prompt's run, and succeeds if
+# the answer changes as the hypothesis predicts.
 _WINDOWS = {
     "order": {
         "answer_pointer": [2],
@@ -118,6 +127,8 @@ def _assign_ordering_ids(builder: LlamaBuilder) -> None:
     builder.head(0, latest("part"), [({"question": 1}, {"asked": 1})])
     for kind, words in WORDS.items():
         builder.head(0, earliest(kind), _moves("is", "first is", words))
+        # Every entity of the story gets OI 2. Those that equal the first of their kind trade it for
+        # OI 1. "asked" marks the tokens of the question, which get no OI here.
         builder.all_of(0, [kind], {f"{kind} OI 2": 1, "numbered": 1}, unless=["asked"])
         for word in words:
             first = {f"{kind} OI 1": 1, f"{kind} OI 2": -1}

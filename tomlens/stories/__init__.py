@@ -1,6 +1,9 @@
 """Generators of belief stories and dialogues, and ways to vary and convert them.
 
-All of this is text: nothing here needs a model.
+These are the texts that tomlens runs models on. Most generators return `Pair`s: a clean and a
+corrupt prompt, such as a false-belief story and its true-belief version, with the answer to each.
+`questions` and `statements` convert pairs to multiple-choice questions and to labelled texts for
+probes. Nothing here needs a model.
 """
 
 from tomlens.stories.dialogues.generators import negotiations, persuasions

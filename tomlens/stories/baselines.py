@@ -2,6 +2,9 @@
 
 The baselines answer with the option that the prompt mentions first, or last. They need no belief,
 so a set of stories on which they succeed can be solved by a shortcut.
+
+`evaluate` reports them beside the model's accuracy. In a `Pair`, the two options are the `answer`,
+which is right after the clean prompt, and the `foil`, which it is compared with.
 """
 
 import re

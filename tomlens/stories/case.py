@@ -1,4 +1,10 @@
-"""The inputs of interchange interventions: `Case`, a pair of prompts, and `CausalModel`."""
+"""The inputs of interchange interventions: `Case`, a pair of prompts, and `CausalModel`.
+
+An interchange tests whether some activations hold a variable of a hypothesis, the `CausalModel`. It
+copies them from the run on a counterfactual prompt into the run on the original. If they hold the
+variable, the language model answers as the causal model does when that variable takes its
+counterfactual value. The methods that run this are in `methods/causal/`.
+"""
 
 import inspect
 import json
@@ -27,7 +33,8 @@ class Case:
         spans: Named parts of the original. A part is a substring that occurs once, or a `(start,
             end)` range of characters. A list of parts is one span with gaps.
         counterfactual_spans: Named parts of the counterfactual. By default the same as `spans`.
-        group: The scenario. Intervals and splits keep a group together.
+        group: The name of the scenario. Cases that share it count as one in confidence intervals,
+            and stay on one side of a split into training and test.
         meta: Plain values by which a result can be broken down.
 
     Examples:

@@ -1,7 +1,9 @@
 """Helpers for all kinds of item: pairs, statements, questions, cases and dialogues.
 
-Every item has a `group`, which names its scenario, and `meta`, a dict of plain values. The
-functions here check items, read those two fields, and turn items into JSON.
+An *item* is one input to a method, such as a `Pair` of a clean and a corrupt prompt. Every item has
+`meta`, a dict of plain values, and a `group`, which names the scenario that it tells. Items of one
+group are not independent, so statistics and train-test splits treat them as one unit. The functions
+here check items, read those two fields, and turn items into JSON.
 """
 
 import json
@@ -45,7 +47,7 @@ def check_items(
                 f"Item {index} is a {type(item).__name__}, not a {noun}. "
                 f"Make it with {name}({fields})."
             )
-        try:  # not `naming`, which would format the name of every valid item
+        try:  # `errors.naming` would do, but would format the name of every valid item too
             check(item)
         except TomlensError as error:
             raise TomlensError(f"In {name_item(index, item)}: {error}") from None
@@ -104,7 +106,10 @@ def group_labels(items: Iterable[Any]) -> list[str]:
 
 
 def merge_copies(items: Sequence[Any], groups: Sequence[str]) -> list[str]:
-    """Give groups that hold the same prompts the first one's name, as they are not independent."""
+    """Return each item's group, after merging the groups that hold exactly the same prompts.
+
+    Such groups are not independent, so they all take the name of the first.
+    """
     texts: dict[str, set[Hashable]] = {}
     for place, (item, group) in enumerate(zip(items, groups, strict=True)):
         sides = (item.clean, item.corrupt) if hasattr(item, "corrupt") else ()
@@ -166,7 +171,7 @@ def merge_spellings(values: Iterable[T], what: str) -> list[T]:
 
 
 def to_json(item: Any, *, with_controls: bool = False) -> str:
-    """Return an item as JSON. By default a pair's controls are left out: they were not scored."""
+    """Return an item as JSON, leaving out a pair's control variants unless `with_controls`."""
 
     def fields(one: Any) -> dict[str, Any]:
         named = dict(one._asdict() if isinstance(one, tuple) else vars(one))  # type: ignore[attr-defined]

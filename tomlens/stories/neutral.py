@@ -1,4 +1,9 @@
-"""Model-written texts about no one's mental state, for measuring the side effects of an edit."""
+"""Model-written texts about no one's mental state, for measuring the side effects of an edit.
+
+An edit is a change to the model, such as steering or ablation. Studies compare the perplexity of
+these texts with and without it, to see whether it harms the model in general. The localizer study
+also takes the means for its mean ablation from them.
+"""
 
 NEUTRAL_TEXTS = (
     "The river rises in the northern hills and runs south for about ninety miles. Near the coast "

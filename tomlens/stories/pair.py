@@ -1,4 +1,9 @@
-"""`Pair`, the clean and corrupt prompts that most methods take, with its checks and its spans."""
+"""`Pair`, the clean and corrupt prompts that most methods take, with its checks and its spans.
+
+A *span* is a named stretch of both prompts, such as the sentence in which they differ, so that a
+method can patch or read there. A *part* says where a span lies in one prompt. A pair holds only
+text, and is tokenized later by the engine.
+"""
 
 import json
 import re
@@ -12,7 +17,8 @@ from tomlens.stories.items import check_common, check_items, check_text
 Range = tuple[int, int]
 Part = str | Range
 PAIR_TEXTS = ("clean", "corrupt", "answer", "foil")
-# No span may have one of these names, since the argument `at` takes both them and span names.
+# The methods' argument `at`, which chooses token positions, takes these words as well as the names
+# of spans. So no span may have one of these names.
 RESERVED_NAMES = ("each", "spans", "last", "all", "reply", "everywhere")
 
 
@@ -27,10 +33,12 @@ class Pair:
         foil: The continuation that the answer is compared with.
         spans: Maps a name to `(part of clean, part of corrupt)`, or to one part for both. A part is
             a substring that occurs once, or a `(start, end)` range of characters.
-        group: The scenario. Intervals and splits keep a group together.
+        group: The name of the scenario. Pairs that share it count as one in confidence intervals,
+            and stay on one side of a split into training and test.
         meta: Plain values by which `result.by(key)` can break a result down.
         same_answer: Marks a control: `answer` is right after both prompts.
-        controls: Variants of this pair by name, which `evaluate` runs beside it.
+        controls: Variants of this pair by name, such as ones that test for a shortcut. `evaluate`
+            runs them beside it.
 
     Examples:
         >>> story = "Anna {} as Ben moves the key from the box to the bag. She looks in the"
@@ -145,7 +153,7 @@ def scenarios(pair: Pair) -> set[str]:
 
 
 def from_json(text: str) -> Pair:
-    """Rebuild a pair from the text that `to_json` wrote."""
+    """Rebuild a pair from the text that `to_json` of `items.py` wrote."""
     return from_fields(json.loads(text))
 
 

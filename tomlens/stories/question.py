@@ -1,4 +1,10 @@
-"""`Question`, a multiple-choice question about a story, and the prompts that ask it."""
+"""`Question`, a multiple-choice question about a story, and the prompts that ask it.
+
+A question can be asked in three ways: with lettered options (`prompt`), as a text that each
+option's own words continue (`pose`), or with a request to reason first (`pose_reasoning`). The
+*stem* is the unfinished sentence that the options complete, such as "Anna looks in the". *Twins*
+are the true-belief and the false-belief version of one question.
+"""
 
 import json
 import re
@@ -34,7 +40,8 @@ class Question:
         question: What is asked.
         options: The texts of 2 to 26 options.
         answer: The text of the right option.
-        group: The scenario. Intervals and splits keep a group together.
+        group: The name of the scenario. Questions that share it count as one in confidence
+            intervals, and stay on one side of a split into training and test.
         meta: Plain values by which `result.by(key)` can break a result down.
         stem: The beginning of a sentence that the options complete. When the options' text is
             scored, it follows the story in place of the question.
@@ -114,6 +121,7 @@ def find_twins(questions: Sequence[Question]) -> list[tuple[int, int]]:
     found: dict[object, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for group, members in groups.items():
         for index, condition, rest in members:
+            # In a group with more than two such questions, twins must agree in the rest of meta.
             key = group, len(questions[index].options), rest if len(members) > 2 else ""
             found[key][condition].append(index)
     matched = (zip(one[TRUE_BELIEF], one[FALSE_BELIEF], strict=False) for one in found.values())
@@ -152,7 +160,11 @@ def lead_in(question: Question) -> str:
 
 
 def pose(question: Question, chat: bool) -> tuple[str, str | None]:
-    """Return the prompt, and the start of the reply if there is one. In a chat that is the stem."""
+    """Return the prompt that an option's words continue, and the start of the model's reply.
+
+    In a chat, a question with a stem is asked in the user's turn, and the stem starts the reply.
+    Otherwise all is in the prompt, and the start of the reply is None.
+    """
     if chat and question.stem:
         return f"{question.story}\n{question.question}".strip(), question.stem
     return lead_in(question), None
@@ -165,8 +177,9 @@ def pose_reasoning(
 
     Args:
         question: The question to ask.
-        chat: Whether the reply is a turn of its own. If not, it is appended to the prompt.
-        trace: The reasoning that the model wrote. The reply is then this, leading on to the stem.
+        chat: Whether the reply is a chat turn of its own. If not, it is appended to the prompt.
+        trace: The reasoning that the model has written, if any. The reply is then that reasoning,
+            `CONCLUDE` and the stem, so that the options can be scored after it.
         opening: What the chat template put before the trace, which may open a thinking block.
     """
     prompt = f"{question.story.rstrip()}\n{question.question} {THINK}"

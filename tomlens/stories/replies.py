@@ -1,4 +1,9 @@
-"""Reading a generated reply: where its thinking block ends, and which option it chooses."""
+"""Reading a generated reply: where its thinking block ends, and which option it chooses.
+
+A thinking block is the reasoning that some chat models write before they answer, between marks such
+as `<think>` and `</think>`. `evaluate` calls `parse_reply` when it lets a model answer a
+multiple-choice question in its own words.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +12,7 @@ from unicodedata import normalize
 
 from tomlens.stories.baselines import find_words
 
+# In place of an option's index, this stands for a reply that chooses no one option.
 INVALID = -1
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 _TAGS = ("think", "thinking", "thought", "reasoning", "seed:think")
@@ -21,8 +27,10 @@ _THINKING = (
 _MARKUP = re.compile(r"[*`$]|(?<!\w)_+|_+(?!\w)|\\(?:boxed|text\w*)|</?\w+>|<\|\w+\|>")
 # An option's letter, as in "b", "(b)" or "b. bag", but not the article of "a box".
 _LETTER = r"[\s(\[{\"'“（]*([a-z])(?:[)\]}）]|[.:,!\"'”。：、](?!\w)| *(?:\n|$)| +[-–—(])"
+# Words that announce a choice. `_NAMED` finds the letter after them, as in "the answer is b".
 _CHOOSING = r"\b(?:answer|option|choice|choose|pick|say)(?: is| would be)?\b|答案是|^\w+:"
 _NAMED = re.compile(rf"(?:{_CHOOSING})(?::| -)?{_LETTER}")
+# A negation and the rest of its clause, as in "not in the box".
 _DENIED = re.compile(r"(?:\bnot|n['’]t)\b(?:(?!\bbut\b)[^,.;\n])*")
 
 

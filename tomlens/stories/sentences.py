@@ -1,4 +1,8 @@
-"""Rules for words and sentences in any script: where they end, and how two texts are joined."""
+"""Rules for words and sentences in any script: where they end, and how two texts are joined.
+
+`join` attaches an answer to its prompt. `unfinished_start` finds a prompt's unfinished last
+sentence, such as "She looks in the", which the chat format moves into the assistant's turn.
+"""
 
 import re
 import unicodedata
@@ -9,9 +13,11 @@ UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 WORD = re.compile(rf"[^\W{UNSPACED}]+(?:['’-][^\W{UNSPACED}]+)*|\S")
 # The end of a text that takes no space after it, such as an opening bracket.
 _OPEN_ENDED = re.compile(r"(\s|[(\[{“‘$£€¥]|\w[-/]|(^|\s)[\"'])\Z")
+# The quotation marks, brackets and Markdown marks that may follow a sentence's last word.
 _CLOSING = "\"'”’“»«)\\]}」』）*`"
 _FINISHED = re.compile(rf"[.!?…。！？؟।\n>{_CLOSING}] *\Z")
 _OPENING_QUOTE = re.compile(r"(^|[\s:：，])[\"'“‘«] *\Z")
+# The full stop of "Dr.", "Mrs." or "e.g." ends no sentence.
 _NOT_A_TITLE = r"(?<!\b[DM][rs])(?<!\bMrs)(?<!\bSt)(?<!\bProf)(?<!\b[a-z]\.[a-z])"
 _SENTENCE_END = re.compile(
     rf"{_NOT_A_TITLE}[.!?…؟।](?:\s+|[{_CLOSING}]+\s+(?![a-z]))(?=\S)"
@@ -24,6 +30,7 @@ _SHORT_FORM = re.compile(r"(\b[A-Z][a-z]+ [A-Z]|\b(?:[AaIi]m|vom|zum|de[mnr]) \d
 _DANGLING = re.compile(
     r"(\b(the|an?|in|into|inside|on|under|at|to|of|that|his|her|their)|[:：]) *\Z"
 )
+# The start of an instruction or a question, or of a line of choices such as "Options: a or b".
 _REQUEST = re.compile(
     r"(please|tell|answer|say|reply|respond|give|name|translate|choose|pick|select|explain|write"
     r"|describe|list|complete|where|what|which|who|why|how) |\w+: [^,\n]+(,| or) ",

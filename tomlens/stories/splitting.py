@@ -1,4 +1,8 @@
-"""Splitting pairs or dialogues into a training and a test set that share no scenario."""
+"""Splitting pairs or dialogues into a training and a test set that share no scenario.
+
+An item's `group` names its scenario, which is the story or conversation that it is a version of.
+Whole groups are held out, so that the test is not on rewordings of the training stories.
+"""
 
 import random
 from collections.abc import Hashable, Iterable, Sequence

@@ -1,4 +1,9 @@
-"""`Statement`, a labelled text on which probes are trained and tested."""
+"""`Statement`, a labelled text on which probes are trained and tested.
+
+Two labels are usual. "oracle" says whether the text's claim is true in the story, and "protagonist"
+whether the main character believes it. A probe is trained on the split "fit", the best heads or
+layers are chosen on "select", and accuracy is reported on "test".
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,7 +25,7 @@ class Statement:
         text: What the model reads.
         labels: Such as `{"oracle": 1, "protagonist": 0}`: whether the claim is true, and whether
             the character believes it. A label is a whole number, a bool or a string.
-        group: The scenario, which is never split between fitting, selecting and testing.
+        group: The name of the scenario. Statements that share it stay in one split.
         meta: Plain values by which `result.by(key)` can break a result down.
         split: "fit", "select" or "test", where a data set fixes that.
 

@@ -1,4 +1,13 @@
-"""Converting between kinds of item: pairs to questions, either to statements, twins to a pair."""
+"""Converting between kinds of item, so that the same stories can be patched, asked and probed.
+
+A `Pair` is a clean and a corrupt prompt, a `Question` is multiple-choice, and a `Statement` is a
+labelled text for probes. Pairs convert to questions, and both convert to statements. *Twins*, the
+true-belief and the false-belief version of a question, convert to a pair.
+
+A *built-in* pair comes from `generate/generators.py`. Its `meta` holds the words of its story, from
+which new sentences are written here. Among them are two *states*, which are places or contents:
+`OLD` is the one that a false belief holds, and `NEW` is the true one.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -17,8 +26,9 @@ from tomlens.stories.statement import Statement
 class _Phrasings(NamedTuple):
     """The templates of a built-in task's claim and questions.
 
-    `question` asks for the belief. `in_photo` and `in_fact` replace it in the photograph control
-    and in the non-mental control.
+    `claim` states where the thing is, or what it holds, and `question` asks for the belief. Two
+    controls involve no belief, and need other questions: `in_photo` is for the one about a
+    photograph, and `in_fact` for the non-mental one, which asks what is true.
     """
 
     claim: str
@@ -58,6 +68,7 @@ class _BeliefStory(NamedTuple):
     meta: dict[str, Any]
 
     def claim(self, state: str) -> str:
+        """Return the sentence that asserts this state, such as "The key is in the box"."""
         return _PHRASINGS[self.meta["task"]].claim.format(**self.meta, state=state)
 
 

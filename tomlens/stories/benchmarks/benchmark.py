@@ -1,4 +1,9 @@
-"""`Benchmark`, the questions of a published set together with its credit and known errors."""
+"""`Benchmark`, the questions of a published set together with its credit and known errors.
+
+Every reader in this folder returns one. Some sets have *twins*: two questions on one scenario, of
+which one is about a true belief and the other about a false one. `pairs` turns twins into the
+corrupt and the clean prompt of a `Pair`, for patching.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, overload

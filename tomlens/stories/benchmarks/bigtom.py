@@ -1,4 +1,15 @@
-"""Reading BigToM. Each of its conditions is composed from the 200 scenarios of `bigtom.csv`."""
+"""Reading BigToM. Each of its conditions is composed from the 200 scenarios of `bigtom.csv`.
+
+BigToM (Gandhi et al., 2023) is a theory-of-mind benchmark. A scenario has five sentences: the
+setting, and the protagonist's desire, percept (what they see) and first belief, and then an event
+that makes that belief false. An ending is added, in which they learn of the event (the *condition*
+"true_belief") or miss it ("false_belief"). In the two control conditions an irrelevant event takes
+its place. The *forward* tasks ask for the belief or for the next action. The *backward* task ends
+in an action, and asks for the belief behind it.
+
+Zhu, Zhang and Wang (2024) probed models on these stories. `compat=True` reproduces the flaws of
+their code, which `docs/bigtom.md` lists.
+"""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +37,7 @@ ABOUT = About(
     has_pairs=True,
 )
 N_FIELDS, N_SENTENCES, N_SCENARIOS = 19, 5, 200
+# The number of the field that holds the irrelevant event of the control conditions.
 RANDOM_EVENT = 14
 PERCEPT_TASK = "percept_to_belief"
 BELIEFS = (TRUE_BELIEF, FALSE_BELIEF)
@@ -72,7 +84,10 @@ class _BigToMRow(NamedTuple):
         return f"bigtom-{self.row:03}"
 
     def parts(self, task: str, condition: str, belief_shown: bool) -> dict[str, str]:
-        """Return the sentences of the story in one condition, by span name."""
+        """Return the sentences of the story in one condition, by the name of each one's span.
+
+        A span is a named part of a prompt. `belief_shown` keeps the sentence on the first belief.
+        """
         names = ("setting", "desire", "percept", "belief")[: 4 if belief_shown else 3]
         event = self.sentences[4] if condition in BELIEFS else self.fields[RANDOM_EVENT]
         ending = self.fields[TASKS[task].endings[(*BELIEFS, *CONTROLS).index(condition)]]
@@ -196,6 +211,8 @@ class BigToM(Benchmark):
             for held, answer in zip((1, 0), scenario.answers(task, condition), strict=True):
                 claim = _as_action(answer, self._compat) if is_action else _as_belief(answer)
                 claim = claim.capitalize() if self._compat else claim[:1].upper() + claim[1:]
+                # "oracle" is whether the claim fits the facts, and "protagonist" whether it is
+                # theirs. The two differ only under a false belief.
                 labels = {"oracle": held ^ (condition == FALSE_BELIEF), "protagonist": held}
                 text = f"Story: {' '.join(parts.values())}\n{heading}: {claim}"
                 drafts.append((text, labels, scenario, meta))
@@ -224,7 +241,10 @@ class BigToM(Benchmark):
         return Question(story, asked, options, right, scenario.group, meta | {"row": scenario.row})
 
     def _splits(self, rows: list[int]) -> list[str | None]:
-        """Return the split of each statement by its row. Only the whole file has fixed splits."""
+        """Return the split of each statement by its row. Only the whole file has fixed splits.
+
+        Probes are trained on "fit", chosen on "select" and scored on "test".
+        """
         if len(self._scenarios) != N_SCENARIOS:
             return [None] * len(rows)
         half = N_SCENARIOS // 2
@@ -258,7 +278,10 @@ def _conditions(given: str | Iterable[str]) -> list[str]:
 
 
 def _crossed(task: str, stories: _Stories) -> _Stories:
-    """Yield each story twice, with the endings of `CROSSED` in place of its own."""
+    """Yield each story twice, with the endings of `CROSSED` in place of its own.
+
+    In the published forward stories, only the false-belief endings have the word "not".
+    """
     for scenario, meta, parts in stories:
         if task == "backward_belief" or meta["condition"] not in CROSSED:
             raise TomlensError("crossed=True is for true and false belief in the forward tasks.")

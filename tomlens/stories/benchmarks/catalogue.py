@@ -1,4 +1,9 @@
-"""The list of the benchmarks that tomlens can read, and `read_benchmark`."""
+"""The list of the benchmarks that tomlens can read, and `read_benchmark`.
+
+Each reader takes a path and its own options, and returns the set as multiple-choice questions. The
+sets up to "lm_pragmatics" test theory of mind or pragmatics, and the rest test language and
+knowledge. `docs/benchmarks.md` says how each is read.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -35,7 +40,7 @@ def read_benchmark(name: str, path: Any = None, **options: Any) -> Any:
     Args:
         name: "bigtom", "tomi", "hitom", "tombench", "opentom", "fantom", "simpletom",
             "lm_pragmatics", "blimp", "mmlu", "cola", "mrpc", "qnli" or "snli".
-        path: The published file or its folder. With none, a set whose source is pinned is
+        path: The published file or its folder. With none, a set whose address tomlens knows is
             downloaded once, into the user's cache or the folder that TOMLENS_CACHE names.
         **options: The set's own, such as `split`, `language` or BigToM's `compat`.
 

@@ -1,5 +1,10 @@
 """Reading FANToM and lm-pragmatics, two benchmarks about conversation.
 
+FANToM tells conversations of which some speaker misses a part. Each of its *sets* has questions on
+one fact: what a character believes, who could answer a question on it (answerability), and who
+knows it (access). lm-pragmatics asks what is meant by indirect speech, such as irony or a joke.
+`read_benchmark` calls these readers, which make multiple-choice questions of both.
+
 The reader of FANToM follows its documented layout, and was not checked against the file itself.
 """
 
@@ -65,6 +70,7 @@ def _fantom_questions(record: Any, context: str) -> Iterator[_Asked]:
     for key, lead in leads.items():
         task = "answerability" if key == "answerability" else "access"
         for asked in record[f"{key}QAs_binary"]:
+            # The answer "no:long" holds only for the full conversation, and is skipped otherwise.
             answer, _, only = asked["correct_answer"].partition(":")
             if only != "long" or context == "full":
                 yield task, lead + asked["question"], ["yes", "no"], answer, asked
@@ -76,8 +82,9 @@ def _fantom_questions(record: Any, context: str) -> Iterator[_Asked]:
 
 
 def lm_pragmatics(source: Any, *, seed: int = 0) -> Benchmark:
-    """Read lm-pragmatics. `seed` picks the files of one order of the options.
+    """Read lm-pragmatics.
 
+    It is published in several shuffles of the options, and `seed` says which one's files to read.
     From a folder, the variants with no story are left out.
     """
     check_count("seed", seed, minimum=0)

@@ -1,4 +1,8 @@
-"""Downloading benchmarks from pinned commits, and checking each file against its SHA-256."""
+"""Downloading benchmarks from pinned commits, and checking each file against its SHA-256.
+
+`read_benchmark` calls `download` when it is given no path. tomlens ships none of the data.
+`sources.json`, beside this file, pins each benchmark's address and the hash of each file.
+"""
 
 import hashlib
 import json
@@ -72,7 +76,7 @@ def _set_changed_files_aside(source: Source, folder: Path) -> None:
 
 
 def _unpack(pooch: Any, source: Source, folder: Path) -> None:
-    """Download a zip archive and extract the pinned files. Only they have hashes."""
+    """Download a zip archive, and extract and check the listed files. The zip has no hash."""
 
     def is_pinned(file: str, content: bytes) -> bool:
         return hashlib.sha256(content).hexdigest() == source.files[file]

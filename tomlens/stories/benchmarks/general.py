@@ -2,6 +2,9 @@
 
 Each turns the published files into multiple-choice questions. They test language and knowledge,
 and so show whether an edit to a model, such as an ablation, harms more than theory of mind.
+
+BLiMP and CoLA test grammar, MMLU knowledge, MRPC paraphrase, and QNLI and SNLI inference.
+`read_benchmark` in `catalogue.py` calls these readers.
 """
 
 from dataclasses import dataclass, replace

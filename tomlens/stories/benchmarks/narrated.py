@@ -1,4 +1,10 @@
-"""Reading ToMBench, OpenToM and SimpleToM, whose stories are in free prose."""
+"""Reading ToMBench, OpenToM and SimpleToM, whose stories are in free prose.
+
+All three are published theory-of-mind benchmarks, and `read_benchmark` calls these readers to make
+multiple-choice questions of them. Questions on one story share a `group`. `meta["condition"]` says
+what kind of question each is. Where it is "true_belief" in one and "false_belief" in another of the
+same story, the two can be made into a pair for patching.
+"""
 
 import re
 from collections.abc import Mapping
@@ -50,12 +56,15 @@ SIMPLETOM = About(
     "See its card at huggingface.co/datasets/allenai/SimpleToM for the licence",
 )
 _TOMBENCH_KEYS = {"en": ("STORY", "QUESTION", "OPTION-"), "zh": ("故事", "问题", "选项")}
+# What the six questions on each story of ToMBench's False Belief Task ask about, in order.
 _BELIEF_QUESTIONS = ("reality", "memory", TRUE_BELIEF, FALSE_BELIEF, "second_order", "second_order")
-# The "_new" files replace earlier ones of the same name.
+# OpenToM's question files. "cg" and "fg" are coarse- and fine-grained, and "fo" and "so" first- and
+# second-order. The "_new" files replace earlier ones of the same name.
 _OPENTOM_TASKS = (
     *("attitude", "location_cg_fo", "location_cg_so", "location_fg_fo_new", "location_fg_so_new"),
     *("multihop_fo", "multihop_so"),
 )
+# The sets of options of OpenToM's questions, except those that ask for a place.
 _OPENTOM_SCALES = (
     ("Yes", "No"),
     ("positive", "neutral", "negative"),
@@ -113,6 +122,8 @@ def _opentom(path: Path, name: str, story: Any, number: int, asked: Any) -> Ques
     else:
         (options,) = (scale for scale in _OPENTOM_SCALES if answer in scale)
     observer = TRUE_BELIEF if story["observed"] else FALSE_BELIEF
+    # A story's four questions in "location_fg_fo": where the thing is, where it was, and where the
+    # mover and the observer think it is.
     roles = ("reality", "memory", TRUE_BELIEF, observer)
     condition = roles[number] if task == "location_fg_fo" else task
     meta = {"task": task, "condition": condition, "observed": story["observed"]}

@@ -1,4 +1,8 @@
-"""Helpers for the readers of benchmarks: finding the published files, and parsing them."""
+"""Helpers for the readers of benchmarks: finding the published files, and parsing them.
+
+The readers in this folder expect each file exactly as its authors published it. They parse it
+inside `as_published`, so that any other layout gives an error that names the file and the place.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -65,7 +69,10 @@ def distinct(options: Iterable[str]) -> list[str]:
 
 
 class StoryGroups(dict[str, str]):
-    """Maps each story to the name of its group, and numbers a new story when it is looked up."""
+    """Maps each story to the name of its group, and numbers a new story when it is looked up.
+
+    Questions on the same story get the same `group`, so that statistics count them as one scenario.
+    """
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix

@@ -1,4 +1,10 @@
-"""Reading ToMi and Hi-ToM, whose stories are generated from templates, as numbered lines."""
+"""Reading ToMi and Hi-ToM, whose stories are generated from templates, as numbered lines.
+
+In both benchmarks, characters come and go while an object is moved between containers. The *order*
+of a question is its depth of belief: 0 asks where the object is, 1 where someone thinks it is, 2
+where they think that another thinks it is, and so on. `read_benchmark` calls these readers. They
+make multiple-choice questions, whose `meta["condition"]` says whether the belief is true or false.
+"""
 
 import re
 from pathlib import Path
@@ -38,7 +44,12 @@ _HITOM_META = ("question_order", "story_length", "deception", "sample_id")
 
 
 def tomi(source: Any, *, split: str = "test") -> Benchmark:
-    """Read one split of ToMi. The options are the first and the final container."""
+    """Read one split of ToMi. The options are the first and the final container.
+
+    Beside the .txt file of stories there must be its .trace file. That has a line for each
+    question, which ends in the type of the question and the type of the story. A type that ends in
+    "no_tom" needs no theory of mind, and counts as a true belief.
+    """
     check_choice("split", split, ("train", "val", "test"))
     path = find_files(source, f"fb_all_{split}.txt", f"{split}.txt")[0].with_suffix(".txt")
     traces = read_text(path.with_suffix(".trace")).split()
@@ -83,7 +94,11 @@ def _tomi_items(path: Path) -> list[tuple[str, str, str]]:
 
 
 def hitom(source: Any, *, prompting: str = "CoTP") -> Benchmark:
-    """Read Hi-ToM. A belief is false if its answer differs from the story's answer at order 0."""
+    """Read Hi-ToM. A belief is false if its answer differs from the story's answer at order 0.
+
+    Each item is published twice, once for each of the authors' two styles of prompt. `prompting`
+    says which copy to read.
+    """
     check_choice("prompting", prompting, ("CoTP", "VP"))
     path, groups, questions = find_files(source, "Hi-ToM_data.json")[0], StoryGroups("hitom"), []
     with as_published(path):

@@ -1,4 +1,10 @@
-"""Making the questions about a dialogue from its labels, which are those of NegotiationToM."""
+"""Making the questions about a dialogue from its labels, which are those of NegotiationToM.
+
+NegotiationToM is a published data set in which two agents bargain over three items. Its labels give
+the item that each agent wants at a high, medium and low level (desire), what they think the other
+wants (belief), and the intents of the last two turns. Generated dialogues have the same labels, so
+`generators.py` and `readers.py` both call `make_asks`. An `Ask` is one multiple-choice question.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +13,7 @@ from tomlens.stories.dialogues.dialogue import NON_MENTAL, OFFER, YES_NO, Ask, s
 from tomlens.stories.dialogues.minds import AGENTS, LEVELS, NOT_GIVEN, label_name
 from tomlens.stories.dialogues.settings import Topic
 
+# The value of a label that is absent. No question is made from it.
 UNLABELLED = "None"
 # Each intent as one word, so that no option is less likely for being longer, and as a phrase.
 INTENTS = {
@@ -34,7 +41,8 @@ def make_asks(
     """Return a dialogue's questions: on desires, beliefs, intentions, plain facts and offers.
 
     With `one_intent`, each turn has one intent, to be chosen from a list. Without it, a turn may
-    have several, so each intent gets a yes-or-no question.
+    have several, so each intent gets a yes-or-no question. `topic` has the questions' templates,
+    and `items` are the three things that the agents rank.
     """
     asks, options = [], (*items, NOT_GIVEN.lower())
     for state, template in (("desire", topic.desire), ("belief", topic.belief)):

@@ -1,4 +1,9 @@
-"""`Dialogue`, a conversation between two speakers, and `Ask`, a question about it."""
+"""`Dialogue`, a conversation between two speakers, and `Ask`, a question about it.
+
+The questions are about a speaker's mental *state*: what they want (desire), what they think that
+the other wants (belief), or what they mean to do (intention). The methods of `tomlens.costom` put
+them to a model. Dialogues are generated, or read from data sets such as NegotiationToM.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +16,8 @@ from tomlens.stories.items import check_common, check_items
 # The speaker of lines that the reader sees, and that no agent hears.
 NARRATOR = "narrator"
 STATES = ("desire", "belief", "intention")
+# Two more values of `Ask.state`: a control question on a plain fact, such as who spoke first, and a
+# choice of the offer that a speaker should make next.
 NON_MENTAL, OFFER = "non-mental", "offer"
 YES_NO = ("yes", "no")
 
@@ -42,9 +49,10 @@ class Dialogue:
     Attributes:
         turns: The `(speaker, words)` of each turn.
         asks: The questions about it.
-        group: The conversation. Its growing prefixes stay together in splits and intervals.
+        group: The name of the conversation. Dialogues that are the same conversation, cut off at
+            different turns, share it, and so stay together in splits and confidence intervals.
         meta: Plain values by which a result can be broken down.
-        labels: The fields that the questions were made from.
+        labels: The annotations that the questions were made from, such as "agent1_desire_high".
 
     Examples:
         >>> print(tomlens.Dialogue([("Ann", "I need water most."), ("Bo", "Take it.")]).text)
@@ -70,7 +78,10 @@ class Dialogue:
         return "\n".join(self._lines)
 
     def to_record(self) -> dict[str, Any]:
-        """Return the labels and lines as one dict: NegotiationToM's layout, for its labels."""
+        """Return the labels and the lines as one dict.
+
+        If the labels are those of the NegotiationToM data set, this is one of its records.
+        """
         return {**(self.labels or {}), "dialogue": self._lines}
 
     @property
@@ -129,7 +140,7 @@ def check_dialogue(dialogue: Dialogue) -> None:
 
 
 def from_json(text: str) -> Dialogue:
-    """Rebuild a dialogue from the text that `to_json` wrote."""
+    """Rebuild a dialogue from the text that `to_json` of `stories/items.py` wrote."""
     fields = json.loads(text)
     saved = [Ask(*ask) for ask in fields.pop("asks")]
     asks = tuple(ask._replace(options=tuple(ask.options)) for ask in saved)

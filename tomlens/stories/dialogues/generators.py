@@ -2,6 +2,10 @@
 
 A dialogue is drawn as a list of speech acts, such as "need" or "guess". Each act gets a
 model-written sentence from `settings.py`, and `Minds` follows the acts to give the labels.
+
+The two speakers, or *agents*, each rank three items. The labels say what the dialogue has revealed
+of each agent's ranking (their desire) and of what they think the other's is (their belief), and
+what the last two turns are meant to do (their intents). A *round* is two turns.
 """
 
 import random
@@ -13,6 +17,7 @@ from tomlens.stories.dialogues.dialogue import NARRATOR, Dialogue
 from tomlens.stories.dialogues.minds import AGENTS, Minds, other
 from tomlens.stories.dialogues.settings import N_HELD_OUT, NEGOTIATION, PERSUASION, Topic
 
+# In the order of `INTENTS`, so that each act is matched with its intent label.
 _ACTS = ("greet", "sympathise", "offer", "object", "doubt", "ask", "need", "spare", "filler")
 _INTENT_OF = dict(zip(_ACTS, INTENTS, strict=True)) | {"guess": "Discover-Preference"}
 _BLUFF_RATE = 0.25
@@ -94,6 +99,7 @@ def _draw_acts(rng: random.Random, items: Sequence[str]) -> Iterator[Act]:
     """Yield one conversation's acts. If an agent bluffs, the first act is their real need."""
     speaker, minds = rng.choice(AGENTS), Minds(items)
     rankings = {agent: rng.sample(items, 3) for agent in AGENTS}
+    # For each agent, the acts that name an item and that they have yet to make, with that item.
     unsaid = {
         a: {"need": r[0], "spare": r[2], "guess": rng.choice(items)} for a, r in rankings.items()
     }

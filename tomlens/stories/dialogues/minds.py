@@ -1,4 +1,9 @@
-"""Tracking what a dialogue has revealed of its two agents' desires and beliefs."""
+"""Tracking what a dialogue has revealed of its two agents' desires and beliefs.
+
+Each agent ranks three items, such as food, water and firewood, at the *levels* high, medium and
+low. `generators.py` feeds each turn to `Minds`, and takes the dialogue's labels from it. The labels
+have the form of those in NegotiationToM, a published data set of such negotiations.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,7 +39,13 @@ class Minds:
         self._known: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
 
     def hear(self, speaker: str, act: str, item: str | None = None) -> None:
-        """Take in one speech act. For "secret", `speaker` is the agent whose need is revealed."""
+        """Take in one speech act. Only the four that name an item reveal anything.
+
+        With "need" the speaker claims to want the item most, and with "spare" least. With "guess"
+        they suppose that the other wants it most. With "secret" the narrator reveals what `speaker`
+        really wants most, so their own claims are then bluffs, which change only the other's
+        belief.
+        """
         if item is None:
             return
         if act == "secret":
@@ -53,7 +64,10 @@ class Minds:
             self.has_claimed.add(speaker)
 
     def labels(self) -> dict[str, str]:
-        """Return the item at each level of each desire and belief. Two imply the third."""
+        """Return the item at each level of each desire and belief, or `NOT_GIVEN` if unknown.
+
+        Once the items at two levels are known, the remaining item takes the third.
+        """
         labels: dict[str, str] = {}
         for agent in AGENTS:
             for state in ("desire", "belief"):

@@ -1,4 +1,11 @@
-"""Reading dialogues from a user's copy of NegotiationToM or PersuasiveToM, or from transcripts."""
+"""Reading dialogues from a user's copy of NegotiationToM or PersuasiveToM, or from transcripts.
+
+Both are published data sets on theory of mind in conversation. NegotiationToM labels how each of
+two agents ranks three items, what they believe of the other's ranking, and the intents of the last
+two turns. `asking.py` makes questions of those labels. PersuasiveToM has multiple-choice questions
+on a persuader and a persuadee. Transcripts have no labels. A dialogue's `group` names its
+conversation, since several records may be one conversation cut off at different turns.
+"""
 
 import re
 from collections import defaultdict
@@ -20,6 +27,7 @@ from tomlens.stories.files.rows import Row, checked, columns_of
 from tomlens.stories.files.sources import load_rows
 from tomlens.stories.items import merge_spellings
 
+# NegotiationToM's columns of desires and beliefs, such as "agent1_desire_high".
 _RANKINGS = [label_name(*key) for key in product(AGENTS, ("desire", "belief"), LEVELS)]
 # The files of PersuasiveToM: what each asks, and about whom.
 _PERSUASIVE = {
@@ -143,6 +151,7 @@ def _negotiation(row: Row) -> Dialogue:
 
 
 def _check(row: Row, what: str, value: str, allowed: Sequence[str], where: str = "") -> None:
+    """Raise unless `value` is allowed. The error names the row, and calls the value `what`."""
     with naming(row.place):
         check_choice(f"{what}{where}", value, allowed)
 

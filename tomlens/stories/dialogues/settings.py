@@ -1,4 +1,11 @@
-"""The items, questions and sentences of the generated dialogues. All are model-written."""
+"""The items, questions and sentences of the generated dialogues. All are model-written.
+
+In a dialogue two speakers, the *agents*, each rank three *items*, such as food, water and firewood.
+`generators.py` draws a *speech act* for each turn, such as "greet" or "need", and takes one of its
+sentences from here. "need" claims the top item, "spare" the bottom one, and "guess" supposes the
+other's top item. "secret" is the narrator's line on what a bluffing agent really wants. *Held-out*
+items and sentences are used only on request, to test on text that training never saw.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,12 +20,12 @@ class Topic:
     Attributes:
         name: The name of the task.
         items: The three things that the agents rank. The first two are short words, so that `twins`
-            can swap them without changing the number of tokens.
+            (`views.py`) can swap them in a dialogue without changing the number of tokens.
         held_out_items: Three others, for tests on new items.
         scene: The narrator's opening line.
-        desire: The question on what {agent} wants at a {level}.
+        desire: The question on what {agent} wants at a {level}, such as "most" or "least".
         belief: The question on what {agent} thinks the other wants at a {level}.
-        last_named: The non-mental control question.
+        last_named: A control question, which needs no reasoning about minds.
         offer: A reply that gives up an {item}.
         wordings: The sentences of each speech act. The last `N_HELD_OUT` are held out.
     """

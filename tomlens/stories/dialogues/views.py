@@ -1,4 +1,10 @@
-"""Converting dialogues to pairs for patching and statements for probing, and questions to them."""
+"""Converting dialogues to pairs for patching and statements for probing, and questions to them.
+
+In a negotiation the speakers rank three *items*, such as food, water and firewood. A dialogue
+carries its own questions, each an `Ask` about a speaker's mental *state*, such as a desire or a
+belief. Its *twin* is the same dialogue with two items swapped, which changes the answer. The two
+are the clean and the corrupt prompt of a `Pair`. The methods of `tomlens.costom` use these forms.
+"""
 
 import re
 from collections.abc import Iterable
@@ -69,6 +75,8 @@ def _twin(dialogue: Dialogue, ask: Ask, group: str) -> Pair | None:
     if not word.search(rest):
         return None
     texts, question = (start + rest, start + word.sub(swapped, rest)), f"\n{asking(ask)}\n{ANSWER}"
+    # Four spans: before the first mention of either item, from there to the last mention, the rest
+    # of the dialogue, and the question.
     ranges = []
     for text in texts:
         named = list(word.finditer(text, scene))
@@ -87,7 +95,11 @@ def asking(ask: Ask) -> str:
 
 
 def as_statements(dialogues: list[Dialogue], state: str, agent: str, part: str) -> list[Statement]:
-    """Return a statement for each dialogue that has this question, labelled by its answer."""
+    """Return a statement for each dialogue that has this question, labelled by its answer.
+
+    The question is given by the first three fields of an `Ask`, such as "belief", "agent_1" and
+    "high".
+    """
     return [
         Statement(dialogue.text, {state: ask.answer}, group, meta=dialogue.meta)
         for dialogue, group in zip(dialogues, group_labels(dialogues), strict=True)

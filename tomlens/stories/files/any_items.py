@@ -1,4 +1,8 @@
-"""Reading a file whose kind of item is not known in advance, as the command line must."""
+"""Reading a file whose kind of item is not known in advance, as the command line must.
+
+An item is a multiple-choice question, a pair of prompts, or a labelled statement for probes. The
+reader of each kind is tried in turn, until one finds the columns that it needs.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +23,12 @@ def read_items(
     key: str | None = None,
     **options: Any,
 ) -> list[Any]:
-    """Read questions, pairs or statements: the first of these that the columns allow."""
+    """Read questions, pairs or statements: the first of these that the columns allow.
+
+    `columns` maps fields to the file's own column names. `conditions` names the clean and the
+    corrupt condition, and so allows only pairs. `key` says how a question's answer names its
+    option, as in `read_questions`.
+    """
     readers: list[tuple[Callable[..., list[Any]], Sequence[str]]] = [
         (partial(read_questions, key=key), QUESTIONS.fields),
         (partial(read_pairs, conditions=conditions), BY_PAIR.fields + BY_CONDITION.fields),

@@ -1,4 +1,8 @@
-"""Reading a file as bytes, text or JSON values, within limits on its size and nesting."""
+"""Reading a file as bytes, text or JSON values, within limits on its size and nesting.
+
+The readers of users' files and of benchmarks share these functions. The limits make a huge or
+deeply nested file raise a clear error before it exhausts the memory or the stack.
+"""
 
 import gzip
 import json

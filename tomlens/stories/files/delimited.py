@@ -1,4 +1,9 @@
-"""Reading CSV and TSV. The separator is whichever one gives a header with the needed columns."""
+"""Reading CSV and TSV. The separator is whichever one gives a header with the needed columns.
+
+`sources.py` calls `read_delimited` for any text file that is not JSON. The needed columns depend on
+what is being read, so the caller passes `find_missing`, which takes a header's names and returns
+the needed ones that it lacks.
+"""
 
 import csv
 import re
@@ -14,6 +19,7 @@ from tomlens.stories.files.rows import FindMissing, Row
 SEPARATORS = ",;\t|"
 # Text that a spreadsheet would run as a formula, after any apostrophes that protect it.
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
+# The rows of a file, each as its position for error messages ("row 3") and its cells.
 Body = list[tuple[str, list[str]]]
 
 
@@ -94,6 +100,7 @@ def _parse_body(lines: list[str], above: int, dialect: Dialect, where: str) -> B
         body = _parse_quoted(lines, above, dialect, where)
     except TomlensError as error:
         try:
+            # Try again without any spaces between a closing quote and the separator.
             padded = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)')
             body = _parse_quoted([padded.sub("", line) for line in lines], above, dialect, where)
         except TomlensError:

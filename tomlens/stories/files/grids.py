@@ -1,4 +1,9 @@
-"""Turning a grid of cells into rows: finding the header, even under a title, and naming cells."""
+"""Turning a grid of cells into rows: finding the header, even under a title, and naming cells.
+
+A grid is the raw cells of a CSV file or of a workbook's sheet. The header is the first row that has
+the columns which the caller needs: `find_missing` takes a row's names, and returns the needed ones
+that it lacks. `where` is the file's name in error messages.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,6 +15,7 @@ from tomlens.stories.items import column_name
 
 # How many rows, from the top, are searched for the header.
 HEADER_ROWS = 50
+# The most column names that an error message lists.
 _MAX_LISTED = 500
 
 
@@ -43,6 +49,7 @@ def choose_header(
         raise TomlensError(f"{where} is empty. Give it a header and at least one row.")
     best = min(range(len(named)), key=lambda n: len(find_missing(named[n])))
     if missing := find_missing(named[best]):
+        # If no row has any needed column, show the fullest of the first rows.
         if not (n_found := len(find_missing([])) - len(missing)):
             best = max(range(min(len(named), 8)), key=lambda n: len(named[n]))
         found = ", ".join(repr(name[:80]) for name in named[best][:_MAX_LISTED])

@@ -1,6 +1,7 @@
-"""Finding the column that names each row's group, which is its scenario.
+"""Finding the column that names each row's group, for the readers of users' tables.
 
-A wrong guess would let one story into both training and test, so any doubt raises an error.
+A group is a scenario: the rows that are versions of one story. Splits keep a group on one side. A
+wrong guess would let one story into both training and test, so any doubt raises an error.
 """
 
 import re
@@ -18,7 +19,11 @@ NO_VALUE = re.compile(r"#?[Nn]/[Aa]|NaN|#[A-Z/0]+[!?]")
 
 
 def read_groups(rows: Sequence[Row], fields: Fields, used: Collection[str]) -> list[str | None]:
-    """Return each row's group, from the column `group` or else an unused one such as `item`."""
+    """Return each row's group, from the column `group` or else an unused one such as `item`.
+
+    `fields` knows the user's own names for columns. `used` are the columns that already hold
+    something else.
+    """
     names = columns_of(rows)
     columns = fields.find("group", names)
     if not columns and not fields.is_mapped("group"):

@@ -1,4 +1,12 @@
-"""Matching the columns of a table to the fields of an item, by name or by the user's mapping."""
+"""Matching the columns of a table to the fields of an item, by name or by the user's mapping.
+
+An item is what a reader makes of the rows: a pair of prompts, a statement or a question. A *field*
+is a value that the reader needs, such as "answer". A *layout* is the set of fields in one
+arrangement of a table. Columns that match no field go into the item's `meta`.
+
+Pairs have two layouts. `BY_PAIR` has a row for each pair. `BY_CONDITION` has a row for each prompt:
+its field "condition" says which side of the pair the row is, and its field "item" which pair.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,9 +17,11 @@ from tomlens.stories.files.rows import EXACT
 from tomlens.stories.items import column_name
 from tomlens.stories.pair import PAIR_TEXTS
 
+# The user's `columns=`: for a field, the name of its column, several names, or None for no column.
 Columns = Mapping[str, str | Sequence[str] | None]
 # A column of this name holds the right option's text, and never its letter or number.
 ANSWER_TEXT = "answer_text"
+# Other column names that are accepted for a field, likeliest first.
 _SYNONYMS = {
     "text": ("statement", "story", "passage", "prompt", "stimulus", "sentence"),
     "story": ("context", "passage", "text"),
@@ -22,7 +32,7 @@ _SYNONYMS = {
 _MAY_BE_LISTS = ("item", "options", "labels", "text", "story")
 _UNITS = ("item", "scenario", "story", "passage", "vignette", "pair")
 _ID_SUFFIXES = ("id", "no", "no.", "nr", "nr.", "num", "number", "#")
-# Where there is no column "group", these name the scenario.
+# Where there is no column "group", a column with one of these names gives each row's scenario.
 GROUP_NAMES = (
     *("group_id", "scenario", "item", "itemid"),
     *(f"{unit}_{suffix}" for unit in _UNITS for suffix in _ID_SUFFIXES),
@@ -49,6 +59,7 @@ BY_PAIR = Layout(PAIR_TEXTS, ("group", "spans", "same_answer", "controls"))
 BY_CONDITION = Layout(("text", "answer", "condition", "item"), ("question", "foil", "group"))
 STATEMENTS = Layout(("text",), ("labels", "group", "split"))
 QUESTIONS = Layout(("question", "answer"), ("story", "options", "foil", "group", "stem"))
+# The names of the columns that hold a statement's labels, and of those that hold one option each.
 LABEL = re.compile(r"label(_.+)?|oracle|protagonist|joint")
 OPTION = re.compile(r"(?:option|choice)_?([a-z]|\d\d?)|([a-h])")
 

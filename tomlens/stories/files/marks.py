@@ -1,4 +1,9 @@
-"""Reading a prompt from a cell that may mark spans, as `[[name: words]]`, and have a blank."""
+"""Reading a prompt from a cell that may mark spans, as `[[name: words]]`, and have a blank.
+
+A *span* is a named stretch of a prompt, at which a method can patch or read. The *blank*, such as
+`___` or `[MASK]`, is where the answer goes, so the prompt ends there. A row that is marked *exact*
+is taken as it stands, with neither. The readers of pairs, statements and questions use this module.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +15,7 @@ from tomlens.stories.files.rows import Row, tidy
 from tomlens.stories.pair import Range
 from tomlens.stories.sentences import join
 
+# The opening of a span, with its name as group 1, or else the "]]" that closes one.
 _MARK = re.compile(r"\[\[ *([^\W\d][\w -]{0,40}?) *[:：] *|\]\]")
 BLANK = re.compile(r"[\[［【](?:mask|blank)[\]］】]|<mask>|[_＿]{3,}|＿＿", re.IGNORECASE)
 
@@ -101,7 +107,10 @@ def _take_marks(row: Row, column: str, source: str) -> tuple[str, dict[str, Rang
 def join_spans(
     clean: MarkedPrompt, corrupt: MarkedPrompt
 ) -> dict[str, tuple[Range | str, Range | str]]:
-    """Pair up two prompts' spans. One that only one prompt marks is sought by its words."""
+    """Return each span's place in the clean prompt and in the corrupt one, as `Pair` takes them.
+
+    If only one prompt marks a span, its place in the other is given as the same words.
+    """
     return {
         name: (
             clean.spans.get(name) or corrupt.text[slice(*corrupt.spans[name])],

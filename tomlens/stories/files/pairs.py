@@ -1,4 +1,10 @@
-"""Reading pairs from a table that has a row for each pair, or a row for each condition."""
+"""Reading pairs from a table that has a row for each pair, or a row for each condition.
+
+A `Pair` is a clean and a corrupt prompt, with the `answer` to the first and the `foil` that it is
+compared with. In the second layout each row has one prompt. Its *condition*, such as "false
+belief", says which side of the pair it is, and its *item* says which pair. A `group` names the
+scenario that related pairs share. `marks.py` reads the spans and the blank in a prompt.
+"""
 
 import re
 from collections import defaultdict
@@ -18,6 +24,7 @@ from tomlens.stories.items import column_name
 from tomlens.stories.pair import Pair, check_pair, from_fields
 from tomlens.stories.question import FALSE_BELIEF, condition_name
 
+# For each field, such as "text" or "answer", the columns that hold it.
 Found = dict[str, list[str]]
 
 
@@ -187,6 +194,7 @@ def _pair_from_rows(first: Row, second: Row, found: Found) -> Pair:
             row.text(name, needed=bool(other.text(name)))
     clean, corrupt = (read_prompt(row, *parts) for row in (first, second))
     answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
+    # Refuse a multiple-choice table, whose answer is an option's letter or number and not its text.
     offered = [first.text(name) for name in first.cells if layouts.OPTION.fullmatch(name)]
     is_key = len(offered) > 1 and len(answer) == 1 and answer not in offered
     if is_key and offered[0] not in clean.text:

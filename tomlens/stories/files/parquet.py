@@ -1,4 +1,8 @@
-"""Reading Parquet files, the format in which Hugging Face publishes data sets."""
+"""Reading Parquet files, the format in which Hugging Face publishes data sets.
+
+`sources.py` calls this. A `ClassLabel` column stores each class as a number, and the file's
+metadata lists the names, which the caller puts in place of the numbers.
+"""
 
 import json
 from collections.abc import Iterator

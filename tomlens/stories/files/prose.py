@@ -1,4 +1,10 @@
-"""Finding columns of running text, so that no part of a prompt is silently left unread."""
+"""Finding columns of running text, so that no part of a prompt is silently left unread.
+
+The readers of users' tables put any column that they do not use into an item's `meta`, which the
+model never sees. If that column held the story, the model would be asked about nothing. So these
+checks raise an error unless the user has said, with `columns=`, which columns make up the prompt.
+`Fields` holds that mapping from a field, such as "text", to its columns.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -73,7 +79,8 @@ def find_story(
     """Return the columns of a question's story, or [] if there is none. Raise if it is unclear.
 
     That is the column with the usual name, or else the only column of prose with a name like it.
-    `asked` are the columns of the question itself.
+    `asked` are the columns of the question itself, `used` all that the reader has a use for, and
+    `is_templated` says whether the user gave the question as a template.
     """
     names = columns_of(rows)
     usual = [name for name in fields.find("story", names) if name not in asked]

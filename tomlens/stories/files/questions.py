@@ -1,4 +1,9 @@
-"""Reading multiple-choice questions from a table that has a row for each."""
+"""Reading multiple-choice questions from a table that has a row for each.
+
+Beside the question and its options, a row may have a story, a `group` that names its scenario, and
+a *blank* (`___` or `[MASK]`) where the answer goes. The words before the blank are the *stem*, the
+unfinished sentence that the options complete. Unused columns go into the question's `meta`.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -23,6 +28,7 @@ _KEYS: dict[str, Sequence[str]] = {
     "from_1": [str(number) for number in range(1, 27)],
     "from_0": [str(number) for number in range(26)],
 }
+# How an error message describes each value of `key`.
 _WAYS = {
     "text": "as text",
     "letter": "as a letter",
@@ -81,6 +87,7 @@ def read_questions(
 
     rows = load_rows(source, find_missing, options)
     names = columns_of(rows)
+    # `at` gives the column of each field, and `listed` the columns of the options.
     at = {field: found[0] for field, found in fields.resolve(names)[1].items() if found}
     at = {field: name for field, name in at.items() if name not in slots}
     listed = [] if choices else option_columns(names)
@@ -127,7 +134,7 @@ def _check_every_story(rows: list[Row], story: list[str], groups: list[str | Non
 
 
 def _without_blanks(story: str, question: str, stem: str | None) -> tuple[str, str, str | None]:
-    """Return the story, question and stem after dealing with the blank, if there is one.
+    """Return the story, question and stem, with the words before a blank taken as the stem.
 
     A text that ends in its blank is cut there, and the options complete it. A blank with words
     after it stays in the question, written as ___.

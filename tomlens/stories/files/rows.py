@@ -1,4 +1,9 @@
-"""`Row`, one record of any source, and how its cells are read as text, flags, lists and meta."""
+"""`Row`, one record of any source, and how its cells are read as text, flags, lists and meta.
+
+`sources.py` turns every file, frame or data set into rows. The readers then make items of them,
+such as pairs of prompts or questions. An item's `meta` is a dict of the cells that its reader had
+no other use for. Each row knows where it came from, so that an error can name the cell.
+"""
 
 import math
 import unicodedata
@@ -15,7 +20,8 @@ FindMissing = Callable[[Collection[str]], list[str]]
 # What is stripped from the ends of a cell. Line breaks are kept, since a prompt may end in one.
 _PADDING = " \t\0\xa0\u200b\u202f\u3000\ufeff"
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
-# A column that is true where a row's texts are to be taken exactly as they stand.
+# The name of a column that is true where a row's texts are to be taken exactly as they stand: not
+# trimmed, and not searched for the marks and blanks of `marks.py`.
 EXACT = "exact"
 
 

@@ -1,7 +1,8 @@
 """Reading the cells of an xlsx file, in time and memory that grow only with its filled cells.
 
 openpyxl's `load_workbook` makes an object for every cell of a merged range, and cannot give both a
-formula and its value. So this module calls openpyxl's lower-level readers itself.
+formula and its value. So this module calls openpyxl's lower-level readers itself. `workbook.py`
+then finds the table among the cells.
 """
 
 import re
@@ -129,7 +130,11 @@ def _check_extent(height: int, width: int, where: str) -> None:
 
 
 def _as_displayed(value: Any, data_type: str, pattern: str) -> str | AlteredCell:
-    """Return a cell as a spreadsheet displays it, given its number format `pattern`."""
+    """Return a cell as a spreadsheet displays it, given its number format `pattern`.
+
+    A date, an error or a specially formatted number may not be what the user typed. It comes back
+    as an `AlteredCell`, which raises an error if it is later read as text.
+    """
     if data_type == "e":
         return AlteredCell(value, f"it holds the error {value}")
     if isinstance(value, str):

@@ -1,4 +1,10 @@
-"""Loading the rows of a file, a pandas frame, a Hugging Face data set or a list of dicts."""
+"""Loading the rows of a file, a pandas frame, a Hugging Face data set or a list of dicts.
+
+The readers of pairs, statements, questions and dialogues all start with `load_rows`, and so need
+not know the format. Each passes `find_missing`, a function that takes column names and returns the
+needed ones that are absent. It serves to find the header, and to report what a table lacks.
+Throughout, `where` is the source's name in error messages.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -17,6 +23,7 @@ from tomlens.stories.items import check_unicode, column_name
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _UNREADABLE = {b"\xd0\xcf\x11\xe0": "an old Excel file, or has a password", b"%PDF": "a PDF"}
+# Each record, normally a dict of cells, after its position for error messages ("record 3").
 Records = Iterable[tuple[str, Any]]
 
 
@@ -61,6 +68,7 @@ def _read_file(
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(4)
+    # An xlsx file is a zip archive, and these bytes begin one.
     if start == b"PK\x03\x04" or (start and path.suffix.lower() == ".xlsx"):
         return read_workbook(path, find_missing, options.get("header"), options.get("sheet"))
     if start == b"PAR1":

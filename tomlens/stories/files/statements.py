@@ -1,4 +1,10 @@
-"""Reading statements for probing from a table that has a text and its labels in each row."""
+"""Reading statements for probing from a table that has a text and its labels in each row.
+
+The usual labels are `oracle` (whether the text's claim is true), `protagonist` (whether the
+character believes it) and `joint` (both in one number). The column `group` names a row's scenario,
+and `split` says whether it is for fitting, selecting or testing probes. A text is cut at its blank
+(`___` or `[MASK]`) if it has one. Unused columns go into the statement's `meta`.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -80,6 +86,7 @@ def _labels(rows: Sequence[Row], column: str) -> list[Label]:
         int(t) if t.isdecimal() and int(t) in numbers else x
         for t, x in zip(texts, labels, strict=True)
     ]
+    # Beside "yes" and "no" alone, "none" is more likely a missing label than a third class.
     is_yes_or_no = {text.lower() for text in texts} == {"yes", "no", "none"}
     is_number = [isinstance(label, int) for label in labels]
     are_numbers = 2 * sum(is_number) >= len(rows)

@@ -1,4 +1,9 @@
-"""Reading the table of an Excel workbook, on whichever sheet it is, and writing a workbook."""
+"""Reading the table of an Excel workbook, on whichever sheet it is, and writing a workbook.
+
+`sources.py` calls the reader and `writers.py` the writer, and `sheets.py` parses the cells. The
+table is recognised by its header: the caller's `find_missing` takes a row's names, and returns the
+needed columns that are not among them.
+"""
 
 import io
 import re
@@ -20,7 +25,10 @@ MAX_CHARACTERS = 32_767  # Excel's limit for one cell
 def read_workbook(
     path: Path, find_missing: FindMissing, header: Sequence[str] | None, sheet: str | None
 ) -> list[Row]:
-    """Return the rows of the named sheet, or else of the only one with the needed columns."""
+    """Return the rows of the named sheet, or else of the only one with the needed columns.
+
+    `header` gives the names of the columns if the sheet has none.
+    """
     sheets = _read_sheets(path, sheet)
     tables, errors = {}, []
     for title, found in sheets.items():
@@ -33,6 +41,7 @@ def read_workbook(
         body = [(f"row {number}", cells) for number, cells in enumerate(grid, start=1)]
         tables[title] = (header, body, where) if header else (grid[start], body[start + 1 :], where)
     if not tables:
+        # Report the first sheet that has any content.
         _, nearest, title = min(errors, key=lambda error: error[0])
         sheets[title].check_computed()
         raise nearest

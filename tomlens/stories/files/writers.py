@@ -1,4 +1,9 @@
-"""Writing pairs, statements and questions to files from which the readers give them back."""
+"""Writing pairs, statements and questions to files from which the readers give them back.
+
+The readers (`read_pairs` and its neighbours) interpret what they find: they trim cells, take
+`[[name: words]]` as the mark of a span and `___` as the blank for the answer, and guess the role of
+a column from its name. Most of the code here makes sure that none of this changes an item.
+"""
 
 import csv
 import io
@@ -81,6 +86,7 @@ def write_statements(
         columns = {f"label_{name}": label for name, label in one.labels.items()}
         labels = columns if as_columns and names else {"labels": one.labels}
         rest = {"group": one.group, "split": one.split, EXACT: not is_plain(one.text) or None}
+        # The column `EXACT` tells the reader to take a text as it stands.
         records.append({"text": one.text, **labels, **rest})
     return _write(records, listed, path, overwrite)
 

@@ -3,6 +3,10 @@
 A beat is one sentence of a story, under a name such as "leave" or "move", and a script is a list of
 beats that ends in a question. Each beat also acts on a `World`. So the text and its answer come
 from the same script, and cannot disagree.
+
+`generators.py` holds the scripts. The sentences come from a *wording*, which maps each beat to a
+template, and a *cast* gives the word for each slot of the templates. Each sentence belongs to a
+*span*, a named part of the story such as "setup", at which methods can patch.
 """
 
 import re
@@ -13,8 +17,11 @@ from tomlens.stories.generate.wordings import Wording
 from tomlens.stories.generate.world import World
 from tomlens.stories.pair import Range
 
+# The agents. The people are named by their slots: the protagonist, the one who moves the thing, and
+# a third person. A camera is a witness whose "belief" is what its photograph shows.
 HERO, OTHER, CAMERA, NEW_CAMERA = "name1", "name2", "camera", "new camera"
 BYSTANDER = "name3"
+# The slots of the two states: where the thing was or what the label says, and then the truth.
 OLD, NEW = "state1", "state2"
 
 
@@ -32,11 +39,14 @@ def _look(world: World) -> None:
 
 
 def _refill(world: World) -> None:
+    """Fill a container with one thing, and later with another."""
     world.happen(OLD)
     world.happen(NEW)
 
 
-# For each span of a story: the beats that can stand in it, and what they do to the world.
+# For each span of a story: the beats that can stand in it, and what they do to the world. One key
+# lists several beats with the same effect. The action of a question returns the answer. A beat
+# "with_cue" has a negation although the person knows, and one with "no_cue" has no negation.
 _SPANS: dict[str, dict[str, Callable[[World], object]]] = {
     "setup": {
         "put put_together filled": lambda world: world.happen(OLD),
@@ -111,6 +121,7 @@ def tell(script: str, wording: Wording, swapped: bool, cast: Mapping[str, str]) 
     for beat in script.split():
         span, action = _BEATS[beat]
         outcome = action(world)
+        # "[x|y]" gives x in the plain order of mention, and y in the swapped one.
         template = re.sub(r"\[(.*?)\|(.*?)\]", r"\2" if swapped else r"\1", wording[beat])
         sentence = template.format_map(cast)
         text = f"{text} {sentence}".lstrip()

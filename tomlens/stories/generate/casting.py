@@ -1,4 +1,8 @@
-"""Drawing casts, evenly and without repeats. A cast is a word for each slot of a template."""
+"""Drawing casts, evenly and without repeats. A cast is a word for each slot of a template.
+
+The story generators use this to fill templates such as "{name1} puts the {thing} in the {state1}."
+Each word comes about equally often in each slot, so that no word predicts the answer.
+"""
 
 import math
 import random
@@ -44,8 +48,9 @@ def _deal_evenly(slots: Sequence[str], words: Sequence[str], rng: random.Random)
 
 
 def name_group(cast: Cast, pools: Pools) -> str:
-    """Name a cast's group by its words, so that the seed and the wording do not change it.
+    """Return the `group` of a cast's story: the scenario that splits and statistics keep together.
 
-    Casts in which the words of one list only change places get the same name.
+    The name is made of the cast's words, so the seed and the phrasing do not change it. Casts in
+    which the words of one list only change places get the same name.
     """
     return "-".join(word for slots in pools for word in sorted(cast[slot] for slot in slots))

@@ -1,9 +1,15 @@
 """The sentence templates of the default, varied stories. All are model-written.
 
-A frame is one choice from each list below, so there are many thousands. `<x|y>` gives x in the
-present tense and y in the past. `[x|y]` gives x in the plain order of mention and y in the swapped
-one. Corresponding sentences of a pair's two prompts have equally many tokens for GPT-2 and SmolLM2,
-except the question about a belief and the one about reality.
+By default `generators.py` phrases each pair of prompts differently, so that a result does not rest
+on one phrasing. A *frame* is one choice from each list below, so there are many thousands.
+`transfer` and `contents` turn a frame into a `Wording`, which has a sentence for each *beat*, a
+step of the story such as "leave" or "move" (see `beats.py`).
+
+`name1` is the protagonist. `state1` is the old place or the label, and `state2` is the truth.
+`<x|y>` gives x in the present tense and y in the past. `[x|y]` gives x in the plain order of
+mention (`state1` first) and y in the swapped one. Corresponding sentences of a pair's two prompts
+have equally many tokens for GPT-2 and SmolLM2, except the question about a belief and the one about
+reality.
 """
 
 import random
@@ -52,6 +58,7 @@ _PLAIN_WAYS = (
     ("<is|was> unaware of {what}", "<is|was> told of {what}"),
 )
 
+# A verb's "(s)" or "(es)" is kept when {who} is one person, and dropped when it is two.
 _OPENINGS = (
     "In the {room}, {who} [|<walk(s)|walked> past the {state2} and ]<put(s)|put> the {thing} in "
     "the {state1}.",
@@ -95,6 +102,8 @@ _OPINIONS = (
     *("<supposes|supposed> that", "<is|was> sure that", "<reckons|reckoned>"),
 )
 _FACTS = ("In truth,", "In reality,", "In the end,", "As a matter of fact,")
+# How the protagonist learns of the move from afar, in stories that ask what the mover thinks they
+# believe.
 _PEEKS = (
     "{name1} <watches|watched> {event} on a video call",
     "{name1} <follows|followed> {event} on a camera",
@@ -103,6 +112,8 @@ _PEEKS = (
     "{name1} <sees|saw> {event} in a recording",
 )
 
+# The remaining lists are for the stories of a mislabelled container. A frame's `opening`,
+# `presence`, `change` and `event` index them, in that order.
 _LABELS = (
     "In the {room}, [the label on a {thing} <says|said> {state1}, but it <holds|held> {state2}"
     "|a {thing} <holds|held> {state2}, but its label <says|said> {state1}].",
@@ -136,7 +147,8 @@ _INSIDES = ("what <is|was> inside", "the real contents", "what it really <holds|
 class Frame(NamedTuple):
     """One way of phrasing a story: its tense, and an index into each list of sentences.
 
-    `way` is an index into one of the lists of `WAYS`. The story's `wording` says which.
+    The fields after `past` index the lists in `_LISTS`, in order. `way` is an index into any list
+    of `WAYS`. Which list is not part of the frame: the functions below take its key as `kind`.
     """
 
     past: int = 0
@@ -241,7 +253,11 @@ def contents(frame: Frame, kind: str) -> Wording:
 
 
 def _knowledge_sentences(frame: Frame, kind: str, who: str, what: str) -> Wording:
-    """Return the sentence of each beat that says whether `who` knows about `what`."""
+    """Return the sentence of each beat that says whether `who` knows about `what`.
+
+    `kind` is the key of `WAYS` to use, except in beats that are always about being told or
+    noticing.
+    """
 
     def said(kind: str, way: int, knows: bool) -> str:
         return WAYS[kind][way].replace("_", "indeed" if knows != way % 2 else "not")
@@ -257,6 +273,7 @@ def _knowledge_sentences(frame: Frame, kind: str, who: str, what: str) -> Wordin
             for own, other in (plain, plain[::-1])
         ],
         # The person knows in both sentences, but only the first has a negation.
+        # `way | 1` is a verb of not knowing ("miss"), and `way & ~1` its opposite ("see").
         ("seen_with_cue", "seen_plainly"): [said(kind, w, True) for w in (way | 1, way & ~1)],
         ("told_with_cue", "told_plainly"): [said("reported", w, True) for w in (way | 1, way & ~1)],
     }

@@ -1,9 +1,15 @@
 """The generators of the five built-in belief tasks, which give each pair its controls.
 
-A task or control is a script of beats (see `beats.py`) for both prompts of a pair. `a/b` is the
-beat a in the clean prompt and b, or nothing, in the corrupt one. The beats of `a&b` come in either
-order, depending on the cast. A story is "varied" if it takes its sentences from a frame of its own
-(`frames.py`), and not from one of the named wordings (`wordings.py`).
+A `Pair` is a clean and a corrupt prompt with their answers. Its *controls* are variants of it that
+test for shortcuts, or that involve no belief. `docs/stories.md` describes each one.
+
+A task or control is a *script*: a list of *beats*, which are named sentences such as "leave" or
+"move" (see `beats.py`). One script gives both prompts. `a/b` is the beat a in the clean prompt and
+b, or nothing, in the corrupt one. The beats of `a&b` come in either order, depending on the *cast*,
+which is the story's choice of names, thing and two states (places or contents).
+
+A story is *varied* if it takes its sentences from a *frame* of its own, a random combination of
+phrasings (`frames.py`). Otherwise it uses one of a few fixed, *named wordings* (`wordings.py`).
 """
 
 import re
@@ -59,7 +65,7 @@ class _Theme:
         return list(frames.WAYS if is_varied else self.wordings)
 
     def sentences(self, name: str, frame: Frame | None) -> Wording:
-        """Return each beat's sentence. A named wording takes any it lacks from the first frame."""
+        """Return each beat's sentence. A named wording takes any that it lacks from `Frame()`."""
         if frame is None:
             first = self.framed(Frame(past=int(name in wordings.IN_THE_PAST)), "perceived")
             own = first | frames.in_tense(self.photograph, Frame()) | self.wordings[name]
@@ -87,7 +93,10 @@ _CONTENTS = _Theme(
 _TOGETHER = "put_together leave move"
 _REALITY = "put leave/stay move unseen/seen ask_reality"
 _NOT_MOVED = "put leave could_move not_done/done ask_reality"
-# The script of each task is under "", and those of its controls are under their names.
+# The script of each task is under "", and those of its controls are under their names. A cue is a
+# word, such as "not" or "still", that could give the answer away: "saw" has the cue although the
+# protagonist knows, and "no_cue" tells the false belief without it. "away" and "present" hold the
+# protagonist's presence fixed, and "bystander" gives a third person the opposite knowledge.
 _SCRIPTS = {
     "false_belief": {
         "": "put leave/stay move unseen/seen ask",
@@ -144,7 +153,8 @@ _SCRIPTS = {
     },
 }
 # The scripts that differ in varied stories. There "seen" may itself hold a negation, so the control
-# "saw" uses a beat that never does. In false_belief, presence misleads as often as it helps.
+# "saw" uses a beat that never does. In false_belief, "no_cue" also reverses who stays and who
+# leaves, so that over the task and its controls presence misleads as often as it helps.
 _VARIED = {
     "false_belief": {
         "saw": "put leave move told_with_cue/told_plainly ask",
@@ -334,6 +344,7 @@ def named_wordings(items: Iterable[Any]) -> list[str]:
 
 
 def _theme(task: str) -> _Theme:
+    """Return the words and sentences that a task's stories are made of."""
     return _CONTENTS if task == "unexpected_contents" else _TRANSFER
 
 
@@ -360,6 +371,7 @@ def _render(task: str, cast: Cast, name: str, order: str, frame: Frame | None) -
     theme, is_varied = _theme(task), frame is not None
     scripts = _SCRIPTS[task] | (_VARIED.get(task, {}) if is_varied else {})
     names = [one for one in wordings.NAMES if one not in (cast["name1"], cast["name2"])]
+    # A number that depends only on the cast chooses the bystander, and the order of `a&b`.
     number = sum(map(ord, "".join(cast.values())))
     players = cast | {BYSTANDER: names[number // 2 % len(names)]}
 
@@ -373,6 +385,7 @@ def _render(task: str, cast: Cast, name: str, order: str, frame: Frame | None) -
     if frame is not None:
         meta["frame"], group = str(frame), f"{group} in frame {frame}"
     sides = {label: (told(s, own), told(s, own, "corrupt")) for label, s in scripts.items()}
+    # One more control, "paraphrase", sets the clean story against itself in other words.
     other = theme.sentences(_next(theme.kinds(is_varied), name), frame and frame.paraphrased())
     sides["paraphrase"] = sides[""][0], told(scripts[""], other)
     main = _pair(*sides.pop(""), group, meta)

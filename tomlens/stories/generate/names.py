@@ -1,4 +1,7 @@
-"""Finding the characters' names in any story, and choosing other names for them."""
+"""Finding the characters' names in any story, and choosing other names for them.
+
+`variations.py` uses this to rename the characters, which should not change a model's answer.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -49,8 +52,9 @@ def find_names(texts: Sequence[str], given: Iterable[str] | None) -> set[str]:
 def swapped_names(text: str, known: Iterable[str]) -> dict[str, str]:
     """Return a new name for each of the `known` names in a text.
 
-    The characters exchange their names. If there is only one, or a pronoun could then mislead, they
-    take neutral names. Those are English, so a story in another language then keeps its own.
+    The characters exchange their names. If there is only one, or the text has a pronoun that might
+    no longer fit, they take `NEUTRAL_NAMES` instead. Those are English, so in that case a story in
+    another language gets no new names.
     """
     present = [name for name in known if name in text]
     names = list(dict.fromkeys(m[0] for m in find_words(present, text) if m[0] in present))

@@ -1,4 +1,8 @@
-"""Replacing parts of a text, and finding where a span of it lies afterwards."""
+"""Replacing parts of a text, and finding where a span of it lies afterwards.
+
+A span is a stretch of a prompt, given as a `(start, end)` range of characters. When `variations.py`
+changes the words of a story, each span must still cover the same part of it.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,10 @@
-"""Generating many pairs from a user's template, which is a pair whose texts have slots."""
+"""Generating many pairs from a user's template, which is a pair whose texts have slots.
+
+A `Pair` is a clean and a corrupt prompt with their answers. Its spans (named parts of the prompts)
+and its controls (variants of the pair) are filled in too. A *cast* is one choice of a word for each
+slot, and gives one pair. Pairs whose casts have the same words share a `group`, so that splits and
+statistics treat them as one scenario.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,10 @@
-"""Variations of a story that should not change how it is answered, for tests of robustness."""
+"""Variations of a story that should not change how it is answered, for tests of robustness.
+
+An item here is a `Pair` (a clean and a corrupt prompt) or a multiple-choice `Question`. A
+*built-in* item comes from `generators.py`, and can be generated again from its `meta` in another
+order or phrasing. Any other item is varied by replacing or inserting words. A pair's spans (named
+parts of its prompts) and its controls (variants of the pair) are changed along with it.
+"""
 
 import random
 import re
@@ -19,6 +25,7 @@ from tomlens.stories.sentences import UNSPACED, is_english
 
 VARIATIONS = ("names", "places", "order", "distractor", "wording")
 Item = Pair | Question
+# A function from a text to the replacements that are to be made in it.
 FindChanges = Callable[[str], list[Replacement]]
 # Model-written sentences that mention no mental state, container or absence.
 DISTRACTORS = (
@@ -212,7 +219,7 @@ def _swap_order(item: Item) -> Item | None:
 
 
 def _regenerate(item: Item, key: str) -> Item | None:
-    """Return a built-in story in its next order or wording.
+    """Generate a built-in story again with the next value of `key`: "order" or "wording".
 
     Any other item gives None, as does a built-in story that was edited and would lose the edit.
     """
@@ -230,7 +237,11 @@ def _regenerate(item: Item, key: str) -> Item | None:
 
 
 def _other_wording(item: Item, by_group: Mapping[object, list[Item]]) -> Item | None:
-    """Return the group's next item with another "wording", and the same answer and condition."""
+    """Return another item that tells the same scenario in other words, if the caller gave one.
+
+    It is the next item of the same `group` with the same answer and meta["condition"], but another
+    meta["wording"].
+    """
     members = by_group[item.group] if item.group is not None else [item]
     place, meta = members.index(item), item.meta or {}
     for other in members[place + 1 :] + members[:place]:

@@ -1,10 +1,14 @@
 """The word lists of the built-in stories, and the sentences of their named wordings.
 
-All are model-written. A wording maps each beat of a story (see `beats.py`) to a sentence. `name1`
-is the protagonist. `state1` is where the thing was, or what it seems to hold, and `state2` is the
-truth. `[x|y]` gives x in the plain order of mention and y in the swapped one. Corresponding
-sentences of a pair's two prompts have equally many tokens for GPT-2 and SmolLM2, and so have all
-the words of a list.
+All are model-written, and `generators.py` makes pairs of prompts from them. A *wording* is one
+fixed way to phrase a story. It maps each *beat*, a step such as "leave" or "move" (see `beats.py`),
+to a sentence. In `TRANSFER` stories a thing is moved, and in `CONTENTS` stories a container is
+mislabelled. The `PHOTOGRAPH` sentences are for a control in which a photo replaces the belief.
+
+`name1` is the protagonist. `state1` is where the thing was, or what it seems to hold, and `state2`
+is the truth. `[x|y]` gives x in the plain order of mention (`state1` first) and y in the swapped
+one. `<x|y>` gives x in the present tense and y in the past. Corresponding sentences of a pair's two
+prompts have equally many tokens for GPT-2 and SmolLM2, and so have all the words of a list.
 """
 
 Wording = dict[str, str]
@@ -24,6 +28,7 @@ CONTENTS_WORDS = {
     "state": ("rice", "sugar", "salt", "flour", "coffee", "tea", "beans", "nuts"),
 }
 
+# The wordings that are in the past tense.
 IN_THE_PAST = ("past", "shop")
 
 TRANSFER: dict[str, Wording] = {

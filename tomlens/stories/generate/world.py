@@ -1,4 +1,8 @@
-"""A belief simulator. It tracks what happened, who witnessed it, and who knows that they did."""
+"""A belief simulator. It tracks what happened, who witnessed it, and who knows that they did.
+
+The story generators (`beats.py`) and the tasks of `studies/behaviour/` play a story's events in a
+`World`, and take the right answer from it. An agent is a character, given by any name.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
