@@ -18,6 +18,10 @@ class TomlensWarning(UserWarning):
     """A warning that a result is easy to misread, or that a slower way had to be taken."""
 
 
+class RunError(TomlensError):
+    """A run that had begun cannot go on, as when a score is not finite or the disk is full."""
+
+
 class UnknownOptionError(TomlensError, TypeError):
     """The error for an unknown keyword argument. It is also a TypeError, as Python's own is."""
 

@@ -96,11 +96,10 @@ class Output:
 
         No folder is chosen or made until the model first runs, so bad input leaves none behind.
         """
-        from tomlens.engine.run.checkpoint import Checkpoint
         from tomlens.engine.run.resuming import command_checkpoint
 
         self._has_checkpoint = True
-        return Checkpoint(lambda: command_checkpoint(model, folder or self._progress_folder).store)
+        return command_checkpoint(model, lambda: folder or self._progress_folder)
 
     def remove_checkpoint(self) -> None:
         """Delete the default checkpoint. Any other file in its folder stays, with the folder."""

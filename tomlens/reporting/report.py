@@ -21,7 +21,7 @@ from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.prompt_format import Format
-from tomlens.errors import TomlensError, quietly
+from tomlens.errors import RunError, TomlensError, quietly
 from tomlens.methods.evaluation.evaluate import evaluate
 from tomlens.methods.patching.heads import check_k
 from tomlens.methods.patching.patch import patch
@@ -194,6 +194,8 @@ class ReportBuilder:
                 made = views.statements(self._variables["pairs"])
                 self._define("statements", made, "tomlens.stories.statements(pairs)")
             probes = self._step("probes", probe, "statements", target=self._target, seed=self._seed)
+        except RunError:
+            raise
         except TomlensError as error:
             return [Section(question, f"Not tested. {error}", []) for question in questions]
         # "joint" only combines two of the other labels, so it gets no sentence of its own.
@@ -212,6 +214,8 @@ class ReportBuilder:
             try:
                 found = run()
                 sections.append(Section.of(question, found, found.verdict))
+            except RunError:
+                raise
             except TomlensError as error:
                 sections.append(Section(question, f"Not tested. {error}", []))
         return sections

@@ -1,6 +1,7 @@
 """Every method goes through the one scoring loop, so each can be interrupted and resumed."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -9,7 +10,8 @@ from pandas.testing import assert_frame_equal
 import tomlens
 from tests.samples import transfers
 from tomlens import TomlensError, behaviour, costom, localizers, lookbacks, stories
-from tomlens.engine.run import resuming
+from tomlens.disk import replace_atomically
+from tomlens.engine.run import checkpoint, resuming
 from tomlens.engine.run.checkpoint import Checkpoint, MemoryStore
 from tomlens.engine.run.loop import Loop
 
@@ -195,6 +197,67 @@ def test_cells_of_another_site_are_other_arguments(model, tmp_path):
     tomlens.validate(model, sweep.top(1), PAIRS, n_random=1, checkpoint=tmp_path)
     with pytest.raises(TomlensError, match="differs in heads"):
         tomlens.validate(model, others, PAIRS, n_random=1, checkpoint=tmp_path)
+
+
+def test_a_generator_inside_a_list_is_read_by_the_method_and_by_the_checkpoint(model, tmp_path):
+    def run(layer):
+        edits = [(tomlens.ablate([(layer, head)]) for head in range(2))]
+        return tomlens.evaluate(model, PAIRS, edits=edits, checkpoint=tmp_path)
+
+    assert len(run(0).record["edits"]) == 2
+    with pytest.raises(TomlensError, match="differs in edits"):
+        run(1)
+
+
+def test_the_format_of_an_intervene_block_is_part_of_the_run(model, tmp_path):
+    def run(bos):
+        mean = tomlens.ablate([(0, 0)], to="mean", reference=PAIRS)
+        with tomlens.intervene(model, mean, format=tomlens.Format(bos=bos)):
+            tomlens.evaluate(model, PAIRS, checkpoint=tmp_path)
+
+    run(True), run(True)
+    with pytest.raises(TomlensError, match="differs in edits"):
+        run(False)
+
+
+def test_another_end_of_text_token_is_another_model(build, tmp_path):
+    model = build("llama")
+    tomlens.generate(model, "Anna", max_new_tokens=2, checkpoint=tmp_path)
+    model.tokenizer.eos_token = model.tokenizer.convert_ids_to_tokens(20)
+    with pytest.raises(TomlensError, match="differs in model"):
+        tomlens.generate(model, "Anna", max_new_tokens=2, checkpoint=tmp_path)
+
+
+def test_a_set_of_names_is_used_in_one_order_in_every_process(readers):
+    names = {"places", "names", "distractor"}
+    result = tomlens.evaluate_robustness(readers[0], stories.false_belief(2), names)
+    assert result.data["variation"].values.tolist() == ["original", *sorted(names)]
+
+
+def test_the_reference_engine_does_not_take_the_fast_ones_scores(model, writes, tmp_path):
+    totals = []
+    for engine in ("fast", "auto", "reference", "reference"):
+        tomlens.patch(model, PAIRS, "mlp", at="last", engine=engine, checkpoint=tmp_path)
+        totals.append(sum(writes))
+    assert totals == [4, 4, 8, 8]
+
+
+def test_a_series_and_a_method_of_a_tensor_have_fingerprints(model, writes, tmp_path):
+    shift = tomlens.transform(0, torch.ones(model.cfg.d_model).add, site="resid_post")
+    for layers in (pd.Series([0, 1]), [0, 1]):
+        tomlens.patch(model, PAIRS, "head", layers=layers, edits=shift, checkpoint=tmp_path)
+    assert sum(writes) == len(PAIRS)
+
+
+def test_a_report_stops_where_its_checkpoint_cannot_be_written(planted, monkeypatch, tmp_path):
+    def replace_or_fail(path, content):
+        if "probe" in path.name:
+            raise OSError(28, "No space left on device")
+        replace_atomically(path, content)
+
+    monkeypatch.setattr(checkpoint, "replace_atomically", replace_or_fail)
+    with pytest.raises(TomlensError, match="No space left"):
+        tomlens.report(planted.model, planted.pairs(4), checkpoint=tmp_path)
 
 
 def test_a_resumed_run_reports_the_same_rounding_noise(build, writes, tmp_path):

@@ -65,7 +65,7 @@ def digest(value: Any) -> str:
 
 
 def digest_model(view: ModelView) -> str:
-    """Return a hash of every weight and setting, but not of the name, since a folder may move."""
+    """Return a hash of every weight and setting, and of the tokenizer, but not of the name."""
     with model_lock(view.model):
         if view.has_user_hooks():
             raise NoFingerprintError("a hook of yours on the model")
@@ -80,6 +80,9 @@ def digest_model(view: ModelView) -> str:
                 found += [digest(t) for t in tensors if id(t) not in seen or is_offloaded]
                 seen.update(map(id, tensors))
             found += [] if is_wrapper else [_settings(vars(module))]
+        tokenizer = view.model.tokenizer
+        found.append(repr((sorted(tokenizer.get_vocab().items()), tokenizer.chat_template)))
+        found.append(repr((tokenizer.bos_token_id, sorted(view.stop_tokens()))))
     return digest(found)
 
 
@@ -156,7 +159,9 @@ class _Walk:
             return value.__bases__, {n: v for n, v in own.items() if callable(v) or n[:2] != "__"}
         # A library's class or compiled function, perhaps a method that is bound to a tensor.
         owner = getattr(value, "__self__", None)
-        package = getattr(value, "__module__", None) or type(owner or value).__module__
+        package = (
+            getattr(value, "__module__", None) or type(value if owner is None else owner).__module__
+        )
         _check_pure(package, value.__name__)
         bound = None if isinstance(owner, ModuleType) else owner
         return package, value.__name__, bound, getattr(value, "__wrapped__", None)

@@ -129,7 +129,7 @@ def read_values(
         )
     else:
         found = read_prompts(experiment, label, pieces, site, layers, average, needed)
-    while found:  # one at a time, so that the values are never held twice
+    while found:  # one at a time, so that each is freed once it is copied
         index = len(found) - 1
         values[index] = np.nan
         values[index][:, :, filled[index]] = found.pop()

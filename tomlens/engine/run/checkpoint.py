@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlens.disk import FilePath, replace_atomically
-from tomlens.errors import TomlensError, warn
+from tomlens.errors import RunError, TomlensError, warn
 from tomlens.results import storage
 
 Part = tuple[dict[str, Any], storage.Arrays]
@@ -21,7 +21,10 @@ MAX_BYTES_IN_MEMORY = 2**28
 
 
 class MemoryStore:
-    """Parts held in memory, from which an interrupted call resumes in the same process."""
+    """Parts held in memory, from which an interrupted call resumes in the same process.
+
+    It does not copy the arrays that it is given, so they must not change afterwards.
+    """
 
     def __init__(self, max_bytes: int = MAX_BYTES_IN_MEMORY) -> None:
         self.parts: dict[str, Part] = {}
@@ -36,7 +39,7 @@ class MemoryStore:
     def write(self, name: str, part: Part) -> None:
         growth = _size(part) - _size(self.parts.get(name, ({}, {})))
         if growth < self._room:
-            self.parts[name], self._room = deepcopy(part), self._room - growth
+            self.parts[name], self._room = (deepcopy(part[0]), part[1]), self._room - growth
 
 
 def _size(part: Part) -> int:
@@ -80,7 +83,7 @@ class FolderStore:
         try:
             replace_atomically(self.folder / name, [content])
         except OSError as error:
-            raise TomlensError(
+            raise RunError(
                 f"Cannot write to the checkpoint {str(self.folder)!r} ({error.strerror or error}). "
                 "What it holds is kept: make room or mend the folder, and run again to resume."
             ) from None
@@ -96,12 +99,18 @@ class Checkpoint:
         open_store: Is called on first use, so that bad input is refused before a folder is made.
             By default nothing is kept.
         prefix: What the names of this section's parts begin with.
+        is_shared: Whether it serves all calls of a command, so that nothing yet tells their
+            arguments apart.
     """
 
     def __init__(
-        self, open_store: Callable[[], Store] = lambda: MemoryStore(0), prefix: str = ""
+        self,
+        open_store: Callable[[], Store] = lambda: MemoryStore(0),
+        prefix: str = "",
+        is_shared: bool = False,
     ) -> None:
         self._open_store, self._prefix, self._stages = open_store, prefix, Counter[str]()
+        self.is_shared = is_shared
 
     @cached_property
     def store(self) -> Store:
@@ -116,7 +125,7 @@ class Checkpoint:
         return Checkpoint(lambda: self.store, f"{self._prefix}{name}.")
 
     def next_stage(self, label: str) -> "Checkpoint":
-        """The section of the call's next loop. A resumed call makes its loops in the same order."""
+        """The section of the next loop or inner call. A resumed call makes them in one order."""
         word = "".join(c if c.isascii() and c.isalnum() else "_" for c in label[:30])
         self._stages[word] += 1
         return self.section(f"{word}-{self._stages[word]}")
@@ -142,7 +151,7 @@ class Checkpoint:
 def check_tokens(part: Part, tokens: str) -> None:
     """Refuse a part that was computed on other tokens than those with this digest."""
     if part[0]["tokens"] != tokens:
-        raise TomlensError(
+        raise RunError(
             "The checkpoint is of another run, which differs in its tokens. Restore that run's "
             "tokenizer and libraries, or give a new folder."
         )

@@ -19,7 +19,7 @@ import torch
 from torch import distributed as dist
 
 from tomlens.engine.run.launchers import this_process
-from tomlens.errors import TomlensError
+from tomlens.errors import RunError
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Processes(NamedTuple):
         try:
             dist.all_gather_object(everyone, own, self.group)
         except RuntimeError as error:
-            raise TomlensError(
+            raise RunError(
                 "Another process of this run has stopped. Start them all again; with a checkpoint "
                 f"they resume. ({str(error).splitlines()[0][-200:]})"
             ) from None
@@ -52,7 +52,7 @@ class Processes(NamedTuple):
     def check_same(self, digest: str) -> None:
         """Refuse to go on if the processes have different digests of their input."""
         if len(set(self.gather(digest))) > 1:
-            raise TomlensError(
+            raise RunError(
                 "The processes were given different texts, or the same in another order. Seed "
                 "whatever draws or shuffles them."
             )
@@ -99,7 +99,7 @@ def distributed() -> Iterator[int]:
 @cache
 def _group() -> Any:
     """The process group. It is made once, since under torchrun a second finds stale addresses."""
-    # Only scores travel, so torch's CPU backend, Gloo, serves on GPUs too. The timeout is long
+    # Only arrays travel, so torch's CPU backend, Gloo, serves on GPUs too. The timeout is long
     # because one process may wait hours for another.
     options: dict[str, Any] = {"backend": "gloo", "timeout": timedelta(days=7)}
     if dist.is_initialized():

@@ -1,4 +1,4 @@
-"""The scoring loop, through which every method runs its model.
+"""The scoring loop, through which every method scores its model.
 
 A method cuts its work into pieces, such as the passes of one pair. The loop shows progress, shares
 the pieces among processes, keeps each finished one in the checkpoint, and stops at the first
@@ -108,7 +108,11 @@ class Loop:
         tokens = _digest_tokens(pieces)
         processes.check_same(tokens)
 
-        def pool(own: Finished) -> None:
+        def pool() -> None:
+            """Give every process all finished pieces. The first that has one sends it."""
+            held = processes.gather(set(arrays))
+            lacking = set(arrays) - set.intersection(*held)
+            own = {index: arrays[index] for index in lacking.difference(*held[: processes.rank])}
             for theirs, noise in processes.gather((own, self.noise)):
                 arrays.update(theirs)
                 self.note_noise(noise)
@@ -116,6 +120,8 @@ class Loop:
         def done(found: Finished) -> None:
             sound = {index: one for index, one in found.items() if np.isfinite(one).all()}
             arrays.update(sound)
+            for one in sound.values():
+                one.flags.writeable = False  # the checkpoint may hold this very array
             if sound:
                 stored = {str(index): np.ascontiguousarray(one) for index, one in sound.items()}
                 stage.write(uuid.uuid4().hex, {"tokens": tokens, "noise": self.noise}, stored)
@@ -125,7 +131,8 @@ class Loop:
                     check_finite(name if isinstance(name, str) else name[row], values, what)
 
         # Pooled first, so that the processes agree even where each has a disk of its own.
-        pool(self._restore(stage, tokens))
+        arrays.update(self._restore(stage, tokens))
+        pool()
         todo = processes.share(index for index in range(len(pieces)) if index not in arrays)
         with self.bar("" if is_inner else label, sum(one.steps for one in pieces), unit) as bar:
             bar.update(sum(pieces[index].steps for index in arrays))
@@ -135,7 +142,7 @@ class Loop:
                     compute(todo, lambda steps: bar.update(steps * processes.size), done)
             finally:
                 self.is_running = is_inner
-        pool({index: arrays[index] for index in todo})
+        pool()
         return [arrays[index] for index in range(len(pieces))]
 
     def _restore(self, stage: Checkpoint, tokens: str) -> Finished:

@@ -86,13 +86,15 @@ def public_method(
             check_options(function.__name__, kwargs, signature.parameters)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            given = _without_generators(dict(bound.arguments))
+            given = _repeatable(bound.arguments)
             ignored = {"model", "engine", "progress", "checkpoint", *may_change}
             deciding = {name: value for name, value in given.items() if name not in ignored}
             name, where = function.__qualname__, given.pop("checkpoint")
             with resumable(
                 f"{function.__module__}.{name}", given["model"], deciding, where
             ) as kept:
+                # The reference engine is the judge of the fast one, so it never takes its scores.
+                kept = kept.section("reference") if given["engine"] == "reference" else kept
                 return function(**given, checkpoint=kept)  # type: ignore[call-arg, arg-type]
 
         call.__signature__ = signature  # type: ignore[attr-defined]
@@ -102,11 +104,20 @@ def public_method(
     return decorate
 
 
-def _without_generators(value: Any) -> Any:
-    """Turn generators into lists, since both the method and its checkpoint have to read them."""
-    if type(value) is dict:
-        return {key: _without_generators(member) for key, member in value.items()}
-    return list(value) if isinstance(value, Iterator) else value
+def _repeatable(value: Any) -> Any:
+    """Make an argument read the same each time, since the method and its checkpoint both read it.
+
+    A generator can be read only once, and a set of texts has another order in each process.
+    """
+    if isinstance(value, set | frozenset) and all(isinstance(member, str) for member in value):
+        return sorted(value)
+    if isinstance(value, Iterator):
+        return list(map(_repeatable, value))
+    if type(value) in (list, tuple):
+        return type(value)(map(_repeatable, value))
+    if isinstance(value, dict):
+        return {key: _repeatable(member) for key, member in value.items()}
+    return value
 
 
 def _with_keywords(signature: inspect.Signature, common: dict[str, Any]) -> inspect.Signature:

@@ -4,7 +4,7 @@ Work is reused only where the model's weights and every argument that decides th
 same fingerprints as before.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
+from torch import Tensor
 
 from tomlens.disk import FilePath
 from tomlens.edits.base import Edits, combine
@@ -53,9 +54,12 @@ def resumable(
             makes this call; or None, for work that is kept in memory if the call is interrupted.
     """
     fingerprints = partial(_fingerprints, method, model, arguments)
-    if isinstance(where, Checkpoint):
+    name = method.rpartition(".")[2]
+    if isinstance(where, Checkpoint) and not where.is_shared:
+        yield where.next_stage(name)  # the outer call's fingerprints cover this one
+    elif isinstance(where, Checkpoint):
         try:
-            where = where.section(f"{method.rpartition('.')[2]}-{digest(fingerprints())[:16]}")
+            where = where.section(f"{name}-{digest(fingerprints())[:16]}")
         except NoFingerprintError:
             where = Checkpoint()
         yield where
@@ -81,12 +85,13 @@ def resumable(
             raise
 
 
-def command_checkpoint(model: Model, folder: FilePath) -> Checkpoint:
+def command_checkpoint(model: Model, folder: Callable[[], Path]) -> Checkpoint:
     """One checkpoint for all the calls that a command makes on a model.
 
     Another model, or a call with other arguments, finds nothing in it and is not refused.
+    `folder` is asked for the folder when the model first runs.
     """
-    return Checkpoint(partial(_open_folder, Path(folder), model, None))
+    return Checkpoint(lambda: _open_folder(folder(), model, None), is_shared=True)
 
 
 def _open_folder(folder: Path, model: Model, fingerprints: partial[dict[str, str]] | None) -> Store:
@@ -135,13 +140,19 @@ def _agree(view: ModelView, saved: Logits) -> bool:
 
 def _fingerprints(method: str, model: Model, arguments: Mapping[str, Any]) -> dict[str, str]:
     """A digest of each argument. The edits include those of any `intervene` block."""
-    edits = combine([*(edits for _, edits in open_edits(model)), arguments.get("edits")])
-    named = {**arguments, "edits": edits, "method": method}
-    return {name: digest(_content(value)) for name, value in named.items()}
+    # A block's own format decides how the sources of its means and transplants are tokenized.
+    blocks = [(binder.encoder.format, edits) for binder, edits in open_edits(model)]
+    named = {**arguments, "edits": [*blocks, combine(arguments.get("edits"))], "method": method}
+    try:
+        return {name: digest(_content(value)) for name, value in named.items()}
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise NoFingerprintError(f"an object that cannot be looked into ({error})") from None
 
 
 def _content(value: Any) -> Any:
     """What an argument says, without the values that its objects have cached."""
+    if isinstance(value, set | frozenset):
+        return value if all(isinstance(member, str) for member in value) else _content(list(value))
     if isinstance(value, Storable):
         arrays: Arrays = {}
         return _content(value.serialize(arrays)), arrays
@@ -156,8 +167,8 @@ def _content(value: Any) -> Any:
         return [(key, _content(member)) for key, member in value.items()]
     if is_dataclass(value) and not callable(value):
         return [_content(getattr(value, name)) for name in value.__dataclass_fields__]
-    if isinstance(value, Collection) and not isinstance(value, str | bytes | set | frozenset):
-        return (
-            value if hasattr(value, "dtype") and value.dtype != object else [*map(_content, value)]
-        )
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype != object):
+        return value
+    if isinstance(value, Collection) and not isinstance(value, str | bytes):
+        return list(map(_content, value))
     return value.item() if isinstance(value, np.generic) else value

@@ -191,6 +191,7 @@ def score_options(
         ],
         main_score=first_over_last,
     )
+    found = [scores.copy() for scores in found]
     for piece, scores in zip(pieces, found, strict=True):
         for item, rows in zip(piece.items, np.split(scores, len(piece.items)), strict=True):
             rows[:, len(item.answers) : most] = -np.inf

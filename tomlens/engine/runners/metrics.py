@@ -17,7 +17,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.errors import TomlensError, check_choice
+from tomlens.errors import RunError, TomlensError, check_choice
 
 # Returns the logits at a slice of the scored places, for the given tokens or (with None) the whole
 # vocabulary. The scored places are the tokens that predict an answer's token: the last token of the
@@ -223,7 +223,7 @@ def measure(
 def check_finite(name: str, values: np.ndarray | Tensor, what: str = "a score") -> None:
     """Raise an error if any value is NaN or infinite. `name` says where, and `what` says what."""
     if not (values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)).all():
-        raise TomlensError(
+        raise RunError(
             f"In {name}: {what} is not finite. In float16 that is usually overflow: load the "
             "model in bfloat16 or float32. Otherwise weaken the edits, or check your metric."
         )

@@ -209,7 +209,7 @@ class Training:
         arrays = {f"now/{name}": w for name, w in self.layers.weights().items()}
         arrays |= {f"best/{name}": w for name, w in self._best.items()}
         for index, state in optimiser.state_dict()["state"].items():
-            arrays |= {f"{index}/{key}": value.cpu().numpy() for key, value in state.items()}
+            arrays |= {f"{index}/{key}": value.cpu().numpy().copy() for key, value in state.items()}
         progress = {"losses": self._losses, "checks": list(self._held_out.items())}
         checkpoint.write("training", {**progress, "tokens": self._tokens}, arrays)
 
