@@ -2,6 +2,7 @@ import gc
 import re
 import threading
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -202,3 +203,16 @@ def test_the_widget_sets_one_named_value_at_a_time():
     calls = re.findall(r"model\.set\((.*)\);", source)
     assert calls
     assert all(re.fullmatch(r"[`\"][^,]+[`\"], .+", call) for call in calls)
+
+
+def test_a_foil_of_more_words_than_the_answer_shows_its_whole_probability(model):
+    pairs = [replace(pair, foil=f"{pair.foil} in the") for pair in UNEQUAL]
+    explorer = act(opened(model, pairs), heads=[[2, 3]])
+    row = next(
+        r for r in explorer._scores["rows"] if (r["side"], r["name"]) == ("clean", "unedited")
+    )
+    whole = tomlens.evaluate(model, pairs, metric=lambda out: out.foil_logprobs.sum(1).exp())
+    found = explorer._session.probabilities(None)["clean"]["foil"]
+    assert_allclose(found, whole.clean, rtol=1e-3)
+    assert row["foil"][0] == pytest.approx(found.mean(), abs=1e-4)
+    explorer.close()

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 from plotly.colors import sample_colorscale
 
+from tomlens.edits.base import Edits
 from tomlens.engine.text.columns import choose_columns
 from tomlens.explorer.choice import Choice
 from tomlens.explorer.session import Session
 from tomlens.methods.attribution.result import SIDES
-from tomlens.methods.evaluation.results.evaluation import Evaluation
 from tomlens.methods.patching.result import Sweep
 from tomlens.methods.probes.result import Probes
 from tomlens.plots.theme import DIVERGING, shown_token
 from tomlens.results.statistics import SHARE, Estimate, mean_estimate
+from tomlens.stories.items import group_labels, merge_copies
 
 PanelData = dict[str, Any]
 
@@ -116,20 +117,15 @@ def probe(probes: Probes, choice: Choice) -> str:
     )
 
 
-def probabilities(runs: Mapping[str, Evaluation]) -> list[PanelData]:
+def probabilities(session: Session, runs: Mapping[str, Edits | None]) -> list[PanelData]:
     """The mean probabilities of answer and foil, in a row for each side and each run.
 
-    `runs` maps a name such as "unedited" or "edited" to an evaluation with metric="probability".
-    That stores the answer's probability, so the foil's is derived from the margin, which is the
-    difference of their log-probabilities over equally many words of each.
+    `runs` maps a name such as "unedited" or "edited" to the edits of that run.
     """
-    rows = []
+    found = {name: session.probabilities(edits) for name, edits in runs.items()}
+    groups, rows = np.array(merge_copies(session.pairs, group_labels(session.pairs))), []
     for side in SIDES:
-        for name, run in runs.items():
-            answer = run.data[side].values.astype(float)
-            both = {"answer": answer, "foil": answer * np.exp(-run.data[f"{side}_margin"].values)}
-            means = {
-                k: _numbers(mean_estimate(p, run.groups, run.seed, SHARE)) for k, p in both.items()
-            }
-            rows.append({"side": side, "name": name, **means})
+        for name, run in found.items():
+            means = {k: mean_estimate(p, groups, session.seed, SHARE) for k, p in run[side].items()}
+            rows.append({"side": side, "name": name} | {k: _numbers(m) for k, m in means.items()})
     return rows

@@ -8,7 +8,10 @@ as "head", a *span* is a named part of the prompts, and a *side* is the clean or
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tomlens.edits.base import Edits
 from tomlens.engine.fast.prefix_cache import PrefixCache
@@ -22,7 +25,6 @@ from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, counted
 from tomlens.explorer.choice import SITES_WITH_PATTERN, Choice, Head
 from tomlens.methods.evaluation.evaluate import evaluate
-from tomlens.methods.evaluation.results.evaluation import Evaluation
 from tomlens.methods.patching.heads import random_sets, resolve_head
 from tomlens.methods.patching.inspection import activations
 from tomlens.methods.patching.patch import patch
@@ -140,9 +142,18 @@ class Session:
         others = tuple((head.layer, head.head) for head in drawn)
         return others if set(others).isdisjoint(choice.heads) else ()
 
-    def probabilities(self, edits: Edits | None) -> Evaluation:
-        """The probabilities of all pairs' answers, under these edits."""
-        return self._cached("scores", self._evaluate_call(), self.pairs, edits=edits)
+    def probabilities(self, edits: Edits | None) -> dict[str, dict[str, np.ndarray]]:
+        """For each side, the probability of every pair's "answer" and "foil", under these edits."""
+        call = self._evaluate_call()
+        data = self._cached("scores", call, self.pairs, edits=edits).data
+        answers = {side: data[side].values.astype(float) for side in ("clean", "corrupt")}
+        foils = {side: p * np.exp(-data[f"{side}_margin"].values) for side, p in answers.items()}
+        # The margin is over equally many words of both, so unequal foils need a run of their own.
+        if any(pair.clean.item.compared for pair in self.encoded):
+            turned = [replace(pair, answer=pair.foil, foil=pair.answer) for pair in self.pairs]
+            data = self._cached("foils", call, turned, edits=edits).data
+            foils = {side: data[side].values.astype(float) for side in answers}
+        return {side: {"answer": answers[side], "foil": foils[side]} for side in answers}
 
     def replies(self, choice: Choice, edits: Edits | None) -> list[str]:
         """The model's replies to the chosen pair's clean and corrupt prompts, under these edits."""

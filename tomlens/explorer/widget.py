@@ -219,12 +219,10 @@ class Explorer(AnyWidget):
         if not choice.heads:
             return self._publish("_scores", {})
         session, others = self._session, self._session.random_heads(choice)
-        runs = {"unedited": session.probabilities(None)}
-        for name, heads in {"edited": choice.heads, "random heads": others}.items():
-            if heads:
-                runs[name] = session.probabilities(session.edits(choice, heads))
+        edited = {"edited": choice.heads, "random heads": others}
+        runs = {name: session.edits(choice, heads) for name, heads in edited.items() if heads}
         control = ", ".join(label(*head, None) for head in others)
-        rows = panels.probabilities(runs)
+        rows = panels.probabilities(session, {"unedited": None, **runs})
         self._publish("_scores", _made_for(choice) | {"control": control, "rows": rows})
 
     def _reply(self, choice: Choice) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.stories.items import check_common, check_items, column_name, group_labels, plain
 from tomlens.stories.replies import close_thinking
-from tomlens.stories.sentences import join
+from tomlens.stories.sentences import NOT_A_TITLE, join
 
 INSTRUCTION = (
     "Use the story to pick an option. Reply briefly, in the form Answer:<option>)<answer>."
@@ -195,7 +195,5 @@ def last_sentence(text: str) -> int:
     """Return the index at which a prompt's final "Question:", or else its last sentence, begins."""
     if (asked := text.rfind("\nQuestion:")) >= 0:
         return asked + 1
-    ends = re.finditer(
-        r"(?<!\b[DM][rs])(?<!\bMrs)[.!][\"'”’)\]]*\s+(?=\S)|[。！](?=\S)|\n\s*(?=\S)", text
-    )
+    ends = re.finditer(rf"{NOT_A_TITLE}[.!][\"'”’)\]]*\s+(?=\S)|[。！](?=\S)|\n\s*(?=\S)", text)
     return max((end.end() for end in ends), default=0)

@@ -18,9 +18,9 @@ _CLOSING = "\"'”’“»«)\\]}」』）*`"
 _FINISHED = re.compile(rf"[.!?…。！？؟।\n>{_CLOSING}] *\Z")
 _OPENING_QUOTE = re.compile(r"(^|[\s:：，])[\"'“‘«] *\Z")
 # The full stop of "Dr.", "Mrs." or "e.g." ends no sentence.
-_NOT_A_TITLE = r"(?<!\b[DM][rs])(?<!\bMrs)(?<!\bSt)(?<!\bProf)(?<!\b[a-z]\.[a-z])"
+NOT_A_TITLE = r"(?<!\b[DM][rs])(?<!\bMrs)(?<!\bSt)(?<!\bProf)(?<!\b[a-z]\.[a-z])"
 _SENTENCE_END = re.compile(
-    rf"{_NOT_A_TITLE}[.!?…؟।](?:\s+|[{_CLOSING}]+\s+(?![a-z]))(?=\S)"
+    rf"{NOT_A_TITLE}[.!?…؟।](?:\s+|[{_CLOSING}]+\s+(?![a-z]))(?=\S)"
     rf"|[。！？][”’」』）]*+\s*(?=\S)|\n\s*(?=\S)"
 )
 _LIST_ITEM = re.compile(r" *(?:[-*•]|\(?\w{1,2}[.)]) +\S")

@@ -160,3 +160,11 @@ def test_controls_are_varied_with_their_pair(variation):
     assert list(varied.controls) == list(pair.controls)
     assert varied.controls["saw"].clean != pair.controls["saw"].clean
     assert varied.controls["no_cue"].answer == varied.answer
+
+
+@pytest.mark.parametrize("title", ["Dr.", "Prof.", "St."])
+def test_a_distractor_does_not_come_between_a_title_and_its_name(title):
+    ending = f"{title} Lee looks for the key in the"
+    texts = (f"The key is in the {place}. {ending}" for place in ("box", "bag"))
+    (varied,) = tomlens.stories.vary([tomlens.Pair(*texts, "box", "bag")], "distractor")
+    assert varied.clean.endswith(f". {ending}")

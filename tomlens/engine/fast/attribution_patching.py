@@ -100,7 +100,8 @@ def estimate_chunk(
             scores = []
             for rerun, normed in batch.run().items():
                 clean = partial(unedited.logits, job_of[rerun].clean)
-                out = Readout(rerun.item.answers, partial(parts.logits_at, normed[None]), clean)
+                logits_at = partial(parts.logits_at, normed[None])
+                out = Readout(rerun.item.answers, logits_at, clean, rerun.item.compared)
                 scores.append(evaluated(metric, out, 1))
             found = score_gradients(torch.cat(scores).sum() / steps, list(batch.zeros.values()))
         for index, rerun in enumerate(batch.reruns):

@@ -201,7 +201,8 @@ class ReferenceRunner:
             total = dict.fromkeys(keys, torch.zeros(()))
             for run in along_path(job, steps, values):
                 logits_at = partial(_select, self._logits(run, {}, hooks_at(keys, add_zero)))
-                score = evaluated(metric, Readout(item.answers, logits_at, lambda: clean_logits), 1)
+                out = Readout(item.answers, logits_at, lambda: clean_logits, item.compared)
+                score = evaluated(metric, out, 1)
                 found = score_gradients(score.sum() / steps, list(zeros.values()))
                 total = {key: total[key] + one for key, one in zip(keys, found, strict=True)}
         return first_order(job, total, values)
