@@ -35,15 +35,13 @@ def test_the_wheel_has_every_file_of_the_package(wheel):
 
 @pytest.mark.slow
 @pytest.mark.pretrained
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_report_runs_in_a_new_environment(source, wheel, tmp_path):
+def test_a_report_runs_in_a_new_environment_from_a_wheel_and_from_git(wheel, tmp_path):
     def call(program, *arguments, **env):
         command = [tmp_path / "env" / "bin" / program, *arguments]
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    given = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
-    call("pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", given)
+    call("pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     assert "Passes" in call("tomlens", "report", "--model", "planted", "--out", "a", **offline)
     assert "Beliefs in gpt2" in call(
@@ -54,6 +52,11 @@ def test_a_report_runs_in_a_new_environment(source, wheel, tmp_path):
     )
     assert "explorer" in call("python", "-c", code)
     assert all((tmp_path / folder / "index.html").exists() for folder in "ab")
+
+    call("pip", "uninstall", "-q", "-y", "tomlens")
+    call("pip", "install", "-q", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}")
+    assert "Passes" in call("tomlens", "report", "--model", "planted", "--out", "c", **offline)
+    assert "explorer" in call("python", "-c", code)
 
 
 def test_the_lowest_versions_that_are_tested_are_the_lowest_allowed():

@@ -49,9 +49,10 @@ def test_a_killed_process_stops_the_other_and_torchrun_resumes(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launch += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "--", "tomlens"]
     before = set((tmp_path / "kept").rglob("*patch_head*"))
+    (sweep,) = {path.name.partition(".")[0] for path in before}
     done = subprocess.run([*launch, *PATCH, *folders], env=base, timeout=200, check=True, **piped)
     assert done.stdout.count("Figures:") == 1
-    assert len(set((tmp_path / "kept").rglob("*patch_head*")) - before) == 2
+    assert len(set((tmp_path / "kept").rglob(f"{sweep}.*")) - before) == 2
 
     assert CliRunner().invoke(app, [*PATCH, "--out", str(tmp_path / "one")]).exit_code == 0
     for name in ("heads", "resid"):
