@@ -106,7 +106,7 @@ class Result(storage.Storable):
 
     @property
     def engine(self) -> str:
-        """The engine that computed the scores: "fast" or "reference"."""
+        """The engine that computed the scores: "fast", "batched" or "reference"."""
         return self.record["engine"]
 
     @property

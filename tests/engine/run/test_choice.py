@@ -10,9 +10,9 @@ from tomlens.engine.model.view import ModelView
 from tomlens.engine.run.runner_choice import choose_runner
 
 
-def assert_falls_back(model, reason):
+def assert_falls_back(model, reason, to="batched"):
     with pytest.warns(TomlensWarning, match=reason) as caught:
-        assert choose_runner(ModelView(model), "auto").name == "reference"
+        assert choose_runner(ModelView(model), "auto").name == to
     assert caught[0].filename == __file__
     with pytest.raises(TomlensError, match=reason):
         choose_runner(ModelView(model), "fast")
@@ -22,7 +22,7 @@ def test_auto_is_fast(every_model):
     assert tomlens.patch(every_model, EQUAL, "head").engine == "fast"
 
 
-def test_an_unknown_architecture_is_served_by_the_reference(shared):
+def test_an_unknown_architecture_is_served_in_batches(shared):
     model, pair = shared("opt"), EQUAL[0]
     assert_falls_back(model, "OPTForCausalLM")
     sweep = tomlens.patch(model, [pair], "resid_post", at="last")
@@ -35,7 +35,7 @@ def test_a_users_hook_takes_part_through_the_reference(build, kind):
     model = build("llama", kind)
     before = tomlens.evaluate(model, EQUAL).clean
     model.add_hook("blocks.1.hook_mlp_out", lambda value, hook: value * 0)
-    assert_falls_back(model, "hooks of yours")
+    assert_falls_back(model, "hooks of yours", to="reference")
     assert abs(tomlens.evaluate(model, EQUAL).clean - before).min() > 1e-2
     model.reset_hooks()
     assert tomlens.evaluate(model, EQUAL).engine == "fast"
@@ -44,13 +44,13 @@ def test_a_users_hook_takes_part_through_the_reference(build, kind):
 def test_a_plain_torch_hook_counts_too(build, kind):
     model = build("gpt2", kind)
     model.blocks[0].mlp.register_forward_hook(lambda module, inputs, output: output)
-    assert_falls_back(model, "hooks of yours")
+    assert_falls_back(model, "hooks of yours", to="reference")
 
 
 def test_offloaded_layers_go_to_the_reference(build, kind):
     model = build("llama", kind)
     model.blocks[1].mlp.to("meta")
-    assert_falls_back(model, "offloaded")
+    assert_falls_back(model, "offloaded", to="reference")  # with no weights, its check fails
 
 
 def test_the_first_use_check_catches_a_wrong_fast_path(build, kind, monkeypatch):

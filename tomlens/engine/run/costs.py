@@ -9,6 +9,7 @@ once. For each pass it then computes only what the patches can change, which is 
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.kernels import MAX_PACKED_BYTES, choose_kernel, cpu_rates, rate
 from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_START, Rerun, last_block_nodes, plan_rerun
 from tomlens.engine.model.view import ModelView
-from tomlens.engine.runners.jobs import Item, Job
+from tomlens.engine.runners.batched import BatchedRunner
+from tomlens.engine.runners.jobs import Copy, Item, Job, Pass
 
 
 class Load(NamedTuple):
@@ -38,7 +40,7 @@ class Load(NamedTuple):
 
 
 class CostCounter:
-    """Counts the cost of jobs on either runner, by planning them as that runner would.
+    """Counts the cost of jobs on any runner, by planning them as that runner would.
 
     Only matrix products are counted, at two operations for each weight and token.
 
@@ -106,6 +108,26 @@ class CostCounter:
                 longest = max(longest, length)
         per_token = self._budget.per_row(longest, bool(gradient_steps)) + self._budget.per_node
         return Load(flops, 4 * longest * (per_token + 2 * self._view.cfg.d_vocab))
+
+    def batched(self, runner: BatchedRunner, jobs: Iterable[Job], gradient_steps: int = 0) -> Load:
+        """As `fast`, for the batched runner (`engine/runners/batched.py`)."""
+        if gradient_steps:
+            return self.reference(jobs, gradient_steps)
+        batcher, shortcuts, flops, numbers = runner.batcher, runner.shortcuts, 0.0, 0
+        for job in jobs:
+            passes = list(dict.fromkeys(batcher.simplified(job.passes)))
+            copied = {p.new.item for run in passes for p in run.patches if isinstance(p.new, Copy)}
+            for rows in chain(batcher.batches(passes), batcher.batches(map(Pass, copied))):
+                item, count = rows.passes[0].item, len(rows.passes)
+                lengths = _lengths(item)
+                tokens = sum(lengths) - rows.start * len(lengths)
+                block = self._before + self._after + self._per_key * max(lengths)
+                flops += block * (tokens * sum(rows.counts) + rows.start * self._layers)
+                places = sum(lengths) - len(item.prompt) * len(lengths)
+                places += self._whole_vocabulary or not shortcuts.picks_tokens
+                flops += self._unembed * count * (places if shortcuts.picks_positions else tokens)
+                numbers = max(numbers, count * batcher.per_row(item, rows.start))
+        return Load(flops, 4 * numbers)
 
     def _rerun(self, rerun: Rerun, length: int) -> float:
         """Return the operations of one rerun, of an item that has `length` nodes in the tree."""

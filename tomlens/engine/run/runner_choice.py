@@ -24,6 +24,7 @@ from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.hook_check import sample_tokens
 from tomlens.engine.model.threads import model_lock
 from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView
+from tomlens.engine.runners.batched import BatchedRunner
 from tomlens.engine.runners.jobs import (
     Copy,
     Hide,
@@ -37,6 +38,7 @@ from tomlens.engine.runners.jobs import (
 )
 from tomlens.engine.runners.metrics import Readout
 from tomlens.engine.runners.reference import ReferenceRunner
+from tomlens.engine.runners.shortcuts import find_shortcuts
 from tomlens.errors import TomlensError, warn
 
 # For each model: the state that it was checked in, and what the check found wrong.
@@ -46,17 +48,18 @@ _CHECKED: WeakKeyDictionary[Model, tuple[object, str | None]] = WeakKeyDictionar
 def choose_runner(
     view: ModelView, engine: str, obstacle: str | None = None, cache: PrefixCache | None = None
 ) -> Runner:
-    """Return the runner that `engine` asks for. "auto" falls back to the reference, and warns.
+    """Return the runner that `engine` asks for. "auto" falls back to a slower one, and warns.
 
     Args:
         view: The model.
         engine: "auto", "fast" or "reference".
-        obstacle: A reason that the caller knows why the fast runner cannot serve this call.
+        obstacle: A reason that the caller knows why only the reference can serve this call.
         cache: Where the fast runner may keep the prompts' keys and values between calls.
     """
     view.check_model()
     if engine == "reference":
         return ReferenceRunner(view)
+    needs_plain_passes = obstacle is not None
     with model_lock(view.model):
         obstacle = obstacle or _obstacle(view)
     if obstacle is None:
@@ -65,8 +68,16 @@ def choose_runner(
         raise TomlensError(
             f"The fast engine cannot serve this model: {obstacle}. Use engine='reference'."
         )
-    warn(f"Using the slower reference engine: {obstacle}.", always=True)
-    return ReferenceRunner(view)
+    runner = ReferenceRunner(view) if needs_plain_passes else _fallback(view)
+    warn(f"Using the slower {runner.name} engine: {obstacle}.", always=True)
+    return runner
+
+
+def _fallback(view: ModelView) -> Runner:
+    """Return the batched runner, unless it fails its own check or the user has hooks attached."""
+    with model_lock(view.model):
+        shortcuts = find_shortcuts(view, _windows_of(view, 3))
+    return ReferenceRunner(view) if shortcuts is None else BatchedRunner(view, shortcuts)
 
 
 def _obstacle(view: ModelView) -> str | None:

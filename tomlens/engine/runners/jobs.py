@@ -231,9 +231,9 @@ ReceiveAttention = Callable[[int, Positions, Float[Tensor, "query head key"]], o
 
 
 class Runner(Protocol):
-    """What runs the model for the methods: `ReferenceRunner` or `FastRunner`.
+    """What runs the model for the methods: `ReferenceRunner`, `BatchedRunner` or `FastRunner`.
 
-    Both give the same numbers, up to rounding noise.
+    All give the same numbers, up to rounding noise.
     """
 
     name: str

@@ -1,8 +1,8 @@
 """The reference runner, which is slow but simple, and works for any model.
 
 A *runner* runs the model for tomlens's analyses. This one attaches ordinary TransformerLens hooks.
-It serves where the fast runner (`engine/fast`) cannot, and is the standard that the fast one is
-checked against.
+It is the standard that the fast runner (`engine/fast`) and the batched one (`batched.py`) are
+checked against, and serves where neither can.
 
 The work comes in the types of `jobs.py`. An `Item` is a tokenized prompt with its answers and the
 user's edits, a `Pass` runs it under some `Patch`es, and a `Job` is a list of passes. "Unedited"
@@ -174,7 +174,7 @@ class ReferenceRunner:
 
         scores = []
         for run in job.passes:
-            logits_at = partial(_select, self._logits(run, sources))
+            logits_at = partial(select_logits, self._logits(run, sources))
             out = Readout(run.item.answers, logits_at, clean_logits, run.item.compared)
             scores.append(measure(metrics, out, 1))
             progress(1)
@@ -200,7 +200,7 @@ class ReferenceRunner:
         with self.view.differentiable():
             total = dict.fromkeys(keys, torch.zeros(()))
             for run in along_path(job, steps, values):
-                logits_at = partial(_select, self._logits(run, {}, hooks_at(keys, add_zero)))
+                logits_at = partial(select_logits, self._logits(run, {}, hooks_at(keys, add_zero)))
                 out = Readout(item.answers, logits_at, lambda: clean_logits, item.compared)
                 score = evaluated(metric, out, 1)
                 found = score_gradients(score.sum() / steps, list(zeros.values()))
@@ -251,18 +251,7 @@ class ReferenceRunner:
             edited = activation.clone(memory_format=torch.contiguous_format)
             by_token = self._by_position(key[0], edited)
             for patch in patches[key]:
-                new = patch.new
-                if isinstance(new, Hide):
-                    for position in patch.positions:
-                        by_token[:, position, :, list(new.keys)] = -torch.inf
-                    continue
-                if isinstance(new, Copy):
-                    new = sources[new.item][key][list(new.positions)]
-                head = slice(None) if patch.head is None else patch.head
-                if isinstance(new, Tensor):
-                    new = fit_keys(new, by_token.shape[-1]) if patch.site == "pattern" else new
-                    new = new.to(by_token)[:, head]
-                by_token[:, list(patch.positions), head] = new
+                write_patch(by_token, patch, sources)
             return edited
 
         return hooks_at(patches, write)
@@ -289,7 +278,23 @@ class ReferenceRunner:
         return self.view.by_position(site, activation, self.copies)
 
 
-def _select(
+def write_patch(by_token: Float[Tensor, "batch pos *site"], patch: Patch, sources: Sources) -> None:
+    """Apply a patch in place, to every row of an activation."""
+    new = patch.new
+    if isinstance(new, Hide):
+        for position in patch.positions:
+            by_token[:, position, :, list(new.keys)] = -torch.inf
+        return
+    if isinstance(new, Copy):
+        new = sources[new.item][patch.site, patch.layer][list(new.positions)]
+    head = slice(None) if patch.head is None else patch.head
+    if isinstance(new, Tensor):
+        new = fit_keys(new, by_token.shape[-1]) if patch.site == "pattern" else new
+        new = new.to(by_token)[:, head]
+    by_token[:, list(patch.positions), head] = new
+
+
+def select_logits(
     logits: Float[Tensor, "batch place vocab"], places: slice, tokens: list[int] | None
 ) -> Float[Tensor, "batch places token"]:
     """Pick from logits that are all computed already. With `logits` bound, it is a `LogitsAt`."""

@@ -3,27 +3,29 @@
 Such a call is a *sweep*: for each pair of prompts, it makes one patched pass for each *cell*, a
 layer with perhaps a head and a position. The estimate counts the operations of those passes, and
 divides by this machine's measured speed. The count depends on the *engine*: "reference" runs every
-pass in full, and "fast" only what a patch can change. With `screen`, all cells are estimated from
-gradients and only that many are patched (*verified*).
+pass in full, "batched" from a patch's token and layer on, and "fast" only what a patch can change.
+With `screen`, all cells are estimated from gradients and only that many are patched (*verified*).
 """
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tomlens.engine.model.view import Model
-from tomlens.engine.run.costs import CostCounter, matmul_rate
+from tomlens.engine.run.costs import CostCounter, Load, matmul_rate
 from tomlens.engine.run.options import RunOptions
 from tomlens.engine.run.scoring import pair_job
+from tomlens.engine.runners.batched import BatchedRunner
 from tomlens.errors import check_options
 from tomlens.methods.patching.patch import SweepSettings, patch, prepare
 from tomlens.stories.pair import Pair
 
 # The share of a plain matrix product's speed that each engine reaches on a CPU, and the seconds of
 # Python overhead for each cell of each pair.
-_EFFICIENCY, _SECONDS_PER_CELL = {"fast": 0.75, "reference": 0.45}, 5e-5
+_EFFICIENCY, _SECONDS_PER_CELL = {"fast": 0.75, "batched": 0.45, "reference": 0.45}, 5e-5
 
 
 class Cost(NamedTuple):
@@ -84,7 +86,9 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
     engine = experiment.runner.name
     needs_vocabulary = experiment.metric_name not in ("logit_diff", "first_token")
     counter = CostCounter(experiment.view, needs_vocabulary)
-    count = counter.fast if engine == "fast" else counter.reference
+    count: Callable[..., Load] = counter.fast if engine == "fast" else counter.reference
+    if isinstance(runner := experiment.runner, BatchedRunner):
+        count = partial(counter.batched, runner)
 
     chosen = np.ones(plan.shape, bool)
     if screen is not None and screen < chosen.size:
