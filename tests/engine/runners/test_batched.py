@@ -209,6 +209,11 @@ def test_a_batch_that_runs_out_of_memory_is_halved(family, monkeypatch):
     assert not any("forward" in vars(module) for module in (*model.blocks, model.unembed))
 
 
+def test_half_precision_keeps_the_shortcuts(shared):
+    half, full = (shared("llama", "bridge", dtype) for dtype in ("bfloat16", "float32"))
+    assert runners(half)[0].shortcuts == runners(full)[0].shortcuts
+
+
 def test_a_wrong_shortcut_is_found_and_left_out(build, monkeypatch):
     join = rows._join
     monkeypatch.setattr(rows, "_join", lambda n, f, x, *a, **k: join(n, f, x + 1, *a, **k))

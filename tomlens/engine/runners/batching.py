@@ -83,7 +83,8 @@ class Batcher:
             if len(patches) == 1 and isinstance(new := patches[0].new, Copy):
                 if (item, new.item) not in shared:
                     shared[item, new.item] = self._same_past(item, new.item)
-                links, end = zip(patches[0].positions, new.positions), shared[item, new.item]  # noqa: B905
+                links = zip(patches[0].positions, new.positions, strict=True)
+                end = shared[item, new.item]
                 changed = {to for to, source in links if to != source or to >= end}
                 patches = (patches[0].within(changed),) if changed else ()
             if not patches:

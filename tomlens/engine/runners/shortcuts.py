@@ -126,7 +126,8 @@ class _Trial:
         # Rows that start in the middle; and at the last token, one for each layer.
         short = replace(item, answers=((0,), (1,)))
         ladder = [patched([("resid", layer)], last, short) for layer in range(view.n_layers)]
-        self._more = [[*late, patched(inner[-1:], last)], ladder * 2]
+        ladder += ladder[-1:] * 2  # enough late rows that it pays to let them join
+        self._more = [[*late, patched(inner[-1:], last)], ladder]
 
     def basic(self, runner: Runner) -> list[np.ndarray]:
         """Return the scores of a few passes, which are quick enough for the reference runner."""
