@@ -15,7 +15,7 @@ INSTALL := -m pip install --quiet --no-compile -c constraints.txt
 PYTEST := -m pytest -q -p no:cacheprovider -n logical --maxprocesses 4 --dist worksteal
 test-quick test-slow test-tl3: export OMP_NUM_THREADS = 1
 
-.PHONY: demo test test-quick test-slow test-tl3 static lint hooks docs notebooks speed calibration benchmark
+.PHONY: demo test test-quick test-slow test-tl3 test-gpu static lint hooks docs notebooks speed calibration benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
@@ -48,6 +48,10 @@ test-tl3: .venv-tl3/installed
 		tests/results/test_storage.py tests/plots/test_figures.py \
 		tests/studies/localizers/test_masks.py \
 		tests/studies/costom/test_align.py::test_early_stopping_keeps_the_best_weights
+
+# The engine and the methods, with the tests' shared models on a CUDA GPU. It fails if there is none.
+test-gpu: .venv/installed
+	TOMLENS_TEST_DEVICE=cuda $(TL4)/python $(PYTEST) -m "not pretrained" tests/engine tests/methods
 
 hooks: .venv/installed
 	$(TL4)/pre-commit install

@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import tomlens
 from tests import samples, tiny
 from tomlens.stories.benchmarks import catalogue
 
+# Where the shared models are. `make test-gpu` sets it to "cuda".
+DEVICE = os.environ.get("TOMLENS_TEST_DEVICE", "cpu")
 CLASSES = ["bridge", "hooked"] if tiny.HAS_HOOKED else ["bridge"]
 ANY = [(name, "bridge") for name in tiny.ARCHITECTURES]
 if tiny.HAS_HOOKED:
@@ -19,6 +22,14 @@ USUAL = {("gpt2", CLASSES[-1]), ("llama", "bridge"), ("gemma2", CLASSES[-1])}
 ANY = [pytest.param(one, marks=[] if one in USUAL else pytest.mark.slow) for one in ANY]
 
 
+def pytest_configure():
+    if DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        raise pytest.UsageError(
+            f"These tests need a CUDA GPU, and torch {torch.__version__} finds none. Check that "
+            "nvidia-smi lists one, and that this torch is a build for CUDA."
+        )
+
+
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     """A new tiny model, for tests that change it."""
@@ -26,9 +37,9 @@ def build(tmp_path_factory):
     def build(architecture, kind="bridge", dtype="float32", **tokenizer_options):
         folder = tmp_path_factory.mktemp(architecture)
         if kind == "hooked":
-            return tiny.make_hooked(architecture, folder)
+            return tiny.make_hooked(architecture, folder).to(DEVICE, print_details=False)
         tiny.save_model(architecture, folder, **tokenizer_options)
-        return tomlens.load_model(folder, dtype=dtype)
+        return tomlens.load_model(folder, device=DEVICE, dtype=dtype)
 
     return build
 
@@ -73,7 +84,7 @@ def no_passes(model):
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return tomlens.load_model("gpt2")
+    return tomlens.load_model("gpt2", device=DEVICE)
 
 
 @pytest.fixture(scope="session")
@@ -95,7 +106,7 @@ def results(shared):
 
 @pytest.fixture(scope="session")
 def planted():
-    return tomlens.planted.belief_model()
+    return tomlens.planted.belief_model(device=DEVICE)
 
 
 @pytest.fixture(scope="session")
@@ -141,7 +152,7 @@ def bigtom_csv(data):
 
 @pytest.fixture(scope="session")
 def lookback():
-    return tomlens.planted.lookback_model()
+    return tomlens.planted.lookback_model(device=DEVICE)
 
 
 @pytest.fixture

@@ -27,29 +27,32 @@ _HELP = f"A name on huggingface.co, a folder, or {PLANTED}."
 class ModelLoader:
     """Loads models on the device and in the precision that the flags name."""
 
-    device: Annotated[str, option("Such as cpu or cuda; auto spreads the model over all GPUs.")] = (
-        "cpu"
-    )
+    device: Annotated[
+        str | None,
+        option("cpu, cuda, or auto to spread the model over all GPUs. Default: cuda if present."),
+    ] = None
     dtype: Annotated[str, option("float32, bfloat16 or float16.")] = "float32"
 
     def load_named(self, name: str, fallback: str | None = None) -> "Model":
         """Load a model, or `fallback` if memory is short. "planted" is the planted belief model."""
         from tomlens.cli.memory import choose_model
+        from tomlens.engine.model.loading import default_device
         from tomlens.engine.run.distributed import current_processes
 
         if name == PLANTED:
             return self.build_planted(tomlens.planted.belief_model).model
-        if (self.device, self.dtype) == ("cpu", "float32"):
+        device = self.device or default_device()
+        if (device, self.dtype) == ("cpu", "float32"):
             # The first process decides, or they could fall back to different models.
             name = current_processes().gather(choose_model(name, fallback, say))[0]
-        place: dict[str, Any] = {"device_map" if self.device == "auto" else "device": self.device}
+        place: dict[str, Any] = {"device_map" if device == "auto" else "device": device}
         return tomlens.load_model(name, dtype=self.dtype, **place)
 
     def build_planted(self, build: Callable[..., Any]) -> Any:
-        """Call one of the builders in `tomlens.planted` for this device."""
+        """Call one of the builders in `tomlens.planted` for this device, or for the CPU."""
         if self.dtype != "float32":
             raise TomlensError("The planted models are built in float32. Leave out --dtype.")
-        return build(device="cpu" if self.device == "auto" else self.device)
+        return build(device="cpu" if self.device in (None, "auto") else self.device)
 
 
 @dataclass(frozen=True, kw_only=True)

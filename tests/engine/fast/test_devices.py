@@ -1,5 +1,7 @@
 """With no second device at hand, "meta" stands in: it too refuses tensors from elsewhere."""
 
+from functools import partial
+
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -8,8 +10,10 @@ import tomlens
 from tests import tiny
 from tests.samples import EQUAL
 from tomlens import TomlensError
+from tomlens.cli.models import OneModel
 from tomlens.edits.sites import HOOKS
 from tomlens.engine.fast.runner import FastRunner
+from tomlens.engine.model import loading
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import Copy, Pass, Patch
 
@@ -54,3 +58,24 @@ def test_on_gpus(shared, tmp_path):
             for one in (model, shared("llama", "bridge"))
         )
         assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("has_gpu", "expected"), [(True, "cuda"), (False, "cpu")])
+def test_a_gpu_is_taken_when_there_is_one(tmp_path, monkeypatch, has_gpu, expected):
+    folder, asked, empty = str(tiny.save_model("llama", tmp_path)), [], torch.empty
+
+    def boot(_, device, **options):
+        asked.append(device)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    monkeypatch.setattr(torch, "empty", lambda *size, **_: empty(*size))
+    monkeypatch.setattr(loading.TransformerBridge, "boot_transformers", boot)
+    for load in (
+        partial(tomlens.load_model, folder),
+        OneModel(model=folder).load,
+        OneModel(model=folder, device="cpu").load,
+    ):
+        with pytest.raises(TomlensError, match="does not fit the GPU"):
+            load()
+    assert asked == [expected, expected, "cpu"]

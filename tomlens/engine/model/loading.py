@@ -35,7 +35,7 @@ _LOADING = RLock()
 def load_model(
     name: str | PathLike[str],
     *,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     dtype: str | torch.dtype = "float32",
     revision: str | None = None,
     hooked: bool = False,
@@ -46,7 +46,8 @@ def load_model(
     Args:
         name: A name on huggingface.co, one of TransformerLens's aliases, or a folder that
             `save_pretrained` wrote.
-        device: Where the model runs, such as "cuda".
+        device: Where the model runs, such as "cpu". By default that is a CUDA GPU if there is
+            one, and otherwise the CPU.
         dtype: "float32", "bfloat16" or "float16", or the same as a torch dtype.
         revision: A branch, tag or commit of the model on huggingface.co.
         hooked: Load a HookedTransformer, which needs TransformerLens 3.9.
@@ -73,10 +74,11 @@ def load_model(
             f"A HookedTransformer loads only the models that TransformerLens lists, such as "
             f"'gpt2', and {name!r} is not among them. Leave out hooked=True."
         )
-    if device_map is not None and (hooked or str(device) != "cpu"):
+    if device_map is not None and (hooked or str(device or "cpu") != "cpu"):
         raise TomlensError("device_map places a bridge by itself. Leave out device and hooked.")
     if isinstance(device_map, str):
         check_choice("device_map", device_map, ("auto", "balanced", "balanced_low_0", "sequential"))
+    device = default_device() if device is None else device
     try:
         torch.empty(0, device=device)
     except (AssertionError, ImportError, RuntimeError) as error:
@@ -96,6 +98,11 @@ def load_model(
             with _no_installs():
                 model = TransformerBridge.boot_transformers(name, **options)
     except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise TomlensError(
+                f"Model {name!r} does not fit the GPU. Load it in bfloat16, spread it with "
+                "device_map='auto', or keep it off the GPU with device='cpu'."
+            ) from error
         remedy = _hub_fault(error, revision) or (
             "It must be a causal language model that TransformerLens supports, with its tokenizer "
             "and undamaged weights."
@@ -107,6 +114,11 @@ def load_model(
     # A downloaded file lies in a folder that is named for its commit.
     REVISIONS[model] = config_file.parent.name if config_file else revision
     return model.eval()
+
+
+def default_device() -> str:
+    """Return where a model goes unless the user says: a CUDA GPU if there is one, or the CPU."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Footprint(NamedTuple):
