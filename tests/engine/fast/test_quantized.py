@@ -61,9 +61,9 @@ def steered(model):
         lambda m: tomlens.patch(m, EQUAL[:1], "k", layers=1, engine="reference").scores,
         lambda m: tomlens.patch(m, EQUAL[:1], "head", screen=2, engine="fast").scores,
         lambda m: tomlens.patch(m, EQUAL[:1], "mlp", edits=steered(m)).scores,
-        lambda m: tomlens.probe(m, tomlens.stories.statements(transfers(12)), "joint").accuracy,
-        lambda m: tomlens.attribute(m, EQUAL[:1]).scores,
-        lambda m: tomlens.path_patch(m, EQUAL[:1], [(2, 0)]).scores,
+        lambda m: tomlens.probe(m, transfers(12), n_shuffles=1).accuracy,
+        lambda m: tomlens.attribute(m, EQUAL[:1]).effect,
+        lambda m: tomlens.path_patch(m, EQUAL[:1], [(2, 0)], "q").scores,
     ],
     ids=["patch", "reference", "screen", "steer", "probe", "attribute", "path"],
 )
@@ -78,3 +78,10 @@ def test_generation_under_steering(twins):
         for model in twins
     )
     assert found == expected
+
+
+def test_layers_that_drop_gradients_are_refused_only_for_screening(twins, monkeypatch):
+    monkeypatch.setattr(Quantized, "forward", torch.no_grad()(Quantized.forward))
+    assert tomlens.patch(twins[0], EQUAL[:1], "resid", at="last").engine == "fast"
+    with pytest.raises(tomlens.TomlensError, match="Quantized layers pass none"):
+        tomlens.patch(twins[0], EQUAL[:1], "resid", screen=2)

@@ -8,7 +8,8 @@ point.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -17,15 +18,23 @@ from torch import Tensor
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import TokenEdit, TokenEdits
 
+_ON_CPU = partial(torch.tensor, device="cpu")
+
 
 class Schedule:
     """The token edits of each row of a batch, sorted by the hook point at which they act.
 
     Rows that have the same edits are edited in one call. A schedule can serve as a `SiteHook`
     (`engine/fast/block.py`), the callback that the fast runner calls at every site.
+
+    Args:
+        edits_by_row: The edits of each row.
+        indices: Makes a tensor of row numbers. On the model's device it saves a copy at each use.
     """
 
-    def __init__(self, edits_by_row: Iterable[TokenEdits]) -> None:
+    def __init__(
+        self, edits_by_row: Iterable[TokenEdits], indices: Callable[[list[int]], Tensor] = _ON_CPU
+    ) -> None:
         rows: dict[TokenEdits, list[int]] = defaultdict(list)
         for row, edits in enumerate(edits_by_row):
             if edits:
@@ -33,7 +42,7 @@ class Schedule:
         # For each hook point: groups of rows, as a list and as a tensor, with their edits in order.
         self.steps: dict[SiteLayer, list[tuple[list[int], Tensor, list[TokenEdit]]]] = {}
         for edits, members in rows.items():
-            here, index = defaultdict(list), torch.tensor(members, device="cpu")
+            here, index = defaultdict(list), indices(members)
             for edit in edits:
                 here[edit.site, edit.layer].append(edit)
             for key, listed in here.items():

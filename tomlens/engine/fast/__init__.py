@@ -17,6 +17,7 @@ To read it, follow `FastRunner.score` in `runner`:
 3. `unedited` runs the tree once with no patches, and keeps the values that the reruns read.
 4. `batch` runs many reruns together, and `logits` unembeds what the metrics ask for.
 
-`parts`, `block`, `attention` and `kernels` hold the arithmetic. `decode` generates text, and
+`parts`, `block`, `attention` and `kernels` hold the arithmetic, and `writes` applies patches.
+`device` chooses the form for a GPU, whose attention is in `tiles`. `decode` generates text, and
 `attribution_patching` takes gradients.
 """

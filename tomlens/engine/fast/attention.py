@@ -5,7 +5,8 @@ That is the *unedited run*. A *rerun* computes a patched prompt again, from its 
 on. Those tokens are its *own*, and each is one *row* of the tensors here.
 
 A rerun's own tokens attend to each other, and to the *prefix*, the tokens before them. The keys and
-values of the prefix come from the unedited run. `batch.py` and `unedited.py` call `attend`.
+values of the prefix come from the unedited run. `batch.py` and `unedited.py` call `attend` on
+a CPU. On a GPU they use `tiles.py`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,16 @@ from tomlens.engine.runners.jobs import fit_keys
 
 Heads = Float[Tensor, "row head d_head"]
 Weights = Float[Tensor, "kv_head rerun query key"]
+# Returns the heads' outputs. It takes the arguments of `attend`, except the groups.
+Attention = Callable[
+    [
+        Block,
+        tuple[Heads, Heads, Heads],
+        tuple[Heads, Heads],
+        Mapping[str, Callable[[Tensor], Tensor]],
+    ],
+    Heads,
+]
 # torch's fused attention kernel needs a copy of the prefix for each rerun. That pays while the
 # prefix is shorter than this many times a rerun's own tokens.
 _MAX_PREFIX_RATIO = 4

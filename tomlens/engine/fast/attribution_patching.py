@@ -98,7 +98,8 @@ def estimate_chunk(
         batch = _GradientBatch(parts, unedited, reruns, keys)
         with parts.view.differentiable():
             scores = []
-            for rerun, normed in batch.run().items():
+            states = batch.run().tensor_split(batch.scored_offsets[1:-1])
+            for rerun, normed in zip(batch.reruns, states, strict=True):
                 clean = partial(unedited.logits, job_of[rerun].clean)
                 logits_at = partial(parts.logits_at, normed[None])
                 out = Readout(rerun.item.answers, logits_at, clean, rerun.item.compared)

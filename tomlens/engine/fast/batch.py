@@ -10,32 +10,26 @@ stage within the block, at which it starts.
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.engine.editing.schedule import Schedule
-from tomlens.engine.fast.attention import Group, attend
+from tomlens.engine.fast.attention import Attention, Group, Heads, attend
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, project
-from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.device import is_gpu
+from tomlens.engine.fast.parts import Block, Parts
 from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_END, BLOCK_START, STAGES, Rerun
+from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.unedited import UneditedRun
+from tomlens.engine.fast.writes import Writes
 from tomlens.engine.model.view import SiteLayer
-from tomlens.engine.runners.jobs import Copy, Hide, Item, Positions, Values, fit_keys
-
-
-@dataclass
-class _Writes:
-    """The patches of all reruns at one hook point, gathered so that copies take one call."""
-
-    whole: list[tuple[int, int]] = field(default_factory=list)  # row, source node
-    per_head: list[tuple[int, int, int]] = field(default_factory=list)  # row, source node, head
-    # The patches that bring their own value and copy nothing: rows, head, new value.
-    given: list[tuple[list[int], int | None, Hide | Values | float]] = field(default_factory=list)
+from tomlens.engine.runners.jobs import Item, Patch, Positions, Values
 
 
 class Batch:
@@ -65,19 +59,22 @@ class Batch:
         self.offsets = [0, *accumulate(map(len, own))]
         self.scored_offsets = [0, *accumulate(n_scored)]
         ends = zip(self.offsets[1:], n_scored, strict=True)
-        self.scored = self.indices([row for end, n in ends for row in range(end - n, end)])
-        self.writes = self._gather_writes()
+        scored = [row for end, n in ends for row in range(end - n, end)]
+        self.scored = self.indices(scored)
+        self.writes = Writes(self._placed_patches(), unedited.tree, self.indices)
         self._recorded: dict[SiteLayer, Tensor | None] = {}
         token_edits = [unedited.tree.token_edits[node] for nodes in own for node in nodes]
-        self.schedule = Schedule(token_edits)
-        self.scored_schedule = Schedule(token_edits[row] for row in self.scored.tolist())
+        self.schedule = Schedule(token_edits, self.indices)
+        self.scored_schedule = Schedule((token_edits[row] for row in scored), self.indices)
 
-    def run(self) -> dict[Rerun, Float[Tensor, "place d_model"]]:
-        """Run to the end, and return each rerun's normed final state at its scored tokens."""
+    def run(self) -> Float[Tensor, "place d_model"]:
+        """Run to the end, and return the normed final states of the scored rows.
+
+        They are in the order of `reruns`, and `scored_offsets` says where each rerun's begin.
+        """
         resid = self._forward(len(self.parts.blocks) - 1)
         assert resid is not None, "every rerun has joined by the end of the last block"
-        normed = self.parts.final_norm(resid).tensor_split(self.scored_offsets[1:-1])
-        return dict(zip(self.reruns, normed, strict=True))
+        return self.parts.final_norm(resid)
 
     def record(
         self, keys: Sequence[SiteLayer], positions: Positions
@@ -111,7 +108,7 @@ class Batch:
         parts, values = self.parts, self.unedited.values
         positions = self.indices(self.unedited.tree.positions)
         rotation = parts.rotation(positions[self.nodes])
-        groups = self._groups(positions)
+        attention = self._attention(positions)
 
         resid = z = None
         for layer in range(self.entries[0][0], last_layer + 1):
@@ -119,12 +116,10 @@ class Batch:
             resid = self._join(resid, "resid", layer, BLOCK_START)
             if resid is not None:
                 running = bisect_right(self.entries, (layer, BLOCK_START))
-                counts = [(group, bisect_left(members, running)) for group, members in groups]
-                active = [(group, count) for group, count in counts if count]
                 resid = self("resid", layer, resid)
                 qkv = project(parts, layer, resid, rotation, self)
                 shared = values[KEYS, layer], values["v", layer]
-                z = attend(parts.blocks[layer], qkv, shared, active, attention_hooks(self, layer))
+                z = attention(parts.blocks[layer], qkv, shared, attention_hooks(self, layer))
                 if layer == len(parts.blocks) - 1:
                     scored = self.scored[: self.scored_offsets[running]]
                     resid, z = resid[scored], z[scored]
@@ -144,29 +139,10 @@ class Batch:
         if self.schedule.wants(site, layer):
             self._apply_token_edits(site, layer, values)
         if (site, layer) in self.writes:
-            self._write(site, layer, values)
+            self.writes.apply((site, layer), values, self.unedited.values)
         if (site, layer) in self._recorded:
             self._recorded[site, layer] = values.clone()
         return values
-
-    def _write(self, site: str, layer: int, values: Tensor) -> None:
-        writes = self.writes[site, layer]
-
-        def fitted(new: Tensor) -> Tensor:
-            return (fit_keys(new, values.shape[-1]) if site == "pattern" else new).to(values)
-
-        if writes.whole:
-            rows, nodes = self.indices(writes.whole).T
-            values[rows] = fitted(self.unedited.values[site, layer][nodes])
-        if writes.per_head:
-            rows, nodes, heads = self.indices(writes.per_head).T
-            values[rows, heads] = fitted(self.unedited.values[site, layer][nodes, heads])
-        for given_rows, head, new in writes.given:
-            if isinstance(new, Hide):
-                values[self.indices(given_rows)[:, None], :, self.indices(new.keys)] = -torch.inf
-                continue
-            part = slice(None) if head is None else head
-            values[given_rows, part] = fitted(new[:, part]) if isinstance(new, Tensor) else new
 
     def _only_scored(self, site: str, layer: int) -> bool:
         """Whether this hook point lies after the last attention, where only scored rows remain."""
@@ -194,42 +170,48 @@ class Batch:
         joining = self.unedited.values[site, layer][self.nodes[first:end]]
         return joining if rows is None else torch.cat([rows, joining])
 
-    def _groups(self, positions: Tensor) -> list[tuple[Group, list[int]]]:
-        """Group the reruns that compute the same tokens of one text, and so attend in one call.
+    def _attention(self, positions: Tensor) -> Attention:
+        """Return the attention of the reruns that have joined, in the form for the device."""
+        tree = self.unedited.tree
+        attending = self.reruns[
+            : bisect_right(self.entries, (len(self.parts.blocks) - 1, BLOCK_START))
+        ]
+        if attending and is_gpu(self.parts.view):
+            texts: dict[Hashable, Text] = {}
+            for item in dict.fromkeys(rerun.item for rerun in attending):
+                path = tree.nodes_of[item]
+                texts[item] = Text(path, [tree.positions[node] for node in path], _branches(item))
+            spans = [Span(r.item, r.start, len(tree.nodes_of[r.item])) for r in attending]
+            return Tiles(texts, spans, len(tree)).attend
 
-        Each group comes with the indices of its reruns.
-        """
+        # On a CPU, the reruns that compute the same tokens of one text attend in one call.
         members: dict[tuple[Item, int], list[int]] = defaultdict(list)
-        for index, rerun in enumerate(self.reruns):
-            if rerun.entry <= (len(self.parts.blocks) - 1, BLOCK_START):
-                members[rerun.item, rerun.start].append(index)
+        for index, rerun in enumerate(attending):
+            members[rerun.item, rerun.start].append(self.offsets[index])
         groups = []
-        for (item, start), reruns in members.items():
-            nodes = self.indices(self.unedited.tree.nodes_of[item])
-            rows = self.indices([range(self.offsets[i], self.offsets[i + 1]) for i in reruns])
-            branches = [0] * len(item.prompt)
-            for branch, answer in enumerate(item.answers, start=1):
-                branches += [branch] * (len(answer) - 1)
-            group = Group(rows, nodes[:start], positions[nodes], self.indices(branches))
-            groups.append((group, reruns))
-        return groups
+        for (item, start), firsts in members.items():
+            nodes = self.indices(tree.nodes_of[item])
+            rows = self.indices(np.add.outer(firsts, np.arange(len(nodes) - start)))
+            group = Group(rows, nodes[:start], positions[nodes], self.indices(_branches(item)))
+            groups.append((group, firsts))
 
-    def _gather_writes(self) -> dict[SiteLayer, _Writes]:
-        gathered: dict[SiteLayer, _Writes] = defaultdict(_Writes)
+        def by_group(block: Block, qkv: Any, shared: Any, hooks: Any) -> Heads:
+            counts = ((group, bisect_left(firsts, len(qkv[0]))) for group, firsts in groups)
+            return attend(block, qkv, shared, [(group, n) for group, n in counts if n], hooks)
+
+        return by_group
+
+    def _placed_patches(self) -> Iterator[tuple[Patch, list[int]]]:
+        """Yield each patch of each rerun, with the rows that it writes."""
         for index, rerun in enumerate(self.reruns):
             for patch in rerun.patches:
                 if self._only_scored(patch.site, patch.layer):
-                    rows = [self.scored_offsets[index]]
+                    yield patch, [self.scored_offsets[index]]
                 else:
-                    rows = [self.offsets[index] + p - rerun.start for p in patch.positions]
-                writes = gathered[patch.site, patch.layer]
-                if not isinstance(patch.new, Copy):
-                    writes.given.append((rows, patch.head, patch.new))
-                    continue
-                source = self.unedited.tree.nodes_of[patch.new.item]
-                links = zip(rows, (source[p] for p in patch.new.positions), strict=True)
-                if patch.head is None:
-                    writes.whole.extend(links)
-                else:
-                    writes.per_head.extend((row, node, patch.head) for row, node in links)
-        return gathered
+                    yield patch, [self.offsets[index] + p - rerun.start for p in patch.positions]
+
+
+def _branches(item: Item) -> list[int]:
+    """Return for each node of an item 0 in the prompt, and otherwise the number of its answer."""
+    answers = enumerate(item.answers, start=1)
+    return [0] * len(item.prompt) + [branch for branch, answer in answers for _ in answer[1:]]

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import torch
 
+from tomlens.engine.fast.device import free_bytes, is_gpu
 from tomlens.engine.fast.reruns import Rerun
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import ModelView
@@ -51,11 +52,17 @@ class Budget:
     def __init__(self, view: ModelView, has_prefix_cache: bool = False) -> None:
         self._cfg = view.cfg
         # A CPU reaches full speed at a few hundred rows, and larger batches overflow its cache.
-        on_cpu = view.device.type == "cpu"
-        self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 16384)
+        self._on_cpu = on_cpu = not is_gpu(view)
+        self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 65536)
         # With their prefixes cached, few of a tree's nodes are computed.
         self.max_nodes *= 4 if has_prefix_cache else 1
-        self.max_numbers = 2**26 if on_cpu else 2**28
+        # On a GPU each of the three gets a quarter of the free memory, at four bytes a number.
+        self.max_numbers = 2**26 if on_cpu else int(free_bytes(view)) // 16
+
+    @property
+    def max_held(self) -> int:
+        """The most numbers in a KV cache or a graph for gradients, which only a CPU has spare."""
+        return self.max_numbers * (4 if self._on_cpu else 1)
 
     @property
     def per_node(self) -> int:
@@ -104,7 +111,8 @@ class Budget:
         The reruns of one text stay together, since those with the same start attend in one call.
         """
         longest = max(map(len, tree.nodes_of.values()))
-        full = min(self.max_rows, self.max_numbers // self.per_row(longest, with_graph))
+        room = self.max_held // 4 if with_graph else self.max_numbers
+        full = min(self.max_rows, room // self.per_row(longest, with_graph))
         by_item = defaultdict[Item, list[Rerun]](list, {item: [] for item in tree.nodes_of})
         for rerun in reruns:
             by_item[rerun.item].append(rerun)

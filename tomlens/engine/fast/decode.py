@@ -59,7 +59,8 @@ def decode(
             for key in cache:
                 cache[key] = cache[key][kept]
             indices, schedule = list(compress(indices, going)), None
-        schedule = schedule or Schedule(items[i].token_edits_at(items[i].last + 1) for i in indices)
+        onward = (items[i].token_edits_at(items[i].last + 1) for i in indices)
+        schedule = schedule or Schedule(onward, parts.view.indices)
         texts = [items[i].prompt + tuple(continuations.tokens[i]) for i in indices]
         resid = _step(parts, texts, cache, schedule)
 

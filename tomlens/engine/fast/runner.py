@@ -26,12 +26,14 @@ from tomlens.engine.fast.batch import Batch
 from tomlens.engine.fast.block import KEYS, QUERIES
 from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.decode import decode
+from tomlens.engine.fast.device import is_gpu
 from tomlens.engine.fast.logits import Logits
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.reruns import Rerun, last_block_nodes, needs, plan_rerun
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import KeptPrefix, UneditedRun
+from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.model.view import ModelView, SiteLayer
 from tomlens.engine.runners.jobs import (
     Done,
@@ -47,7 +49,7 @@ from tomlens.engine.runners.jobs import (
     Values,
     shared_length,
 )
-from tomlens.engine.runners.metrics import Metric, answer_logprobs, measure
+from tomlens.engine.runners.metrics import Metric, answer_logprobs, evaluated, kl
 from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.engine.runners.sampling import Continuations
 
@@ -91,6 +93,7 @@ class FastRunner:
     def estimate(
         self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
     ) -> None:
+        check_gradients(self.view)
         compute = partial(estimate_chunk, self.parts, self.budget, metric, steps)
         self._each_job(jobs, compute, progress, done)
 
@@ -170,7 +173,7 @@ class FastRunner:
             # A step reads all weights for one row of each text, so batches are worth more memory.
             rest = iter(indices)
             while True:
-                size = min(budget.max_rows // 6, 4 * budget.max_numbers // (per_token * longest))
+                size = min(budget.max_rows // 6, budget.max_held // (per_token * longest))
                 if not (chunk := list(islice(rest, max(1, size)))):
                     return
                 yield chunk, TokenTree()
@@ -246,20 +249,52 @@ class FastRunner:
         unedited = cached or UneditedRun(self.parts, tree, wanted, prefix, scored)
 
         scores = {job: np.empty((len(job.passes), len(metrics)), np.float32) for job in jobs}
-        for batch in self.budget.batches(reruns, tree):
-            normed = Batch(self.parts, unedited, batch).run()
-            together = defaultdict(list)
-            for rerun in batch:
-                together[origin[rerun][0], rerun.item].append(rerun)
-            stacks = [torch.stack([normed[r] for r in members]) for members in together.values()]
-            logits = Logits(self.parts, stacks, self.budget.max_numbers)
-            for index, ((job, item), members) in enumerate(together.items()):
-                clean = partial(unedited.logits, job.clean)
-                readouts = logits.readouts(index, item, clean)
-                measured = np.concatenate([measure(metrics, *readout) for readout in readouts])
-                scores[job][[origin[rerun][1] for rerun in members]] = measured
-            progress(len(batch))
+        by_answers = is_gpu(self.view) and all(map(_reads_only_answers, metrics))
+        for some in self.budget.batches(reruns, tree):
+            batch = Batch(self.parts, unedited, some)
+            # The reruns that share a readout, each with its first row among the final states.
+            together: dict[object, dict[Rerun, int]] = defaultdict(dict)
+            for rerun, row in zip(batch.reruns, batch.scored_offsets, strict=False):
+                item = rerun.item
+                key = (item.answers, item.compared) if by_answers else (origin[rerun][0], item)
+                together[key][rerun] = row
+            measured = self._measure(batch, list(together.values()), origin, metrics)
+            listed = (rerun for members in together.values() for rerun in members)
+            for rerun, found in zip(listed, measured, strict=True):
+                job, index = origin[rerun]
+                scores[job][index] = found
+            progress(len(some))
         return [scores[job] for job in jobs], unedited.prefix
+
+    def _measure(
+        self,
+        batch: Batch,
+        groups: list[dict[Rerun, int]],
+        origin: dict[Rerun, tuple[Job, int]],
+        metrics: Sequence[Metric],
+    ) -> Scores:
+        """Run a batch, and return the scores of these groups of its reruns, in their order."""
+        firsts, nodes_of = [next(iter(group)) for group in groups], batch.unedited.tree.nodes_of
+        rows = [
+            np.add.outer(list(group.values()), np.arange(len(nodes_of[r.item]) - r.item.last))
+            for group, r in zip(groups, firsts, strict=True)
+        ]
+        order = self.view.indices(np.concatenate(rows, axis=None))
+        states = zip(batch.run()[order].split([one.size for one in rows]), rows, strict=True)
+        stacks = [state.unflatten(0, one.shape) for state, one in states]
+        logits, measured = Logits(self.parts, stacks, self.budget.max_numbers), []
+        for index, rerun in enumerate(firsts):
+            clean = partial(batch.unedited.logits, origin[rerun][0].clean)
+            for readout in logits.readouts(index, rerun.item, clean):
+                found = [evaluated(metric, *readout).to(self.view.device) for metric in metrics]
+                measured.append(torch.stack(found, dim=1))
+        return torch.cat(measured).cpu().numpy()
+
+
+def _reads_only_answers(metric: Metric) -> bool:
+    """Whether a metric is known to need nothing of a prompt, so prompts can share a readout."""
+    function = metric.func if isinstance(metric, partial) else metric
+    return getattr(function, "__module__", None) == kl.__module__ and function is not kl
 
 
 def _similar_prompts(

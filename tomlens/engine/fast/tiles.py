@@ -108,10 +108,8 @@ class Tiles:
         sources = np.where(is_shared, nodes[of_key], n_nodes + row[own])
         key_span = np.select([is_shared, is_spare], [-1, -2], span[own])
         self._by_row = np.stack([tile_of, slot])[:, np.argsort(row)]
-        self._by_slot = np.stack(
-            [row[query], span[query], start[query], place[query]]
-            + [positions[of_query], branches[of_query]]
-        )
+        by_slot = [one[query] for one in (row, span, start, place)]
+        self._by_slot = np.stack([*by_slot, positions[of_query], branches[of_query]])
         self._by_key = np.stack([sources, key_span, key_place, positions[of_key], branches[of_key]])
         self._indices: dict[torch.device, _Indices] = {}
         self._masks: dict[tuple[torch.device, int | None, int], Tensor] = {}
@@ -174,7 +172,14 @@ class Tiles:
             reads = is_own | ((key_span == -1) & (key_place < start))
             tile_of, slot_of = by_row
             self._indices[device] = _Indices(
-                row[..., 0], source[:, 0], key_place, tile_of, slot_of, reads, position, key_position
+                row[..., 0],
+                source[:, 0],
+                key_place,
+                tile_of,
+                slot_of,
+                reads,
+                position,
+                key_position,
             )
         return self._indices[device]
 

@@ -12,7 +12,7 @@ nodes are those whose final states are read.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -22,9 +22,11 @@ from torch import Tensor
 
 from tomlens.edits.sites import NEURON
 from tomlens.engine.editing.schedule import Schedule
-from tomlens.engine.fast.attention import Group, attend, attend_masked
+from tomlens.engine.fast.attention import Group, Heads, attend, attend_masked
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, keys_and_values, project
+from tomlens.engine.fast.device import is_gpu
 from tomlens.engine.fast.parts import Parts
+from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, TokenEdits, fit_keys, shared_length
@@ -94,7 +96,7 @@ class UneditedRun:
         known = shared if has_all else 0
         # The earlier run may have skipped the end of the last block, so it lends no scored node.
         self._known = known = min(known, *scored) if scored else known
-        self._schedule = Schedule(tree.token_edits[known:])
+        self._schedule = Schedule(tree.token_edits[known:], parts.view.indices)
         self._run(layers, scored)
         self._earlier = KeptPrefix()  # frees its tensors
 
@@ -104,6 +106,7 @@ class UneditedRun:
         rotation = parts.rotation(positions[known:])
         groups = cache(partial(_groups, parts, tree, positions, known))
         visible = cache(partial(_visible, tree, positions, known))
+        tiles = _tiles(tree, known) if is_gpu(parts.view) else None
         # Texts that differ only in their token edits have the same embeddings.
         texts = list(dict.fromkeys(branch.tokens for branch in tree.branches))
         embedded = dict(zip(texts, parts.view.embed(texts), strict=True))
@@ -116,20 +119,12 @@ class UneditedRun:
             resid = self("resid", layer, resid.to(block.device))
             q, k, v = project(parts, layer, resid, rotation, self)
             k, v = self._with_known((KEYS, layer), k), self._with_known(("v", layer), v)
-            # A weight of 0 times a value of NaN is NaN, which would spread to texts that never
-            # read that token. So it is left out here, and only its real readers get NaN.
-            total = k.sum((1, 2), dtype=torch.float32) + v.sum((1, 2), dtype=torch.float32)
-            is_broken = ~total.isfinite()
-            if has_broken := not total.is_meta and bool(is_broken.any()):
-                k, v = (x.masked_fill(is_broken[:, None, None], 0) for x in (k, v))
-            needs_weights = block.soft_cap or self.wants("pattern", layer)
-            if not needs_weights and len(tree) <= _MAX_NODES_FOR_MASK:
-                z = attend_masked(block, q, k, v, visible(block.window))
+            if tiles:
+                z = tiles.attend(
+                    block, (q, k[known:], v[known:]), (k, v), attention_hooks(self, layer)
+                )
             else:
-                own = q, k[known:], v[known:]
-                z = attend(block, own, (k, v), groups(), attention_hooks(self, layer))
-            if has_broken:
-                z[(visible(block.window).to(z.device) & is_broken).any(1)] = torch.nan
+                z = self._attend_on_cpu(layer, (q, k, v), groups, visible)
             if layer == layers[-1] and not any((site, layer) in wanted for site in _AFTER_HEADS):
                 self("head", layer, z)
                 break
@@ -137,6 +132,31 @@ class UneditedRun:
                 self._finish(layer, resid, z, scored)
                 break
             resid = self("resid_post", layer, from_heads(parts, layer, resid, z, self))
+
+    def _attend_on_cpu(
+        self,
+        layer: int,
+        qkv: tuple[Heads, Heads, Heads],
+        groups: Callable[[], list[tuple[Group, int]]],
+        visible: Callable[[int | None], Bool[Tensor, "row node"]],
+    ) -> Heads:
+        """Attend in whichever way costs a CPU least. The keys and values are those of all nodes."""
+        (q, k, v), block, tree, known = qkv, self.parts.blocks[layer], self.tree, self._known
+        # A weight of 0 times a value of NaN is NaN, which would spread to texts that never
+        # read that token. So it is left out here, and only its real readers get NaN.
+        total = k.sum((1, 2), dtype=torch.float32) + v.sum((1, 2), dtype=torch.float32)
+        is_broken = ~total.isfinite()
+        if has_broken := not total.is_meta and bool(is_broken.any()):
+            k, v = (x.masked_fill(is_broken[:, None, None], 0) for x in (k, v))
+        needs_weights = block.soft_cap or self.wants("pattern", layer)
+        if not needs_weights and len(tree) <= _MAX_NODES_FOR_MASK:
+            z = attend_masked(block, q, k, v, visible(block.window))
+        else:
+            own = q, k[known:], v[known:]
+            z = attend(block, own, (k, v), groups(), attention_hooks(self, layer))
+        if has_broken:
+            z[(visible(block.window).to(z.device) & is_broken).any(1)] = torch.nan
+        return z
 
     def logits(self, item: Item) -> Float[Tensor, " vocab"]:
         """Return the logits at the last token of an item's prompt."""
@@ -211,3 +231,16 @@ def _groups(
         own = parts.view.indices([branch.path[start:] for branch in branches]) - known
         groups.append((Group(own, path[:start], positions[path], torch.zeros_like(path)), len(own)))
     return groups
+
+
+def _tiles(tree: TokenTree, known: int) -> Tiles:
+    """Lay out the tree's attention for a GPU. Branches of one length from one node share a text."""
+    texts: dict[Hashable, Text] = {}
+    spans = []
+    for branch in tree.branches:
+        start, end = max(branch.start, bisect_left(branch.path, known)), len(branch.path)
+        if start < end:
+            key = branch.path[start - 1] if start else None, end
+            texts[key] = Text(branch.path, range(end), [0] * end)
+            spans.append(Span(key, start, end))
+    return Tiles(texts, spans, len(tree))
