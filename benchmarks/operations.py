@@ -81,9 +81,9 @@ def main() -> None:
     print("| Sweep | Operations | With views | Waits |", "|---|---|---|---|", sep="\n")
     for label in args.sweeps:
         (site, at), counts = SWEEPS[label], Counter[str]()
-        with pretend_gpu(args.free * 1e9), patch.object(Budget, "__init__", real_budget):
-            with Downloads(counts), Operations(counts):
-                tomlens.patch(model, pairs, site, at=at, engine="fast", progress=False)
+        budget = patch.object(Budget, "__init__", real_budget)
+        with pretend_gpu(args.free * 1e9), budget, Downloads(counts), Operations(counts):
+            tomlens.patch(model, pairs, site, at=at, engine="fast", progress=False)
         found = counts["operations"], counts["operations"] + counts["views"], counts["waits"]
         print(f"| {label} |", *(f"{count:,} |" for count in found), flush=True)
 
