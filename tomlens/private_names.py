@@ -82,6 +82,11 @@ def onednn_linear(ops: Any, weight: Any, bias: Any, rows: Any) -> Any:
     return ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
+def has_native_bfloat16(cpu: Any) -> bool:
+    """Return whether this CPU has instructions for bfloat16 products. `cpu` is `torch.cpu`."""
+    return cpu._is_avx512_bf16_supported()
+
+
 def has_accelerate_hook(module: Any) -> bool:
     """Return whether accelerate places this module's weights or inputs when it runs."""
     return hasattr(module, "_hf_hook")

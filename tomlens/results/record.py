@@ -33,7 +33,7 @@ class Record(TypedDict, Generic[Arguments]):
         versions: The versions of tomlens, torch, TransformerLens and transformers.
         arguments: The method's own arguments, as they were resolved.
         notes: What the method noticed as it ran, and what a reader should know.
-        rounding_noise: In half precision, the most that rounding alone was seen to move a score.
+        rounding_noise: In half precision, the largest rounding error that a sample of scores had.
         edits: A description of each edit that held in every run.
         left_out: A sentence on the layers that were skipped because they lack the activation in
             question, as in a model where only some layers have attention.

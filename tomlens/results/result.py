@@ -201,8 +201,8 @@ class Result(storage.Storable):
             notes.append("With only one group there are no intervals over groups.")
         if (noise := self.record["rounding_noise"]) is not None:
             notes.append(
-                f"In {self.record['dtype']}, scores move by up to {noise:.2g} when only the "
-                "batch's shape changes. Smaller raw effects may be rounding."
+                f"In {self.record['dtype']}, rounding was seen to make scores move by up to "
+                f"{noise:.2g}. Smaller raw effects may be rounding."
             )
         return notes
 

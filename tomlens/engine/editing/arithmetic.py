@@ -78,7 +78,9 @@ def _try_out(edit: Edit, size: int, view: ModelView) -> None:
     if edit.site == "pattern":
         return  # it gets one row at a time
     generator = torch.Generator("cpu").manual_seed(0)
-    rows = torch.randn(3, size, generator=generator, device="cpu").to(view.device, view.dtype)
+    rows = torch.randn(3, size, generator=generator, device="cpu").to(
+        view.device, view.activation_dtype
+    )
     together, again = (_call(edit, rows.clone()).float() for _ in range(2))
     alone = torch.cat([_call(edit, row[None].clone()).float() for row in rows])
     tolerance = 0.05 * float(together.nan_to_num(0, 0, 0).abs().max())

@@ -13,6 +13,7 @@ in its prompt.
 from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,12 +21,15 @@ from torch import Tensor
 from tomlens.edits.base import GivenEdits, combine
 from tomlens.engine.editing.binding import Binder
 from tomlens.engine.editing.schedule import Schedule
-from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView, SiteLayer
+from tomlens.engine.model.view import Model, ModelView, SiteLayer
 from tomlens.engine.runners.jobs import Item, TokenEdits, Tokens
 from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.engine.text.prompt_format import Format, resolve_format
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.stories.pair import Pair
+
+# For each model: the hook points at which an edit was shown to reach its output.
+_WRITABLE: WeakKeyDictionary[Model, set[SiteLayer]] = WeakKeyDictionary()
 
 
 class PaddedPrompt(NamedTuple):
@@ -67,8 +71,9 @@ class BatchEditor:
         for key in self.keys:
             self.view.hook_point(*key)
         runner = ReferenceRunner(self.view)
-        if self.view.architecture not in ARCHITECTURES:
+        if not (known := _WRITABLE.setdefault(model, set())).issuperset(self.keys):
             runner.check_edits(self.edits)
+            known.update(self.keys)
         self.binder.prepare(runner)
 
     @property

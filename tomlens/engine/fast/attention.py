@@ -82,6 +82,18 @@ def rotate(x: Heads, rotation: Rotation | None) -> Heads:
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
 
 
+def softmax(block: Block, scores: Tensor, heads: tuple[int, ...]) -> Tensor:
+    """Turn scores into attention weights, in float32 at least.
+
+    `heads` is the shape in which a number for each head lines up with the axes before the keys.
+    """
+    precise = torch.promote_types(scores.dtype, torch.float32)
+    if block.sinks is None:
+        return scores.softmax(-1, dtype=precise)
+    sinks = block.sinks.to(precise).view(*heads, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores.to(precise), sinks], dim=-1).softmax(-1)[..., :-1].contiguous()
+
+
 def attend(
     block: Block,
     qkv: tuple[Heads, Heads, Heads],
@@ -103,7 +115,7 @@ def attend(
     z, members = torch.empty_like(q), []
     for group, count in active:
         rows = group.rows[:count]
-        if hooks or block.soft_cap or len(group.prefix) >= _MAX_PREFIX_RATIO * rows.shape[1]:
+        if hooks or block.needs_scores or len(group.prefix) >= _MAX_PREFIX_RATIO * rows.shape[1]:
             members.append((group, rows))
         else:
             z[rows] = _attend_fused(block, qkv, unedited, group, rows)
@@ -120,8 +132,12 @@ def attend(
         return [_by_kv_head(by_row[..., : w.shape[-1]], rows, len(w)) for rows, w in listed]
 
     scores = hooked(SCORES, (_scores(block, q, k, unedited[0], *member) for member in members))
-    precise = torch.promote_types(q.dtype, torch.float32)
-    weights = hooked("pattern", (s.softmax(-1, dtype=precise).to(q.dtype) for s in scores))
+    per_kv_head = q.shape[1] // k.shape[1]
+    by_head = (s.unflatten(2, (-1, per_kv_head)) for s in scores)
+    shape = k.shape[1], 1, 1, per_kv_head
+    weights = hooked(
+        "pattern", (softmax(block, s, shape).flatten(2, 3).to(q.dtype) for s in by_head)
+    )
 
     for (group, rows), w in zip(members, weights, strict=True):
         shared, kv_heads = len(group.prefix), len(w)
@@ -200,4 +216,4 @@ def pattern(
     distance = positions.new_tensor(queries)[:, None] - positions
     hidden = (distance < 0) | (distance >= (block.window or len(k)))
     scores = soft_capped(scores, block.soft_cap).masked_fill(hidden[:, None], -torch.inf)
-    return scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32))
+    return softmax(block, scores, (-1,))

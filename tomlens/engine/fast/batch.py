@@ -23,7 +23,8 @@ from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Attention, Group, Heads, attend
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, project
 from tomlens.engine.fast.device import is_gpu
-from tomlens.engine.fast.parts import Block, Parts
+from tomlens.engine.fast.parts import Block
+from tomlens.engine.fast.parts import LinearHook, Parts, plain_linear
 from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_END, BLOCK_START, STAGES, Rerun
 from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.unedited import UneditedRun
@@ -110,6 +111,10 @@ class Batch:
         rotation = parts.rotation(positions[self.nodes])
         attention = self._attention(positions)
 
+        linear: LinearHook = plain_linear
+        scored_linear = linear
+        if baselines := self.unedited.baselines:
+            linear, scored_linear = map(baselines.subtract, (self.nodes, self.nodes[self.scored]))
         resid = z = None
         for layer in range(self.entries[0][0], last_layer + 1):
             resid = None if resid is None else resid.to(parts.blocks[layer].device)
@@ -117,7 +122,7 @@ class Batch:
             if resid is not None:
                 running = bisect_right(self.entries, (layer, BLOCK_START))
                 resid = self("resid", layer, resid)
-                qkv = project(parts, layer, resid, rotation, self)
+                qkv = project(parts, layer, resid, rotation, self, linear)
                 shared = values[KEYS, layer], values["v", layer]
                 z = attention(parts.blocks[layer], qkv, shared, attention_hooks(self, layer))
                 if layer == len(parts.blocks) - 1:
@@ -126,7 +131,10 @@ class Batch:
             resid = self._join(resid, "resid", layer, AFTER_HEADS)
             z = self._join(z, "head", layer, AFTER_HEADS)
             if resid is not None and z is not None:
-                resid = from_heads(parts, layer, resid, z, self)
+                is_last = layer == len(parts.blocks) - 1
+                resid = from_heads(
+                    parts, layer, resid, z, self, scored_linear if is_last else linear
+                )
             resid = self._join(resid, "resid_post", layer, BLOCK_END)
             if resid is not None:
                 resid = self("resid_post", layer, resid)

@@ -14,12 +14,13 @@ from functools import partial
 from itertools import product
 from typing import Protocol
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.edits.sites import NEURON, SCORES
 from tomlens.engine.fast.attention import Heads, rotate
-from tomlens.engine.fast.parts import Parts, Rotation
+from tomlens.engine.fast.parts import Block, LinearHook, Parts, Rotations, plain_linear
 from tomlens.engine.model.view import SiteLayer
 
 Resid = Float[Tensor, "row d_model"]
@@ -48,23 +49,43 @@ def attention_hooks(hook: SiteHook, layer: int) -> dict[str, Callable[[Tensor], 
 
 
 def project(
-    parts: Parts, layer: int, resid: Resid, rotation: Rotation | None, hook: SiteHook
+    parts: Parts,
+    layer: int,
+    resid: Resid,
+    rotation: Rotations,
+    hook: SiteHook,
+    linear: LinearHook = plain_linear,
 ) -> tuple[Heads, Heads, Heads]:
     """Run the first half of a block: from the residual stream to queries, keys and values."""
     block, view = parts.blocks[layer], parts.view
-    normed = block.attn_norm(resid)
-    q = hook("q", layer, block.q(normed).reshape(len(resid), view.n_heads, -1))
-    k = hook("k", layer, block.k(normed).reshape(len(resid), view.n_kv_heads, -1))
-    v = hook("v", layer, block.v(normed).reshape(len(resid), view.n_kv_heads, -1))
-    q = hook(QUERIES, layer, rotate(block.q_norm(q), rotation))
-    k = hook(KEYS, layer, rotate(block.k_norm(k), rotation))
+    normed, rows = block.attn_norm(resid), len(resid)
+    q = hook("q", layer, linear("q", layer, block.q, normed).reshape(rows, view.n_heads, -1))
+    k = hook("k", layer, linear("k", layer, block.k, normed).reshape(rows, view.n_kv_heads, -1))
+    v = hook("v", layer, linear("v", layer, block.v, normed).reshape(rows, view.n_kv_heads, -1))
+    q = hook(QUERIES, layer, _rotated(block, block.q_norm(q), rotation))
+    k = hook(KEYS, layer, _rotated(block, block.k_norm(k), rotation))
     return q, k, v
 
 
-def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, hook: SiteHook) -> Resid:
+def _rotated(block: Block, x: Heads, rotation: Rotations) -> Heads:
+    if (tables := rotation(block)) and block.rope and block.rope.is_interleaved:
+        # Sort neighbours into halves. Queries and keys are sorted alike, so their products stay.
+        width = tables[0].shape[-1]
+        x = torch.cat([x[..., :width:2], x[..., 1:width:2], x[..., width:]], dim=-1)
+    return rotate(x, tables)
+
+
+def from_heads(
+    parts: Parts,
+    layer: int,
+    resid: Resid,
+    z: Heads,
+    hook: SiteHook,
+    linear: LinearHook = plain_linear,
+) -> Resid:
     """Run the second half of a block: from the heads' outputs, `z`, to the new residual stream."""
     block = parts.blocks[layer]
-    attn = block.attn_out_norm(block.o(hook("head", layer, z).flatten(1)))
+    attn = block.attn_out_norm(linear("o", layer, block.o, hook("head", layer, z).flatten(1)))
     mid = resid + hook("attn", layer, attn)
 
     def neurons(values: Tensor) -> Tensor:
@@ -73,7 +94,9 @@ def from_heads(parts: Parts, layer: int, resid: Resid, z: Heads, hook: SiteHook)
     # Neurons are reached through the model's own hook point, which works for any form of MLP.
     is_hooked = hook.wants(NEURON, layer)
     with parts.view.hooked({(NEURON, layer): neurons}) if is_hooked else nullcontext():
-        run = block.mlp if is_hooked else block.bare_mlp
-        mlp = block.mlp_out_norm(run(block.mlp_norm(resid if parts.parallel else mid)))
-    mlp = hook("mlp", layer, mlp)
+        normed = block.mlp_norm(resid if parts.parallel else mid)
+        mlp = (
+            block.mlp(normed) if is_hooked else block.bare_mlp(normed, partial(linear, layer=layer))
+        )
+    mlp = hook("mlp", layer, block.mlp_out_norm(mlp))
     return mid + mlp if mid.requires_grad else mid.add_(mlp)

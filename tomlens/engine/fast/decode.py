@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tomlens.engine.editing.schedule import Schedule
-from tomlens.engine.fast.attention import Heads
+from tomlens.engine.fast.attention import Heads, softmax
 from tomlens.engine.fast.block import KEYS, Resid, from_heads, keys_and_values, project
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
@@ -109,6 +109,6 @@ def _attend(
     hidden = distance < 0 if block.window is None else (distance < 0) | (distance >= block.window)
     scores = soft_capped(scores * block.scale, block.soft_cap)
     scores.masked_fill_(hidden[:, None, None].to(q.device), -torch.inf)
-    weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    weights = softmax(block, scores, (keys.shape[1], -1)).to(q.dtype)
     weights = schedule("pattern", layer, weights.flatten(1, 2)).view_as(weights)
     return (weights @ values).flatten(1, 2)

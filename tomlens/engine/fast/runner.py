@@ -27,6 +27,7 @@ from tomlens.engine.fast.block import KEYS, QUERIES
 from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.decode import decode
 from tomlens.engine.fast.device import is_gpu
+from tomlens.engine.fast.layout import find_layout
 from tomlens.engine.fast.logits import Logits
 from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
@@ -72,7 +73,10 @@ class FastRunner:
 
     def __init__(self, view: ModelView, prefix_cache: PrefixCache | None = None) -> None:
         self.view, self._prefix_cache = view, prefix_cache
-        self.parts, self.budget = Parts(view), Budget(view, prefix_cache is not None)
+        self.parts, self.budget = (
+            Parts(view, find_layout(view)),
+            Budget(view, prefix_cache is not None),
+        )
 
     def score(
         self,
@@ -245,8 +249,12 @@ class FastRunner:
         scored = last_block_nodes(reruns, tree, n_layers)
         scored |= {tree.nodes_of[job.clean][job.clean.last] for job in jobs}
         wanted = {final, *needs(reruns, n_layers)}
-        cached = run_from_cache(self._prefix_cache, self.parts, tree, wanted)
-        unedited = cached or UneditedRun(self.parts, tree, wanted, prefix, scored)
+        if self.view.multiplies_in_half and any(rerun.patches for rerun in reruns):
+            computed = {node for r in reruns for node in tree.nodes_of[r.item][r.start :]}
+            unedited = UneditedRun(self.parts, tree, wanted, prefix, scored | computed, True)
+        else:
+            cached = run_from_cache(self._prefix_cache, self.parts, tree, wanted)
+            unedited = cached or UneditedRun(self.parts, tree, wanted, prefix, scored)
 
         scores = {job: np.empty((len(job.passes), len(metrics)), np.float32) for job in jobs}
         by_answers = is_gpu(self.view) and all(map(_reads_only_answers, metrics))

@@ -25,8 +25,9 @@ from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Group, Heads, attend, attend_masked
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, keys_and_values, project
 from tomlens.engine.fast.device import is_gpu
-from tomlens.engine.fast.parts import Parts
 from tomlens.engine.fast.tiles import Span, Text, Tiles
+from tomlens.engine.fast.differences import Baselines
+from tomlens.engine.fast.parts import LinearHook, Parts, plain_linear
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, TokenEdits, fit_keys, shared_length
@@ -69,6 +70,7 @@ class UneditedRun:
         wanted: The hook points whose values are kept. The run stops after the last of them.
         earlier: A prefix from an earlier run. Nodes that the tree shares with it are not computed.
         scored: If given, only these nodes go on after the last attention, and the rest get zeros.
+        keeps_baselines: Keep what the linear layers read and write at the scored nodes.
 
     Attributes:
         values: The values at each wanted hook point, with a row for each node.
@@ -82,8 +84,10 @@ class UneditedRun:
         wanted: Collection[SiteLayer],
         earlier: KeptPrefix | None = None,
         scored: Collection[int] | None = None,
+        keeps_baselines: bool = False,
     ) -> None:
         self.parts, self.tree = parts, tree
+        self.baselines = Baselines(scored) if scored and keeps_baselines else None
         self.values: dict[SiteLayer, Tensor] = {}
         layers = range(max(layer for _, layer in wanted) + 1)
         self._wanted, self._kept = wanted, {*wanted, *keys_and_values(layers)}
@@ -113,11 +117,12 @@ class UneditedRun:
         resid = torch.cat([embedded[b.tokens][b.start : len(b.tokens)] for b in tree.branches])
         resid = resid[known:]
         del embedded
+        linear = self._keeping(parts.view.indices(sorted(scored or ())) - known)
 
         for layer in layers:
             block = parts.blocks[layer]
             resid = self("resid", layer, resid.to(block.device))
-            q, k, v = project(parts, layer, resid, rotation, self)
+            q, k, v = project(parts, layer, resid, rotation, self, linear)
             k, v = self._with_known((KEYS, layer), k), self._with_known(("v", layer), v)
             if tiles:
                 z = tiles.attend(
@@ -131,7 +136,7 @@ class UneditedRun:
             if layer == len(parts.blocks) - 1 and scored and self._may_skip(layer):
                 self._finish(layer, resid, z, scored)
                 break
-            resid = self("resid_post", layer, from_heads(parts, layer, resid, z, self))
+            resid = self("resid_post", layer, from_heads(parts, layer, resid, z, self, linear))
 
     def _attend_on_cpu(
         self,
@@ -148,7 +153,7 @@ class UneditedRun:
         is_broken = ~total.isfinite()
         if has_broken := not total.is_meta and bool(is_broken.any()):
             k, v = (x.masked_fill(is_broken[:, None, None], 0) for x in (k, v))
-        needs_weights = block.soft_cap or self.wants("pattern", layer)
+        needs_weights = block.needs_scores or self.wants("pattern", layer)
         if not needs_weights and len(tree) <= _MAX_NODES_FOR_MASK:
             z = attend_masked(block, q, k, v, visible(block.window))
         else:
@@ -164,6 +169,9 @@ class UneditedRun:
         resid = final[None, self.tree.nodes_of[item][item.last]]
         return self.parts.logits(self.parts.final_norm(resid), None)[0]
 
+    def _keeping(self, rows: Tensor) -> LinearHook:
+        return self.baselines.keep(rows) if self.baselines else plain_linear
+
     def _may_skip(self, layer: int) -> bool:
         """Whether unscored rows can skip this block's second half: nothing edits or reads it."""
         is_changed = any(self._schedule.wants(site, layer) for site in ("head", *_AFTER_HEADS))
@@ -174,7 +182,8 @@ class UneditedRun:
         """Run the second half of the last block on the scored nodes alone."""
         rows = self.parts.view.indices(sorted(scored)) - self._known
         z, final = self("head", layer, z), torch.zeros_like(resid)
-        final[rows] = from_heads(self.parts, layer, resid[rows], z[rows], Schedule(()))
+        linear = self._keeping(self.parts.view.indices(range(len(rows))))
+        final[rows] = from_heads(self.parts, layer, resid[rows], z[rows], Schedule(()), linear)
         self("resid_post", layer, final)
 
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ such as `patch`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -25,6 +25,7 @@ from tomlens.edits.sites import NEURON, PER_HEAD, SCORES, hook_name
 from tomlens.engine.model import description
 from tomlens.engine.model.hook_check import find_unusable_sites, is_unmerged_adapter
 from tomlens.engine.model.low_rank import attached
+from tomlens.engine.model.precision import HALF, Float32Activations, is_native
 from tomlens.engine.model.threads import IS_MEASURING, in_this_thread, model_lock
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.private_names import all_forward_hooks, has_processed_weights, submodule
@@ -36,16 +37,6 @@ Model = Any
 SiteLayer = tuple[str, int]
 # Each hook gets the activation at its hook point, and may return another in its place.
 Hooks = dict[SiteLayer, Callable[[Tensor], Tensor | None]]
-# The architectures whose blocks the fast runner (`engine/fast`) can compute.
-ARCHITECTURES = (
-    "GPT2LMHeadModel",
-    "GPTNeoXForCausalLM",
-    "Gemma2ForCausalLM",
-    "LlamaForCausalLM",
-    "MistralForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-)
 # Set during tomlens's own passes. `tomlens.intervene`, which edits the user's calls of a model,
 # skips these passes, because the runners apply its edits themselves.
 OWN_PASS: ContextVar[bool] = ContextVar("own_pass", default=False)
@@ -65,6 +56,10 @@ class ModelView:
         device: The device of the first weights that are in memory.
         dtype: The type of the largest floating-point weight.
         low_rank: The LoRA adapters that `inference` attaches.
+        has_float32_activations: Whether it is a half-precision model, which `inference` runs with
+            float32 activations (`precision.py`). A quantized model computes in its own way.
+        multiplies_in_half: Whether its matrix products then run in half precision.
+        longest_text: The most tokens that any text of this call has, or will have once continued.
     """
 
     def __init__(self, model: Model) -> None:
@@ -95,6 +90,22 @@ class ModelView:
         self.dtype = max((w for w in weights if w.is_floating_point()), key=Tensor.numel).dtype
         self.low_rank: tuple[LowRank, ...] = ()
         self._faults: dict[SiteLayer, str] = {}
+        is_quantized = any(w.itemsize < 2 or not w.is_floating_point() for w in weights)
+        is_quantized |= getattr(self.root, "hf_quantizer", None) is not None
+        self.has_float32_activations = self.dtype in HALF and not is_quantized
+        self.multiplies_in_half = self.has_float32_activations and is_native(
+            self.dtype, self.device
+        )
+        self.longest_text = 0
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The type of the activations inside `inference`."""
+        return torch.float32 if self.has_float32_activations else self.dtype
+
+    def note_length(self, tokens: int) -> None:
+        """Note a text's length, since some models work in another way on long texts."""
+        self.longest_text = max(self.longest_text, tokens)
 
     def weights(self) -> list[nn.Parameter]:
         """Return the parameters of all modules."""
@@ -114,7 +125,7 @@ class ModelView:
     @property
     def tolerance(self) -> float:
         """The fraction of a score that rounding can explain, in the model's number format."""
-        return 1e-3 if self.dtype.itemsize >= 4 else 0.2
+        return 0.2 if self.multiplies_in_half or self.activation_dtype in HALF else 1e-3
 
     def heads(self, site: str) -> int | None:
         """Return how many heads a site has, or None if it is not split by head."""
@@ -234,16 +245,40 @@ class ModelView:
         """
         with model_lock(self.model):
             training = [module for module in self.modules if module.training]
+            precision = nullcontext() if IS_MEASURING.get() else self._precision()
             before = IS_MEASURING.set(True)
             try:
                 for module in training:
                     object.__setattr__(module, "training", False)
-                with torch.no_grad(), attached(self.model, self.low_rank), self.adapted(()):
+                with (
+                    torch.no_grad(),
+                    attached(self.model, self.low_rank),
+                    self.adapted(()),
+                    precision,
+                ):
                     yield
             finally:
                 IS_MEASURING.reset(before)
                 for module in training:
                     object.__setattr__(module, "training", True)
+
+    def _precision(self) -> AbstractContextManager[object]:
+        if not self.has_float32_activations:
+            return nullcontext()
+        # Rounded logits would undo the rest, so the unembedding is always widened.
+        vocabulary = {self.cfg.d_vocab, self.cfg.d_vocab_out}
+        return Float32Activations(
+            lambda w: self.multiplies_in_half and vocabulary.isdisjoint(w.shape)
+        )
+
+    @contextmanager
+    def widened(self) -> Iterator[None]:
+        """Inside this block a half-precision model gives float32's numbers, however slowly."""
+        before, self.multiplies_in_half = self.multiplies_in_half, False
+        try:
+            yield
+        finally:
+            self.multiplies_in_half = before
 
     @contextmanager
     def differentiable(self) -> Iterator[None]:
@@ -309,6 +344,10 @@ class ModelView:
         """TransformerLens's hook points, by name."""
         return self.model.hook_dict  # a bridge builds it anew on each access
 
+    def has_site(self, site: str, layer: int) -> bool:
+        """Whether this layer has the site, and `check_model` found no fault with it."""
+        return hook_name(site, layer) in self.points and not self._faults.get((site, layer))
+
     def hook_point(self, site: str, layer: int) -> Any:
         """Return TransformerLens's hook point, or raise an error if it is missing or unusable."""
         name = hook_name(site, layer)
@@ -329,15 +368,7 @@ class ModelView:
 
     def has_user_hooks(self) -> bool:
         """Whether the model has any forward hook that its libraries did not attach themselves."""
-        for module in self.modules:
-            for hook in all_forward_hooks(module):
-                # Both libraries wire their own modules with hooks. TransformerLens also wraps the
-                # user's in a function of its own, but only on hook points.
-                package = str(getattr(hook, "__module__", "")).partition(".")[0]
-                is_wiring = package in ("transformer_lens", "transformers")
-                if not is_wiring or type(module).__name__ == "HookPoint":
-                    return True
-        return False
+        return any(map(_has_users_hook, self.modules))
 
     @property
     def is_processed(self) -> bool:
@@ -367,3 +398,21 @@ class ModelView:
 def hooks_at(keys: Iterable[SiteLayer], hook: Callable[..., Tensor | None]) -> Hooks:
     """Make a hook for each hook point from one function of the hook point and its activation."""
     return {key: partial(hook, key) for key in keys}
+
+
+def _has_users_hook(module: nn.Module) -> bool:
+    """Whether a module has a forward hook that the model's libraries did not attach themselves."""
+
+    def home(hook: object) -> str:
+        return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+    hooks = all_forward_hooks(module)
+    if type(module).__name__ != "HookPoint":
+        return any(
+            not home(one).startswith(("transformer_lens.", "transformers.")) for one in hooks
+        )
+    # TransformerLens wraps all of these alike. Its own link the hook points of OPT's MLP.
+    given = (getattr(handle, "user_hook", None) for handle in vars(module)["fwd_hooks"])
+    return len(hooks) > sum(home(one).endswith("model_bridge.component_setup") for one in given)
+
+

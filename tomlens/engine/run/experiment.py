@@ -9,6 +9,7 @@ from tomlens.edits.base import combine
 from tomlens.edits.sites import PER_HEAD
 from tomlens.engine.editing.binding import Binder
 from tomlens.engine.editing.intervention import open_edits
+from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.run.checkpoint import Checkpoint
 from tomlens.engine.run.distributed import current_processes
@@ -93,6 +94,10 @@ class Experiment:
     def runner(self) -> Runner:
         """The runner that serves this call. Asking for it runs the passes that edits need first."""
         runner = self._chosen_runner
+        limit = runner.parts.layout.max_tokens if isinstance(runner, FastRunner) else None
+        if limit is not None and self.view.longest_text > limit:  # as generated text may come to be
+            del self._chosen_runner
+            runner = self._chosen_runner
         with self.view.adapted(()):
             self.binder.prepare(runner)
         return runner

@@ -53,6 +53,7 @@ def check_room(experiment: Experiment, prompts: Sequence[TokenPair], max_new_tok
     """Refuse a prompt whose continuation would not fit into the model's context."""
     context = experiment.view.cfg.n_ctx
     for prompt in prompts:
+        experiment.view.note_length(len(prompt.clean) + max_new_tokens)
         if len(prompt.clean) + max_new_tokens - 1 > context:
             raise TomlensError(
                 f"In {prompt.name}: {len(prompt.clean)} tokens and {max_new_tokens} new ones "

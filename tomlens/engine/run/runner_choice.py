@@ -2,8 +2,8 @@
 
 A *runner* runs the model for an analysis, and users choose one with `engine=`. The reference runner
 makes a full forward pass, with plain hooks, for each set of patches, and works for any model. The
-fast runner (`engine/fast`) computes the blocks itself to skip what no patch can change, so it is
-right only for models whose layout it knows. `Experiment` calls `choose_runner` once in each call.
+fast runner (`engine/fast`) computes the blocks itself to skip what no patch can change, so the
+check decides whether it serves a model. `Experiment` calls `choose_runner` once in each call.
 """
 
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tomlens.engine.fast.layout import LENGTH, find_layout, narrow_windows
 from tomlens.edits.sites import HOOKS, NEURON, SCORES
 from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.fast.kernels import forced_kernel
@@ -23,7 +24,7 @@ from tomlens.engine.fast.prefix_cache import PrefixCache
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.hook_check import sample_tokens
 from tomlens.engine.model.threads import model_lock
-from tomlens.engine.model.view import ARCHITECTURES, Model, ModelView
+from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.runners.batched import BatchedRunner
 from tomlens.engine.runners.jobs import (
     Copy,
@@ -76,15 +77,14 @@ def choose_runner(
 def _fallback(view: ModelView) -> Runner:
     """Return the batched runner, unless it fails its own check or the user has hooks attached."""
     with model_lock(view.model):
-        shortcuts = find_shortcuts(view, _windows_of(view, 3))
+        shortcuts = find_shortcuts(view, narrow_windows(view))
     return ReferenceRunner(view) if shortcuts is None else BatchedRunner(view, shortcuts)
 
 
 def _obstacle(view: ModelView) -> str | None:
     """Return the reason why the fast runner cannot serve this model, or None if it can."""
-    # A HookedTransformer built from a config names no architecture; the check decides.
-    if view.architecture not in ARCHITECTURES and (view.is_bridge or view.architecture):
-        return f"its architecture, {view.architecture}, is not one that the fast engine knows"
+    if len(view.layers_with("head")) < view.n_layers:
+        return "some of its layers have no attention"
     if any(device.type == "meta" for device in view.devices):
         return "its layers are offloaded"
     if view.has_user_hooks():
@@ -92,15 +92,18 @@ def _obstacle(view: ModelView) -> str | None:
     if view.is_bridge:
         if hasattr(view.model.unembed.original_component, "base_layer"):
             return "its unembedding has an adapter"
-        rope = getattr(view.model.original_model.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            return "its rotary embedding changes with the length of the batch"
+        if getattr(view.root.config, "clip_qkv", None):
+            return "it clips large queries, keys and values, which a short check would not notice"
 
     # No copy of a weight outlives a call, so only a change of structure needs a new check.
     state = (tuple(map(id, view.modules)), view.describe())
     if view.model not in _CHECKED or _CHECKED[view.model][0] != state:
         _CHECKED[view.model] = state, _disagreement(view)
-    return _CHECKED[view.model][1]
+    if fault := _CHECKED[view.model][1]:
+        return fault
+    if (limit := find_layout(view).max_tokens) is not None and view.longest_text > limit:
+        return f"it attends or rotates in another way on texts of over {limit} tokens"
+    return None
 
 
 def _disagreement(view: ModelView) -> str | None:
@@ -109,7 +112,7 @@ def _disagreement(view: ModelView) -> str | None:
     The passes patch the residual stream and each kind of activation inside a block, hide one token
     from attention, and zero half of a layer's neurons.
     """
-    vocab, length = view.cfg.d_vocab, min(6, view.cfg.n_ctx)
+    vocab, length = view.cfg.d_vocab, min(LENGTH, view.cfg.n_ctx)
     tokens = sample_tokens(view, 2 * length)
     answers = ((0,), (1,))
     source = Item((tokens[0], *tokens[length + 1 :]), answers)
@@ -119,15 +122,15 @@ def _disagreement(view: ModelView) -> str | None:
     def copy(site: str, layer: int) -> Patch:
         return Patch(site, layer, 0 if view.heads(site) else None, late, Copy(source, late))
 
-    inner = [site for site in HOOKS if not site.startswith("resid")]
     middle = view.n_layers // 2
+    inner = [site for site in HOOKS if not site.startswith("resid") and view.has_site(site, middle)]
     passes = [
-        Pass(target, tuple(copy(site, middle) for site in inner)),
+        *(Pass(target, (copy(site, middle),)) for site in inner),
         Pass(target, (Patch("resid", middle, None, late[:1], Copy(source, late[:1])),)),
         Pass(target, (Patch(SCORES, 0, None, late, Hide((1,))),)),
         Pass(target),
     ]
-    if middle in view.layers_with(NEURON):
+    if view.has_site(NEURON, middle):
         mask = TokenEdit(NEURON, middle, None, _zero_every_other)
         passes.append(
             Pass(replace(target, token_edits=(PlacedEdits((mask,), frozenset(late), False),)))
@@ -142,7 +145,8 @@ def _disagreement(view: ModelView) -> str | None:
 
     forced_kernel()  # checks TOMLENS_KERNEL first, so that a typo is not blamed on the model
     try:
-        with _windows_of(view, length // 2):
+        find_layout(view)
+        with narrow_windows(view), view.widened():
             fast = logits(FastRunner(view))
             reference = logits(ReferenceRunner(view))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -155,10 +159,10 @@ def _disagreement(view: ModelView) -> str | None:
     # Only differences between logits matter, but rounding grows with their common offset.
     centred = (x - x.mean(1, keepdims=True) for x in (fast - reference, reference))
     distance, spread = map(np.linalg.norm, centred)
-    rounding = torch.finfo(view.dtype).eps * np.linalg.norm(reference)
+    rounding = torch.finfo(view.activation_dtype).eps * np.linalg.norm(reference)
     # Where both runners are right, they differ by 6e-5 of the logits' spread in float32 (Pythia),
-    # and by 3e-2 in bfloat16 (SmolLM2).
-    tolerance = 1e-3 if view.dtype.itemsize >= 4 else 0.1
+    # and by 3e-2 with bfloat16 activations, as a quantized model has.
+    tolerance = 1e-3 if view.activation_dtype.itemsize >= 4 else 0.1
     if not distance <= tolerance * spread + rounding:
         return f"in a check, its logits differed from the reference's by {distance / spread:.2%}"
     return None
@@ -166,18 +170,3 @@ def _disagreement(view: ModelView) -> str | None:
 
 def _zero_every_other(values: Tensor) -> Tensor:
     return values * (torch.arange(values.shape[-1], device=values.device) % 2)
-
-
-@contextmanager
-def _windows_of(view: ModelView, tokens: int) -> Iterator[None]:
-    """Narrow every sliding window to this many tokens, so that a short check reaches its edge."""
-    holders = [*view.modules, *(vars(module).get("config") for module in view.modules)]
-    settings = {id(holder): vars(holder) for holder in holders if hasattr(holder, "__dict__")}
-    windows = [(own, size) for own in settings.values() if (size := own.get("sliding_window"))]
-    try:
-        for own, _ in windows:
-            own["sliding_window"] = tokens
-        yield
-    finally:
-        for own, window in windows:
-            own["sliding_window"] = window

@@ -77,13 +77,30 @@ def score_jobs(
 
 
 def _measure_noise(experiment: Experiment, job: Job, scores: Float[np.ndarray, " passes"]) -> None:
-    """How far rounding alone moves a score: the same passes, in a batch of another shape."""
-    if experiment.view.dtype.itemsize < 4 and np.isfinite(scores).all():
-        sample = np.unique(np.linspace(0, len(job.passes) - 1, 8).astype(int))
-        again = Job(job.clean, [job.passes[index] for index in sample])
-        runner = ReferenceRunner(experiment.view, copies=3)
-        moved = runner.score([again], [experiment.metric], lambda _: None)[0][:, 0]
-        experiment.loop.note_noise(float(np.abs(moved - scores[sample]).max()))
+    """Measure the rounding error that is left in half precision, on a sample of a job's passes.
+
+    They run again on the reference runner with float32's arithmetic. A quantized model has no
+    such arithmetic, so there this shows only what a batch of another shape changes.
+    """
+    view, passes = experiment.view, job.passes
+    if view.dtype.itemsize >= 4 or not np.isfinite(scores).all():
+        return
+    # A patch's effect is a difference from the unpatched pass, so that difference is compared.
+    unpatched = {run.item: index for index, run in enumerate(passes) if not run.patches}
+    patched = [n for n, run in enumerate(passes) if run.patches and run.item in unpatched]
+    among = np.array(patched or range(len(passes)))
+    sample = np.unique(among[np.linspace(0, len(among) - 1, 6).astype(int)]).tolist()
+    bases = [unpatched[passes[index].item] for index in sample if patched]
+    chosen = list(dict.fromkeys(sample + bases))
+    with view.widened():
+        again = Job(job.clean, [passes[index] for index in chosen])
+        (exact,) = ReferenceRunner(view, copies=2).score(
+            [again], [experiment.metric], lambda _: None
+        )
+    errors = np.zeros(len(passes))
+    errors[chosen] = scores[chosen] - exact[:, 0]
+    left = errors[sample] - errors[bases] if patched else errors[sample]
+    experiment.loop.note_noise(float(np.abs(left).max()))
 
 
 def pair_piece(pair: TokenPair, steps: int = 1) -> Piece:

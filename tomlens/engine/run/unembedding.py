@@ -53,13 +53,18 @@ class Unembedding:
         view, states = self.view, list[Tensor]()
         tokens = sample_tokens(view, 32)
         last = "resid_post", view.n_layers - 1
-        with view.inference(), without_hooks(view), view.hooked({last: states.append}):
+        with (
+            view.inference(),
+            view.widened(),
+            without_hooks(view),
+            view.hooked({last: states.append}),
+        ):
             real = view.run(view.indices([tokens[:5]]))[0, :, tokens].float()
             ours = self._logits(tokens, states[0].reshape(len(real), -1)).to(real)
         factor = float((real * ours).sum() / ours.square().sum())
         # Rounding grows with the logits' common offset, which no difference between them has.
         spread = (real - real.mean(1, keepdim=True)).norm()
-        allowed = 1e-3 * spread + 4 * torch.finfo(view.dtype).eps * real.norm()
+        allowed = 1e-3 * spread + 4 * torch.finfo(view.activation_dtype).eps * real.norm()
         for scale in (1.0, factor):
             if (soft_capped(scale * ours, self._cap) - real).norm() <= allowed:
                 self._scale = scale
@@ -151,7 +156,9 @@ class Unembedding:
         # Zeros show the norm's bias, alternating signs its gain, and a constant vector whether it
         # subtracts the mean. They are large, so that the norm's epsilon does not count.
         probes = 256 * torch.stack([0 * signs, signs, torch.ones_like(signs)])
-        shift, gained, flat = norm(probes.to(device_of(norm, at), self.view.dtype)).to(at)
+        shift, gained, flat = norm(probes.to(device_of(norm, at), self.view.activation_dtype)).to(
+            at
+        )
         gain = (gained - shift) * signs
         centres = bool((flat - shift).norm() < 0.5 * gain.norm())
         centred = at - at.mean() if centres else at

@@ -44,7 +44,7 @@ def find_shortcuts(view: ModelView, narrowed: AbstractContextManager[None]) -> S
     The check runs once, and again when the model's modules, devices, dtype or processing change.
     It runs inside `narrowed`, which shortens any sliding window so that a few tokens pass its edge.
     """
-    if any(map(_has_users_hook, view.modules)):
+    if view.has_user_hooks():
         return None
     state = (tuple(map(id, view.modules)), view.devices, view.describe())
     if view.model not in _CHECKED or _CHECKED[view.model][0] != state:
@@ -55,22 +55,6 @@ def find_shortcuts(view: ModelView, narrowed: AbstractContextManager[None]) -> S
             _holds(lambda: found.append(_check(view)))
         _CHECKED[view.model] = state, found[0] if found else None
     return _CHECKED[view.model][1]
-
-
-def _has_users_hook(module: nn.Module) -> bool:
-    """Whether a module has a forward hook that the model's libraries did not attach themselves."""
-
-    def home(hook: object) -> str:
-        return str(getattr(getattr(hook, "func", hook), "__module__", ""))
-
-    hooks = all_forward_hooks(module)
-    if type(module).__name__ != "HookPoint":
-        return any(
-            not home(one).startswith(("transformer_lens.", "transformers.")) for one in hooks
-        )
-    # TransformerLens wraps all of these alike. Its own link the hook points of OPT's MLP.
-    given = (getattr(handle, "user_hook", None) for handle in vars(module)["fwd_hooks"])
-    return len(hooks) > sum(home(one).endswith("model_bridge.component_setup") for one in given)
 
 
 def _check(view: ModelView) -> Shortcuts | None:

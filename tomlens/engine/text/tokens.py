@@ -95,6 +95,7 @@ class Encoder:
     """
 
     def __init__(self, view: ModelView, format: Format) -> None:
+        self._note_length = view.note_length
         self.cfg, self.format = view.cfg, format
         self.tokenizer = view.model.tokenizer
         if not getattr(self.tokenizer, "is_fast", False):
@@ -181,6 +182,7 @@ class Encoder:
                 "the prompt has no tokens of its own. Make it longer, or use bos=True."
             )
         length = len(item.prompt) + max((len(answer) - 1 for answer in item.answers), default=0)
+        self._note_length(length)
         if length > self.cfg.n_ctx:
             raise TomlensError(
                 f"the text is {length} tokens, longer than the model's context of "

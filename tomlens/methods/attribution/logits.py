@@ -71,7 +71,8 @@ def attribute(
     def decompose(index: int) -> dict[str, Tensor]:
         item = reader.prompts[index].item
         (read,) = experiment.runner.record([Pass(item)], unembedding.keys(), (item.last,))
-        return unembedding.decompose(item, read)
+        with experiment.view.inference(), experiment.view.widened():
+            return unembedding.decompose(item, read)
 
     def flattened(index: int) -> np.ndarray:
         return torch.cat([part.flatten().cpu() for part in decompose(index).values()]).numpy()
