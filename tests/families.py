@@ -1,4 +1,4 @@
-"""Tiny models of families that the fast engine does not know, each unusual in its own way."""
+"""Tiny models of families unlike GPT-2 and Llama, each unusual in its own way."""
 
 import transformers
 
@@ -44,6 +44,9 @@ FAMILIES = {
     ),
     "windowed_mistral": ("MistralConfig", HALF_WINDOWED),
     "olmo2": ("Olmo2Config", {}),
+    "olmo3": ("Olmo3Config", HALF_WINDOWED),
+    "smollm3": ("SmolLM3Config", {"no_rope_layer_interval": 2}),
+    "glm4": ("Glm4Config", {}),
     "phi3": ("Phi3Config", {}),
     "gemma3": ("Gemma3TextConfig", HALF_WINDOWED),
     "gemma4": (

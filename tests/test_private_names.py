@@ -3,6 +3,7 @@
 import io
 import zipfile
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import accelerate
 import openpyxl
@@ -105,3 +106,10 @@ def test_a_hooked_transformer_keeps_one_copy_of_grouped_keys_and_values(shared):
     assert repeats > 1
     for own, repeated in zip((*keys, *values), public, strict=True):
         assert torch.equal(own.repeat_interleave(repeats, 0), repeated)
+
+
+def test_torch_says_whether_the_cpu_has_bfloat16():
+    flags = Path("/proc/cpuinfo")
+    if not flags.exists():
+        pytest.skip("needs Linux, to know the answer")
+    assert private_names.has_native_bfloat16(torch.cpu) == ("avx512_bf16" in flags.read_text())

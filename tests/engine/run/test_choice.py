@@ -22,9 +22,9 @@ def test_auto_is_fast(every_model):
     assert tomlens.patch(every_model, EQUAL, "head").engine == "fast"
 
 
-def test_an_unknown_architecture_is_served_in_batches(shared):
+def test_an_architecture_that_fails_the_check_is_served_in_batches(shared):
     model, pair = shared("opt"), EQUAL[0]
-    assert_falls_back(model, "OPTForCausalLM")
+    assert_falls_back(model, "not laid out as the fast engine expects")
     sweep = tomlens.patch(model, [pair], "resid_post", at="last")
     assert_allclose(sweep.scores[0, -1], by_hand.score(model, pair.clean, pair), atol=1e-4)
     for site in ("mlp", "head"):

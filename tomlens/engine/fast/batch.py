@@ -23,8 +23,7 @@ from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Attention, Group, Heads, attend
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, project
 from tomlens.engine.fast.device import is_gpu
-from tomlens.engine.fast.parts import Block
-from tomlens.engine.fast.parts import LinearHook, Parts, plain_linear
+from tomlens.engine.fast.parts import Block, LinearHook, Parts, plain_linear
 from tomlens.engine.fast.reruns import AFTER_HEADS, BLOCK_END, BLOCK_START, STAGES, Rerun
 from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.unedited import UneditedRun

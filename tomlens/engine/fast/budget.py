@@ -50,7 +50,7 @@ class Budget:
     """
 
     def __init__(self, view: ModelView, has_prefix_cache: bool = False) -> None:
-        self._cfg = view.cfg
+        self._cfg, self._keeps_baselines = view.cfg, view.multiplies_in_half
         # A CPU reaches full speed at a few hundred rows, and larger batches overflow its cache.
         self._on_cpu = on_cpu = not is_gpu(view)
         self.max_nodes, self.max_rows = (192, 1024) if on_cpu else (4096, 65536)
@@ -67,7 +67,10 @@ class Budget:
     @property
     def per_node(self) -> int:
         """About how many numbers the unedited run keeps for each node of its tree."""
-        return 5 * self._cfg.n_layers * self._cfg.d_model
+        cfg = self._cfg
+        # To run on differences, it also keeps the input and the output of each linear layer.
+        baselines = 11 * cfg.d_model + 3 * (cfg.d_mlp or 0) if self._keeps_baselines else 0
+        return cfg.n_layers * (5 * cfg.d_model + baselines)
 
     def per_row(self, keys: int, with_graph: bool = False) -> int:
         """About how many numbers a row of a batch needs, if it attends to this many keys.

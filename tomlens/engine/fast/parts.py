@@ -25,7 +25,7 @@ from tomlens.private_names import grouped_key_value_weights, submodule
 Function = Callable[[Tensor], Tensor]
 Rotation = tuple[Float[Tensor, "row 1 rotary"], Float[Tensor, "row 1 rotary"]]
 # Is given a linear layer's name, its block's number, the layer and its input. Returns the output.
-LinearHook = Callable[[str, int, Function, Tensor], Tensor]
+LinearHook = Callable[..., Tensor]
 
 
 def plain_linear(name: str, layer: int, function: Function, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tomlens.edits.sites import SCORES
-from tomlens.engine.fast.attention import Heads
+from tomlens.engine.fast.attention import Heads, softmax
 from tomlens.engine.fast.parts import Block
 from tomlens.engine.model.output_head import soft_capped
 
@@ -139,7 +139,7 @@ class Tiles:
         queries = q.unflatten(1, (kv_heads, group))[rows].transpose(1, 2).flatten(2, 3)
         joined = at.tile_of[:n_rows], slice(None), at.slot_of[:n_rows]
 
-        if not (hooks or block.soft_cap):
+        if not (hooks or block.needs_scores):
             z = scaled_dot_product_attention(queries, k, v, mask, scale=block.scale)
             return z.unflatten(2, (-1, group))[joined].flatten(1, 2)
 
@@ -157,7 +157,7 @@ class Tiles:
 
         scores = soft_capped(queries @ k.mT * block.scale, block.soft_cap) + mask
         scores = hooked(SCORES, scores.unflatten(2, (-1, group)), -torch.inf)
-        weights = hooked("pattern", scores.softmax(-1).to(q.dtype), 0)
+        weights = hooked("pattern", softmax(block, scores, (kv_heads, 1, group)).to(q.dtype), 0)
         return (weights.flatten(2, 3) @ v).unflatten(2, (-1, group))[joined].flatten(1, 2)
 
     def _on(self, device: torch.device) -> _Indices:

@@ -25,9 +25,9 @@ from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import Group, Heads, attend, attend_masked
 from tomlens.engine.fast.block import KEYS, attention_hooks, from_heads, keys_and_values, project
 from tomlens.engine.fast.device import is_gpu
-from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.differences import Baselines
 from tomlens.engine.fast.parts import LinearHook, Parts, plain_linear
+from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Item, TokenEdits, fit_keys, shared_length

@@ -103,7 +103,7 @@ class _WidenedProduct(torch.autograd.Function):
         return torch.cat([functional.linear(rows, one.float()) for one in slices], dim=-1)
 
     @staticmethod
-    def backward(context: Any, gradient: Float[Tensor, "*row out"]) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Float[Tensor, "*row out"]) -> tuple[Tensor, None]:
         return gradient @ context.weight.float(), None
 
 

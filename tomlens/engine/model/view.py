@@ -414,5 +414,3 @@ def _has_users_hook(module: nn.Module) -> bool:
     # TransformerLens wraps all of these alike. Its own link the hook points of OPT's MLP.
     given = (getattr(handle, "user_hook", None) for handle in vars(module)["fwd_hooks"])
     return len(hooks) > sum(home(one).endswith("model_bridge.component_setup") for one in given)
-
-

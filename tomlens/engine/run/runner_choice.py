@@ -6,8 +6,6 @@ fast runner (`engine/fast`) computes the blocks itself to skip what no patch can
 check decides whether it serves a model. `Experiment` calls `choose_runner` once in each call.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -16,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tomlens.engine.fast.layout import LENGTH, find_layout, narrow_windows
 from tomlens.edits.sites import HOOKS, NEURON, SCORES
 from tomlens.engine.fast.budget import is_out_of_memory
 from tomlens.engine.fast.kernels import forced_kernel
+from tomlens.engine.fast.layout import LENGTH, find_layout, narrow_windows
 from tomlens.engine.fast.prefix_cache import PrefixCache
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.hook_check import sample_tokens

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from tomlens.edits.sites import ALL_HOOKS, SCORES
 from tomlens.engine.model.hook_check import sample_tokens
@@ -30,7 +30,6 @@ from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.engine.runners.rows import wrapped
 from tomlens.engine.runners.sampling import Continuations
 from tomlens.errors import TomlensError
-from tomlens.private_names import all_forward_hooks
 
 # For each model: the state that it was checked in, and what the check found.
 _CHECKED: WeakKeyDictionary[Model, tuple[object, Shortcuts | None]] = WeakKeyDictionary()
