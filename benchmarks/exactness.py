@@ -42,7 +42,7 @@ def main() -> None:
     print(describe_machine(), end="\n\n")
     print("| Model | Fast against reference | Reference against itself |\n|---|---|---|")
     for name in parser.parse_args().models:
-        model, differences = tomlens.load_model(name), []
+        model, differences = tomlens.load_model(name, dtype="float32"), []
         for site, at in (("resid", "spans"), ("mlp", "all"), ("head", "last")):
             options = {"at": at, "layers": model.cfg.n_layers // 2, "progress": False}
             fast, slow = (

@@ -38,7 +38,10 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
-    model, rng = tomlens.load_model(args.model, device=args.device), np.random.default_rng(0)
+    model, rng = (
+        tomlens.load_model(args.model, device=args.device, dtype="float32"),
+        np.random.default_rng(0),
+    )
     # One head in each of 16 layers costs the most.
     layers = np.linspace(0, model.cfg.n_layers - 1, STEERED_HEADS).astype(int)
     heads = list(dict.fromkeys((int(layer), 0) for layer in layers))

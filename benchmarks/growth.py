@@ -63,7 +63,10 @@ def export(folder: Path, n: int) -> Job:
 
 
 def long_pair(tokens: int) -> tuple[Any, tomlens.Pair]:
-    model, filler = tomlens.load_model(LONG_CONTEXT), "The rain fell. " * (tokens // 4 - 1)
+    model, filler = (
+        tomlens.load_model(LONG_CONTEXT, dtype="float32"),
+        "The rain fell. " * (tokens // 4 - 1),
+    )
     for weight in model.parameters():
         weight.detach().sum()  # weights mapped from disk count only once touched
     return model, tomlens.Pair(f"Anna: {filler}in the", f"Ben: {filler}in the", "box", "bag")

@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
-    model = tomlens.load_model(args.model, device=args.device)
+    model = tomlens.load_model(args.model, device=args.device, dtype="float32")
     # With no instruction, which only tomlens would share between prompts.
     options = {"instruction": "", "only": None, "engine": "fast", "progress": False}
     warm = lookbacks.run(model, "answer_pointer", args.cases, **options)

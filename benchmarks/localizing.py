@@ -32,7 +32,7 @@ def selection(repeats: int) -> None:
 
 
 def scaling(n: int, device: str) -> None:
-    model = tomlens.load_model(MODELS[0], device=device)
+    model = tomlens.load_model(MODELS[0], device=device, dtype="float32")
     run = partial(localizers.localize, model, localizers="GB simple", progress=False)
     run(n=4)
     print(f"\n| Stimuli in {MODELS[0]} | Time | Peak memory outside the model |\n|---|---|---|")

@@ -66,7 +66,10 @@ def cached(model: Any, texts: list[str], size: int) -> np.ndarray:
 
 
 def time_collecting(statements: list[tomlens.Statement], device: str, repeats: int) -> None:
-    model, texts = tomlens.load_model(MODELS[1], device=device), [s.text for s in statements]
+    model, texts = (
+        tomlens.load_model(MODELS[1], device=device, dtype="float32"),
+        [s.text for s in statements],
+    )
     ours = partial(tomlens.activations, model, site="head", engine="fast", progress=False)
     difference = np.abs(ours(texts[:8]).values - cached(model, texts[:8], 8)).max()
     size = min((4, 8, 16), key=lambda size: timed(cached, model, texts[:64], size)[0])
@@ -87,7 +90,9 @@ def main() -> None:
     print(describe_machine())
     if args.only != "collecting":
         fit = [statement for statement in statements if statement.split == "fit"]
-        model = tomlens.load_model("HuggingFaceTB/SmolLM2-360M-Instruct", device=args.device)
+        model = tomlens.load_model(
+            "HuggingFaceTB/SmolLM2-360M-Instruct", device=args.device, dtype="float32"
+        )
         values = tomlens.activations(model, fit, "head", progress=False).values
         real = np.ascontiguousarray(values.reshape(ITEMS, HEADS, UNITS).swapaxes(0, 1))
         labels = {target: [label_of(s, target) for s in fit] for target in TARGETS}

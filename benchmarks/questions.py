@@ -70,7 +70,7 @@ def main() -> None:
     four = [q for q in tomlens.read_benchmark("tombench", args.tombench) if len(q.options) == 4]
     # Drawn one by one, so hardly any share a story, which tomlens would compute once.
     questions = random.Random(0).sample(four, args.items)
-    model = tomlens.load_model(MODELS[1], device=args.device)
+    model = tomlens.load_model(MODELS[1], device=args.device, dtype="float32")
 
     print(f"{describe_machine()}\n{MODELS[1]}: {len(questions)} items\n")
     print("| Method | Peer's batch | tomlens | Peer | Ratio (range) | Largest difference |")

@@ -19,7 +19,11 @@ from tomlens.errors import quietly
 
 def measure(name: str, sweep: str, n: int, long: bool) -> tuple[float, float, Any]:
     """Seconds, megabytes at the peak, and what patch_cost had said."""
-    model, (site, at), pairs = tomlens.load_model(name), SWEEPS[sweep], make_pairs(n, long)
+    model, (site, at), pairs = (
+        tomlens.load_model(name, dtype="float32"),
+        SWEEPS[sweep],
+        make_pairs(n, long),
+    )
     cost = tomlens.patch_cost(model, pairs, site, at=at)  # imports and checks, before the baseline
     with torch.no_grad():
         for weight in model.parameters():

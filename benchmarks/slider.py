@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=8)
     args = parser.parse_args()
 
-    model, shown = tomlens.load_model(args.model), {}
+    model, shown = tomlens.load_model(args.model, dtype="float32"), {}
     print(describe_machine())
     for name, room in {"kept": prefix_cache.MAX_BYTES, "not kept": -1}.items():
         prefix_cache.MAX_BYTES, times = room, []

@@ -41,7 +41,10 @@ def main() -> None:
     parser.add_argument("--sample", type=int, default=12, help="questions that the loop answers")
     args = parser.parse_args()
 
-    model, dialogues = tomlens.load_model(args.model), tomlens.stories.negotiations(args.dialogues)
+    model, dialogues = (
+        tomlens.load_model(args.model, dtype="float32"),
+        tomlens.stories.negotiations(args.dialogues),
+    )
     tomlens.generate(model, "Neither side is timed cold.", max_new_tokens=1)
     ours, trace = timed(tomlens.costom.trace, model, dialogues, layers=args.layers, progress=False)
 

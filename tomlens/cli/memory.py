@@ -1,6 +1,6 @@
 """Estimates the memory that a model needs before it is loaded, and falls back to a smaller one.
 
-Commands call `choose_model` (through `models.py`) before they load a model on the CPU in float32.
+Commands call `choose_model` (through `models.py`) before they load a model on the CPU.
 """
 
 import re
@@ -29,8 +29,12 @@ def free_memory() -> float:
     return free
 
 
-def choose_model(name: str, fallback: str | None, say: Callable[[str], None]) -> str:
-    """Tell the user, through `say`, how much memory a model needs in float32 on the CPU.
+def choose_model(
+    name: str, fallback: str | None, say: Callable[[str], None], dtype: str | None = None
+) -> str:
+    """Tell the user, through `say`, how much memory a model needs on the CPU.
+
+    `dtype` is "float32", or None for the type that the model was saved in.
 
     Return the name of the model to load: `fallback` if there is one and memory is short, and
     otherwise `name`. A model whose size cannot be read from its config is returned unchecked.
@@ -38,8 +42,9 @@ def choose_model(name: str, fallback: str | None, say: Callable[[str], None]) ->
     cost, free = footprint(name), free_memory()
     if not cost.parameters:
         return name
-    # While a model loads, its file is in memory beside the float32 weights.
-    needed = 4 * cost.parameters + cost.stored_bytes + OVERHEAD
+    # While a model is widened, its file is in memory beside the float32 weights.
+    is_widened = dtype == "float32" and cost.stored_bytes < 4 * cost.parameters
+    needed = 4 * cost.parameters * is_widened + cost.stored_bytes + OVERHEAD
     size = f"{cost.stored_bytes / GB:.1f} GB"
     download = f"({size}) is on disk" if cost.is_local else f"is a download of about {size}"
     say(
@@ -52,4 +57,4 @@ def choose_model(name: str, fallback: str | None, say: Callable[[str], None]) ->
         say("That may not be enough. If the run is killed, choose a smaller model.")
         return name
     say(f"Memory is short, so falling back to {fallback}, which may fail the task.")
-    return choose_model(fallback, None, say)
+    return choose_model(fallback, None, say, dtype)

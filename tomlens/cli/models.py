@@ -31,7 +31,9 @@ class ModelLoader:
         str | None,
         option("cpu, cuda, or auto to spread the model over all GPUs. Default: cuda if present."),
     ] = None
-    dtype: Annotated[str, option("float32, bfloat16 or float16.")] = "float32"
+    dtype: Annotated[
+        str | None, option("float32, bfloat16 or float16. Default: as it was saved.")
+    ] = None
 
     def load_named(self, name: str, fallback: str | None = None) -> "Model":
         """Load a model, or `fallback` if memory is short. "planted" is the planted belief model."""
@@ -42,15 +44,15 @@ class ModelLoader:
         if name == PLANTED:
             return self.build_planted(tomlens.planted.belief_model).model
         device = self.device or default_device()
-        if (device, self.dtype) == ("cpu", "float32"):
+        if device == "cpu" and self.dtype in (None, "float32"):
             # The first process decides, or they could fall back to different models.
-            name = current_processes().gather(choose_model(name, fallback, say))[0]
+            name = current_processes().gather(choose_model(name, fallback, say, self.dtype))[0]
         place: dict[str, Any] = {"device_map" if device == "auto" else "device": device}
         return tomlens.load_model(name, dtype=self.dtype, **place)
 
     def build_planted(self, build: Callable[..., Any]) -> Any:
         """Call one of the builders in `tomlens.planted` for this device, or for the CPU."""
-        if self.dtype != "float32":
+        if self.dtype not in (None, "float32"):
             raise TomlensError("The planted models are built in float32. Leave out --dtype.")
         return build(device="cpu" if self.device in (None, "auto") else self.device)
 
@@ -61,7 +63,7 @@ class OneModel(ModelLoader):
 
     model: Annotated[str, option(_HELP)]
     fallback: Annotated[
-        str | None, option("A smaller model, for when memory is short on a CPU in float32.")
+        str | None, option("A smaller model, for when memory is short on a CPU.")
     ] = None
 
     def load(self) -> "Model":

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from transformers import AutoModelForCausalLM
 
 import tomlens
 from tests import tiny
@@ -14,6 +15,7 @@ from tomlens.cli.models import OneModel
 from tomlens.edits.sites import HOOKS
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model import loading
+from tomlens.engine.model.view import ModelView
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import Copy, Pass, Patch
 
@@ -79,3 +81,10 @@ def test_a_gpu_is_taken_when_there_is_one(tmp_path, monkeypatch, has_gpu, expect
         with pytest.raises(TomlensError, match="does not fit the GPU"):
             load()
     assert asked == [expected, expected, "cpu"]
+
+
+def test_a_model_keeps_the_type_that_it_was_saved_in(tmp_path):
+    folder = str(tiny.save_model("llama", tmp_path))
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    assert ModelView(OneModel(model=folder).load()).dtype == torch.bfloat16
+    assert ModelView(tomlens.load_model(folder, dtype="float32")).dtype == torch.float32

@@ -36,7 +36,7 @@ def load_model(
     name: str | PathLike[str],
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     hooked: bool = False,
     device_map: str | Mapping[str, str | int] | None = None,
@@ -48,7 +48,8 @@ def load_model(
             `save_pretrained` wrote.
         device: Where the model runs, such as "cpu". By default that is a CUDA GPU if there is
             one, and otherwise the CPU.
-        dtype: "float32", "bfloat16" or "float16", or the same as a torch dtype.
+        dtype: "float32", "bfloat16" or "float16", or the same as a torch dtype. By default it
+            is the type that the model was saved in, and float32 for a HookedTransformer.
         revision: A branch, tag or commit of the model on huggingface.co.
         hooked: Load a HookedTransformer, which needs TransformerLens 3.9.
         device_map: In place of `device`: "auto" spreads the layers over all GPUs, as accelerate
@@ -62,8 +63,9 @@ def load_model(
         >>> logits = model("Anna thinks the key is in the")
     """
     name = _official_name(os.path.expanduser(name))
-    check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
-    dtype = DTYPES[str(dtype).removeprefix("torch.")]
+    if dtype is not None:
+        check_choice("dtype", str(dtype).removeprefix("torch."), DTYPES)
+        dtype = DTYPES[str(dtype).removeprefix("torch.")]
     if hooked and not version("transformer-lens").startswith("3."):
         raise TomlensError(
             "TransformerLens 4 has no HookedTransformer. Leave out hooked=True, or install "
@@ -85,7 +87,8 @@ def load_model(
         raise TomlensError(
             f"Cannot use device {device!r} ({_first_line(error)}). Try 'cpu'."
         ) from None
-    _config(name, revision)
+    config = _config(name, revision)
+    dtype = dtype or (torch.float32 if hooked else _stored_dtype(config))
 
     options: dict[str, Any] = {"dtype": dtype} | ({"revision": revision} if revision else {})
     options |= {"device": device} if device_map is None else {"device_map": device_map}
@@ -146,8 +149,13 @@ def footprint(name: str) -> Footprint:
         raise TomlensError(f"{name!r} is not a causal language model. Choose another.") from None
     weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
     is_local = Path(name).is_dir() or any(_cached_file(name, file) for file in weights)
-    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    return Footprint(parameters, parameters * stored.itemsize, is_local)
+    return Footprint(parameters, parameters * _stored_dtype(config).itemsize, is_local)
+
+
+def _stored_dtype(config: PretrainedConfig | None) -> torch.dtype:
+    """Return the type that a model was saved in, or float32 if its config names none of ours."""
+    named = () if config is None else (config.dtype, config.get_text_config().dtype)
+    return next((one for one in named if one in DTYPES.values()), torch.float32)
 
 
 def _official_name(name: str) -> str:
