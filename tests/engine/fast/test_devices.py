@@ -13,6 +13,7 @@ from tests.samples import EQUAL
 from tomlens import TomlensError
 from tomlens.cli.models import OneModel
 from tomlens.edits.sites import HOOKS
+from tomlens.engine.fast.layout import find_layout
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model import loading
 from tomlens.engine.model.view import ModelView
@@ -27,6 +28,7 @@ def test_values_and_edits_follow_their_layers_device(build, architecture):
         tomlens.add_vector([1], torch.ones(32), site="mlp"),
         tomlens.project_out([2], torch.ones(32), site="resid"),
     ]
+    find_layout(ModelView(model))  # which has to see numbers
     model.blocks[1].to("meta"), model.blocks[2].to("meta")
     experiment = Experiment(model, format=None, engine="fast", progress=False, edits=edits)
     (pair,) = experiment.encode(EQUAL[:1])

@@ -80,6 +80,6 @@ def test_the_record_names_the_revision(gpt2):
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"])
 @pytest.mark.slow
 def test_other_trained_models_pass_the_check_and_tokenize_as_to_tokens(name):
-    model = tomlens.load_model(name)
+    model = tomlens.load_model(name, dtype="float32")
     sweep = tomlens.patch(model, PAIRS, "resid", layers=3, engine="fast")
     assert sweep.scores.sizes["position"] == model.to_tokens(PAIRS[0].clean).shape[1]

@@ -211,7 +211,7 @@ def test_a_questions_stem_begins_the_reply(talker):
 
 @pytest.mark.pretrained
 def test_a_chat_model_finishes_the_last_sentence_as_its_own():
-    model = tomlens.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = tomlens.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
     pairs = stories.belief_vs_reality(2, wording="knows")
     for pair in pairs:
         story, _, stem = pair.clean.rpartition(". ")

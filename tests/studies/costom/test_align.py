@@ -193,7 +193,7 @@ def test_leaks_and_unreadable_traces_are_refused(llama, dialogues):
 @pytest.mark.pretrained
 def test_a_trained_model_learns_to_be_read():
     model, dialogues = (
-        tomlens.load_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        tomlens.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"),
         stories.negotiations(16),
     )
     adapter = costom.align(model, dialogues, 2, steps=100, learning_rate=1e-3, validation=0)

@@ -41,7 +41,9 @@ def test_bridging_the_embeddings_is_reading_the_text(talker, dialogues, architec
     "name", ["distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 )
 def test_the_same_on_trained_models(name, dialogues):
-    check_identity(tomlens.load_model(name), dialogues, engine="reference", asks=slice(2))
+    check_identity(
+        tomlens.load_model(name, dtype="float32"), dialogues, engine="reference", asks=slice(2)
+    )
 
 
 def test_the_bridge_equals_hooks_by_hand(llama, dialogues):

@@ -264,7 +264,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
 @pytest.mark.pretrained
 @pytest.mark.slow
 def test_pointer_and_payload_on_a_trained_model():
-    model = tomlens.load_model("HuggingFaceTB/SmolLM2-360M-Instruct")
+    model = tomlens.load_model("HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32")
     overview = lookbacks.overview(
         model, ["answer_pointer", "answer_payload"], n=20, layers=[16, 22, 26, 31]
     )

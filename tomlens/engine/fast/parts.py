@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tomlens.engine.fast.kernels import Kernels
-from tomlens.engine.model.low_rank import projections
 from tomlens.engine.model.output_head import cap_or_none, optional_norm, output_head, soft_capped
 from tomlens.engine.model.view import ModelView
 from tomlens.private_names import grouped_key_value_weights, submodule
@@ -236,15 +235,13 @@ def _whole_mlp(block: Any) -> Function:
 
 def _bare_mlp(kernels: Kernels, view: ModelView, layer: int) -> Callable[..., Tensor]:
     """Rebuild a bridge's MLP, plain or gated, from the linear layers that it wraps."""
-    native = view.model.blocks[layer].mlp.original_component
+    wrapper = view.model.blocks[layer].mlp
+    native = wrapper.original_component
     found = (submodule(native, name) for name in ("act_fn", "act", "activation_fn") if native)
     act: Any = next((module for module in found if module is not None), None)
     act = _tanh_gelu if type(act).__name__ == "NewGELUActivation" else act
-    wrappers = projections(view.model, layer)
-    up, gate, down = (
-        kernels.wrap(wrappers[name].original_component) if name in wrappers else None
-        for name in ("mlp.in", "mlp.gate", "mlp.out")
-    )
+    linears = (submodule(wrapper, name) for name in ("in", "gate", "out"))
+    up, gate, down = (one and kernels.wrap(one.original_component) for one in linears)
 
     def mlp(rows: Float[Tensor, "row d_model"], linear: Callable[..., Tensor]) -> Tensor:
         hidden = linear("up", function=up, x=rows)

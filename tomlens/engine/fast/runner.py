@@ -34,7 +34,6 @@ from tomlens.engine.fast.prefix_cache import PrefixCache, run_from_cache
 from tomlens.engine.fast.reruns import Rerun, last_block_nodes, needs, plan_rerun
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.fast.unedited import KeptPrefix, UneditedRun
-from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.model.view import ModelView, SiteLayer
 from tomlens.engine.runners.jobs import (
     Done,
@@ -97,7 +96,6 @@ class FastRunner:
     def estimate(
         self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
     ) -> None:
-        check_gradients(self.view)
         compute = partial(estimate_chunk, self.parts, self.budget, metric, steps)
         self._each_job(jobs, compute, progress, done)
 

@@ -35,8 +35,9 @@ class RunOptions(TypedDict, total=False):
         metric: What is measured: "logit_diff" (the default), "mean_logit_diff", "first_token",
             "probability", "kl", or a function from a readout to one score for each of its rows.
         format: How a story becomes the text that the model reads, as a `tomlens.Format`.
-        engine: "auto" (the default) takes the fast engine where it can serve the model. "fast"
-            raises an error where it cannot. "reference" runs one plain pass for each edit.
+        engine: "auto" (the default) takes the fast engine where it can serve the model, and
+            else the batched one. "fast" raises an error where it cannot.
+            "reference" runs one plain pass for each edit.
         seed: The seed of every random choice, resampled intervals included.
         progress: Whether to show a progress bar.
         checkpoint: A folder that keeps finished work. The same call resumes from it.

@@ -9,6 +9,7 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Done, Finished, Piece
 from tomlens.engine.runners.jobs import Item, Job, Pass, Progress, Scores
@@ -220,6 +221,7 @@ def estimate_jobs(
 ) -> Float[np.ndarray, "pair passes head"]:
     """Attribution patching: the change in the metric that its gradient predicts for each pass."""
     runner = experiment.runner
+    check_gradients(experiment.view)
 
     def compute(todo: list[int], progress: Progress, done: Done) -> None:
         waiting = iter(todo)

@@ -17,6 +17,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Piece
@@ -95,6 +96,7 @@ def find_subspace(
     check_count("epochs", epochs)
     check_count("n_basis", n_basis)
     experiment = Experiment(model, **options)
+    check_gradients(experiment.view)
     plan = InterchangePlan(
         experiment, cases, causal_model, variables, writes, hold, site, layers, align
     )

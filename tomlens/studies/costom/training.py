@@ -20,6 +20,7 @@ from tomlens.edits.lora import Lora
 from tomlens.engine.model.fingerprints import digest
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.lora import LoraLayers, require_peft
+from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.run.checkpoint import Checkpoint, check_tokens
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.attribution_patching import require_gradients
@@ -77,6 +78,7 @@ class Training:
             raise TomlensError("An adapter is trained on the plain model. Leave intervene first.")
         require_peft()
         require_gradients("Training")
+        check_gradients(experiment.view)
         self.experiment, self.route, self.blocks = experiment, route, list(map(int, blocks))
         self.recipe, self.seed, self._dialogues = recipe, seed, train
         self._train = _encode_answered(experiment, train)
