@@ -75,6 +75,9 @@ benchmark: speed
 	$(TL4)/python benchmarks/scaling.py --models gpt2
 	$(TL4)/python benchmarks/scaling.py --models gpt2 --long --pairs 1
 	$(TL4)/python benchmarks/exactness.py
+	$(TL4)/python benchmarks/fallback.py
+	$(TL4)/python benchmarks/precision.py
+	$(TL4)/python benchmarks/operations.py
 	$(TL4)/python benchmarks/probing.py $(DATA:%=%/bigtom)
 	$(TL4)/python benchmarks/generation.py
 	$(TL4)/python benchmarks/interchange.py

@@ -61,7 +61,8 @@ def test_the_model_itself_rounds_far_more(twins):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_kind_of_method_is_widened(twins, dtype, monkeypatch):
     monkeypatch.setenv("TOMLENS_HALF", "widened")
-    edits = tomlens.scale([(0, 1)], 0.5)
+    halve = torch.eye(32, dtype=getattr(torch, dtype)) / 2
+    edits = tomlens.transform(0, lambda x: x @ halve.to(x.dtype), site="mlp")
     calls = [
         lambda m: effects(m, screen=0)[0],
         lambda m: effects(m, "resid", engine="reference", edits=edits)[0],

@@ -260,7 +260,8 @@ def test_a_report_stops_where_its_checkpoint_cannot_be_written(planted, monkeypa
         tomlens.report(planted.model, planted.pairs(4), checkpoint=tmp_path)
 
 
-def test_a_resumed_run_reports_the_same_rounding_noise(build, writes, tmp_path):
+def test_a_resumed_run_reports_the_same_rounding_noise(build, writes, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOMLENS_HALF", "native")
     model = build("llama", dtype="bfloat16")
     first = tomlens.patch(model, PAIRS, "head", checkpoint=tmp_path)
     writes.clear()

@@ -78,11 +78,11 @@ def _try_out(edit: Edit, size: int, view: ModelView) -> None:
     if edit.site == "pattern":
         return  # it gets one row at a time
     generator = torch.Generator("cpu").manual_seed(0)
-    rows = torch.randn(3, size, generator=generator, device="cpu").to(
-        view.device, view.activation_dtype
-    )
-    together, again = (_call(edit, rows.clone()).float() for _ in range(2))
-    alone = torch.cat([_call(edit, row[None].clone()).float() for row in rows])
+    rows = torch.randn(3, size, generator=generator, device="cpu")
+    rows = rows.to(view.device, view.activation_dtype)
+    with view.inference():  # in which the function may use a half-precision weight on float32 rows
+        together, again = (_call(edit, rows.clone()).float() for _ in range(2))
+        alone = torch.cat([_call(edit, row[None].clone()).float() for row in rows])
     tolerance = 0.05 * float(together.nan_to_num(0, 0, 0).abs().max())
     is_random = not torch.allclose(together, again, equal_nan=True)
     if not is_random and not torch.allclose(together, alone, atol=tolerance, equal_nan=True):

@@ -17,6 +17,7 @@ from tomlens.engine.fast.device import free_bytes, is_gpu
 from tomlens.engine.fast.reruns import Rerun
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import ModelView
+from tomlens.engine.runners.batching import is_out_of_memory
 from tomlens.engine.runners.jobs import Item, Job, Progress
 from tomlens.errors import TomlensError, warn
 
@@ -26,15 +27,6 @@ R = TypeVar("R")
 
 class NoRoomError(TomlensError):
     """Raised when not even the smallest batch fits in memory."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error means that memory ran out.
-
-    torch has a class of error for this only on CUDA, so on other devices its text has to tell.
-    """
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError | NoRoomError)
 
 
 class Budget:

@@ -28,7 +28,7 @@ from tomlens.private_names import has_native_bfloat16
 
 HALF = (torch.bfloat16, torch.float16)
 # So many numbers of a weight are widened at once.
-_SLICE = 2**21
+_SLICE = 2**20
 # These only look at a tensor, or give a view of it, so a weight stays as it is.
 _VIEWS = {
     *("__get__", "__set__", "__len__", "__hash__", "__setitem__", "data_ptr", "size", "dim"),

@@ -27,5 +27,5 @@ def check_gradients(view: ModelView) -> None:
                 if not layer(rows).requires_grad:
                     raise TomlensError(
                         f"This needs gradients, and the model's {type(layer).__name__} layers pass "
-                        "none. Load the model without quantization or, in a sweep, leave out screen."
+                        "none. Load it without quantization or, in a sweep, leave out screen."
                     )

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tomlens.edits.sites import HOOKS, NEURON, SCORES
-from tomlens.engine.fast.budget import is_out_of_memory
+from tomlens.engine.fast.budget import NoRoomError
 from tomlens.engine.fast.kernels import forced_kernel
 from tomlens.engine.fast.layout import LENGTH, find_layout, narrow_windows
 from tomlens.engine.fast.prefix_cache import PrefixCache
@@ -24,6 +24,7 @@ from tomlens.engine.model.hook_check import sample_tokens
 from tomlens.engine.model.threads import model_lock
 from tomlens.engine.model.view import Model, ModelView
 from tomlens.engine.runners.batched import BatchedRunner
+from tomlens.engine.runners.batching import is_out_of_memory
 from tomlens.engine.runners.jobs import (
     Copy,
     Hide,
@@ -149,7 +150,7 @@ def _disagreement(view: ModelView) -> str | None:
             reference = logits(ReferenceRunner(view))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         # Lack of memory may pass, so it must not be remembered as a fault of the model.
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, NoRoomError):
             raise
         return f"its modules are not laid out as the fast engine expects ({error})"
     if not np.isfinite(reference).all():

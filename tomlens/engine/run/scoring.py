@@ -9,6 +9,7 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Done, Finished, Piece
@@ -80,8 +81,8 @@ def score_jobs(
 def _measure_noise(experiment: Experiment, job: Job, scores: Float[np.ndarray, " passes"]) -> None:
     """Measure the rounding error that is left in half precision, on a sample of a job's passes.
 
-    They run again on the reference runner with float32's arithmetic. A quantized model has no
-    such arithmetic, so there this shows only what a batch of another shape changes.
+    They run again with float32's arithmetic. A quantized model has no such arithmetic, so there
+    this shows only what a batch of another shape changes.
     """
     view, passes = experiment.view, job.passes
     if view.dtype.itemsize >= 4 or not np.isfinite(scores).all():
@@ -93,11 +94,10 @@ def _measure_noise(experiment: Experiment, job: Job, scores: Float[np.ndarray, "
     sample = np.unique(among[np.linspace(0, len(among) - 1, 6).astype(int)]).tolist()
     bases = [unpatched[passes[index].item] for index in sample if patched]
     chosen = list(dict.fromkeys(sample + bases))
+    is_fast, again = isinstance(experiment.runner, FastRunner), [passes[n] for n in chosen]
     with view.widened():
-        again = Job(job.clean, [passes[index] for index in chosen])
-        (exact,) = ReferenceRunner(view, copies=2).score(
-            [again], [experiment.metric], lambda _: None
-        )
+        runner = FastRunner(view) if is_fast else ReferenceRunner(view, copies=2)
+        (exact,) = runner.score([Job(job.clean, again)], [experiment.metric], lambda _: None)
     errors = np.zeros(len(passes))
     errors[chosen] = scores[chosen] - exact[:, 0]
     left = errors[sample] - errors[bases] if patched else errors[sample]
