@@ -7,6 +7,7 @@ device, in either direction: it holds Python up until the device has caught up.
 """
 
 import argparse
+import os
 import warnings
 from collections import Counter
 from copy import copy
@@ -66,6 +67,7 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore", tomlens.TomlensWarning)
 
+    os.environ["TOMLENS_HALF"] = "native"  # as on a GPU
     real, pairs, make = SHAPES[args.shape], make_pairs(args.pairs), Budget.__init__
     narrow = real | NARROW | {"hidden_size": real["num_attention_heads"]}
     model = random_model(narrow, "cpu", getattr(torch, args.dtype))

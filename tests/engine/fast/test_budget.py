@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tomlens.engine.fast.budget import is_out_of_memory
+from tomlens.engine.runners.batching import is_out_of_memory
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 

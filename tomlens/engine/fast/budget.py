@@ -59,10 +59,16 @@ class Budget:
     @property
     def per_node(self) -> int:
         """About how many numbers the unedited run keeps for each node of its tree."""
-        cfg = self._cfg
-        # To run on differences, it also keeps the input and the output of each linear layer.
-        baselines = 11 * cfg.d_model + 3 * (cfg.d_mlp or 0) if self._keeps_baselines else 0
-        return cfg.n_layers * (5 * cfg.d_model + baselines)
+        return 5 * self._cfg.n_layers * self._cfg.d_model
+
+    def baseline_numbers(self, job: Job) -> int:
+        """About how many more it keeps if this job's reruns run on differences."""
+        if not self._keeps_baselines:
+            return 0
+        starts = (min(p.positions) for run in job.passes for p in run.patches if p.positions)
+        cfg, longest = self._cfg, max(len(item.prompt) for item in job.items())
+        tokens = 2 * (longest - min(starts, default=longest))  # of both prompts of a pair
+        return tokens * cfg.n_layers * (11 * cfg.d_model + 3 * (cfg.d_mlp or 0))
 
     def per_row(self, keys: int, with_graph: bool = False) -> int:
         """About how many numbers a row of a batch needs, if it attends to this many keys.
@@ -78,25 +84,30 @@ class Budget:
         work: Iterable[T],
         items_of: Callable[[T], Iterable[Item]],
         passes_of: Callable[[T], int] | None = None,
+        more_of: Callable[[T], int] = lambda _: 0,
     ) -> Iterator[tuple[list[T], TokenTree]]:
-        """Cut work into chunks, lazily, and yield each with the tree of its texts."""
-        chunk, tree = [], TokenTree()
+        """Cut work into chunks, lazily, and yield each with the tree of its texts.
+
+        `more_of` says how many numbers a piece of work keeps beyond those of its nodes.
+        """
+        chunk, tree, room = [], TokenTree(), self.max_numbers
         for piece in work:
             chunk.append(piece)
+            room -= more_of(piece)
             for item in items_of(piece):
                 tree.add(item)
             # A chunk with few passes may grow larger, or its batch of reruns would be too small.
             is_thin = passes_of is not None and sum(map(passes_of, chunk)) < 4 * self.max_nodes
-            full = min(self.max_nodes * (2 if is_thin else 1), self.max_numbers // self.per_node)
+            full = min(self.max_nodes * (2 if is_thin else 1), room // self.per_node)
             if len(tree) - len(tree.common_prefix) >= full:
                 yield chunk, tree
-                chunk, tree = [], TokenTree()
+                chunk, tree, room = [], TokenTree(), self.max_numbers
         if chunk:
             yield chunk, tree
 
     def job_chunks(self, jobs: Iterable[Job]) -> Iterator[tuple[list[Job], TokenTree]]:
         """As `chunks`, for jobs."""
-        return self.chunks(jobs, Job.items, lambda job: len(job.passes))
+        return self.chunks(jobs, Job.items, lambda job: len(job.passes), self.baseline_numbers)
 
     def batches(
         self, reruns: Sequence[Rerun], tree: TokenTree, with_graph: bool = False

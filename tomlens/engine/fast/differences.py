@@ -7,7 +7,7 @@ y0 + W (x − x0), with y0 from the unedited run. Only the small difference is r
 unedited run's own rounding cancels in the effect.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from jaxtyping import Int
@@ -29,11 +29,14 @@ class Baselines:
 
     def keep(self, rows: Int[Tensor, " node"]) -> LinearHook:
         """The hook for the unedited run, in which `nodes` are these rows."""
+        inputs = _once(lambda x: x[rows])
 
         def linear(name: str, layer: int, function: Function, x: Tensor) -> Tensor:
             y = function(x)
-            # Less the bias, which the product of a difference will add again.
-            self._kept[name, layer] = x[rows], y[rows] - function(torch.zeros_like(x[:1]))
+            y0 = y[rows]
+            if getattr(function, "bias", True) is not None:
+                y0 -= function(torch.zeros_like(x[:1]))  # a difference's product adds it again
+            self._kept[name, layer] = inputs(x), y0
             return y
 
         return linear
@@ -41,11 +44,24 @@ class Baselines:
     def subtract(self, nodes: Int[Tensor, " row"]) -> LinearHook:
         """The hook for a batch of reruns, whose first rows compute these nodes."""
         places = torch.searchsorted(nodes.new_tensor(self.nodes), nodes)
+        difference = _once(lambda x, x0: x - x0[places[: len(x)]])
 
         def linear(name: str, layer: int, function: Function, x: Tensor) -> Tensor:
             if (name, layer) not in self._kept:  # the unedited run reached this MLP's neurons
                 return function(x)
-            x0, y0 = (kept[places[: len(x)]] for kept in self._kept[name, layer])
-            return function(x - x0).add_(y0)
+            x0, y0 = self._kept[name, layer]
+            return function(difference(x, x0)).add_(y0[places[: len(x)]])
 
         return linear
+
+
+def _once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Reuse the last result while the input is the same tensor, as for queries, keys and values."""
+    last: list[Tensor] = []
+
+    def cached(x: Tensor, *more: Tensor) -> Tensor:
+        if not last or last[0] is not x:
+            last[:] = x, function(x, *more)
+        return last[1]
+
+    return cached

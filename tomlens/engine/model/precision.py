@@ -27,8 +27,8 @@ from tomlens.errors import check_choice
 from tomlens.private_names import has_native_bfloat16
 
 HALF = (torch.bfloat16, torch.float16)
-# So many numbers of a weight are widened at once.
-_SLICE = 2**20
+# So many numbers of a weight are widened at once: what fits a CPU's cache, and more on a GPU.
+_SLICE, _GPU_SLICE = 2**20, 2**27
 # These only look at a tensor, or give a view of it, so a weight stays as it is.
 _VIEWS = {
     *("__get__", "__set__", "__len__", "__hash__", "__setitem__", "data_ptr", "size", "dim"),
@@ -99,8 +99,9 @@ class _WidenedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Float[Tensor, "*row in"], weight: Tensor) -> Tensor:
         context.weight = weight
-        slices = weight.split(max(1, _SLICE // weight.shape[1]))
-        return torch.cat([functional.linear(rows, one.float()) for one in slices], dim=-1)
+        slices = weight.split(max(1, (_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1]))
+        products = [functional.linear(rows, one.float()) for one in slices]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
     @staticmethod
     def backward(context: Any, gradient: Float[Tensor, "*row out"]) -> tuple[Tensor, None]:
