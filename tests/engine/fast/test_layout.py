@@ -96,3 +96,15 @@ def test_a_rotation_that_changes_on_long_texts_is_served_only_below_that_length(
     assert tomlens.evaluate(model, EQUAL).engine != "fast"
     with pytest.raises(TomlensError, match="on texts of over 11 tokens"):
         tomlens.generate(model, short.clean, max_new_tokens=12, engine="fast")
+
+
+@torch.no_grad()
+def test_a_layer_that_hid_its_rotation_is_watched_again(saved):
+    model = tomlens.load_model(saved("smollm3"))
+    weight = model.blocks[1].attn.q.original_component.weight
+    kept = weight.clone()
+    weight.zero_()
+    tomlens.evaluate(model, EQUAL)
+    weight.copy_(kept)
+    fast, slow = (tomlens.evaluate(model, EQUAL, engine=e).clean for e in ("fast", "reference"))
+    assert_allclose(fast, slow, atol=1e-4)

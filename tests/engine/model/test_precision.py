@@ -99,3 +99,46 @@ def test_an_unknown_way_is_refused(twins, monkeypatch):
     monkeypatch.setenv("TOMLENS_HALF", "fast")
     with pytest.raises(tomlens.TomlensError, match="Unknown TOMLENS_HALF 'fast'"):
         effects(half)
+
+
+def test_a_users_function_gets_float32_in_their_own_calls_too(twins):
+    half, _ = twins("llama")
+    tokens, seen = half.to_tokens(PAIRS[0].clean), set()
+    plain = half(tokens)
+    halve = tomlens.transform(1, lambda x: seen.add(x.dtype) or x @ torch.eye(32) / 2, site="mlp")
+    with tomlens.intervene(half, halve):
+        assert not torch.equal(half(tokens), plain)
+    assert seen == {torch.float32}
+
+
+def test_a_call_inside_another_models_metric_is_widened_too(twins, monkeypatch):
+    monkeypatch.setenv("TOMLENS_HALF", "widened")
+    (half, full), inner = twins("llama"), []
+
+    def metric(out):
+        inner.append(tomlens.activations(half, PAIRS[:1], "resid_post").values)
+        return out.logits[:, 0]
+
+    tomlens.evaluate(twins("gpt2")[1], PAIRS[:1], metric=metric)
+    assert_allclose(inner[0], tomlens.activations(full, PAIRS[:1], "resid_post").values, atol=1e-4)
+
+
+def test_small_gradients_survive_float16(twins, monkeypatch):
+    monkeypatch.setenv("TOMLENS_HALF", "native")
+    found, expected = (
+        effects(model, screen=0, metric=lambda out: 1e-6 * out.logits[:, out.answer[0]])[0]
+        for model in twins("llama", "float16")
+    )
+    assert rms(found - expected) < 0.05 * rms(expected)
+
+
+@pytest.mark.skipif(tiny.HAS_HOOKED, reason="TransformerLens 3 refuses this device map")
+def test_an_offloaded_model_keeps_its_type(tmp_path):
+    folder = tiny.save_model("llama", tmp_path / "model")
+    names = ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys([*names, "model.layers.0", "model.layers.2"], "cpu")
+    model = tomlens.load_model(
+        folder, dtype="bfloat16", device_map=places | {"model.layers.1": "disk"}
+    )
+    tomlens.patch(model, PAIRS[:1], "head")
+    assert {weight.dtype for weight in model.original_model.parameters()} == {torch.bfloat16}

@@ -93,7 +93,8 @@ def test_a_model_that_always_picks_one_letter_is_exposed(planted, monkeypatch):
     assert (answers.rates["accuracy"].value, answers.rates["both"].value) == (0.5, 0)
 
 
-def test_half_precision_reports_its_rounding(build):
+def test_half_precision_reports_its_rounding(build, monkeypatch):
+    monkeypatch.setenv("TOMLENS_HALF", "native")
     answers = tomlens.evaluate(build("llama", dtype="bfloat16"), SHORT, instruction="")
     assert 0 < answers.record["rounding_noise"] < 1
     assert "In bfloat16" in repr(answers)

@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tomlens.edits.base import Edit
+from tomlens.engine.model.precision import HALF, Float32Activations
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
 
@@ -59,6 +60,12 @@ def _project_out(basis: Float[Tensor, "direction unit"], values: Rows) -> Rows:
 
 def _call(edit: Edit, values: Rows) -> Rows:
     """Call a user's function, and check that it returns a tensor of the same shape."""
+    if (
+        values.dtype in HALF
+    ):  # as in a user's own call of the model; the function still gets float32
+        with Float32Activations(lambda _: False):
+            changed = _call(edit, values.float())
+        return changed.to(values.dtype)
     new = edit.value(values)
     if not isinstance(new, Tensor) or new.shape != values.shape:
         got = tuple(new.shape) if isinstance(new, Tensor) else type(new).__name__

@@ -4,7 +4,7 @@ The fast engine runs each prompt once with no patches (the *unedited run*), and 
 what each patch changes (a *rerun*). A patch changes a linear layer's input only a little: from x0
 to x. So where products run in half precision, a rerun takes the layer's output as
 y0 + W (x − x0), with y0 from the unedited run. Only the small difference is rounded, and the
-unedited run's own rounding cancels in the effect.
+unedited run's own rounding mostly cancels in the effect. A copied value keeps its source's.
 """
 
 from collections.abc import Callable, Collection

@@ -24,6 +24,7 @@ from tomlens.engine.fast.block import project
 from tomlens.engine.fast.parts import BlockLayout, Layout, Parts, Rope, plain_linear
 from tomlens.engine.model.hook_check import sample_tokens
 from tomlens.engine.model.view import Model, ModelView, SiteLayer
+from tomlens.private_names import submodule
 
 # The length of the pass, and of the sliding windows while it runs.
 LENGTH, WINDOW = 6, 3
@@ -45,12 +46,21 @@ def find_layout(view: ModelView) -> Layout:
     """Return the model's layout. It is found once, and again only if the model's modules change."""
     if not view.is_bridge:  # a HookedTransformer's config says it all
         return Layout([BlockLayout(Rope("as given"), True, False)] * view.n_layers)
-    state = tuple(map(id, view.modules)), view.is_processed
+    state = layout_state(view)
     if view.model not in _FOUND or _FOUND[view.model][0] != state:
         with view.inference(), view.widened(), narrow_windows(view):
             layout = _watch(view)
         _FOUND[view.model] = state, layout._replace(max_tokens=_max_tokens(view, layout))
     return _FOUND[view.model][1]
+
+
+def layout_state(view: ModelView) -> object:
+    """What a layout depends on. A layer whose queries or keys are all zero hides how it rotates."""
+    blocks = view.model.blocks if view.is_bridge else ()
+    linears = (submodule(block.attn, name) for block in blocks for name in "qk")
+    weights = (w for one in linears if one for w in one.parameters() if w.ndim == 2)
+    are_set = [weight.is_meta or bool(weight[::7, ::7].any()) for weight in weights]
+    return tuple(map(id, view.modules)), view.is_processed, are_set
 
 
 def _watch(view: ModelView) -> Layout:

@@ -15,6 +15,7 @@ The environment variable TOMLENS_HALF, "widened" or "native", overrules the choi
 
 import os
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ class Float32Activations(TorchFunctionMode):
                 return args[0].to(half.device, torch.float32)
         elif name == "linear":
             return self._linear(*args, **kwargs)
+        elif name == "addmm" and not kwargs and args[0].ndim == 1 and _is_half(args[2]):
+            return self._linear(args[1], args[2].T, args[0])  # GPT-2's form of a linear layer
         elif name in _PRODUCTS and isinstance(half, Tensor) and self._is_native(half):
             return function(*_cast(args, half.dtype), **_cast(kwargs, half.dtype)).float()
         return function(*_cast(args, torch.float32), **_cast(kwargs, torch.float32))
@@ -99,13 +102,18 @@ class _WidenedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Float[Tensor, "*row in"], weight: Tensor) -> Tensor:
         context.weight = weight
-        slices = weight.split(max(1, (_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1]))
-        products = [functional.linear(rows, one.float()) for one in slices]
+        products = [functional.linear(rows, one.float()) for one in _slices(weight)]
         return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
     @staticmethod
     def backward(context: Any, gradient: Float[Tensor, "*row out"]) -> tuple[Tensor, None]:
-        return gradient @ context.weight.float(), None
+        slices = _slices(context.weight)
+        parts = zip(gradient.split(len(slices[0]), dim=-1), slices, strict=True)
+        return reduce(torch.add, (part @ one.float() for part, one in parts)), None
+
+
+def _slices(weight: Float[Tensor, "out in"]) -> tuple[Tensor, ...]:
+    return weight.split(max(1, (_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1]))
 
 
 def _flat(args: tuple, kwargs: dict) -> list[Any]:

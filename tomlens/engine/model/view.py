@@ -10,7 +10,7 @@ such as `patch`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -57,7 +57,7 @@ class ModelView:
         dtype: The type of the largest floating-point weight.
         low_rank: The LoRA adapters that `inference` attaches.
         has_float32_activations: Whether it is a half-precision model, which `inference` runs with
-            float32 activations (`precision.py`). A quantized model computes in its own way.
+            float32 activations (`precision.py`). Not so if it is quantized or offloaded.
         multiplies_in_half: Whether its matrix products then run in half precision.
         longest_text: The most tokens that any text of this call has, or will have once continued.
     """
@@ -92,11 +92,13 @@ class ModelView:
         self._faults: dict[SiteLayer, str] = {}
         is_quantized = any(w.itemsize < 2 or not w.is_floating_point() for w in weights)
         is_quantized |= getattr(self.root, "hf_quantizer", None) is not None
-        self.has_float32_activations = self.dtype in HALF and not is_quantized
+        # accelerate would load an offloaded weight as float32 inside the mode, and leave it so.
+        is_offloaded = any(weight.is_meta for weight in weights)
+        self.has_float32_activations = self.dtype in HALF and not (is_quantized or is_offloaded)
         self.multiplies_in_half = self.has_float32_activations and is_native(
             self.dtype, self.device
         )
-        self.longest_text = 0
+        self.longest_text, self._is_in_mode = 0, False
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -245,7 +247,6 @@ class ModelView:
         """
         with model_lock(self.model):
             training = [module for module in self.modules if module.training]
-            precision = nullcontext() if IS_MEASURING.get() else self._precision()
             before = IS_MEASURING.set(True)
             try:
                 for module in training:
@@ -254,7 +255,7 @@ class ModelView:
                     torch.no_grad(),
                     attached(self.model, self.low_rank),
                     self.adapted(()),
-                    precision,
+                    self._precision(),
                 ):
                     yield
             finally:
@@ -262,14 +263,21 @@ class ModelView:
                 for module in training:
                     object.__setattr__(module, "training", True)
 
-    def _precision(self) -> AbstractContextManager[object]:
-        if not self.has_float32_activations:
-            return nullcontext()
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        """Give a half-precision model float32 activations, unless an outer block does already."""
+        if self._is_in_mode or not self.has_float32_activations:
+            yield
+            return
         # Rounded logits would undo the rest, so the unembedding is always widened.
-        vocabulary = {self.cfg.d_vocab, self.cfg.d_vocab_out}
-        return Float32Activations(
-            lambda w: self.multiplies_in_half and vocabulary.isdisjoint(w.shape)
-        )
+        vocab, self._is_in_mode = {self.cfg.d_vocab, self.cfg.d_vocab_out}, True
+        try:
+            with Float32Activations(
+                lambda w: self.multiplies_in_half and vocab.isdisjoint(w.shape)
+            ):
+                yield
+        finally:
+            self._is_in_mode = False
 
     @contextmanager
     def widened(self) -> Iterator[None]:
@@ -283,7 +291,9 @@ class ModelView:
     @contextmanager
     def differentiable(self) -> Iterator[None]:
         """As `inference`, but with gradients, which the model's own weights do not take."""
-        with self.inference(), torch.enable_grad():
+        # In float16, small gradients would round to zero.
+        precision = self.widened() if self.dtype == torch.float16 else nullcontext()
+        with self.inference(), torch.enable_grad(), precision:
             weights = [weight for weight in self.weights() if weight.requires_grad]
             try:
                 for weight in weights:

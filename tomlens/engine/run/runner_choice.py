@@ -6,6 +6,7 @@ fast runner (`engine/fast`) computes the blocks itself to skip what no patch can
 check decides whether it serves a model. `Experiment` calls `choose_runner` once in each call.
 """
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -17,7 +18,7 @@ from torch import Tensor
 from tomlens.edits.sites import HOOKS, NEURON, SCORES
 from tomlens.engine.fast.budget import NoRoomError
 from tomlens.engine.fast.kernels import forced_kernel
-from tomlens.engine.fast.layout import LENGTH, find_layout, narrow_windows
+from tomlens.engine.fast.layout import LENGTH, find_layout, layout_state, narrow_windows
 from tomlens.engine.fast.prefix_cache import PrefixCache
 from tomlens.engine.fast.runner import FastRunner
 from tomlens.engine.model.hook_check import sample_tokens
@@ -95,7 +96,7 @@ def _obstacle(view: ModelView) -> str | None:
             return "it clips large queries, keys and values, which a short check would not notice"
 
     # No copy of a weight outlives a call, so only a change of structure needs a new check.
-    state = (tuple(map(id, view.modules)), view.describe())
+    state = layout_state(view), view.describe()
     if view.model not in _CHECKED or _CHECKED[view.model][0] != state:
         _CHECKED[view.model] = state, _disagreement(view)
     if fault := _CHECKED[view.model][1]:
@@ -145,7 +146,9 @@ def _disagreement(view: ModelView) -> str | None:
     forced_kernel()  # checks TOMLENS_KERNEL first, so that a typo is not blamed on the model
     try:
         find_layout(view)
-        with narrow_windows(view), view.widened():
+        with narrow_windows(view), view.widened(), warnings.catch_warnings():
+            # The check writes to every site, even those whose patches the model discards.
+            warnings.filterwarnings("ignore", module="transformer_lens")
             fast = logits(FastRunner(view))
             reference = logits(ReferenceRunner(view))
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
