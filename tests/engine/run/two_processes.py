@@ -15,7 +15,7 @@ swept, score_chunk, make = [], FastRunner._score_chunk, Budget.__init__
 
 
 def count_and_perhaps_die(self, jobs, *rest):
-    if len(jobs[0].passes) > 10:  # a sweep, and not an evaluation or the check
+    if len(jobs[0].passes) > 15:  # a sweep, and not an evaluation or the check
         if len(swept) == int(os.environ.get("DIE_AFTER", -1)):
             os.kill(os.getpid(), signal.SIGKILL)
         swept.append(len(jobs))
