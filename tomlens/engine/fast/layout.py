@@ -21,7 +21,7 @@ from torch import Tensor
 from tomlens.engine.editing.schedule import Schedule
 from tomlens.engine.fast.attention import pattern
 from tomlens.engine.fast.block import project
-from tomlens.engine.fast.parts import BlockLayout, Layout, Parts, Rope, plain_linear
+from tomlens.engine.fast.parts import BlockLayout, ModelLayout, Parts, Rope, plain_linear
 from tomlens.engine.model.hook_check import sample_tokens
 from tomlens.engine.model.view import Model, ModelView, SiteLayer
 from tomlens.private_names import submodule
@@ -39,13 +39,13 @@ _ROPES = (
 # Settings from whose length on a model may attend or rotate in another way.
 _LENGTH_SETTING = re.compile(r"(^|attention_)(window|chunk)_size$|^floor_scale$")
 # For each model: the state that it was watched in, and its layout.
-_FOUND: WeakKeyDictionary[Model, tuple[object, Layout]] = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[Model, tuple[object, ModelLayout]] = WeakKeyDictionary()
 
 
-def find_layout(view: ModelView) -> Layout:
+def find_layout(view: ModelView) -> ModelLayout:
     """Return the model's layout. It is found once, and again only if the model's modules change."""
     if not view.is_bridge:  # a HookedTransformer's config says it all
-        return Layout([BlockLayout(Rope("as given"), True, False)] * view.n_layers)
+        return ModelLayout([BlockLayout(Rope("as given"), True, False)] * view.n_layers)
     state = layout_state(view)
     if view.model not in _FOUND or _FOUND[view.model][0] != state:
         with view.inference(), view.widened(), narrow_windows(view):
@@ -63,7 +63,7 @@ def layout_state(view: ModelView) -> object:
     return tuple(map(id, view.modules)), view.is_processed, are_set
 
 
-def _watch(view: ModelView) -> Layout:
+def _watch(view: ModelView) -> ModelLayout:
     seen: dict[SiteLayer, Tensor] = {}
 
     def keep(key: SiteLayer, activation: Tensor) -> None:
@@ -74,11 +74,11 @@ def _watch(view: ModelView) -> Layout:
     with view.hooked({key: partial(keep, key) for key in keys}):
         logits = view.run(view.indices([sample_tokens(view, LENGTH)]))[0]
 
-    parts = Parts(view, Layout([BlockLayout(None, False, True)] * view.n_layers))
+    parts = Parts(view, ModelLayout([BlockLayout(None, False, True)] * view.n_layers))
     blocks = [_fit_block(parts, n, seen["resid", n], seen["pattern", n]) for n in layers]
     ours = parts.logits(parts.final_norm(seen[last]), None).double()
     scale = float((logits.to(ours) * ours).sum() / ours.square().sum())
-    return Layout(blocks, scale if abs(scale - 1) > 0.01 else 1.0)
+    return ModelLayout(blocks, scale if abs(scale - 1) > 0.01 else 1.0)
 
 
 def _fit_block(
@@ -118,7 +118,7 @@ def _has_plain_mlp(parts: Parts, layer: int, resid: Tensor) -> bool:
     return False
 
 
-def _max_tokens(view: ModelView, layout: Layout) -> int | None:
+def _max_tokens(view: ModelView, layout: ModelLayout) -> int | None:
     """The length up to which the model works as it does on a short text, if it has such a limit."""
     config = view.root.config.get_text_config()
     limits = [value for name, value in vars(config).items() if _LENGTH_SETTING.search(name)]

@@ -53,7 +53,7 @@ class BlockLayout(NamedTuple):
     has_plain_mlp: bool
 
 
-class Layout(NamedTuple):
+class ModelLayout(NamedTuple):
     """Each block's layout, the factor on the logits, and the longest text that they hold for."""
 
     blocks: Sequence[BlockLayout]
@@ -118,7 +118,7 @@ class Parts:
         parallel: Whether attention and the MLP read the same input, as in Pythia.
     """
 
-    def __init__(self, view: ModelView, layout: Layout) -> None:
+    def __init__(self, view: ModelView, layout: ModelLayout) -> None:
         self.view, self.layout, model = view, layout, view.model
         self.kernels, self.is_adapted = Kernels(), bool(view.low_rank)
         take = partial(_bridge_block, self.kernels) if view.is_bridge else _hooked_block

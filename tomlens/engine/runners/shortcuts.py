@@ -57,7 +57,7 @@ def find_shortcuts(view: ModelView, narrowed: AbstractContextManager[None]) -> S
 
 
 def _check(view: ModelView) -> Shortcuts | None:
-    trial, found = _Trial(view), Shortcuts()
+    trial, found = _SamplePasses(view), Shortcuts()
     plain = BatchedRunner(view, found)
     if not _agree(view, trial.basic(plain), trial.basic(ReferenceRunner(view))):
         return None
@@ -83,7 +83,7 @@ def _check(view: ModelView) -> Shortcuts | None:
     return found._replace(last_join=low)
 
 
-class _Trial:
+class _SamplePasses:
     """The short passes of the check, and what a runner makes of them."""
 
     def __init__(self, view: ModelView) -> None:
