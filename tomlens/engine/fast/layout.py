@@ -23,7 +23,7 @@ from tomlens.engine.fast.attention import pattern
 from tomlens.engine.fast.block import project
 from tomlens.engine.fast.parts import BlockLayout, ModelLayout, Parts, Rope, plain_linear
 from tomlens.engine.model.hook_check import sample_tokens
-from tomlens.engine.model.view import Model, ModelView, SiteLayer
+from tomlens.engine.model.view import Model, ModelView, SiteLayer, hooks_at
 from tomlens.private_names import submodule
 
 # The length of the pass, and of the sliding windows while it runs.
@@ -43,7 +43,7 @@ _FOUND: WeakKeyDictionary[Model, tuple[object, ModelLayout]] = WeakKeyDictionary
 
 
 def find_layout(view: ModelView) -> ModelLayout:
-    """Return the model's layout. It is found once, and again only if the model's modules change."""
+    """Return the model's layout. It is found once, and again only if `layout_state` changes."""
     if not view.is_bridge:  # a HookedTransformer's config says it all
         return ModelLayout([BlockLayout(Rope("as given"), True, False)] * view.n_layers)
     state = layout_state(view)
@@ -71,7 +71,7 @@ def _watch(view: ModelView) -> ModelLayout:
 
     layers, last = range(view.n_layers), ("resid_post", view.n_layers - 1)
     keys = [last, *((site, layer) for site in ("resid", "pattern") for layer in layers)]
-    with view.hooked({key: partial(keep, key) for key in keys}):
+    with view.hooked(hooks_at(keys, keep)):
         logits = view.run(view.indices([sample_tokens(view, LENGTH)]))[0]
 
     parts = Parts(view, ModelLayout([BlockLayout(None, False, True)] * view.n_layers))

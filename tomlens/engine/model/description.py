@@ -9,6 +9,8 @@ import re
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from tomlens.engine.model.precision import is_packed
+
 if TYPE_CHECKING:
     from tomlens.engine.model.view import ModelView
 
@@ -66,7 +68,7 @@ def _number_format(view: "ModelView") -> dict[str, str]:
     scheme = getattr(getattr(view.root, "config", None), "quantization_config", None) or {}
     scheme = scheme if isinstance(scheme, dict) else vars(scheme)
     # The first weight that is stored in a quantized form, if any.
-    packed = next((w for w in view.weights() if w.itemsize < 2 or not w.is_floating_point()), None)
+    packed = next(filter(is_packed, view.weights()), None)
     if packed is None and not scheme.get("bits"):
         return {"dtype": dtype}
     method = scheme.get("quant_method")

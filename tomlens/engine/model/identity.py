@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tomlens.engine.model.precision import is_packed
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
 from tomlens.private_names import unwrapped_name
@@ -109,8 +110,7 @@ def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
 
 def _sample(weight: Tensor, columns: int = 2) -> list[float] | None:
     """Return a few numbers of a weight's first and last rows; None if quantized or offloaded."""
-    is_packed = weight.itemsize < 2 or not weight.is_floating_point()
-    if is_packed or weight.is_meta or not weight.numel():
+    if is_packed(weight) or weight.is_meta or not weight.numel():
         return None
     rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
     if len(rows) < 4:

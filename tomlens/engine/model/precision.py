@@ -40,6 +40,11 @@ _VIEWS = {
 _PRODUCTS = {"addmm", "mm", "bmm", "matmul", "einsum", "grouped_mm", "_grouped_mm"}
 
 
+def is_packed(weight: Tensor) -> bool:
+    """Whether a weight is stored in a quantized form, with 8 bits a number or fewer."""
+    return weight.itemsize < 2 or not weight.is_floating_point()
+
+
 def is_native(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether matrix products should run in this half-precision type on this device."""
     forced = os.environ.get("TOMLENS_HALF") or None

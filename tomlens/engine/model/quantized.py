@@ -7,6 +7,7 @@ stream would still carry one around those layers, so the result would look right
 import torch
 from torch import nn
 
+from tomlens.engine.model.precision import is_packed
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
 
@@ -18,7 +19,7 @@ def check_gradients(view: ModelView) -> None:
     tried: set[type[nn.Module]] = set()
     for layer in view.modules:
         own = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
-        packed = [one for one in own if one.itemsize < 2 or not one.is_floating_point()]
+        packed = [one for one in own if is_packed(one)]
         width = vars(layer).get("in_features")
         if packed and width and type(layer) not in tried and not packed[0].is_meta:
             tried.add(type(layer))

@@ -25,7 +25,7 @@ from tomlens.edits.sites import NEURON, PER_HEAD, SCORES, hook_name
 from tomlens.engine.model import description
 from tomlens.engine.model.hook_check import find_unusable_sites, is_unmerged_adapter
 from tomlens.engine.model.low_rank import attached
-from tomlens.engine.model.precision import HALF, Float32Activations, is_native
+from tomlens.engine.model.precision import HALF, Float32Activations, is_native, is_packed
 from tomlens.engine.model.threads import IS_MEASURING, in_this_thread, model_lock
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.private_names import all_forward_hooks, has_processed_weights, submodule
@@ -90,7 +90,7 @@ class ModelView:
         self.dtype = max((w for w in weights if w.is_floating_point()), key=Tensor.numel).dtype
         self.low_rank: tuple[LowRank, ...] = ()
         self._faults: dict[SiteLayer, str] = {}
-        is_quantized = any(w.itemsize < 2 or not w.is_floating_point() for w in weights)
+        is_quantized = any(map(is_packed, weights))
         is_quantized |= getattr(self.root, "hf_quantizer", None) is not None
         # accelerate would load an offloaded weight as float32 inside the mode, and leave it so.
         is_offloaded = any(weight.is_meta for weight in weights)

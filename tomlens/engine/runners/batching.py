@@ -20,7 +20,7 @@ from tomlens.engine.runners.rows import Rows
 from tomlens.errors import warn
 
 # With fewer passes of one item, sharing their beginning costs more than it saves.
-_FEWEST_TO_SHARE = 3
+_MIN_PASSES_TO_SHARE = 3
 # The sites that have an axis of keys, of which a cache may have dropped some.
 KEYED = ("pattern", SCORES)
 
@@ -124,7 +124,7 @@ class Batcher:
         for run in passes:
             by_item[run.item].append(run)
         for item, own in by_item.items():
-            if len(own) >= _FEWEST_TO_SHARE and not more:
+            if len(own) >= _MIN_PASSES_TO_SHARE and not more:
                 yield from self._shared(item, own, item.last if read_from is None else read_from)
             else:
                 by_lengths[len(item.prompt), *map(len, branches(item))] += own

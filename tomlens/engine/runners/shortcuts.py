@@ -8,7 +8,7 @@ tokens long, and edit every *site*: each kind of activation, such as "resid" or 
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -29,7 +29,6 @@ from tomlens.engine.runners.metrics import Readout, logit_diff
 from tomlens.engine.runners.reference import ReferenceRunner
 from tomlens.engine.runners.rows import wrapped
 from tomlens.engine.runners.sampling import Continuations
-from tomlens.errors import TomlensError
 
 # For each model: the state that it was checked in, and what the check found.
 _CHECKED: WeakKeyDictionary[Model, tuple[object, Shortcuts | None]] = WeakKeyDictionary()
@@ -148,11 +147,8 @@ class _Steps(Continuations):
 
 def _live_keys(view: ModelView, tokens: Sequence[int]) -> list[SiteLayer]:
     """Return each site with the first and the last layer in which its hook is called, by layer."""
-    usable, layers = [], {site: list[int]() for site in ALL_HOOKS}
-    for key in ((site, layer) for site in ALL_HOOKS for layer in view.layers_with(site)):
-        with suppress(TomlensError):
-            view.hook_point(*key)
-            usable.append(key)
+    usable = [(s, n) for s in ALL_HOOKS for n in range(view.n_layers) if view.has_site(s, n)]
+    layers = {site: list[int]() for site in ALL_HOOKS}
     with view.hooked(
         hooks_at(usable, lambda key, _: layers[key[0]].append(key[1])), must_fire=False
     ):
