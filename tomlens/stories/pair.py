@@ -86,8 +86,7 @@ def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
     """Return each span's range of characters in the clean prompt and in the corrupt one."""
     ranges = {}
     for name, parts in (pair.spans or {}).items():
-        if name in RESERVED_NAMES:
-            raise TomlensError(f"a span is named {name!r}, which is a value of `at`. Rename it.")
+        check_span_name(name)
         clean = corrupt = parts
         if isinstance(parts, tuple | list) and len(parts) == 2 and not is_range(parts):
             clean, corrupt = parts  # type: ignore[assignment]
@@ -96,6 +95,13 @@ def span_ranges(pair: Pair) -> dict[str, tuple[Range, Range]]:
             locate_part(name, corrupt, pair.corrupt, "corrupt"),
         )
     return ranges
+
+
+def check_span_name(name: str) -> str:
+    """Return a span's name, unless it is one of the reserved names."""
+    if name in RESERVED_NAMES:
+        raise TomlensError(f"a span is named {name!r}, which is a value of `at`. Rename it.")
+    return name
 
 
 def is_range(part: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from tomlens.errors import TomlensError
 from tomlens.stories.items import check_common, check_items, check_text, plain
+from tomlens.stories.pair import Part, Range, check_span_name, locate_part
 
 Label = int | str | bool
 SPLITS = ("fit", "select", "test")
@@ -28,6 +29,8 @@ class Statement:
         group: The name of the scenario. Statements that share it stay in one split.
         meta: Plain values by which `result.by(key)` can break a result down.
         split: "fit", "select" or "test", where a data set fixes that.
+        spans: Maps a name to a part of the text at which probes can read: a substring that occurs
+            once, or a `(start, end)` range of characters.
 
     Examples:
         >>> text = "Anna does not see the key go to the bag. Belief: The key is in the bag."
@@ -40,6 +43,7 @@ class Statement:
     _: KW_ONLY
     meta: Mapping[str, Any] | None = None
     split: str | None = None
+    spans: Mapping[str, Part] | None = None
 
 
 def check_statements(statements: Iterable[Statement]) -> list[Statement]:
@@ -54,7 +58,16 @@ def check_statement(statement: Statement) -> None:
         raise TomlensError("labels must be a dict whose keys are strings.")
     if statement.split not in (*SPLITS, None):
         raise TomlensError(f"split is {statement.split!r}. Use 'fit', 'select', 'test' or None.")
-    check_common(statement, ("labels", "meta"))
+    check_common(statement, ("labels", "meta", "spans"))
+    statement_ranges(statement)
+
+
+def statement_ranges(statement: Statement) -> dict[str, Range]:
+    """Return each span's range of characters in the statement's text."""
+    return {
+        check_span_name(name): locate_part(name, part, statement.text, "statement's")
+        for name, part in (statement.spans or {}).items()
+    }
 
 
 def label_of(statement: Statement, target: str) -> Label:

@@ -102,7 +102,7 @@ def estimate_chunk(
             for rerun, normed in zip(batch.reruns, states, strict=True):
                 clean = partial(unedited.logits, job_of[rerun].clean)
                 logits_at = partial(parts.logits_at, normed[None])
-                out = Readout(rerun.item.answers, logits_at, clean, rerun.item.compared)
+                out = Readout(rerun.item, logits_at, clean)
                 scores.append(evaluated(metric, out, 1))
             found = score_gradients(torch.cat(scores).sum() / steps, list(batch.zeros.values()))
         for index, rerun in enumerate(batch.reruns):

@@ -45,11 +45,11 @@ class Logits:
         stack = self._stacks[index]
         if len(self._rows) > 1 and sum(self._rows) <= self._max_rows:
             logits = partial(self._shared, index)
-            yield Readout(item.answers, logits, clean_logits, item.compared), len(stack)
+            yield Readout(item, logits, clean_logits), len(stack)
             return
         for rows in stack.split(max(1, self._max_rows // stack.shape[1])):
             logits = partial(self._parts.logits_at, rows)
-            yield Readout(item.answers, logits, clean_logits, item.compared), len(rows)
+            yield Readout(item, logits, clean_logits), len(rows)
 
     def _shared(
         self, index: int, places: slice, tokens: list[int] | None

@@ -169,7 +169,7 @@ class BatchedRunner(ReferenceRunner):
                 groups[run.item, clean_of[run]].append(row)
             for (item, clean), members in groups.items():
                 logits_at = partial(self._logits_at, outputs[members])
-                out = Readout(item.answers, logits_at, partial(clean_logits, clean), item.compared)
+                out = Readout(item, logits_at, partial(clean_logits, clean))
                 found = measure(metrics, out, len(members))
                 scores.update(zip((rows.own[row] for row in members), found, strict=True))
             progress(len(rows.own))

@@ -79,12 +79,14 @@ class Item:
             the unedited one.
         compared: For each answer, how many of its tokens decide right and wrong: those of as many
             words as the shortest answer has. If it is empty, all tokens do.
+        accepted: How many of the first answers of a pair are acceptable ones. The rest are foils.
     """
 
     prompt: Tokens
     answers: tuple[Tokens, ...] = ()
     token_edits: tuple[PlacedEdits, ...] = ()
     compared: tuple[int, ...] = ()
+    accepted: int = 1
 
     def __hash__(self) -> int:
         return self._hash

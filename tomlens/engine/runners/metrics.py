@@ -10,7 +10,7 @@ and the *foil* that it is compared with. A runner (the code that runs the model)
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tomlens.errors import RunError, TomlensError, check_choice
+
+if TYPE_CHECKING:
+    from tomlens.engine.runners.jobs import Item
 
 # Returns the logits at a slice of the scored places, for the given tokens or (with None) the whole
 # vocabulary. The scored places are the tokens that predict an answer's token: the last token of the
@@ -40,12 +43,12 @@ class Readout:
 
     def __init__(
         self,
-        answers: Sequence[tuple[int, ...]],
+        item: "Item",
         logits_at: LogitsAt,
         clean_logits: Callable[[], Float[Tensor, " vocab"]],
-        compared: Sequence[int] = (),
     ) -> None:
-        self.compared = compared or list(map(len, answers))
+        answers = item.answers
+        self.compared = item.compared or list(map(len, answers))
         self.answer, self.foil, self.answers = answers[0], answers[-1], answers
         self._logits_at = logits_at
         self._clean_logits = clean_logits

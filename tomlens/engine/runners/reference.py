@@ -175,7 +175,7 @@ class ReferenceRunner:
         scores = []
         for run in job.passes:
             logits_at = partial(select_logits, self._logits(run, sources))
-            out = Readout(run.item.answers, logits_at, clean_logits, run.item.compared)
+            out = Readout(run.item, logits_at, clean_logits)
             scores.append(measure(metrics, out, 1))
             progress(1)
         return np.concatenate(scores)
@@ -201,7 +201,7 @@ class ReferenceRunner:
             total = dict.fromkeys(keys, torch.zeros(()))
             for run in along_path(job, steps, values):
                 logits_at = partial(select_logits, self._logits(run, {}, hooks_at(keys, add_zero)))
-                out = Readout(item.answers, logits_at, lambda: clean_logits, item.compared)
+                out = Readout(item, logits_at, lambda: clean_logits)
                 score = evaluated(metric, out, 1)
                 found = score_gradients(score.sum() / steps, list(zeros.values()))
                 total = {key: total[key] + one for key, one in zip(keys, found, strict=True)}

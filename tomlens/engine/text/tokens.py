@@ -27,7 +27,7 @@ from tomlens.errors import TomlensError, as_list, naming
 from tomlens.stories.items import check_unicode, name_item
 from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges, split_shared_words
 from tomlens.stories.sentences import WORD
-from tomlens.stories.statement import Statement
+from tomlens.stories.statement import Statement, statement_ranges
 
 # A sentence ends at a line break, or at a stop (with any closing marks) that a space follows. The
 # stop of a title, such as "Dr." or "Mrs.", does not count.
@@ -119,9 +119,16 @@ class Encoder:
         """Tokenize a user's texts, statements (labelled texts for probes) or pairs."""
         listed = as_list(items)
         if listed and all(isinstance(item, str | Statement) for item in listed):
-            texts = [item if isinstance(item, str) else item.text for item in listed]
-            return [self.lone(text, f"item {index}") for index, text in enumerate(texts)]
+            return [self._text(item, f"item {index}") for index, item in enumerate(listed)]
         return self.pairs(check_pairs(listed))
+
+    def _text(self, item: str | Statement, name: str) -> TokenPair:
+        """Tokenize a text, or a statement with its spans."""
+        if isinstance(item, str):
+            return self.lone(item, name)
+        with naming(f"In {name}"):
+            prompt = self.prompt(item.text, statement_ranges(item))
+        return TokenPair(prompt, prompt, name)
 
     def lone(self, text: str, name: str, answers: Sequence[str] = (), **options: Any) -> TokenPair:
         """Tokenize a single text with no spans. The options are those of `prompt`."""
