@@ -115,7 +115,7 @@ def merge_copies(items: Sequence[Any], groups: Sequence[str]) -> list[str]:
         sides = (item.clean, item.corrupt) if hasattr(item, "corrupt") else ()
         options = frozenset(getattr(item, "options", ()))
         asked = getattr(item, "text", place), getattr(item, "stem", None), options
-        prompts = [" ".join(side.split()) for side in sides]
+        prompts = [" ".join(str(side).split()) for side in sides]
         texts.setdefault(group, set()).update(prompts or [asked])
     firsts: dict[frozenset[Hashable], str] = {}
     names = {group: firsts.setdefault(frozenset(own), group) for group, own in texts.items()}

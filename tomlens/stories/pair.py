@@ -12,9 +12,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tomlens.errors import TomlensError, is_whole_number
-from tomlens.stories.items import check_common, check_items, check_text
+from tomlens.stories.answers import Answer, answer_strings, as_answer, check_answer
+from tomlens.stories.conversation import Range as Range
+from tomlens.stories.conversation import Text, as_prompt, check_prompt, without_roles
+from tomlens.stories.items import check_common, check_items
 
-Range = tuple[int, int]
 Part = str | Range
 PAIR_TEXTS = ("clean", "corrupt", "answer", "foil")
 # The methods' argument `at`, which chooses token positions, takes these words as well as the names
@@ -27,12 +29,16 @@ class Pair:
     """A clean and a corrupt prompt that differ in one respect, and the answer to each.
 
     Attributes:
-        clean: The prompt after which `answer` is right.
+        clean: The prompt after which `answer` is right. It is a text, or a list of messages such
+            as `{"role": "user", "content": "..."}`, in which each turn is a span and a last turn of
+            the assistant is left open.
         corrupt: The prompt after which `foil` is right.
-        answer: The right continuation of the clean prompt.
-        foil: The continuation that the answer is compared with.
+        answer: The right continuation of the clean prompt, or a list or set of acceptable ones,
+            whose probabilities add.
+        foil: The continuation that the answer is compared with, or several.
         spans: Maps a name to `(part of clean, part of corrupt)`, or to one part for both. A part is
-            a substring that occurs once, or a `(start, end)` range of characters.
+            a substring that occurs once, or a `(start, end)` range of characters. In a
+            conversation, a range counts in `str(pair.clean)` or `str(pair.corrupt)`.
         group: The name of the scenario. Pairs that share it count as one in confidence intervals,
             and stay on one side of a split into training and test.
         meta: Plain values by which `result.by(key)` can break a result down.
@@ -46,16 +52,21 @@ class Pair:
         >>> pair = tomlens.Pair(clean, corrupt, "box", "bag", spans={"cue": ("sleeps", "watches")})
     """
 
-    clean: str
-    corrupt: str
-    answer: str
-    foil: str
+    clean: Text
+    corrupt: Text
+    answer: Answer
+    foil: Answer
     spans: Mapping[str, Part | tuple[Part, Part]] | None = None
     group: str | int | None = None
     meta: Mapping[str, Any] | None = None
     _: KW_ONLY
     same_answer: bool = False
     controls: Mapping[str, "Pair"] | None = None
+
+    def __post_init__(self) -> None:
+        converters = as_prompt, as_prompt, as_answer, as_answer
+        for field, convert in zip(PAIR_TEXTS, converters, strict=True):
+            object.__setattr__(self, field, convert(getattr(self, field)))
 
     def __repr__(self) -> str:
         texts = ", ".join(map(repr, (self.clean, self.corrupt, self.answer, self.foil)))
@@ -69,12 +80,18 @@ def check_pairs(pairs: Pair | Iterable[Pair]) -> list[Pair]:
 
 def check_pair(pair: Pair) -> None:
     """Raise unless the pair is valid. These checks need no model or tokenizer."""
-    for field in PAIR_TEXTS:
-        check_text(field, getattr(pair, field))
-    if pair.clean.rstrip(" ") == pair.corrupt.rstrip(" "):
+    checks = check_prompt, check_prompt, check_answer, check_answer
+    for field, check in zip(PAIR_TEXTS, checks, strict=True):
+        check(field, getattr(pair, field))
+    clean, corrupt = (
+        p.rstrip(" ") if isinstance(p, str) else p for p in (pair.clean, pair.corrupt)
+    )
+    if clean == corrupt:
         raise TomlensError("the clean and corrupt prompts are identical. Change one of them.")
-    if pair.answer.split() == pair.foil.split():
-        raise TomlensError(f"the answer and the foil are both {pair.foil!r}. Make them differ.")
+    accepted = [answer.split() for answer in answer_strings(pair.answer)]
+    for foil in answer_strings(pair.foil):
+        if foil.split() in accepted:
+            raise TomlensError(f"the answer and the foil are both {foil!r}. Make them differ.")
     check_common(pair, ("spans", "meta", "controls"))
     span_ranges(pair)
     for name, control in (pair.controls or {}).items():
@@ -109,8 +126,9 @@ def is_range(part: Any) -> bool:
     return isinstance(part, tuple | list) and len(part) == 2 and all(map(is_whole_number, part))
 
 
-def locate_part(name: str, part: Any, text: str, side: str) -> Range:
+def locate_part(name: str, part: Any, prompt: Text, side: str) -> Range:
     """Return the range of characters of a substring or range. `name` and `side` are for errors."""
+    text = without_roles(prompt)
     if is_range(part):
         start, end = int(part[0]), int(part[1])
         if not 0 <= start < end <= len(text):
@@ -155,7 +173,8 @@ def split_shared_words(*answers: str) -> tuple[str, tuple[str, ...]]:
 
 def scenarios(pair: Pair) -> set[str]:
     """Return a pair's prompts and group. Two pairs that share any of them are not independent."""
-    return {pair.clean, pair.corrupt} | (set() if pair.group is None else {f"group {pair.group}"})
+    prompts = {str(pair.clean), str(pair.corrupt)}
+    return prompts | (set() if pair.group is None else {f"group {pair.group}"})
 
 
 def from_json(text: str) -> Pair:

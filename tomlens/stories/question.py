@@ -15,6 +15,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from tomlens.errors import TomlensError, is_whole_number
+from tomlens.stories.conversation import Conversation, Text, as_prompt, check_prompt
 from tomlens.stories.items import check_common, check_items, column_name, group_labels, plain
 from tomlens.stories.replies import close_thinking
 from tomlens.stories.sentences import NOT_A_TITLE, join
@@ -36,8 +37,9 @@ class Question:
     "false_belief" in the other. Where a group has more, the rest of their `meta` must be equal.
 
     Attributes:
-        story: The story, which may be empty.
-        question: What is asked.
+        story: The story, which may be empty. It may also be a list of messages, as in a `Pair`.
+            The question then ends the user's last turn, or is a new turn after the assistant's.
+        question: What is asked. It may be empty if the story is a conversation that asks it.
         options: The texts of 2 to 26 options.
         answer: The text of the right option.
         group: The name of the scenario. Questions that share it count as one in confidence
@@ -51,7 +53,7 @@ class Question:
         >>> question = tomlens.Question(story, "Where will Anna look?", ["box", "bag"], "box")
     """
 
-    story: str
+    story: Text
     question: str
     options: Sequence[str]
     answer: str
@@ -61,6 +63,7 @@ class Question:
     stem: str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "story", as_prompt(self.story))
         if isinstance(self.options, list):
             object.__setattr__(self, "options", tuple(self.options))
 
@@ -78,9 +81,13 @@ def check_questions(questions: Iterable[Question]) -> list[Question]:
 def check_question(question: Question) -> None:
     """Raise unless the question is valid."""
     options = question.options
-    if not isinstance(question.story, str) or not isinstance(question.question, str):
-        raise TomlensError("the story and the question must be text. The story may be ''.")
-    if not question.question.strip():
+    if is_chat := isinstance(question.story, list | tuple):
+        check_prompt("the story", question.story)
+    if not (is_chat or isinstance(question.story, str)) or not isinstance(question.question, str):
+        raise TomlensError(
+            "the story and the question must be text. The story may be '', or a list of messages."
+        )
+    if not question.question.strip() and not is_chat:
         raise TomlensError("the question is empty. Give it some text.")
     is_texts = isinstance(options, tuple) and all(isinstance(o, str) and o.strip() for o in options)
     if not is_texts or not 2 <= len(options) <= len(ascii_lowercase):
@@ -142,37 +149,57 @@ def letters(count: int) -> list[str]:
     return list(ascii_lowercase[:count])
 
 
-def prompt(question: Question, options: Sequence[str], instruction: str) -> str:
-    """Return the multiple-choice prompt, with the options lettered in the order given."""
+def prompt(
+    question: Question, options: Sequence[str], instruction: str, *, prefill: bool = True
+) -> Text:
+    """Return the multiple-choice prompt, with the options lettered in the order given.
+
+    After a conversation, "Answer:" begins the assistant's turn if `prefill`, or ends the user's.
+    """
+    story = question.story
     lines = [f"{instruction}\n"] if instruction else []
-    lines += [f"Story: {question.story}"] if question.story else []
-    lines += [f"Question: {question.question}", "Choose one of the following:"]
+    lines += [f"Story: {story}"] if story and isinstance(story, str) else []
+    lines += [f"Question: {question.question}"] if question.question.strip() else []
+    lines += ["Choose one of the following:"]
     lines += [f"{letter}) {text}" for letter, text in zip(ascii_lowercase, options, strict=False)]
-    return "\n".join([*lines, "Answer:"])
+    if isinstance(story, Conversation) and prefill:
+        return _asking(story, "\n".join(lines)).adding("assistant", "Answer:")
+    text = "\n".join([*lines, "Answer:"])
+    return _asking(story, text) if isinstance(story, Conversation) else text
 
 
-def lead_in(question: Question) -> str:
-    """Return the text after which an option's own words are scored."""
-    if question.stem is not None:
-        return join(question.story, question.stem).strip(" ")
-    story = f"Story: {question.story}\n" if question.story else ""
-    return f"{story}Question: {question.question}\nAnswer:"
+def lead_in(question: Question) -> Text:
+    """Return the prompt after which an option's own words are scored."""
+    story, stem = question.story, question.stem
+    if isinstance(story, Conversation):
+        # An empty stem means, as it does after a text, that the options continue the story itself.
+        asked = story if stem == "" else _asking(story, question.question)
+        return asked.adding("assistant", stem) if stem else asked
+    if stem is not None:
+        return join(story, stem).strip(" ")
+    told = f"Story: {story}\n" if story else ""
+    return f"{told}Question: {question.question}\nAnswer:"
 
 
-def pose(question: Question, chat: bool) -> tuple[str, str | None]:
+def _asking(story: Conversation, request: str) -> Conversation:
+    """Return a conversation in which the user goes on to make this request, if there is one."""
+    return story.adding("user", request.strip(), "\n") if request.strip() else story
+
+
+def pose(question: Question, chat: bool) -> tuple[Text, str | None]:
     """Return the prompt that an option's words continue, and the start of the model's reply.
 
     In a chat, a question with a stem is asked in the user's turn, and the stem starts the reply.
     Otherwise all is in the prompt, and the start of the reply is None.
     """
-    if chat and question.stem:
+    if chat and question.stem and isinstance(question.story, str):
         return f"{question.story}\n{question.question}".strip(), question.stem
     return lead_in(question), None
 
 
 def pose_reasoning(
     question: Question, chat: bool, trace: str | None = None, opening: str = ""
-) -> tuple[str, str]:
+) -> tuple[Text, str]:
     """Return a prompt that asks for step-by-step reasoning, and the start of the reply.
 
     Args:
@@ -182,12 +209,14 @@ def pose_reasoning(
             `CONCLUDE` and the stem, so that the options can be scored after it.
         opening: What the chat template put before the trace, which may open a thinking block.
     """
-    prompt = f"{question.story.rstrip()}\n{question.question} {THINK}"
-    reply = ""
+    story, request, reply = question.story, f"{question.question} {THINK}", ""
     if trace is not None:
         # The limit on new tokens may have stopped the model inside its thinking block.
         closing = close_thinking(opening + trace)
         reply = f"{trace.rstrip()}{closing}{CONCLUDE} {question.stem}"
+    if isinstance(story, Conversation):
+        return _asking(story, request), reply
+    prompt = f"{story.rstrip()}\n{request}"
     return (prompt, reply) if chat else (prompt + reply, "")
 
 

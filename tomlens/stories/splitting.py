@@ -65,4 +65,4 @@ def split(
 def _default_group(item: Pair | Dialogue) -> str:
     """Return the group of an item that has none: its texts, so that copies stay together."""
     texts = [item.text] if isinstance(item, Dialogue) else [item.clean, item.corrupt]
-    return " / ".join(sorted(texts))
+    return " / ".join(sorted(map(str, texts)))

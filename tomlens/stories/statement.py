@@ -11,7 +11,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tomlens.errors import TomlensError
-from tomlens.stories.items import check_common, check_items, check_text, plain
+from tomlens.stories.conversation import Text, as_prompt, check_prompt
+from tomlens.stories.items import check_common, check_items, plain
 from tomlens.stories.pair import Part, Range, check_span_name, locate_part
 
 Label = int | str | bool
@@ -23,7 +24,7 @@ class Statement:
     """A text, usually a story and then a claim, with the labels that a probe should predict.
 
     Attributes:
-        text: What the model reads.
+        text: What the model reads: a text, or a list of messages as in a `Pair`.
         labels: Such as `{"oracle": 1, "protagonist": 0}`: whether the claim is true, and whether
             the character believes it. A label is a whole number, a bool or a string.
         group: The name of the scenario. Statements that share it stay in one split.
@@ -37,13 +38,16 @@ class Statement:
         >>> statement = tomlens.Statement(text, {"oracle": 1, "protagonist": 0}, group="key")
     """
 
-    text: str
+    text: Text
     labels: Mapping[str, Label]
     group: str | int | None = None
     _: KW_ONLY
     meta: Mapping[str, Any] | None = None
     split: str | None = None
     spans: Mapping[str, Part] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", as_prompt(self.text))
 
 
 def check_statements(statements: Iterable[Statement]) -> list[Statement]:
@@ -53,7 +57,7 @@ def check_statements(statements: Iterable[Statement]) -> list[Statement]:
 
 def check_statement(statement: Statement) -> None:
     """Raise unless the statement is valid."""
-    check_text("text", statement.text)
+    check_prompt("text", statement.text)
     if statement.labels is None:
         raise TomlensError("labels must be a dict whose keys are strings.")
     if statement.split not in (*SPLITS, None):

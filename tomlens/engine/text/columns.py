@@ -12,11 +12,12 @@ corresponds to it in the other prompt, and a *link* is their two positions (`ali
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 from tomlens.engine.runners.jobs import Positions, shared_length
 from tomlens.engine.text.alignment import Link, align, match_ends
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, as_list, is_whole_number
 
 # The positions of each span of a pair: in the clean prompt, and in the corrupt one.
 Spans = dict[str, tuple[Positions, Positions]]
@@ -42,7 +43,7 @@ class Columns:
         notes: What the user should be told about how the pairs were lined up.
     """
 
-    at: str
+    at: Any
     names: Sequence[str | int]
     by_pair: list[list[Column]]
     notes: list[str] = field(default_factory=list)
@@ -53,18 +54,19 @@ class Columns:
         return self.at in ("each", "spans")
 
 
-def choose_columns(pairs: Sequence[TokenPair], at: str | None, *, linked: bool = True) -> Columns:
+def choose_columns(pairs: Sequence[TokenPair], at: Any, *, linked: bool = True) -> Columns:
     """Return the columns that `at` means for these pairs.
 
     Args:
         pairs: The tokenized pairs.
-        at: "each", "spans", "last", "all" or a span's name. None means "each" if all pairs have the
-            same layout (equally many columns of tokens, in the same spans), and otherwise "spans".
+        at: "each", "spans", "last", "all", a span's name, or token positions that form one column.
+            None means "each" if all pairs have the same layout (equally many columns of tokens, in
+            the same spans), and otherwise "spans".
         linked: Whether values are copied between the prompts. If not, as in ablation, "each" also
             has the tokens that lack a partner.
     """
     if not isinstance(at, str | None):
-        raise TomlensError(f"Unknown at {at!r}. Use 'each', 'spans', 'last', 'all' or a span name.")
+        return _numbered(pairs, at)
     if at == "last":
         return Columns(at, [at], [[_last(pair)] for pair in pairs])
     if at == "all":
@@ -154,6 +156,30 @@ def _span(clean: Positions, corrupt: Positions) -> Column:
 
 def _last(pair: TokenPair) -> Column:
     return _span((pair.clean.item.last,), (pair.corrupt.item.last,))
+
+
+def _numbered(pairs: Sequence[TokenPair], at: Any) -> Columns:
+    """Return the one column of the tokens at these positions. Negative ones count from the end."""
+    given = as_list(at)
+    if not given or not all(map(is_whole_number, given)):
+        raise TomlensError(
+            f"Unknown at {at!r}. Use 'each', 'spans', 'last', 'all', a span name or token "
+            "positions."
+        )
+    numbers = tuple(dict.fromkeys(map(int, given)))
+    for pair in pairs:
+        length = min(map(len, pair.prompts))
+        if outside := [n for n in numbers if not -length <= n < length]:
+            raise TomlensError(
+                f"In {pair.name}: there is no position {outside[0]} in a prompt of {length} "
+                "tokens. Count from 0, or from -1 at the end."
+            )
+
+    def positions(prompt: Prompt) -> Positions:
+        return tuple(sorted({n % len(prompt) for n in numbers}))
+
+    by_pair = [[_span(positions(pair.clean), positions(pair.corrupt))] for pair in pairs]
+    return Columns(numbers if numbers[1:] else numbers[0], [str(list(numbers))], by_pair)
 
 
 def _whole(pair: TokenPair) -> Column:

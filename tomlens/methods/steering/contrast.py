@@ -80,6 +80,7 @@ def contrast_steering(
     if read_at in ("each", "spans") or any(place.site == "pattern" for place in places):
         raise TomlensError("A contrast is read at one column, of any site but 'pattern'.")
     experiment = Experiment(model, **options)
+    places = [p._replace(layer=experiment.view.resolve_layers(p.layer)[0]) for p in places]
     for place in places:
         experiment.view.check_place(*place[:3])
     encoded, pushes = experiment.encode(pairs), []
