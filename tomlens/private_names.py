@@ -31,12 +31,16 @@ def openpyxl_sheet_parser(source: IO[bytes], shared_strings: list[str], workbook
 
 
 def openpyxl_number_formats(workbook: Any) -> list[str]:
-    """Return the number format, such as "0.00", of each cell style of `workbook`, by style id."""
+    """Return the number format, such as "0.00", of each cell style of `workbook`, by style id.
+
+    A custom format that the file lacks gives "".
+    """
     from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 
     custom = dict(enumerate(workbook._number_formats, BUILTIN_FORMATS_MAX_SIZE))
     formats = BUILTIN_FORMATS | custom
-    return [formats.get(style.numFmtId, "General") for style in workbook._cell_styles]
+    ids = [style.numFmtId for style in workbook._cell_styles]
+    return [formats.get(n, "General" if n < BUILTIN_FORMATS_MAX_SIZE else "") for n in ids]
 
 
 def submodule(parent: Any, name: str) -> Any:
