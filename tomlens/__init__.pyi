@@ -67,12 +67,12 @@ from .reporting.report import report as report
 from .reporting.result import Report as Report
 from .results.breakdown import Breakdown as Breakdown
 from .results.cells import Cells as Cells
+from .results.comparison import compare as compare
 from .results.grid import Grid as Grid
 from .results.grid import plot_sweeps as plot_sweeps
 from .results.loading import load_result as load_result
 from .results.pair_result import PairResult as PairResult
 from .results.result import Result as Result
-from .results.result import compare as compare
 from .results.statistics import Estimate as Estimate
 from .stories.benchmarks.benchmark import Benchmark as Benchmark
 from .stories.benchmarks.bigtom import BigToM as BigToM

@@ -1,20 +1,22 @@
 """`Breakdown`: several results of one kind, which can be printed, exported and drawn together.
 
 `result.by(key)` returns one, with a result for each value of a property of the stimuli, such as
-their wording. So does `tomlens.compare`, whose key is "model" or "run". A result's *notes* are the
+their wording. So does `tomlens.compare`, whose key is mostly "model". A result's *notes* are the
 sentences of caution that are printed under its table and in the title of its figure.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from tomlens.disk import FilePath
+from tomlens.errors import as_list
 from tomlens.results.display import as_text, html_notes, html_table
+from tomlens.results.latex import AsLatex
 from tomlens.results.storage import write_csv
 
 if TYPE_CHECKING:
@@ -37,11 +39,14 @@ def shared_notes(results: Mapping[str, "Result"]) -> list[str]:
     return [", ".join(models), *notes]
 
 
-class Breakdown(Mapping[Hashable, R], Generic[R]):
-    """A mapping from the values of a key to results, with one table and one figure for all."""
+class Breakdown(Mapping[Hashable, R], AsLatex, Generic[R]):
+    """A mapping from the values of a key to results, with one table and one figure for all.
 
-    def __init__(self, key: str, results: Mapping[Hashable, R]) -> None:
-        self._key, self._results = key, results
+    With several keys, it maps tuples of their values.
+    """
+
+    def __init__(self, key: str | Sequence[str], results: Mapping[Hashable, R]) -> None:
+        self._keys, self._results = as_list(key), results
 
     def __getitem__(self, value: Hashable) -> R:
         return self._results[value]
@@ -60,19 +65,34 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
     @property
     def _named(self) -> dict[str, R]:
         """The results under the names that figures and notes give them."""
-        prefix = "" if self._key in ("model", "run") else f"{self._key} = "
-        return {f"{prefix}{value!s}": result for value, result in self.items()}
+        if self._keys in (["model"], ["run"]):
+            return {str(value): result for value, result in self.items()}
+        return dict(zip(self._headings(), self.values(), strict=True))
+
+    def _headings(self) -> list[str]:
+        """For each result, the keys with their values."""
+        columns = self._key_columns()
+        return [", ".join(f"{k} = {columns[k][n]}" for k in self._keys) for n in range(len(self))]
+
+    def _key_columns(self) -> dict[str, list[Any]]:
+        """For each key, its value in each result."""
+        rows: list[Any] = [value if len(self._keys) > 1 else (value,) for value in self]
+        return {key: [row[place] for row in rows] for place, key in enumerate(self._keys)}
 
     def to_frame(self) -> pd.DataFrame:
-        """The tables of all results, one under the other, with a first column for the key."""
-        return self._stack([result.to_frame() for result in self.values()])
+        """The tables of all results, one under the other, with a first column for each key."""
+        return self._stack(whole=True)
+
+    def display_table(self) -> pd.DataFrame:
+        return self._stack(whole=False)
 
     def plot(self) -> Figure:
         """Draw all results in one figure."""
         return type(next(iter(self.values()))).plot_together(self._named)
 
     def __repr__(self) -> str:
-        return "\n\n".join(f"{self._key} = {value}\n{result!r}" for value, result in self.items())
+        both = zip(self._headings(), self.values(), strict=True)
+        return "\n\n".join(f"{heading}\n{result!r}" for heading, result in both)
 
     def to_csv(self, path: FilePath, *, overwrite: bool = False) -> Path:
         """Write `to_frame()` as CSV.
@@ -87,13 +107,15 @@ class Breakdown(Mapping[Hashable, R], Generic[R]):
         return write_csv(path, [self.to_frame()], overwrite)
 
     def _repr_html_(self) -> str:
-        rows = max(3, 60 // len(self))
-        table = html_table(self._stack([r.display_table().head(rows) for r in self.values()]))
+        table = html_table(self._stack(whole=False, rows=max(3, 60 // len(self))))
         return as_text(table + html_notes(self.notes))
 
-    def _stack(self, frames: list[pd.DataFrame]) -> pd.DataFrame:
-        """Join one table for each result, after inserting a column that holds the key's value."""
-        column = f"meta.{self._key}" if self._key in frames[0] else self._key
-        for value, frame in zip(self, frames, strict=True):
-            frame.insert(0, column, pd.Series([value] * len(frame), index=frame.index))
-        return pd.concat(frames, ignore_index=True)
+    def _stack(self, *, whole: bool, rows: int | None = None) -> pd.DataFrame:
+        """Join the first `rows` of each result's table, behind columns that hold the keys."""
+        items = [item for result in self.values() for item in result.items]
+        frames = [result.named_table(items, whole=whole)[:rows] for result in self.values()]
+        table = pd.concat(frames, ignore_index=True)
+        for place, (key, values) in enumerate(self._key_columns().items()):
+            column = pd.Series(values).repeat(list(map(len, frames))).reset_index(drop=True)
+            table.insert(place, f"meta.{key}" if key in table else key, column)
+        return table

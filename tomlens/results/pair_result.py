@@ -11,6 +11,7 @@ the pairs that the model gets right on both sides, and `record["kept"]` counts t
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Self
 
@@ -24,7 +25,9 @@ from tomlens.errors import TomlensError, counted
 from tomlens.results import storage
 from tomlens.results.record import hash_stimuli
 from tomlens.results.result import Result
+from tomlens.results.sides import side_names
 from tomlens.results.statistics import FLOAT32_NOISE, NOTHING, Estimate, ratio_estimate, share
+from tomlens.stories.answers import answer_strings
 from tomlens.stories.items import group_labels
 from tomlens.stories.pair import Pair, from_json
 
@@ -84,6 +87,14 @@ class PairResult(Result):
     def corrupt(self) -> xr.DataArray:
         """The unpatched metric of each corrupt prompt."""
         return self.data["corrupt"]
+
+    @cached_property
+    def side_names(self) -> dict[str, str]:
+        """What tables and figures call "clean" and "corrupt".
+
+        They are the pairs' `meta["clean_name"]` and `meta["corrupt_name"]`, where all pairs agree.
+        """
+        return side_names(self.pairs)
 
     @cached_property
     def accuracy(self) -> dict[str, Estimate]:
@@ -167,7 +178,11 @@ class PairResult(Result):
         distinct = {(frozenset([p.clean, p.corrupt]), p.answer, p.foil) for p in self.pairs}
         if len(distinct) < len(self.pairs):
             notes.append("Some pairs repeat. Copies count as one scenario.")
-        options = (sorted([p.answer.split(), p.foil.split()], key=len) for p in self.pairs)
+        options = (
+            sorted([answer.split(), foil.split()], key=len)
+            for pair in self.pairs
+            for answer, foil in product(answer_strings(pair.answer), answer_strings(pair.foil))
+        )
         if any(longer[: len(shorter)] == shorter for shorter, longer in options):
             # Such pairs are refused when they are scored, but a saved result may hold them.
             notes.append("Where one answer begins the other, the shorter always wins. End both.")
@@ -182,7 +197,7 @@ class PairResult(Result):
         Returns:
             A pandas table.
         """
-        return pd.concat(self._pair_tables(), ignore_index=True) if per_pair else self._table()
+        return pd.concat(self._pair_tables(), ignore_index=True) if per_pair else super().to_frame()
 
     def to_csv(self, path: FilePath, *, per_pair: bool = False, overwrite: bool = False) -> Path:
         """Write `to_frame()` as CSV.
@@ -195,7 +210,7 @@ class PairResult(Result):
         Returns:
             The path of the file.
         """
-        tables = self._pair_tables() if per_pair else [self._table()]
+        tables = self._pair_tables() if per_pair else [self.to_frame()]
         return storage.write_csv(path, tables, overwrite)
 
     def _behaviour_warnings(self) -> list[str]:
@@ -321,8 +336,8 @@ def _score_tables(result: PairResult, rows: int) -> Iterator[pd.DataFrame]:
     data = result.data
     columns = [*sorted(set(data.coords) - set(data.dims), key=str), *data]
     texts = [
-        {"clean_prompt": p.clean, "corrupt_prompt": p.corrupt, "answer": p.answer}
-        | {"foil": p.foil, **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
+        {"clean_prompt": str(p.clean), "corrupt_prompt": str(p.corrupt), "answer": str(p.answer)}
+        | {"foil": str(p.foil), **{f"meta.{key}": value for key, value in (p.meta or {}).items()}}
         for p in result.pairs
     ]
     of_pairs = pd.DataFrame(texts, index=data["pair"].values)

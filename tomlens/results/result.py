@@ -1,4 +1,4 @@
-"""`Result`, the base class of what every method of tomlens returns, and `compare`.
+"""`Result`, the base class of what every method of tomlens returns.
 
 A *method* is a public function that runs a model, such as `tomlens.patch`. Its *stimuli*, or
 *items*, are its inputs: pairs of prompts, questions, statements and so on. Each may have a dict
@@ -8,9 +8,10 @@ A *method* is a public function that runs a model, such as `tomlens.patch`. Its 
 
 import html
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
+from itertools import product
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -18,11 +19,15 @@ import pandas as pd
 import xarray as xr
 from plotly.graph_objects import Figure
 
-from tomlens.errors import TomlensError, warn
-from tomlens.results import storage
+from tomlens.errors import TomlensError, as_list, warn
+from tomlens.results import designs, storage
 from tomlens.results.breakdown import Breakdown
 from tomlens.results.display import as_text, html_notes, html_table
+from tomlens.results.latex import AsLatex
+from tomlens.results.power import scenarios_needed
 from tomlens.results.record import Record
+from tomlens.results.sides import with_side_names
+from tomlens.results.statistics import Ratio
 from tomlens.stories.generate.generators import named_wordings
 from tomlens.stories.items import (
     has_key,
@@ -37,7 +42,7 @@ from tomlens.stories.items import (
 MIN_ANSWER_MASS = 1e-3
 
 
-class Result(storage.Storable):
+class Result(storage.Storable, AsLatex):
     """The base class of all results: the scores of a run, its stimuli, and how it was made.
 
     A result stores the scores of each stimulus, and computes intervals and tests from them when
@@ -52,7 +57,8 @@ class Result(storage.Storable):
     - `plot`, and `plot_together` for several results of its class.
 
     It may override `_shown` to print a shorter table, `warnings` and `_remarks` to add notes, and
-    `_where` to change how `by` splits it. For a result on pairs, start from `PairResult`.
+    `_where` to change how `by` splits it. With `design_measures` and `group_ratios` it gets
+    `effects` and `scenarios_needed`. For a result on pairs, start from `PairResult`.
 
     Attributes:
         item_axis: The axis of `data` along which the stimuli lie, such as "pair".
@@ -116,49 +122,134 @@ class Result(storage.Storable):
 
     def to_frame(self) -> pd.DataFrame:
         """The whole result as a tidy table."""
-        return self._table()
+        return self.named_table(self.items, whole=True)
 
-    def by(self, key: str) -> Breakdown[Self]:
-        """Split the result by a property of its stimuli.
+    def by(self, key: str | Sequence[str]) -> Breakdown[Self]:
+        """Split the result by properties of its stimuli.
 
         Args:
-            key: A key of the stimuli's `meta`, such as "wording".
+            key: A key of the stimuli's `meta`, such as "wording", or a list of keys.
 
         Returns:
-            A mapping from each value of the key to the result on the stimuli that have it.
+            A mapping from each value of the key to the result on the stimuli that have it. With
+            several keys, it maps each tuple of values that occurs.
         """
-        places = _places_by(self.items, key)
-        # A part that lacks the key, as a control may, goes with the groups of this result.
+        keys = as_list(key)
+        if not keys or len(set(map(str, keys))) < len(keys):
+            raise TomlensError(f"The keys are {keys}. Give at least one, and each only once.")
+        places = [_places_by(self.items, one) for one in keys]
         with_key = {
-            name: _places_by(part.items, key)
+            (name, one): _places_by(part.items, one)
             for name, part in self.parts.items()
-            if all(has_key(item, key) for item in part.items)
+            for one in keys
+            if all(has_key(item, one) for item in part.items)
         }
         by_group = {name: indices_of(part.groups) for name, part in self.parts.items()}
 
-        def in_part(name: str, value: Hashable) -> list[int]:
-            if name in with_key:
-                return with_key[name].get(value, [])
-            groups = set(self.groups[places[value]])
-            return sorted(n for group in groups for n in by_group[name].get(group, ()))
+        def in_part(name: str, values: tuple[Hashable, ...], keep: list[int]) -> list[int]:
+            # A part that lacks a key, as a control may, goes with the groups of this result.
+            matches = (
+                with_key[name, one].get(value, set())
+                if (name, one) in with_key
+                else {n for group in set(self.groups[keep]) for n in by_group[name].get(group, ())}
+                for one, value in zip(keys, values, strict=True)
+            )
+            return sorted(set.intersection(*matches))
 
-        results = {
-            value: self._where(key, value, keep, {n: in_part(n, value) for n in self.parts})
-            for value, keep in places.items()
-        }
-        return Breakdown(key, results)
+        results = {}
+        for values in product(*places):
+            if keep := sorted(set.intersection(*map(dict.__getitem__, places, values))):
+                in_parts = {name: in_part(name, values, keep) for name in self.parts}
+                value = values if len(keys) > 1 else values[0]
+                results[value] = self._where(", ".join(keys), value, keep, in_parts)
+        return Breakdown(keys, results)
+
+    def effects(self, *factors: str, measure: str | None = None) -> pd.DataFrame:
+        """The main effects and interactions of factors, in an evaluation, a sweep or a validation.
+
+        A factor may vary within scenarios or between them. Each scenario counts once in each
+        condition that it has, and each condition counts equally, however many scenarios it has.
+
+        Args:
+            *factors: Keys of the stimuli's `meta`. Every combination of their values needs at least
+                two scenarios.
+            measure: The score to analyse. Pairs have "accuracy" (both prompts right) and "gap",
+                which are both given by default, and "clean" and "corrupt". Questions have
+                "accuracy" and "margin", and any other of their `rates`. A sweep has "raw", and
+                "share" for shares of each condition's own gap.
+
+        Returns:
+            A table with a row for each `term` and `contrast`: its `effect`, the 95% interval `low`
+            to `high`, and the test `F`, `df1`, `df2` and `p_value`. A term with several contrasts
+            also has the row "any", which tests them together. A sweep has these rows for each cell,
+            strongest first, and its `p_value` is corrected for testing all cells. The table's
+            `to_latex()` needs no package.
+        """
+        return designs.effects(self, [key for one in factors for key in as_list(one)], measure)
+
+    def scenarios_needed(
+        self,
+        *factors: str,
+        measure: str | None = None,
+        power: float = 0.8,
+        effect: float | None = None,
+    ) -> int | float:
+        """How many scenarios a new study needs, with this result as its pilot.
+
+        The number allows for the pilot's own noise. In a sweep it is for the strongest cell to pass
+        the family-wise test, and allows for the luck that made that cell the strongest.
+
+        Args:
+            *factors: One factor plans for its main effect, and several for their interaction. With
+                none, the plan is to tell the measure from chance, or from zero.
+            measure: As in `effects`. The default is the first that it names for this result.
+            power: The chance of finding the effect, with a test at 5%.
+            effect: Plan for an effect of this size, in the measure's units, and take only the
+                spread from the pilot.
+
+        Returns:
+            The number of scenarios in all, as an `int` that prints with its reasons. Its `low` and
+            `high` are the range that the pilot leaves open. If the pilot shows too little of an
+            effect for any number to do, it is `math.inf`, with a warning.
+        """
+        keys = [key for one in factors for key in as_list(one)]
+        return scenarios_needed(self, keys, measure, power, effect)
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        """The measures that `effects` can analyse: for an accuracy its chance level, else None."""
+        return {}
+
+    def group_ratios(self, measure: str) -> list[Ratio]:
+        """The ratios that add up to one of `design_measures`, with a row for every group."""
+        raise NotImplementedError
+
+    def cell_labels(self) -> pd.DataFrame:
+        """The labels of the cells of `group_ratios`. Only a sweep has more than one cell."""
+        return pd.DataFrame(index=[0])
+
+    def accuracy_rows(self) -> pd.DataFrame:
+        """What `compare` draws along a number: `name`, `value`, `low`, `high` and `chance`."""
+        raise TomlensError(
+            f"along and people draw accuracy, which a {type(self).__name__} is not about. Compare "
+            "results of evaluate or of a behavioural test, or leave both out."
+        )
 
     def display_table(self) -> pd.DataFrame:
-        """The table that is shown when the result is printed."""
-        return self._shown()
+        return self.named_table(self.items, whole=False)
+
+    def named_table(self, items: Sequence[Any], *, whole: bool) -> pd.DataFrame:
+        """The whole or the printed table, with the names that `items` give their two conditions."""
+        return with_side_names(self._table() if whole else self._shown(), items)
 
     def __repr__(self) -> str:
-        table = self._shown().to_string(index=False, float_format="{:.2f}".format, na_rep="")
+        shown = self.display_table()
+        table = shown.to_string(index=False, float_format="{:.2f}".format, na_rep="")
         return "\n".join([*self.headline(), table, *(f"Note: {note}" for note in self.notes)])
 
     def _repr_html_(self) -> str:
         lines = "<br>".join(map(html.escape, self.headline()))
-        return as_text(f"<p>{lines}</p>{html_table(self._shown())}{html_notes(self.notes)}")
+        return as_text(f"<p>{lines}</p>{html_table(self.display_table())}{html_notes(self.notes)}")
 
     def _shown(self) -> pd.DataFrame:
         """The table to print. Override it where the whole table is too long to read."""
@@ -255,34 +346,7 @@ class Result(storage.Storable):
         return cls(storage.unpack(described["data"], arrays), items, described["record"], parts)
 
 
-def _places_by(items: Sequence[Any], key: str) -> dict[Hashable, list[int]]:
+def _places_by(items: Sequence[Any], key: str) -> dict[Hashable, set[int]]:
     """For each value of a key of `meta`, the indices of the items that have it."""
-    return indices_of(merge_spellings(meta_values(items, key), repr(key)))
-
-
-def compare(results: Iterable[Result] | Mapping[str, Result]) -> Breakdown[Any]:
-    """Put results of one kind into one table and one figure.
-
-    Args:
-        results: A list of results, which are named by their models, or a dict that names them.
-
-    Returns:
-        A mapping from the names to the results, with `to_frame` and `plot`.
-
-    Examples:
-        >>> runs = {site: tomlens.patch(model, pairs, site, at="last") for site in ("attn", "mlp")}
-        >>> list(tomlens.compare(runs))
-        ['attn', 'mlp']
-    """
-    given = results.values() if isinstance(results, Mapping) else results
-    listed = list(given) if isinstance(given, Iterable) else []
-    if len({type(result) for result in listed}) != 1 or not isinstance(listed[0], Result):
-        raise TomlensError("compare takes a list or a dict of results of one kind.")
-    if isinstance(results, Mapping):
-        return Breakdown("run", dict(zip(results, listed, strict=True)))
-    named: dict[Hashable, Result] = {result.record["model"]: result for result in listed}
-    if len(named) < len(listed):
-        raise TomlensError("Two results are of one model. Name them, in a dict.")
-    if len({result.record["stimuli_hash"] for result in listed}) > 1:
-        warn("These results are on different stimuli, so a difference may not be the model's.")
-    return Breakdown("model", named)
+    places = indices_of(merge_spellings(meta_values(items, key), repr(key)))
+    return {value: set(indices) for value, indices in places.items()}

@@ -309,29 +309,35 @@ def contributions(ratios: Sequence[Ratio]) -> Float[np.ndarray, "group cell"]:
     return np.sum(parts, axis=0)
 
 
-def familywise_p(parts: Float[np.ndarray, "group cell"], seed: int) -> Float[np.ndarray, " cell"]:
+def familywise_p(
+    parts: Float[np.ndarray, "group cell *contrast"], seed: int, stretch: float = 1
+) -> Float[np.ndarray, " cell"]:
     """Two-sided p-values of each cell's sum over groups, corrected for testing all cells.
 
     `parts` holds each group's term of that sum. With no effect, a term is as likely to be negative
     as positive, so the test compares the sum with those that flipping the groups' signs gives.
+    Where a cell has several sums, their length is tested. The flipped sums are multiplied by
+    `stretch`, for terms that vary too little because they are the residuals of a fit.
 
     The correction is Westfall and Young's step-down maximum. The statistic is not studentised: with
     few groups, the largest t among hundreds of cells belongs to cells with next to no effect, and
     hides the ones that matter.
     """
-    groups, cells = parts.shape
+    groups, cells = parts.shape[:2]
+    parts = parts.reshape(groups, cells, -1)
     if 2 ** (groups - 1) <= RESAMPLES:
         flips = np.array([(1, *rest) for rest in product((1, -1), repeat=groups - 1)], dtype=float)
     else:
         flips = np.random.default_rng(seed).choice([1.0, -1.0], (RESAMPLES, groups))
         flips[0] = 1
+    flips[1:] *= stretch
 
-    observed = np.abs(parts.sum(0))
+    observed = np.linalg.norm(parts.sum(0), axis=-1)
     weakest_first = np.argsort(observed, kind="stable")
     p, running = np.empty(cells), np.zeros((len(flips), 1))
     for start in range(0, cells, _BLOCK):
         block = weakest_first[start : start + _BLOCK]
-        flipped = np.abs(flips @ parts[:, block])
+        flipped = np.linalg.norm(np.tensordot(flips, parts[:, block], 1), axis=-1)
         running = np.maximum(np.maximum.accumulate(flipped, axis=1), running[:, -1:])
         p[block] = (running >= observed[block] * (1 - 1e-9)).mean(0)
     strongest_first = weakest_first[::-1]

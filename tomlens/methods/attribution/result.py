@@ -24,10 +24,9 @@ from tomlens.results.cells import Cells, labels
 from tomlens.results.grid import Grid, GridArguments
 from tomlens.results.pair_result import PairResult
 from tomlens.results.record import Record
+from tomlens.results.sides import SIDES
 from tomlens.results.statistics import Ratio
 from tomlens.stories.items import to_json
-
-SIDES = ("clean", "corrupt")
 
 
 class Reading(TypedDict):
@@ -105,7 +104,7 @@ class Readings(Grid):
         panel = xr.Dataset({name: self._over_cells(name, values) for name, values in found.items()})
         panel = panel.assign(significant=xr.zeros_like(self.layout, bool))
         panel.attrs = self.panel(False).attrs
-        title = Title(f"{self.short_name()}, {side}", self.title().lines)
+        title = Title(f"{self.short_name()}, {self.side_names[side]}", self.title().lines)
         unit = "attention" if self._is_attention else "logit difference"
         if kind == "layers" or (kind is None and self.layout.ndim == 1):
             return layer_lines(panel, title, unit)
@@ -142,7 +141,7 @@ class Readings(Grid):
         return "logit lens" if is_lens else f"direct effect of {arguments['part']}"
 
     def full_name(self) -> str:
-        return f"{self.short_name()}, clean − corrupt"
+        return f"{self.short_name()}, {' − '.join(self.side_names.values())}"
 
 
 class Attribution(Readings):

@@ -39,6 +39,9 @@ def evaluate(
     by: Annotated[
         list[str] | None, option("A column to break the result down by; repeat it.")
     ] = None,
+    factor: Annotated[
+        list[str] | None, option("A column to test the effect of; repeat it for interactions.")
+    ] = None,
     robustness: Annotated[bool, option("Also vary names, places, order and wording.")] = False,
     reasoning: Annotated[
         int | None, option("For tests: a budget of tokens to reason with.")
@@ -47,9 +50,10 @@ def evaluate(
     """Score models on stories, a benchmark or the behavioural tests, and compare them."""
     check_choice("method", method, ("likelihood", "generation", "text"))
     selects = stimuli.data or stimuli.task or stimuli.wording or stimuli.order
-    if test and not stories and (selects or by or robustness or method != "likelihood"):
+    if test and not stories and (selects or by or factor or robustness or method != "likelihood"):
         raise TomlensError(
-            "--wording, --order, --by, --robustness, --method, --data and --task need --stories."
+            "--wording, --order, --by, --factor, --robustness, --method, --data and --task need "
+            "--stories."
         )
     if reasoning is not None and not test:
         raise TomlensError("--reasoning belongs to --test.")
@@ -62,11 +66,16 @@ def evaluate(
         items = tomlens.stories.questions(items)
     for key in by or ():
         meta_values(items, key)
+    if factor:
+        from tomlens.results.designs import Design
+
+        Design(items, factor)
 
     # Name the outputs first, so that a clash with existing files shows before a model is loaded.
     saved = [name for name, wanted in ((MAIN, items), ("robustness", robustness)) if wanted] + tests
     numbered = [f"{part}_[0-9]*" for part in saved if len(models.names) > 1]
-    run.output.reserve(*saved, *numbered, *(["by_[0-9]*"] if by else ()))
+    tables = [name for name, wanted in (("by_[0-9]*", by), ("effects*", factor)) if wanted]
+    run.output.reserve(*saved, *numbered, *tables)
     models.check_names()
 
     def score(model: "Model") -> Iterator[tuple[str, Any]]:
@@ -85,7 +94,7 @@ def evaluate(
                 run.output.keep(part + models.suffix(name), result)
                 results[part][name] = result
         gc.collect()  # a model's modules refer to each other, and the next one needs the room
-    _compare(results, stimuli.stories, by or [], models, run.output)
+    _compare(results, stimuli.stories, by or [], factor or [], models, run.output)
 
 
 def _check_tests(given: list[str], size: dict[str, Any]) -> list[str]:
@@ -103,10 +112,11 @@ def _compare(
     results: dict[str, dict[Any, Any]],
     stories: str,
     keys: list[str],
+    factors: list[str],
     models: SeveralModels,
     output: Output,
 ) -> None:
-    """Write a table of all models for each result, the breakdowns by `keys`, and the page."""
+    """Write a table of all models for each result, the breakdowns, the effects, and the page."""
     sections, names = [], models.names
     for part, by_model in results.items():
         shown = tomlens.Breakdown("model", by_model) if len(names) > 1 else by_model[names[0]]
@@ -117,4 +127,9 @@ def _compare(
             parts = result.by(key)
             output.table(f"by_{number}{models.suffix(name)}", parts.to_frame())
             sections.append(Section.of(f"{name}, by {key}", parts))
+    for name, result in results[MAIN].items() if factors else ():
+        effects = result.effects(*factors)
+        output.table(f"effects{models.suffix(name)}", effects)
+        sections.append(Section.of(f"{name}, by {' and '.join(factors)}", result.by(factors)))
+        sections.append(Section(f"{name}: main effects and interactions", "", [], effects))
     output.page(f"Evaluation of {', '.join(names)}", [], sections)

@@ -8,7 +8,7 @@ keeps the cases that the model answers correctly. Each experiment's own result i
 overview's `parts`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict
 
 import numpy as np
@@ -63,7 +63,7 @@ class Overview(Result):
         """The result of each experiment that ran. For the others, too few cases were answered."""
         return dict(self.parts)
 
-    def by(self, key: str) -> Any:
+    def by(self, key: str | Sequence[str]) -> Any:
         """Refuse a breakdown, which belongs to one experiment: use `results[name].by(key)`.
 
         Args:

@@ -16,13 +16,14 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from plotly.graph_objects import Figure
 
-from tomlens.errors import counted
+from tomlens.errors import TomlensError, counted
+from tomlens.methods.evaluation.results.difference import EvaluationDifference
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.record import Record
 from tomlens.results.result import Result
-from tomlens.results.statistics import SHARE, Estimate, mean_estimate
+from tomlens.results.statistics import SHARE, Estimate, Ratio, mean_estimate
 from tomlens.stories.items import meta_values
 from tomlens.stories.question import (
     FALSE_BELIEF,
@@ -115,6 +116,36 @@ class Answers(Result):
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
         title = Title("Answers to the questions", shared_notes(results))
         return forest({name: result.forest_rows() for name, result in results.items()}, title)
+
+    def __sub__(self, other: "Answers") -> EvaluationDifference:
+        """Subtract other answers. Scenarios that both have are compared as pairs."""
+        if not isinstance(other, Answers):
+            return NotImplemented
+        return EvaluationDifference.between(self, other)
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        if self.data.sizes["setting"] > 1:
+            return {}
+        names = sorted(self.measures, key=lambda name: name != "accuracy")
+        chances = {n: float(self.measures[n].chance) for n in names if not n.startswith("invalid")}
+        return {name: None if name == "margin" else chance for name, chance in chances.items()}
+
+    def group_ratios(self, measure: str) -> list[Ratio]:
+        if measure not in self.measures:
+            raise TomlensError(f"These questions have no measure {measure!r}. Choose another.")
+        values, groups, _ = self.measures[measure]
+        places, count = np.searchsorted(np.unique(self.groups), groups), self.counted_groups
+        sums = np.bincount(places, values[:, 0], count)
+        return [Ratio(sums[:, None], np.bincount(places, minlength=count).astype(float))]
+
+    def accuracy_rows(self) -> pd.DataFrame:
+        if not (chances := self.design_measures):
+            return super().accuracy_rows()
+        names = [name for name in chances if name != "margin"]
+        table = pd.DataFrame([self.rates[name] for name in names])
+        labels = [name.replace("_", " ") for name in names]
+        return table.assign(name=labels, chance=[self.measures[name].chance for name in names])
 
     def forest_rows(self) -> pd.DataFrame:
         """The rows that the forest plot draws. A rate of invalid replies that is 0 is left out."""

@@ -16,14 +16,17 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from tomlens.errors import counted
+from tomlens.methods.evaluation.results.difference import EvaluationDifference
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import CHANCE, PairResult, right_sides
 from tomlens.results.record import Record
-from tomlens.results.statistics import Estimate, groups_to_beat, share
+from tomlens.results.sides import side_names
+from tomlens.results.statistics import Estimate, Ratio, group_sums, groups_to_beat, share
 from tomlens.stories.baselines import mention_margins
 from tomlens.stories.generate.generators import MINDLESS
+from tomlens.stories.pair import Pair
 
 SIDES = ("clean", "corrupt", "both")
 # The share of pairs that must be right on both sides for a pass.
@@ -106,13 +109,33 @@ class Evaluation(PairResult):
         rows = self._rows()
         names = [name if kind == "task" else f"{name}\n({kind})" for kind, name, _, _ in rows]
         title = Title("Can the model do the task?", [*self.headline(), *self.notes])
-        return _accuracy_bars(names, [accuracy for _, _, accuracy, _ in rows], title)
+        return _accuracy_bars(names, [accuracy for _, _, accuracy, _ in rows], title, self.pairs)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
         names = [f"{name}\n({len(result.pairs)} pairs)" for name, result in results.items()]
         title = Title("Accuracy", shared_notes(results))
-        return _accuracy_bars(names, [result.accuracy for result in results.values()], title)
+        pairs = [pair for result in results.values() for pair in result.pairs]
+        return _accuracy_bars(names, [result.accuracy for result in results.values()], title, pairs)
+
+    def __sub__(self, other: "Evaluation") -> EvaluationDifference:
+        """Subtract another evaluation. Scenarios that both have are compared as pairs."""
+        if not isinstance(other, Evaluation):
+            return NotImplemented
+        return EvaluationDifference.between(self, other)
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        return {"accuracy": self.chance, "clean": 0.5, "corrupt": 0.5, "gap": None}
+
+    def group_ratios(self, measure: str) -> list[Ratio]:
+        values = (self.correct | {"accuracy": self.hits, "gap": self._gaps})[measure]
+        counts = group_sums(np.ones(len(values)), self.groups)
+        return [Ratio(group_sums(values[:, None].astype(float), self.groups), counts)]
+
+    def accuracy_rows(self) -> pd.DataFrame:
+        table = pd.DataFrame([self.accuracy[side] for side in SIDES])
+        return table.assign(name=SIDES, chance=[0.5, 0.5, self.chance])
 
     @property
     def chance(self) -> float:
@@ -164,6 +187,9 @@ def _list_failing(results: Mapping[str, PairResult]) -> str:
     return ", ".join(f"{name} ({value:.0%})" for name, value in both.items() if value < 0.5)
 
 
-def _accuracy_bars(names: list[str], rows: list[dict[str, Estimate]], title: Title) -> Figure:
-    series = {f"{side} right": pd.DataFrame([row[side] for row in rows]) for side in SIDES}
+def _accuracy_bars(
+    names: list[str], rows: list[dict[str, Estimate]], title: Title, pairs: list[Pair]
+) -> Figure:
+    sides = side_names(pairs) | {"both": "both"}
+    series = {f"{n} right": pd.DataFrame([row[side] for row in rows]) for side, n in sides.items()}
     return interval_bars(names, series, title, "", "share of pairs").update_yaxes(range=[0, 1.02])

@@ -8,7 +8,7 @@ consider the partner first. *Reliance* on it is the score on offers with it, min
 score without it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Self, TypedDict
 
@@ -234,11 +234,11 @@ class Controls(DialogueResult):
         wide = wide[list(dict.fromkeys(table["measure"]))].fillna("").rename_axis(columns=None)
         return wide.reset_index().sort_values("arm", key=lambda arms: arms.map(ARMS.index))
 
-    def by(self, key: str) -> Breakdown[Self]:
+    def by(self, key: str | Sequence[str]) -> Breakdown[Self]:
         """Split the result on the test set. The other sets have other `meta`, and are left out.
 
         Args:
-            key: A key of the dialogues' `meta`.
+            key: A key of the dialogues' `meta`, or a list of keys.
 
         Returns:
             A result for each value of the key.

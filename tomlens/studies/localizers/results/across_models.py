@@ -8,7 +8,7 @@ which ToM sets are tagged. The result's `parts` are the studies that also ablate
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple, NoReturn, Self, TypedDict
@@ -195,7 +195,7 @@ class AcrossModels(Result):
         logits, shares = ({d: values[unit] for d, values in pooled.items()} for unit in (0, 1))
         return contrasts.tabulate(logits, shares, margin)
 
-    def by(self, key: str) -> NoReturn:
+    def by(self, key: str | Sequence[str]) -> NoReturn:
         """Raise an error, since the regressions need all scores at once.
 
         Args:

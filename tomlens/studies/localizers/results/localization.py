@@ -7,7 +7,7 @@ statistics, and hands them out as a `Selection`, which ablates those units when 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, Self, TypedDict
 
@@ -106,7 +106,7 @@ class Localization(Result):
         with np.errstate(invalid="ignore"):
             return pd.DataFrame(both / (sizes[:, None] + sizes - both), names, names)
 
-    def by(self, key: str) -> NoReturn:
+    def by(self, key: str | Sequence[str]) -> NoReturn:
         """Raise an error, since units are selected on all items at once.
 
         Args:

@@ -1,0 +1,33 @@
+"""The names under which tables and figures show the two prompts, or *sides*, of pairs.
+
+They are "clean" and "corrupt", unless the pairs' `meta` gives the user's own names for the two
+conditions, as "clean_name" and "corrupt_name".
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+SIDES = ("clean", "corrupt")
+
+
+def side_names(pairs: Iterable[Any]) -> dict[str, str]:
+    """What to call "clean" and "corrupt": for each, the user's name if all pairs agree on one."""
+    metas = [getattr(pair, "meta", None) or {} for pair in pairs]
+    names = {}
+    for side in SIDES:
+        given = {str(meta.get(f"{side}_name")).strip() for meta in metas}
+        is_agreed = len(given) == 1 and metas[0].get(f"{side}_name") not in (None, "")
+        names[side] = given.pop() if is_agreed else side
+    if names["clean"] == names["corrupt"] or "both" in names.values():
+        return {side: name if name == side else f"{name} ({side})" for side, name in names.items()}
+    return names
+
+
+def with_side_names(table: pd.DataFrame, pairs: Iterable[Any]) -> pd.DataFrame:
+    """Give a table's columns "clean" and "corrupt" the user's names."""
+    if not set(SIDES) <= set(table.columns):
+        return table
+    taken, names = set(table.columns) - set(SIDES), side_names(pairs)
+    return table.rename(columns={s: f"{n} ({s})" if n in taken else n for s, n in names.items()})
