@@ -79,6 +79,11 @@ def check_fitted_on(view: ModelView, identities: Iterable[dict[str, Any]], what:
                 f"{what} fitted on another model, {theirs['model']!r}: {ours['model']!r} differs "
                 f"in its {fault}. Load that model, or fit again on this one."
             )
+        if theirs.get("same_processing") and theirs["processed"] != view.is_processed:
+            raise TomlensError(
+                f"{what} fitted under another weight processing, which shifts activations. Load "
+                "the model as it was then, or fit again."
+            )
 
 
 def _check_mask(view: ModelView, theirs: dict[str, Any]) -> None:
