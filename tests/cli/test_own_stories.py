@@ -7,7 +7,8 @@ import tomlens
 from tests import tiny
 from tests.cli.test_belief_commands import figures
 from tests.cli.test_cli import run
-from tomlens.cli.stimuli import read_test_sets
+from tests.samples import bigtom_row, write_bigtom
+from tomlens.cli.stimuli import Stimuli, read_test_sets
 from tomlens.stories.question import find_twins
 
 
@@ -111,3 +112,17 @@ def test_a_sheet_of_lettered_questions_by_item_and_condition():
     with pytest.raises(tomlens.TomlensError, match="read_questions"):
         tomlens.read_pairs(table)
     assert tomlens.read_pairs(table.assign(Answer=["bag", "box"]))[0].answer == "box"
+
+
+def test_the_seed_draws_the_scenarios_of_bigtom_from_each_of_its_splits(tmp_path):
+    data = write_bigtom(tmp_path / "bigtom.csv", map(bigtom_row, range(40)))
+
+    def drawn(seed):
+        sets = Stimuli("bigtom", data, n=6, seed=seed).probing_sets()
+        assert sets.choose_target("condition", "oracle") == "condition"
+        return {statement.meta["row"] for statement in sets.main.statements}
+
+    rows = drawn(0)
+    splits = ["test" if row < 20 else "fit" if row % 5 else "select" for row in rows]
+    assert sorted(splits) == ["fit", "fit", "select", "test", "test", "test"]
+    assert rows == drawn(0) != drawn(1)

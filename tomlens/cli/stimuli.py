@@ -8,6 +8,7 @@ questions are *twins* if they are the true-belief and the false-belief version o
 a benchmark of such stories, builds all three forms itself, so it has branches of its own below.
 """
 
+import math
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -75,12 +76,12 @@ class ProbingSets(NamedTuple):
         """The label to probe for: the one given, else `usual` if it exists, else the first.
 
         "oracle" says whether a statement is true, and "protagonist" whether the character believes
-        it. Where both exist, "joint" is their four combinations.
+        it. Where both exist, "joint" is their four combinations. A key of meta may be given too.
         """
         labels = list(self.main.statements[0].labels)
         if {"oracle", "protagonist"} <= set(labels):
             labels.append("joint")
-        check_choice("target", given, [*labels, None])
+        check_choice("target", given, [*labels, *(self.main.statements[0].meta or {}), None])
         return given or (usual if usual in labels else labels[0])
 
 
@@ -93,12 +94,20 @@ class FileFlags:
         option("FIELD=NAME: your file's column for a field, or FIELD= for none; repeat it."),
     ] = None
     conditions: Annotated[
-        str | None, option("CLEAN,CORRUPT: two conditions of your file to pair up.")
+        str | None,
+        option("CLEAN,CORRUPT: conditions of your file to pair up. A+B,C sets A and B against C."),
     ] = None
     sheet: Annotated[str | None, option("The sheet of your workbook.")] = None
     encoding: Encoding = None
     key: Annotated[
-        str | None, option("How your file names a right option: text, letter, from_0 or from_1.")
+        str | None,
+        option("How your file names a right answer: text, letter, from_0, from_1 or column."),
+    ] = None
+    answer_separator: Annotated[
+        str | None, option("What stands between several acceptable answers in a cell.")
+    ] = None
+    slots: Annotated[
+        bool | None, option("Fill a name in brackets from the column of that name.")
     ] = None
     exact: Annotated[
         bool, option("Take your file's prompts as they stand, with spaces and blanks.", "--exact")
@@ -173,7 +182,7 @@ class Stimuli:
         """The statements and questions for probing and steering, with any controls."""
         source = self._source
         if isinstance(source, BigToM):
-            return _bigtom_sets(source, self.task or "forward_belief", self.n)
+            return _bigtom_sets(source, self.task or "forward_belief", self.n, self.seed)
         if isinstance(source[0], Statement):
             return ProbingSets(self.stories, TaskItems(self._sample(source), []), {}, {})
         items = self.items()
@@ -200,9 +209,8 @@ class Stimuli:
         elif (self.wording or self.order) and name not in GENERATORS:
             misplaced = "--wording and --order belong to built-in stories"
         elif self.file != FileFlags() and not is_file:
-            misplaced = (
-                "--column, --conditions, --sheet, --encoding, --key and --exact belong to a file"
-            )
+            flags = [f"--{flag.replace('_', '-')}" for flag in vars(self.file)]
+            misplaced = f"{', '.join(flags[:-1])} and {flags[-1]} belong to a file"
         if misplaced:
             raise TomlensError(f"{misplaced}, and --stories is {name!r}.")
         if name in GENERATORS:
@@ -279,19 +287,32 @@ def _read_file(name: str, options: FileFlags) -> list[Any]:
     conditions = options.conditions.split(",") if options.conditions else None
     mapped = {of_field: names or None for of_field, names in columns.items()}
     reading = {"sheet": options.sheet, "encoding": options.encoding, "exact": options.exact}
-    return read_items(name, mapped, conditions, options.key, **reading)
+    return read_items(
+        name,
+        mapped,
+        conditions,
+        options.key,
+        options.answer_separator,
+        slots=options.slots,
+        **reading,
+    )
 
 
-def _bigtom_sets(bigtom: BigToM, task: str, n: int | None) -> ProbingSets:
+def _bigtom_sets(bigtom: BigToM, task: str, n: int | None, seed: int) -> ProbingSets:
     """One task of BigToM to fit on, with its other tasks and its controls to test on."""
     check_choice("task", task, TASKS)
     rows = sorted({(question.meta or {})["row"] for question in bigtom})
     if n is not None and n > len(rows):
         raise TomlensError(f"n is {n}, but the file has {len(rows)} scenarios. Lower it.")
-    # A row of BigToM's file is one scenario. Take rows from both halves of the file, since the
-    # halves belong to different splits of the probes' data.
-    half, count = len(rows) // 2, n or len(rows)
-    kept = {*rows[: count // 2], *rows[half : half + count - count // 2]}
+    # A row of BigToM's file is one scenario, and its place fixes its split: the first half is for
+    # testing, and every fifth of the rest for selecting. Draw from each, so that none is empty.
+    half, count, rng = len(rows) // 2, n or len(rows), random.Random(seed)
+    select = [row for row in rows[half:] if row % 5 == 0]
+    fit = [row for row in rows[half:] if row % 5]
+    n_later = count - count // 2
+    n_select = min(len(select), max(math.ceil(n_later / 5), n_later - len(fit)))
+    draws = (rows[:half], count // 2), (select, n_select), (fit, n_later - n_select)
+    kept = {row for split, size in draws for row in rng.sample(split, size)}
 
     def chosen(items: list[Any]) -> list[Any]:
         return [item for item in items if item.meta["row"] in kept]

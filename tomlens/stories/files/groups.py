@@ -9,11 +9,9 @@ from collections.abc import Collection, Sequence
 
 from tomlens.errors import TomlensError
 from tomlens.stories.files.layouts import GROUP_NAMES, Fields
-from tomlens.stories.files.rows import Row, columns_of
+from tomlens.stories.files.rows import NONE_MARK, Row, columns_of
 from tomlens.stories.items import indices_of, merge_spellings
 
-# In a column of groups, this marks a row that is meant to have none.
-NONE_MARK = "(none)"
 # Placeholders for a missing value. Read as a name, one would put unrelated rows into one group.
 NO_VALUE = re.compile(r"#?[Nn]/[Aa]|NaN|#[A-Z/0]+[!?]")
 

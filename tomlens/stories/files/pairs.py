@@ -1,38 +1,56 @@
 """Reading pairs from a table that has a row for each pair, or a row for each condition.
 
 A `Pair` is a clean and a corrupt prompt, with the `answer` to the first and the `foil` that it is
-compared with. In the second layout each row has one prompt. Its *condition*, such as "false
-belief", says which side of the pair it is, and its *item* says which pair. A `group` names the
-scenario that related pairs share. `marks.py` reads the spans and the blank in a prompt.
+compared with. In the second layout each row has one prompt, and `conditions.py` matches the rows.
+A `group` names the scenario that related pairs share.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any, Unpack
 from unicodedata import normalize
 
-from tomlens.errors import TomlensError, counted, warn
+from tomlens.errors import TomlensError, as_list, check_choice
 from tomlens.stories.files import layouts
+from tomlens.stories.files.answers import (
+    check_no_columns_named,
+    follow_columns,
+    read_answer,
+    split_answers,
+)
+from tomlens.stories.files.conditions import Conditions, Match, match_rows
 from tomlens.stories.files.groups import read_groups
-from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, Columns, Fields
-from tomlens.stories.files.marks import after_blank, join_spans, read_prompt, warn_after_blank
-from tomlens.stories.files.prose import check_all_read, check_one_text, is_prose, is_repeated
+from tomlens.stories.files.layouts import BY_CONDITION, BY_PAIR, SIDES, Columns, Fields, Found
+from tomlens.stories.files.marks import after_blank, read_prompt, warn_after_blank
+from tomlens.stories.files.prose import (
+    check_all_read,
+    check_one_text,
+    is_prose,
+    is_repeated,
+    warn_unread_turns,
+)
 from tomlens.stories.files.rows import EXACT, Row, checked, columns_of
-from tomlens.stories.files.sources import ReadOptions, load_rows
+from tomlens.stories.files.slots import fill_slots
+from tomlens.stories.files.sources import ReadOptions
+from tomlens.stories.files.spans import (
+    join_spans,
+    json_spans,
+    read_with_spans,
+    take_json_column,
+    word_columns,
+)
+from tomlens.stories.files.turns import load_prompts
 from tomlens.stories.items import column_name
 from tomlens.stories.pair import Pair, check_pair, from_fields
-from tomlens.stories.question import FALSE_BELIEF, condition_name
-
-# For each field, such as "text" or "answer", the columns that hold it.
-Found = dict[str, list[str]]
 
 
 def read_pairs(
     source: Any,
     columns: Columns | None = None,
     *,
-    conditions: Sequence[str] | None = None,
+    conditions: Conditions | None = None,
+    key: str | None = None,
+    answer_separator: str | None = None,
     **options: Unpack[ReadOptions],
 ) -> list[Pair]:
     """Read pairs from a file, a pandas frame or a data set.
@@ -40,6 +58,8 @@ def read_pairs(
     A row has `clean`, `corrupt`, `answer`, `foil` and perhaps `group`; or it is one condition of an
     item, with `text`, `answer`, `condition`, `item` and perhaps `question`. Other columns become
     `meta`. A prompt ends at a blank (`[MASK]` or `___`), and marks spans as `[[name: words]]`.
+    `[name]` is filled from the column of that name. A prompt may be a conversation: a list of
+    messages, or the columns `system`, `user`, `assistant`, `user_2` and so on.
 
     Args:
         source: The path of a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file, a pandas frame, a
@@ -48,38 +68,106 @@ def read_pairs(
             column holds. "item" and "text" may be lists. A mapped "text" is the whole prompt,
             unless "question" is mapped too.
         conditions: The clean condition, then the corrupt one. Needed where there are over two.
+            Either may be a list, as in `(["FB", "photo"], "TB")`, for a pair with each.
+        key: "column" if an answer's cell names the column that holds it, or else "text". Needed
+            only where the file leaves it open.
+        answer_separator: What stands between several acceptable answers in one cell, such as "|".
+            A JSON list needs none.
         **options: `encoding`; a workbook's `sheet`; `header`, the names of columns that have none;
             `quoted=False`, where quotation marks are always text; `exact=True`, to take prompts as
-            they stand, with their outer spaces, blanks and marks.
+            they stand, with their outer spaces, blanks and marks; `slots`, whether `[name]` is
+            filled. By default it is, with a warning.
 
     Returns:
-        The pairs, in the order of the rows.
+        The pairs, in the order of the rows. Where the file names its conditions, `meta` has the
+        names as "clean_name" and "corrupt_name".
 
     Examples:
         >>> pairs = tomlens.read_pairs("stimuli.csv", columns={"item": ["item", "cue"]})
         >>> pairs[0].clean, pairs[0].answer
         ('Anna naps outside. It is in the', 'box')
     """
+    check_choice("key", key, ("text", "column", None))
     fields = Fields([BY_PAIR, BY_CONDITION] if conditions is None else [BY_CONDITION], columns)
-    rows = load_rows(source, fields.find_missing, options)
+    rows = load_prompts(source, fields, fields.find_missing, options)
     layout, found = fields.resolve(columns_of(rows))
+    # The field "spans" is left with the column of JSON, since columns of words stay in meta.
+    as_json = take_json_column(rows, fields) if layout is BY_PAIR else None
+    if as_json or fields.is_mapped("spans") or layout is BY_CONDITION:
+        found["spans"] = [as_json] if as_json else []
+    prompts = [*found["clean"], *found["corrupt"]] if layout is BY_PAIR else [*found["text"]]
+    if layout is BY_CONDITION and (fields.is_mapped("question") or not fields.is_mapped("text")):
+        prompts += found["question"]
+
+    answers = [*found["answer"], *found["foil"]]
+    used = [name for names in found.values() for name in names]
+    spare = [name for name in columns_of(rows) if name not in (*used, EXACT)]
+    if key == "column":
+        follow_columns(rows, answers, spare)
+    split_answers(rows, answers, answer_separator)
+    used += fill_slots(rows, [*prompts, *answers], (), options.get("slots"))
+    if key is None:
+        check_no_columns_named(rows, answers, prompts, spare)
+    warn_unread_turns(rows, used)
+
     if layout is BY_PAIR:
-        at = {field: names[0] for field, names in found.items() if names}
-        check_all_read(rows, fields, "clean", [at["clean"], at["corrupt"]], at.values())
-        grouped = zip(rows, read_groups(rows, fields, at.values()), strict=True)
-        pairs = [
-            checked(_pair_from_row(row, at, group), check_pair, row.place) for row, group in grouped
-        ]
+        pairs = _read_by_pair(rows, fields, found, used, _names_of_sides(columns or {}))
     else:
-        check_one_text(rows, fields, "text")
-        found["question"] = _question_column(rows, fields, found)
-        used = [*(name for names in found.values() for name in names), "question"]
-        check_all_read(rows, fields, "text", [*found["text"], *found["question"]], used)
-        for row, group in zip(rows, read_groups(rows, fields, layouts.GROUP_NAMES), strict=True):
-            row.cells |= dict.fromkeys(found["group"], group)
-        pairs = _pair_up(rows, found, conditions)
+        pairs = _read_by_condition(rows, fields, found, used, conditions)
     warn_after_blank(pairs)
     return pairs
+
+
+def _names_of_sides(columns: Columns) -> dict[str, str]:
+    """Return the entries of meta that name each side after its column, if the user mapped both."""
+    names = {f"{side}_name": as_list(columns.get(side, side))[0].strip() for side in SIDES}
+    return {} if any(side in name.lower() for side in SIDES for name in names.values()) else names
+
+
+def _read_by_pair(
+    rows: list[Row], fields: Fields, found: Found, used: Collection[str], names: dict[str, str]
+) -> list[Pair]:
+    """Make a pair from each row. `names` goes into the meta of each."""
+    at = {field: columns[0] for field, columns in found.items() if columns}
+    check_all_read(rows, fields, "clean", [at["clean"], at["corrupt"]], used)
+    words = {s: {} if "spans" in at else word_columns(rows, fields, found[s], s) for s in SIDES}
+    pairs, held = [], {*at.values(), EXACT}
+    for row, group in zip(rows, read_groups(rows, fields, at.values()), strict=True):
+        clean, corrupt = (read_with_spans(row, found[side], words[side]) for side in SIDES)
+        made = {
+            "clean": clean.text,
+            "corrupt": corrupt.text,
+            "answer": read_answer(row, at["answer"]),
+            "foil": read_answer(row, at["foil"]),
+            "spans": json_spans(row, at.get("spans")) or join_spans(clean, corrupt) or None,
+            "group": group,
+            "meta": names | row.meta(held) | after_blank(clean, corrupt) or None,
+            "same_answer": row.flag(at.get("same_answer")),
+        }
+        try:
+            pair = from_fields(made | {"controls": row.nested(at.get("controls"), dict)})
+        except (AttributeError, TypeError):
+            raise row.error(at["controls"], "it must map names to the fields of a pair.") from None
+        pairs.append(checked(pair, check_pair, row.place))
+    return pairs
+
+
+def _read_by_condition(
+    rows: list[Row],
+    fields: Fields,
+    found: Found,
+    used: Collection[str],
+    conditions: Conditions | None,
+) -> list[Pair]:
+    """Make a pair from two rows of each item, for each contrast of conditions."""
+    check_one_text(rows, fields, "text")
+    found["question"] = _question_column(rows, fields, found)
+    prompt = [*found["text"], *found["question"]]
+    check_all_read(rows, fields, "text", prompt, [*used, "question"])
+    for row, group in zip(rows, read_groups(rows, fields, layouts.GROUP_NAMES), strict=True):
+        row.cells |= dict.fromkeys(found["group"], group)
+    words = word_columns(rows, fields, prompt)
+    return [_pair_from_rows(match, found, words) for match in match_rows(rows, found, conditions)]
 
 
 def _question_column(rows: list[Row], fields: Fields, found: Found) -> list[str]:
@@ -93,7 +181,7 @@ def _question_column(rows: list[Row], fields: Fields, found: Found) -> list[str]
     if usual and not fields.is_mapped("text"):
         return usual
     # A text that ends in a full stop and has no blank leaves the model nothing to answer.
-    ends = (read_prompt(row, *texts).text for row in rows)
+    ends = (str(read_prompt(row, *texts).text) for row in rows)
     if all(re.search("[.!。！][\"'”’]?$", text) for text in ends):
         raise TomlensError(
             f"The column {texts[-1]!r} asks nothing, and {named[0]!r} would go unread. To have it "
@@ -103,113 +191,38 @@ def _question_column(rows: list[Row], fields: Fields, found: Found) -> list[str]
     return []
 
 
-def _pair_from_row(row: Row, at: dict[str, str], group: str | None) -> Pair:
-    """Make a pair from one row. `at` gives the column of each field."""
-    answers = [row.text(at[field], needed=True) for field in ("answer", "foil")]
-    meta, spans = row.meta({*at.values(), EXACT}), row.nested(at.get("spans"), dict)
-    if spans is None:
-        clean, corrupt = (read_prompt(row, at[side]) for side in ("clean", "corrupt"))
-        texts, spans = [clean.text, corrupt.text], join_spans(clean, corrupt)
-        meta |= after_blank(clean, corrupt)
-    else:
-        # The spans may be ranges of characters, so these prompts are taken exactly as they stand.
-        texts = [row.exact(at[side]) for side in ("clean", "corrupt")]
-    fields: dict[str, Any] = dict(zip(BY_PAIR.needed, [*texts, *answers], strict=True))
-    fields |= {"spans": spans or None, "group": group}
-    fields |= {"meta": meta or None, "same_answer": row.flag(at.get("same_answer"))}
-    try:
-        return from_fields(fields | {"controls": row.nested(at.get("controls"), dict)})
-    except (AttributeError, TypeError):
-        raise row.error(at["controls"], "it must map names to the fields of a pair.") from None
-
-
 def _merge_values(clean: Any, corrupt: Any) -> Any:
     """Return one value for two rows' meta: their shared value, or else "clean / corrupt"."""
     is_one = column_name(str(clean)).rstrip(".") == column_name(str(corrupt)).rstrip(".")
     return clean if is_one else f"{clean} / {corrupt}"
 
 
-def _pair_up(rows: list[Row], found: Found, conditions: Sequence[str] | None) -> list[Pair]:
-    """Make a pair from the two rows of each item."""
-    (column,) = found["condition"]
-    labels = [condition_name(row.text(column, needed=True)) for row in rows]
-    sides = _choose_conditions(list(dict.fromkeys(labels)), conditions, column)
-    items: dict[tuple[str, ...], dict[str, Row]] = defaultdict(dict)
-    for row, label in zip(rows, labels, strict=True):
-        if label in sides:
-            item = items[tuple(column_name(row.text(c, needed=True)) for c in found["item"])]
-            if label in item:
-                raise _repeated_row_error(item[label], row, found)
-            item[label] = row
-    for key, item in items.items():
-        if missing := [side for side in sides if side not in item]:
-            raise next(iter(item.values())).error(
-                found["item"][0],
-                f"the item {', '.join(key)} has no row in the condition {missing[0]!r}. Add that "
-                "row, or remove this one.",
-            )
-    if others := sum(label not in sides for label in labels):
-        warn(f"{counted(others, 'row')} in conditions other than {' and '.join(sides)} left out.")
-    return [_pair_from_rows(item[sides[0]], item[sides[1]], found) for item in items.values()]
-
-
-def _choose_conditions(
-    present: list[str], conditions: Sequence[str] | None, column: str
-) -> list[str]:
-    """Return the clean condition and the corrupt one.
-
-    By default the clean one is the false belief, or else the one that comes first.
-    """
-    sides = sorted(present, key=lambda name: name != FALSE_BELIEF)
-    if conditions is not None:
-        if not isinstance(conditions, list | tuple):
-            raise TomlensError(f"conditions is {conditions!r}. Give a tuple: (clean, corrupt).")
-        sides = [condition_name(str(name)) for name in conditions]
-    if len(set(sides)) != 2 or len(sides) != 2 or not set(sides) <= set(present):
-        raise TomlensError(
-            f"The column {column!r} has the conditions {', '.join(map(repr, present[:20]))}. A "
-            "pair needs two of them: name them, as in conditions=(clean, corrupt)."
-        )
-    return sides
-
-
-def _repeated_row_error(first: Row, row: Row, found: Found) -> TomlensError:
-    """Return the error for two rows with the same item and condition."""
-    used = {name for names in found.values() for name in names}
-    differing = [c for c in row.cells if c not in used and row.value(c) != first.value(c)]
-    remedy = "Remove one of them"
-    if differing:
-        remedy = f"They differ in {differing}: list the columns that define an item, as in "
-        remedy += f"columns={{'item': {[*found['item'], differing[0]]}}}"
-    cause = f"{first.position} has the same item and condition. {remedy}."
-    return row.error(found["item"][0], cause)
-
-
-def _pair_from_rows(first: Row, second: Row, found: Found) -> Pair:
-    """Make a pair from the row of its clean condition and the row of its corrupt one."""
+def _pair_from_rows(match: Match, found: Found, words: dict[str, str]) -> Pair:
+    """Make a pair from its two rows. `words` gives the column that holds each span's words."""
+    first, second = match.clean, match.corrupt
     at = {field: names[0] for field, names in found.items() if names}
     parts = [*found["text"], *found["question"]]
     for name in found["question"]:
         for row, other in ((first, second), (second, first)):
             row.text(name, needed=bool(other.text(name)))
-    clean, corrupt = (read_prompt(row, *parts) for row in (first, second))
-    answer, foil = (row.text(at["answer"], needed=True) for row in (first, second))
+    clean, corrupt = (read_with_spans(row, parts, words) for row in (first, second))
+    answer, foil = (read_answer(row, at["answer"]) for row in (first, second))
     # Refuse a multiple-choice table, whose answer is an option's letter or number and not its text.
     offered = [first.text(name) for name in first.cells if layouts.OPTION.fullmatch(name)]
-    is_key = len(offered) > 1 and len(answer) == 1 and answer not in offered
-    if is_key and offered[0] not in clean.text:
+    is_key = len(offered) > 1 and len(str(answer)) == 1 and answer not in offered
+    if is_key and offered[0] not in str(clean.text):
         cause = f"{answer!r} names an option. Use read_questions, or give its text."
         raise first.error(at["answer"], cause)
     if same_answer := answer == foil:
         if "foil" not in at:
             cause = f"both conditions have the answer {foil!r}. Add a column 'foil'."
             raise second.error(at["answer"], cause)
-        foil = first.text(at["foil"], needed=True)
+        foil = read_answer(first, at["foil"])
     used = {*parts, at["answer"], at.get("foil"), at.get("group"), EXACT}
     ours, theirs = first.meta(used), second.meta(used)
     meta = {key: _merge_values(ours.get(key), theirs.get(key)) for key in ours | theirs}
     group = first.text(at.get("group")) or normalize("NFKC", first.text(at["item"]))
     texts = clean.text, corrupt.text, answer, foil
-    meta |= after_blank(clean, corrupt)
+    meta = match.names | meta | after_blank(clean, corrupt)
     pair = Pair(*texts, join_spans(clean, corrupt) or None, group, meta, same_answer=same_answer)
     return checked(pair, check_pair, f"{first.place} and {second.position}")

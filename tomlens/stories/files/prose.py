@@ -8,11 +8,12 @@ checks raise an error unless the user has said, with `columns=`, which columns m
 
 import re
 from collections.abc import Collection, Sequence
+from difflib import get_close_matches
 from itertools import islice
 
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, warn
 from tomlens.stories.files.layouts import STORY_NAME, Fields
-from tomlens.stories.files.rows import Row, columns_of, tidy
+from tomlens.stories.files.rows import Row, Turns, columns_of, tidy
 from tomlens.stories.sentences import UNSPACED
 
 # How many cells are looked at to judge what a column holds.
@@ -28,7 +29,7 @@ def is_prose(rows: Sequence[Row], column: str) -> bool:
 
     filled = (value for row in rows if (value := row.value(column)) is not None)
     firsts = (v[0] if isinstance(v, list) and v else v for v in islice(filled, _SAMPLE_SIZE))
-    sample = [isinstance(value, str) and is_sentence(value) for value in firsts]
+    sample = [isinstance(v, Turns) or (isinstance(v, str) and is_sentence(v)) for v in firsts]
     return 2 * sum(sample) > len(sample)
 
 
@@ -71,6 +72,27 @@ def check_all_read(
             f"The column {unread[0]!r} holds text that would go unread. If the model is to read "
             f"it, {remedy}; if not, give columns={{{field!r}: {read[0]!r}}}."
         )
+
+
+def warn_unread_turns(rows: Sequence[Row], used: Collection[str]) -> None:
+    """Warn if a column that is not `used` seems to hold turns of a conversation, or their roles."""
+    roles, sample = ("system", "user", "assistant"), rows[:_SAMPLE_SIZE]
+    for name in columns_of(sample):
+        cells = [cell for row in sample if isinstance(cell := row.value(name), str)]
+        if name in used:
+            continue
+        if name == "role" and {"user", "assistant"} <= set(map(str.lower, cells)):
+            warn(
+                "Each row is read as a prompt of its own. If it is a turn of a conversation, name "
+                "the column of its words, as in columns={'content': 'text'}."
+            )
+        elif any(len(cell.split()) > 2 for cell in cells):
+            words = re.findall("[a-z]+", name)
+            for role in [role for w in words for role in get_close_matches(w, roles, 1, 0.8)][:1]:
+                warn(
+                    f"The model does not read the column {name!r}. If it is a turn, say which, as "
+                    f"in columns={{{role!r}: {name!r}}}."
+                )
 
 
 def find_story(

@@ -11,12 +11,24 @@ from string import ascii_lowercase
 from typing import Any, Unpack
 
 from tomlens.errors import check_choice, counted, warn
-from tomlens.stories.files.groups import NONE_MARK, read_groups
-from tomlens.stories.files.layouts import ANSWER_TEXT, OPTION, QUESTIONS, Columns, Fields
-from tomlens.stories.files.marks import BLANK, read_joined
-from tomlens.stories.files.prose import find_story
-from tomlens.stories.files.rows import EXACT, Row, checked, columns_of
-from tomlens.stories.files.sources import ReadOptions, load_rows
+from tomlens.stories.conversation import Conversation, Text
+from tomlens.stories.files.answers import check_no_columns_named, follow_columns
+from tomlens.stories.files.grids import choose_header
+from tomlens.stories.files.groups import read_groups
+from tomlens.stories.files.layouts import (
+    ANSWER_TEXT,
+    OPTION,
+    QUESTIONS,
+    Columns,
+    Fields,
+    split_side,
+)
+from tomlens.stories.files.marks import BLANK, read_conversation, read_joined
+from tomlens.stories.files.prose import find_story, warn_unread_turns
+from tomlens.stories.files.rows import EXACT, NONE_MARK, Row, Turns, checked, columns_of
+from tomlens.stories.files.slots import fill_slots
+from tomlens.stories.files.sources import ReadOptions
+from tomlens.stories.files.turns import load_prompts, read_messages
 from tomlens.stories.items import column_name
 from tomlens.stories.question import Question, check_question, condition_name
 
@@ -50,7 +62,8 @@ def read_questions(
 
     A row has `question`, `answer`, options, and perhaps `story` and `group`. The options are a list
     in `options`; the columns `option_a`, `option_b`..., `option_1`... or `a`, `b`...; or the
-    `answer` and a `foil`. The words before a blank become the `stem`.
+    `answer` and a `foil`. The words before a blank become the `stem`. The story may be a
+    conversation, as for `read_pairs`, and then needs no `question`.
 
     Args:
         source: A path, frame, data set or list of dicts, as for `read_pairs`.
@@ -58,8 +71,8 @@ def read_questions(
         question: A template with `{column}` slots, in place of a column.
         choices: The same options for every row, by the value that the answer's cell has for each.
             Rows whose value stands for None are left out, with a warning.
-        key: How that cell names an option: "text", "letter", "from_0" or "from_1". Needed only
-            where the file leaves it open.
+        key: How that cell names an option: "text", "letter", "from_0", "from_1", or "column" for
+            the name of a column that holds it. Needed only where the file leaves it open.
         **options: How to read the file, as for `read_pairs`.
 
     Returns:
@@ -70,56 +83,92 @@ def read_questions(
         >>> tomlens.read_questions([row])[0].answer
         'box'
     """
-    check_choice("key", key, ("text", *_KEYS, None))
+    check_choice("key", key, ("text", *_KEYS, "column", None))
     slots = [column_name(slot) for slot in _SLOT.findall(question or "")]
-    layout = QUESTIONS if question is None else QUESTIONS._replace(needed=("answer",))
-    fields = Fields([layout], columns)
+    fields = Fields([QUESTIONS], columns)
 
     def option_columns(names: Collection[str]) -> list[str]:
         found = {name: m[1] or m[2] for name in names if (m := OPTION.fullmatch(name))}
         usual = sorted(found, key=lambda name: found[name].zfill(2)) if len(found) > 1 else []
         return fields.find("options", names) or usual
 
-    def find_missing(names: Collection[str]) -> list[str]:
-        has_options = choices or option_columns(names) or fields.find("foil", names)
-        missing = [slot for slot in slots if slot not in names]
-        return fields.find_missing(names) + missing + ([] if has_options else ["options"])
+    def find_missing(names: Collection[str], may_be_chat: bool = True) -> list[str]:
+        is_listed = choices or option_columns(names)
+        # A conversation may ask the question itself, unless the table is more likely one of pairs.
+        has_sides = "condition" in names or any(split_side(name)[0] for name in names)
+        asks = may_be_chat and fields.find("story", names) and (is_listed or not has_sides)
+        is_asked = asks or question is not None or fields.find("question", names)
+        missing = [] if is_asked else ["question"]
+        missing += fields.find_missing(names) + [slot for slot in slots if slot not in names]
+        return missing + ([] if is_listed or fields.find("foil", names) else ["options"])
 
-    rows = load_rows(source, find_missing, options)
+    rows = load_prompts(source, fields, find_missing, options)
     names = columns_of(rows)
+    is_chat = any(
+        isinstance(r.cells.get(c), Turns) for c in fields.find("story", names) for r in rows
+    )
+    choose_header([names], lambda found: find_missing(found, is_chat), rows[0].source)
     # `at` gives the column of each field, and `listed` the columns of the options.
     at = {field: found[0] for field, found in fields.resolve(names)[1].items() if found}
     at = {field: name for field, name in at.items() if name not in slots}
     listed = [] if choices else option_columns(names)
+    asking = slots if question is not None else [at["question"]] if "question" in at else []
+    for row in rows if question is None and asking else ():
+        row.cells[asking[0]] = read_messages(row, asking[0]) or row.cells.get(asking[0])
+    prompts = [*fields.find("story", names), *(asking if question is None else ())]
+    keys = [at[field] for field in ("answer", "foil") if field in at]
+    used = {*at.values(), *listed, *slots, EXACT}
+    spare = [name for name in names if name not in used or name in listed]
+    if key == "column":
+        follow_columns(rows, keys, spare)
+    texts = [*prompts, *listed, *keys, *fields.find("stem", names)]
+    filling = fill_slots(rows, texts, (), options.get("slots"), has_spans=False)
     if choices:
         rows, answers = _map_labels(rows, at["answer"], choices)
         offered = [[text for text in dict.fromkeys(choices.values()) if text]] * len(rows)
     else:
+        if key is None and not listed:
+            check_no_columns_named(rows, keys, prompts, spare)
         offered = [_options(row, listed, at) for row in rows]
         is_text = at["answer"] == ANSWER_TEXT or not listed
-        answers = _answers(rows, offered, at["answer"], key or ("text" if is_text else None))
+        way = "text" if key == "column" else key or ("text" if is_text else None)
+        answers = _answers(rows, offered, at["answer"], way)
 
-    used, questions = {*at.values(), *listed, *slots, EXACT}, []
-    story = find_story(rows, fields, used, slots if question else [at["question"]], bool(question))
+    story, questions = find_story(rows, fields, used | filling, asking, bool(question)), []
     groups = read_groups(rows, fields, used := used | set(story))
+    warn_unread_turns(rows, used | filling)
     _check_every_story(rows, story, groups)
-    for row, texts, answer, group in zip(rows, offered, answers, groups, strict=True):
+    for row, shown, answer, group in zip(rows, offered, answers, groups, strict=True):
         meta = row.meta(used)
         if isinstance(meta.get("condition"), str):
             meta["condition"] = condition_name(meta["condition"], keep_others=True)
-        told, written = read_joined(row, story), row.text(at.get("stem"))
-        told = "" if told == NONE_MARK else told
+        told, asked = _story_and_question(row, story, asking, question)
+        written = row.text(at.get("stem"))
         stem = _FINAL_BLANK.sub("", written) if written else None
-        if question is None:
-            row.text(at["question"], needed=True)
-            asked = read_joined(row, [at["question"]])
-        else:
-            asked = _fill_template(question, row)
         if not (row.is_exact or choices):
             told, asked, stem = _without_blanks(told, asked, stem)
-        made = Question(told, asked, texts, answer, group, meta or None, stem=stem)
+        made = Question(told, asked, shown, answer, group, meta or None, stem=stem)
         questions.append(checked(made, check_question, row.place))
     return questions
+
+
+def _story_and_question(
+    row: Row, story: list[str], asking: list[str], template: str | None
+) -> tuple[Text, str]:
+    """Return a row's story, and its question from the columns `asking` or from the template.
+
+    A question has no spans, so the marks in a conversation are only taken out.
+    """
+    story = [name for name in story if row.text(name) != NONE_MARK]
+    told = read_joined(row, story)
+    asked = read_joined(row, asking) if template is None else _fill_template(template, row)
+    if isinstance(asked, Turns):
+        told, asked = read_joined(row, [*story, *asking]), ""
+    if isinstance(told, Turns):
+        return read_conversation(told, row.is_exact, has_blank=False).text, asked
+    if template is None and asking:
+        row.text(asking[0], needed=True)
+    return told, asked
 
 
 def _check_every_story(rows: list[Row], story: list[str], groups: list[str | None]) -> None:
@@ -133,12 +182,21 @@ def _check_every_story(rows: list[Row], story: list[str], groups: list[str | Non
             raise row.error(story[0], f"{cause}, with {NONE_MARK} where a question has none.")
 
 
-def _without_blanks(story: str, question: str, stem: str | None) -> tuple[str, str, str | None]:
+def _without_blanks(story: Text, question: str, stem: str | None) -> tuple[Text, str, str | None]:
     """Return the story, question and stem, with the words before a blank taken as the stem.
 
     A text that ends in its blank is cut there, and the options complete it. A blank with words
-    after it stays in the question, written as ___.
+    after it stays in the question, written as ___. In a conversation, a last turn of the
+    assistant that ends in the blank is the stem.
     """
+    if isinstance(story, Conversation):
+        *earlier, last = [message["content"] for message in story]
+        if story.is_open and earlier and stem is None and _FINAL_BLANK.search(last):
+            told = Conversation(story[:-1])
+            return _without_blanks(told, question, _FINAL_BLANK.sub("", last) or None)
+        last, question, stem = _without_blanks(last, question, stem)
+        contents = [*(BLANK.sub("___", text) for text in earlier), last]
+        return story.with_contents(contents), question, stem
     before, *after = BLANK.split(question)
     if len(after) == 1 and before.strip():
         stem = before.rstrip(" ") if stem is None else stem
@@ -206,7 +264,8 @@ def _answers(rows: list[Row], offered: list[list[str]], column: str, key: str | 
         raise rows[index].error(
             column,
             f"{cells[index]!r} names none of the options {offered[index]}. Give the right option's "
-            "text, letter or number, in the same way in every row.",
+            "text, letter or number, in the same way in every row; or key='column' if the cell "
+            "names a column.",
         )
     (way, first), *others = whole.items()
     for other, found in others:

@@ -6,6 +6,7 @@ no other use for. Each row knows where it came from, so that an error can name t
 """
 
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,15 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 # The name of a column that is true where a row's texts are to be taken exactly as they stand: not
 # trimmed, and not searched for the marks and blanks of `marks.py`.
 EXACT = "exact"
+# This value in that column does the same, but a cell that holds a JSON list is still read as one.
+EXACT_BUT_LISTS = "except lists"
+# This marks a cell that is meant to be empty, where an empty one could be an oversight.
+NONE_MARK = "(none)"
+# The beginning of a cell that holds a list of messages, and of one that holds a list of texts.
+MESSAGE_LIST = re.compile(
+    r"""\s*\[\s*\{.*?["'“‘](role|content)["'”’]\s*:""", re.DOTALL | re.IGNORECASE
+)
+TEXT_LIST = re.compile(r"""\s*\[\s*["'“‘„].*\]\s*\Z""", re.DOTALL)
 
 
 class AlteredCell(NamedTuple):
@@ -33,6 +43,27 @@ class AlteredCell(NamedTuple):
 
     text: str
     cause: str
+
+
+class Turn(NamedTuple):
+    """One message of a conversation, and the place that an error about it names."""
+
+    message: dict[str, Any]
+    place: str
+
+
+@dataclass(frozen=True)
+class Turns:
+    """A cell that holds a conversation. As text, it is the words of all its turns."""
+
+    turns: list[Turn]
+
+    def __str__(self) -> str:
+        return "\n".join(turn.message["content"] for turn in self.turns)
+
+    def changed(self, change: Callable[[str], str]) -> "Turns":
+        """Return a copy in which `change` is applied to the words of each turn."""
+        return Turns([Turn(m | {"content": change(m["content"])}, at) for m, at in self.turns])
 
 
 def tidy(text: str) -> str:
@@ -83,7 +114,14 @@ class Row:
     @property
     def is_exact(self) -> bool:
         """Whether this row's prompts are to be taken exactly as they stand."""
-        return _TRUTH.get(str(self.value(EXACT)).lower(), False)
+        if self.cells.get(EXACT) is None:
+            return False
+        return self.value(EXACT) == EXACT_BUT_LISTS or not self.has_json_lists
+
+    @property
+    def has_json_lists(self) -> bool:
+        """Whether a text that is a JSON list is read as the list, and not as it stands."""
+        return not _TRUTH.get(str(self.value(EXACT)).lower(), False)
 
     def exact(self, column: str) -> str:
         """Return a cell's text as it stands, and raise if it is empty."""
@@ -149,4 +187,6 @@ def _plain(value: Any) -> Any:
         return None
     if isinstance(value, AlteredCell):
         return value.text
+    if isinstance(value, Turns):
+        return [turn.message for turn in value.turns]
     return value if isinstance(value, int | float | list | dict | None) else str(value)

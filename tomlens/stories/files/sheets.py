@@ -147,5 +147,7 @@ def _as_displayed(value: Any, data_type: str, pattern: str) -> str | AlteredCell
     if digits := re.fullmatch(r"0+(?:\.(0+))?", pattern):
         return f"{value:0{len(pattern)}.{len(digits[1] or '')}f}"
     text = f"{value:.15g}"
+    if not pattern:
+        return AlteredCell(text, f"it is the number {text}, in a format that the file lacks")
     is_plain = pattern in ("General", "@")
     return text if is_plain else AlteredCell(text, f"it is the number {text}, shown as {pattern!r}")

@@ -35,6 +35,7 @@ class ReadOptions(TypedDict, total=False):
     header: Sequence[str] | None
     quoted: bool
     exact: bool
+    slots: bool | None
 
 
 def load_rows(source: Any, find_missing: FindMissing, options: ReadOptions) -> list[Row]:
@@ -55,7 +56,7 @@ def load_rows(source: Any, find_missing: FindMissing, options: ReadOptions) -> l
     for row in rows:
         with naming(row.place):
             check_unicode(row.cells)
-        if options.get("exact"):
+        if options.get("exact") and not row.is_exact:
             row.cells[EXACT] = True
     return rows
 
@@ -96,10 +97,13 @@ def _json_records(value: Any, find_missing: FindMissing) -> Records:
     """
     if isinstance(value, dict) and value:
         members = list(value.values())
+        lists = [m for m in members if isinstance(m, list) and m and isinstance(m[0], dict)]
+        # A list of bare messages is a prompt, and not a column or a list of records.
+        if any(set(one[0]) == {"role", "content"} for one in lists):
+            return _numbered([value])
         if not find_missing(list(map(column_name, value))):
             is_columns = any(all(isinstance(m, t) for m in members) for t in (list, dict))
             return _by_column(value) if is_columns else _numbered([value])
-        lists = [m for m in members if isinstance(m, list) and m and isinstance(m[0], dict)]
         if len(lists) > 1:
             keys = ", ".join(repr(key) for key, member in value.items() if member in lists)
             raise TomlensError(f"The file has lists under {keys}. Load it, and give one of them.")

@@ -13,10 +13,13 @@ from unicodedata import normalize
 
 from tomlens.stories.files.groups import read_groups
 from tomlens.stories.files.layouts import LABEL, STATEMENTS, Columns, Fields
-from tomlens.stories.files.marks import after_blank, read_prompt, warn_after_blank
-from tomlens.stories.files.prose import check_all_read, check_one_text
+from tomlens.stories.files.marks import after_blank, warn_after_blank
+from tomlens.stories.files.prose import check_all_read, check_one_text, warn_unread_turns
 from tomlens.stories.files.rows import EXACT, Row, checked, columns_of
-from tomlens.stories.files.sources import ReadOptions, load_rows
+from tomlens.stories.files.slots import fill_slots
+from tomlens.stories.files.sources import ReadOptions
+from tomlens.stories.files.spans import json_spans, read_with_spans, take_json_column, word_columns
+from tomlens.stories.files.turns import load_prompts
 from tomlens.stories.items import merge_spellings
 from tomlens.stories.statement import Label, Statement, check_statement
 
@@ -30,7 +33,8 @@ def read_statements(
     """Read labelled statements from a file, a pandas frame or a data set.
 
     A row has `text`, labels, and perhaps `group` and `split`. The labels are the columns `label`,
-    `oracle`, `protagonist`, `joint` and `label_<name>`.
+    `oracle`, `protagonist`, `joint` and `label_<name>`. The text may be a conversation, and have
+    slots and spans, as for `read_pairs`.
 
     Args:
         source: A path, frame, data set or list of dicts, as for `read_pairs`.
@@ -55,12 +59,17 @@ def read_statements(
     def find_missing(names: Collection[str]) -> list[str]:
         return fields.find_missing(names) + ([] if label_columns(names) else ["label"])
 
-    rows = load_rows(source, find_missing, options)
+    rows = load_prompts(source, fields, find_missing, options)
     names = columns_of(rows)
     found, labelled = fields.resolve(names)[1], label_columns(names)
+    as_json = take_json_column(rows, fields)
+    found["spans"] = [as_json] if as_json else []
+    slots = fill_slots(rows, found["text"], labelled, options.get("slots"))
     check_one_text(rows, fields, "text")
     used = {*(name for of_field in found.values() for name in of_field), *labelled, EXACT}
-    check_all_read(rows, fields, "text", found["text"], used)
+    check_all_read(rows, fields, "text", found["text"], used | slots)
+    warn_unread_turns(rows, used | slots)
+    words = {} if as_json else word_columns(rows, fields, found["text"])
     if labelled == ["labels"]:
         labels = [row.nested("labels", dict) for row in rows]
     else:
@@ -69,9 +78,12 @@ def read_statements(
 
     statements, split_column = [], next(iter(found["split"]), None)
     for row, of_row, group in zip(rows, labels, read_groups(rows, fields, used), strict=True):
-        marked = read_prompt(row, *found["text"], has_spans=False)
+        marked = read_with_spans(row, found["text"], words)
         meta, split = row.meta(used) | after_blank(marked), row.text(split_column).lower()
-        made = Statement(marked.text, of_row, group, meta=meta or None, split=split or None)
+        spans = json_spans(row, as_json) or marked.spans or None
+        made = Statement(
+            marked.text, of_row, group, meta=meta or None, split=split or None, spans=spans
+        )
         statements.append(checked(made, check_statement, row.place))
     warn_after_blank(statements)
     return statements

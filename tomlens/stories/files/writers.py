@@ -1,8 +1,9 @@
 """Writing pairs, statements and questions to files from which the readers give them back.
 
 The readers (`read_pairs` and its neighbours) interpret what they find: they trim cells, take
-`[[name: words]]` as the mark of a span and `___` as the blank for the answer, and guess the role of
-a column from its name. Most of the code here makes sure that none of this changes an item.
+`[[name: words]]` as the mark of a span, `[name]` as a slot and `___` as the blank for the answer,
+and guess the role of a column from its name. Most of the code here makes sure that none of this
+changes an item.
 """
 
 import csv
@@ -17,11 +18,19 @@ from typing import Any
 from tomlens import disk
 from tomlens.disk import FilePath
 from tomlens.errors import TomlensError
+from tomlens.stories.answers import answer_strings
+from tomlens.stories.files.answers import is_plain_answer
 from tomlens.stories.files.delimited import guard
-from tomlens.stories.files.groups import NONE_MARK
 from tomlens.stories.files.layouts import ANSWER_TEXT, GROUP_NAMES, is_field
-from tomlens.stories.files.marks import is_plain
-from tomlens.stories.files.rows import EXACT, tidy
+from tomlens.stories.files.marks import SLOT, is_plain
+from tomlens.stories.files.rows import (
+    EXACT,
+    EXACT_BUT_LISTS,
+    MESSAGE_LIST,
+    NONE_MARK,
+    TEXT_LIST,
+    tidy,
+)
 from tomlens.stories.files.workbook import write_workbook
 from tomlens.stories.items import column_name, plain
 from tomlens.stories.pair import PAIR_TEXTS, Pair, check_pairs
@@ -36,7 +45,8 @@ def write_pairs(pairs: Iterable[Pair], path: FilePath, *, overwrite: bool = Fals
     """Write pairs to a file that `read_pairs` can read.
 
     Args:
-        pairs: The pairs, which are written with their spans, meta and controls.
+        pairs: The pairs, which are written with their spans, meta and controls. In a table, a
+            conversation or a list of answers is JSON in one cell.
         path: The file. Its suffix sets the format: .csv, .tsv, .json, .jsonl or .xlsx.
         overwrite: Replace any file. By default only an unchanged one that tomlens wrote is.
 
@@ -51,8 +61,11 @@ def write_pairs(pairs: Iterable[Pair], path: FilePath, *, overwrite: bool = Fals
     records = []
     for pair in (listed := check_pairs(pairs)):
         # With spans given, even as {}, the reader looks for no span marks or blanks in the text.
-        spans = pair.spans or (None if is_plain(pair.clean) and is_plain(pair.corrupt) else {})
+        answers = [*answer_strings(pair.answer), *answer_strings(pair.foil)]
+        is_read_back = is_plain(pair.clean) and is_plain(pair.corrupt) and _are_plain(answers, pair)
+        spans = pair.spans or (None if is_read_back else {})
         record = _fields(pair) | {"spans": spans, "same_answer": pair.same_answer or None}
+        record[EXACT] = _looks_listed(*(record[name] for name in PAIR_TEXTS)) or None
         records.append({name: record.pop(name) for name in (*PAIR_TEXTS, "group")} | record)
     return _write(records, listed, path, overwrite)
 
@@ -63,7 +76,7 @@ def write_statements(
     """Write statements to a file that `read_statements` can read.
 
     Args:
-        statements: The statements.
+        statements: The statements, which are written with their spans and meta.
         path: The file. Its suffix sets the format: .csv, .tsv, .json, .jsonl or .xlsx.
         overwrite: Replace any file. By default only an unchanged one that tomlens wrote is.
 
@@ -85,8 +98,8 @@ def write_statements(
     for one in listed:
         columns = {f"label_{name}": label for name, label in one.labels.items()}
         labels = columns if as_columns and names else {"labels": one.labels}
-        rest = {"group": one.group, "split": one.split, EXACT: not is_plain(one.text) or None}
-        # The column `EXACT` tells the reader to take a text as it stands.
+        rest: _Columns = {"group": one.group, "split": one.split, "spans": one.spans or None}
+        rest[EXACT] = None if is_plain(one.text) else _exact_value(one.text)
         records.append({"text": one.text, **labels, **rest})
     return _write(records, listed, path, overwrite)
 
@@ -118,9 +131,27 @@ def write_questions(
         stem = None if q.stem is None else f"{q.stem} ___"
         record: _Columns = {"story": q.story or no_story, "question": q.question, "stem": stem}
         record |= {f"option_{letter}": text for letter, text in zip_longest(letters, q.options)}
-        is_exact = not (is_plain(q.story) and is_plain(q.question))
-        records.append(record | {answer: q.answer, "group": q.group, EXACT: is_exact or None})
+        has_slots = any(SLOT.search(text) for text in (*q.options, q.stem or ""))
+        is_exact = has_slots or not (is_plain(q.story) and is_plain(q.question))
+        exact = _exact_value(q.story, q.question) if is_exact else None
+        records.append(record | {answer: q.answer, "group": q.group, EXACT: exact})
     return _write(records, listed, path, overwrite)
+
+
+def _are_plain(answers: Iterable[str], pair: Pair) -> bool:
+    """Whether none of these answers could be read as a slot, as several, or as a column's name."""
+    return all(is_plain_answer(a) and column_name(a) not in (pair.meta or {}) for a in answers)
+
+
+def _looks_listed(*cells: Any) -> bool:
+    """Whether any of these cells is a text that would be read as a JSON list."""
+    return any(isinstance(c, str) and (MESSAGE_LIST.match(c) or TEXT_LIST.match(c)) for c in cells)
+
+
+def _exact_value(*prompts: Any) -> bool | str:
+    """Return what the column `EXACT` must hold for these prompts to be taken as they stand."""
+    has_list = any(isinstance(prompt, list) for prompt in prompts)
+    return EXACT_BUT_LISTS if has_list and not _looks_listed(*prompts) else True
 
 
 def _fields(pair: Pair) -> _Columns:
@@ -160,6 +191,12 @@ def _encode(records: list[_Columns], names: list[str], suffix: str) -> bytes:
         lines = [_json({n: r[n] for n in names if r[n] is not None}) for r in records]
         text = "\n".join(lines) if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
         return f"{text}\n".encode()
+    for number, record in enumerate(records):
+        if record[EXACT] is True and any(isinstance(cell, list) for cell in record.values()):
+            raise TomlensError(
+                f"Item {number} has both a list and a text that looks like one, which a table "
+                "cannot tell apart. Write .json or .jsonl."
+            )
     rows = [names, *([_cell(record[name]) for name in names] for record in records)]
     if suffix == ".xlsx":
         return write_workbook(rows)
