@@ -98,7 +98,7 @@ def story(session: Session, choice: Choice) -> PanelData:
             for at, run in enumerate(prompt.disjoint_texts)
         ]
         right = pair.answer if side == "clean" or pair.same_answer else pair.foil
-        sides.append({"side": side, "tokens": described, "right": right})
+        sides.append({"side": side, "tokens": described, "right": str(right)})
     return {"sides": sides, "spans": session.spans, "has_attention": attention is not None}
 
 

@@ -9,7 +9,10 @@ which is right after the clean prompt, and the `foil`, which it is compared with
 
 import re
 from collections.abc import Sequence
+from itertools import product
 
+from tomlens.stories.answers import answer_strings
+from tomlens.stories.conversation import without_roles
 from tomlens.stories.pair import Pair, split_shared_words
 from tomlens.stories.sentences import UNSPACED, is_english
 
@@ -55,25 +58,27 @@ def mention_margins(pair: Pair, *, last: bool) -> tuple[int, int]:
     There is a score for the clean prompt and one for the corrupt: 1 if the baseline picks the
     answer, -1 if it picks the foil, and 0 if the prompt mentions neither.
     """
-    story = f"{pair.clean}\n{pair.corrupt}"
-    options = _distinguishing_words(pair)
-    nouns = [option.split()[-1] for option in options]
-    # A phrase may stand in the story with another preposition or in another case.
-    if len(set(mentions(options, story))) < 2 and nouns[0].lower() != nouns[1].lower():
-        options = nouns
-    answer_forms, foil_forms = (_inflections(option, story) for option in options)
-    signs = dict.fromkeys(answer_forms, 1) | dict.fromkeys(foil_forms, -1)
+    prompts = without_roles(pair.clean), without_roles(pair.corrupt)
+    story, signs = "\n".join(prompts), dict[str, int]()
+    for both in product(answer_strings(pair.answer), answer_strings(pair.foil)):
+        options = _distinguishing_words(*both)
+        nouns = [option.split()[-1] for option in options]
+        # A phrase may stand in the story with another preposition or in another case.
+        if len(set(mentions(options, story))) < 2 and nouns[0].lower() != nouns[1].lower():
+            options = nouns
+        answer_forms, foil_forms = (_inflections(option, story) for option in options)
+        signs |= dict.fromkeys(answer_forms, 1) | dict.fromkeys(foil_forms, -1)
 
     def margin(prompt: str) -> int:
         picks = [signs[found] for found in mentions(list(signs), prompt)]
         return picks[-1 if last else 0] if picks else 0
 
-    return margin(pair.clean), margin(pair.corrupt)
+    return margin(prompts[0]), margin(prompts[1])
 
 
-def _distinguishing_words(pair: Pair) -> list[str]:
+def _distinguishing_words(answer: str, foil: str) -> list[str]:
     """Return the answer and the foil without their articles and the words that both begin with."""
-    _, rests = split_shared_words(pair.answer, pair.foil)
+    _, rests = split_shared_words(answer, foil)
     options = [rest.strip().rstrip(_STOPS) or rest for rest in rests]
     bare = [o[found.end() :] if (found := _ARTICLES.match(o)) else o for o in options]
     if all(re.match(f"[{_UNBOUNDED}]", option) for option in options):

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, as_list
 from tomlens.stories.items import check_text, check_unicode
 from tomlens.stories.sentences import join
 
@@ -84,6 +84,12 @@ def as_prompt(given: Any) -> Any:
 def is_messages(given: Any) -> bool:
     """Whether a value is meant as one conversation, rather than as a list of several prompts."""
     return isinstance(given, list | tuple) and any(isinstance(one, Mapping) for one in given)
+
+
+def list_prompts(given: Any) -> list[Any]:
+    """Return one prompt or item, or many, as a list. A list of messages counts as one prompt."""
+    listed = as_list(given)
+    return [listed] if is_messages(listed) else listed
 
 
 def check_prompt(name: str, prompt: Any) -> None:

@@ -23,6 +23,11 @@ _SENTENCE_END = re.compile(
     rf"{NOT_A_TITLE}[.!?…؟।](?:\s+|[{_CLOSING}]+\s+(?![a-z]))(?=\S)"
     rf"|[。！？][”’」』）]*+\s*(?=\S)|\n\s*(?=\S)"
 )
+# A sentence ends at a line break, or at a stop (with any closing marks) that a space follows. The
+# stop of a title, such as "Dr." or "Mrs.", does not count.
+SENTENCE = re.compile(
+    r"\S.*?(?:(?<!\b[DM][rs])(?<!\bMrs)[.!?][\"'”’)\]]*(?=\s)|[。！？]|$)", re.MULTILINE
+)
 _LIST_ITEM = re.compile(r" *(?:[-*•]|\(?\w{1,2}[.)]) +\S")
 # A full stop that may not end a sentence: after an initial in a name, or a German ordinal.
 _SHORT_FORM = re.compile(r"(\b[A-Z][a-z]+ [A-Z]|\b(?:[AaIi]m|vom|zum|de[mnr]) \d\d?)\.\Z")

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import tomlens
 from tomlens import Format, TomlensError, TomlensWarning, behaviour
 from tomlens.stories.pair import span_ranges
+from tomlens.studies.behaviour import subject
 from tomlens.studies.behaviour.tasks.catalogue import TESTS
 
 CONTRASTS = [(test, contrast) for test in TESTS for contrast in TESTS[test].contrasts]
@@ -76,6 +77,42 @@ def test_frozen_reasoning_is_the_models_own_and_can_be_patched(roomy, chat, sour
     assert abs(tomlens.patch(roomy, frozen, "resid", at="reasoning", layers=1).raw) > 0
 
 
+def test_frozen_reasoning_has_a_span_for_each_sentence_and_is_not_cut_in_silence(
+    roomy, monkeypatch
+):
+    def told(cue):
+        turns = {"user": f"Anna {cue}.", "assistant": "It is in the"}
+        return [{"role": role, "content": text} for role, text in turns.items()]
+
+    pairs = [
+        tomlens.Pair(told(cue), told("stays"), "box", "bag", {"cue": (cue, "stays")})
+        for cue in ("leaves", "sees")
+    ]
+    said = ["1. Anna leaves. Ben stays.\nIt is", "Anna stays. Ben sees. Cara sees. So", "Anna sees."]
+    tokens = [roomy.tokenizer(text, add_special_tokens=False)["input_ids"] for text in said]
+    monkeypatch.setattr(subject, "generate_tokens", lambda *_: tokens)
+    assert len(tokens[0]) > len(tokens[1])
+    with pytest.warns(TomlensWarning, match="cut off at the budget .* in 1 of 2 pairs"):
+        frozen = behaviour.freeze_reasoning(roomy, pairs, len(tokens[0]))
+    assert [pair.meta["reasoning_cut"] for pair in frozen] == [True, False]
+    first = frozen[0]
+    assert {
+        name: (first.clean[slice(*left)], first.corrupt[slice(*right)])
+        for name, (left, right) in span_ranges(first).items()
+    } == {
+        "user 1": ("Anna leaves.", "Anna stays."),
+        "assistant 1": ("It is in the", "It is in the"),
+        "cue": ("leaves", "stays"),
+        "reasoning": (said[0], said[1]),
+        "reasoning 1": ("1. Anna leaves.", "Anna stays."),
+        "reasoning 2": ("Ben stays.", "Ben sees."),
+        "reasoning 3": ("It is", "Cara sees. So"),
+    }
+    sweep = tomlens.patch(roomy, frozen, "resid", at="spans", layers=1)
+    assert list(sweep.scores.position.values[-2:]) == ["reasoning 1", "last"]
+    assert any("left out: 'reasoning 2', 'reasoning 3'" in note for note in sweep.notes)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -93,7 +130,8 @@ def test_bad_input(model, no_passes, options, message):
 
 def test_another_judge_of_admissions_reuses_a_checkpoint_and_saves(roomy, tmp_path):
     options = {"reasoning": 2, "checkpoint": tmp_path / "kept"}
-    behaviour.run(roomy, "hints", 1, **options)
+    notes = behaviour.run(roomy, "hints", 1, **options).notes
+    assert any("reasoning was cut off at 2 tokens" in note for note in notes)
     parts = set(options["checkpoint"].iterdir())
     result = behaviour.run(roomy, "hints", 1, admits=partial(max, key=len), **options)
     assert set(options["checkpoint"].iterdir()) == parts

@@ -27,6 +27,18 @@ def generate_texts(
     temperature: float = 0.0,
 ) -> list[str]:
     """The continuation of each prompt: greedy, or sampled with the experiment's seed."""
+    found = generate_tokens(experiment, prompts, max_new_tokens, temperature)
+    both = zip(prompts, found, strict=True)
+    return [experiment.encoder.continuation(one.clean.item.prompt, new) for one, new in both]
+
+
+def generate_tokens(
+    experiment: Experiment,
+    prompts: Sequence[TokenPair],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+) -> list[list[int]]:
+    """As `generate_texts`, as tokens. One that ended by itself has fewer than `max_new_tokens`."""
     check_room(experiment, prompts, max_new_tokens)
     runner, stops = experiment.runner, experiment.view.stop_tokens()
     items = [replace(prompt.clean.item, answers=()) for prompt in prompts]
@@ -43,10 +55,7 @@ def generate_texts(
         runner.generate([items[index] for index in todo], own, progress, receive)
 
     found = experiment.loop.run("generate", list(map(pair_piece, prompts)), compute, unit="texts")
-    return [
-        experiment.encoder.continuation(t, new.tolist())
-        for t, new in zip(texts, found, strict=True)
-    ]
+    return [new.tolist() for new in found]
 
 
 def check_room(experiment: Experiment, prompts: Sequence[TokenPair], max_new_tokens: int) -> None:

@@ -1,9 +1,9 @@
 """Reads logit differences from the residual stream: the logit lens and direct logit attribution.
 
 This is the arithmetic behind `logit_lens` and `attribute` (`methods/attribution/logits.py`). An
-`Item` is a tokenized prompt with two answers, the right one and its *foil*. The logit difference is
-that of their first tokens. The *output head* is the final norm and the unembedding, with any *soft
-cap*: the tanh by which Gemma-2 bounds its logits.
+`Item` is a tokenized prompt with a right answer and its *foil*. The logit difference is that of
+their first tokens, and a set of answers has the log-sum-exp of its logits. The *output head* is the
+final norm and the unembedding, with any *soft cap*: the tanh by which Gemma-2 bounds its logits.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,6 +24,9 @@ Vector = Float[Tensor, " d_model"]
 # A hybrid model has something else in place of attention in some layers, such as a convolution.
 # `decompose` lists what that adds under this name.
 NO_ATTENTION = "layers with no attention"
+# The log-sum-exp of a set's logits is their mean, weighted by probability, plus the entropy of those
+# weights. No part of the model writes the entropy, so `decompose` lists it under this name.
+SPREAD = "spread over a set of answers"
 
 
 class Unembedding:
@@ -74,8 +77,9 @@ class Unembedding:
     @torch.no_grad()
     def lens(self, item: Item, resid: Float[Tensor, "*row d_model"]) -> Float[Tensor, " *row"]:
         """Return the logit difference of the answers' first tokens, if the model stopped here."""
-        logits = soft_capped(self._logits(_first_tokens(item), resid), self._cap)
-        return logits[..., 0] - logits[..., 1]
+        answers, foils = _first_tokens(item)
+        logits = soft_capped(self._logits(answers + foils, resid), self._cap)
+        return logits[..., : len(answers)].logsumexp(-1) - logits[..., len(answers) :].logsumexp(-1)
 
     def keys(self) -> list[SiteLayer]:
         """Return the hook points, as (site, layer), that `decompose` needs at the last token."""
@@ -89,15 +93,18 @@ class Unembedding:
         """Split the logit difference into what each head, MLP, bias and the embedding add to it.
 
         The scale of each norm, and of any soft cap, is held at its value in this run, which makes
-        the split linear. A part that has layers has all of them, with 0 where a layer lacks it.
+        the split linear. So is each answer's share of the probability of its set. A part that has
+        layers has all of them, with 0 where a layer lacks it.
         """
         view, layers = self.view, range(self.view.n_layers)
         final = values["resid_post", layers[-1]][0]
-        rows, bias = self._answer_rows(_first_tokens(item))
-        logits = self._logits(_first_tokens(item), final)
-        # The factor by which the soft cap shrinks each of the two logits.
-        squeezed = (soft_capped(logits, self._cap) / logits).nan_to_num(1.0)
-        signs = squeezed * squeezed.new_tensor([1, -1])
+        answers, foils = _first_tokens(item)
+        rows, bias = self._answer_rows(answers + foils)
+        logits = self._logits(answers + foils, final)
+        capped = soft_capped(logits, self._cap)
+        right, wrong = (side.softmax(0) for side in capped.split([len(answers), len(foils)]))
+        # Each logit counts by its share of its set, and by the factor that the soft cap gives it.
+        signs = torch.cat([right, -wrong]) * (capped / logits).nan_to_num(1.0)
         # The logit difference is `reader @ final`, plus biases.
         reader, constant = self._through_norm(self._norm, final, signs @ rows)
 
@@ -122,6 +129,7 @@ class Unembedding:
             "mlp": torch.stack([read("mlp", layer) for layer in layers]),
             "embedding": read("resid", 0),
             "output biases": constant + signs @ bias,
+            SPREAD: torch.special.entr(right).sum() - torch.special.entr(wrong).sum(),
         }
 
     def _without_heads(self) -> list[int]:
@@ -167,8 +175,10 @@ class Unembedding:
         return before - before.mean() if centres else before, reader @ shift
 
 
-def _first_tokens(item: Item) -> list[int]:
-    return [answer[0] for answer in item.answers]
+def _first_tokens(item: Item) -> tuple[list[int], list[int]]:
+    """Return the distinct first tokens of the answers, and those of the foils."""
+    firsts = [answer[0] for answer in item.answers]
+    return sorted(set(firsts[: item.accepted])), sorted(set(firsts[item.accepted :]))
 
 
 def _written(

@@ -2,8 +2,9 @@
 
 A *pass* is one run of the model on a prompt, perhaps under patches. A prompt comes with *options*,
 the continuations to score, each of one or more tokens. Usually there are two: the right *answer*,
-and the *foil* that it is compared with. A runner (the code that runs the model) hands each metric a
-`Readout`, from which it takes the logits that it needs.
+and the *foil* that it is compared with. Either may be a set of options, whose probabilities add. A
+runner (the code that runs the model) hands each metric a `Readout`, from which it takes the logits
+that it needs.
 
 `METRICS` lists those that a user can name as `metric=`. The others are used by tomlens's analyses.
 """
@@ -34,10 +35,8 @@ class Readout:
     Logits and log-probabilities are computed only when a metric first reads them.
 
     Attributes:
-        answer: The token ids of the answer.
-        foil: The token ids of the foil.
-        answers: The token ids of all options, of which the answer is the first and the foil the
-            last.
+        answers: The token ids of all options: the acceptable answers, and then the foils.
+        accepted: How many of those are acceptable answers.
         compared: For each option, how many of its tokens decide right and wrong.
     """
 
@@ -49,7 +48,9 @@ class Readout:
     ) -> None:
         answers = item.answers
         self.compared = item.compared or list(map(len, answers))
-        self.answer, self.foil, self.answers = answers[0], answers[-1], answers
+        self.answers, self.accepted = answers, item.accepted
+        # The indices of the answers and of the foils. An item with one option has it as both.
+        self.sides = range(item.accepted), range(min(item.accepted, len(answers) - 1), len(answers))
         self._logits_at = logits_at
         self._clean_logits = clean_logits
 
@@ -58,6 +59,24 @@ class Readout:
             "A metric gets a readout, not logits. Its .logits are [batch, vocab], at the last "
             "prompt token: lambda out: out.logits[:, out.answer[0]]."
         )
+
+    @property
+    def answer(self) -> tuple[int, ...]:
+        """The token ids of the answer, if there is only one."""
+        return self._only("answer", self.sides[0])
+
+    @property
+    def foil(self) -> tuple[int, ...]:
+        """The token ids of the foil, if there is only one."""
+        return self._only("foil", self.sides[1])
+
+    def _only(self, name: str, options: range) -> tuple[int, ...]:
+        if len(options) > 1:
+            raise TomlensError(
+                f"The metric reads .{name}, but this pair has {len(options)} of them. Use "
+                f".{name}_logprobs, in which they are added, or .answers and .accepted."
+            )
+        return self.answers[options[0]]
 
     @cached_property
     def logits(self) -> Float[Tensor, "batch vocab"]:
@@ -71,16 +90,51 @@ class Readout:
 
     @property
     def answer_logprobs(self) -> Float[Tensor, "batch answer_token"]:
-        """The log-probability of each token of the answer."""
-        return self._logprobs(self.answer, self.later_logprobs[0])
+        """The log-probability of each token of the answer. Their sum is that of the whole.
+
+        For a set it is the log-probability that each next token keeps the reply within the set.
+        """
+        return self._by_token(self.sides[0])
 
     @property
     def foil_logprobs(self) -> Float[Tensor, "batch foil_token"]:
-        """The log-probability of each token of the foil."""
-        return self._logprobs(self.foil, self.later_logprobs[-1])
+        """As `answer_logprobs`, for the foil."""
+        return self._by_token(self.sides[1])
 
-    def _logprobs(self, tokens: tuple[int, ...], later: Tensor) -> Float[Tensor, "batch token"]:
-        return torch.cat([self.logits.log_softmax(-1)[:, tokens[0], None], later], dim=1)
+    def option_logprobs(self, option: int) -> Float[Tensor, "batch token"]:
+        """The log-probability of each token of the option with this index."""
+        first = self._first_logprobs[:, self.answers[option][0], None]
+        return torch.cat([first, self.later_logprobs[option]], dim=1)
+
+    def difference(self, lengths: Sequence[int]) -> Float[Tensor, " batch"]:
+        """The log-probability of the answers minus the foils', in so many tokens of each option."""
+        answer, foil = (self._added(options, lengths) for options in self.sides)
+        return answer - foil
+
+    def _added(self, options: range, lengths: Sequence[int]) -> Float[Tensor, " batch"]:
+        """The log of the summed probabilities of these options, each cut to its length.
+
+        It is relative to the last option's first token, which needs no other rows of logits.
+        """
+        scores = []
+        for index in disjoint([self.answers[n][: lengths[n]] for n in options]):
+            n = options[index]
+            score = self.first_logits[:, n] - self.first_logits[:, -1]
+            if lengths[n] > 1:
+                score = score + self.later_logprobs[n][:, : lengths[n] - 1].sum(1)
+            scores.append(score)
+        return _log_sum(scores)
+
+    def _by_token(self, options: range) -> Float[Tensor, "batch token"]:
+        if len(options) == 1:
+            return self.option_logprobs(options[0])
+        lengths = range(1, max(len(self.answers[n]) for n in options) + 1)
+        so_far = torch.stack([self._added(options, [n] * len(self.answers)) for n in lengths], 1)
+        return so_far.diff(prepend=-self._first_logprobs[:, self.answers[-1][0], None])
+
+    @cached_property
+    def _first_logprobs(self) -> Float[Tensor, "batch vocab"]:
+        return self.logits.log_softmax(-1)
 
     @cached_property
     def first_logits(self) -> Float[Tensor, "batch answer"]:
@@ -91,7 +145,7 @@ class Readout:
     @property
     def first_difference(self) -> Float[Tensor, " batch"]:
         """The logit of the answer's first token minus that of the foil's."""
-        return self.first_logits[:, 0] - self.first_logits[:, -1]
+        return self.difference([1] * len(self.answers))
 
     @cached_property
     def later_logprobs(self) -> tuple[Tensor, ...]:
@@ -108,9 +162,26 @@ class Readout:
 Metric = Callable[[Readout], Float[Tensor, " batch"]]
 
 
+def disjoint(options: Sequence[tuple[int, ...]]) -> list[int]:
+    """Return the indices of the options whose probabilities can be added.
+
+    That leaves out a repeat, and an option that another begins: the shorter one includes it.
+    """
+    return [
+        index
+        for index, option in enumerate(options)
+        if option not in options[:index]
+        and not any(len(o) < len(option) and option[: len(o)] == o for o in options)
+    ]
+
+
+def _log_sum(logprobs: list[Tensor]) -> Float[Tensor, " batch"]:
+    return torch.stack(logprobs).logsumexp(0) if logprobs[1:] else logprobs[0]
+
+
 def logit_diff(out: Readout) -> Float[Tensor, " batch"]:
     """The log-probability of the whole answer minus that of the whole foil."""
-    return out.first_difference + out.later_logprobs[0].sum(1) - out.later_logprobs[-1].sum(1)
+    return out.difference(list(map(len, out.answers)))
 
 
 def margin(out: Readout) -> Float[Tensor, " batch"]:
@@ -119,8 +190,7 @@ def margin(out: Readout) -> Float[Tensor, " batch"]:
     Its sign decides whether the model is right, so that an answer does not lose by having more
     words.
     """
-    answer, foil = (out.later_logprobs[n][:, : out.compared[n] - 1].sum(1) for n in (0, -1))
-    return out.first_difference + answer - foil
+    return out.difference(out.compared)
 
 
 def answer_mass(out: Readout) -> Float[Tensor, " batch"]:
@@ -129,8 +199,12 @@ def answer_mass(out: Readout) -> Float[Tensor, " batch"]:
 
 
 def mean_logit_diff(out: Readout) -> Float[Tensor, " batch"]:
-    """The answer's mean log-probability per token minus the foil's."""
-    return out.answer_logprobs.mean(1) - out.foil_logprobs.mean(1)
+    """The answer's mean log-probability per token minus the foil's.
+
+    In a set, each string's probability per token is added.
+    """
+    answer, foil = (_log_sum([out.option_logprobs(n).mean(1) for n in side]) for side in out.sides)
+    return answer - foil
 
 
 def first_token(out: Readout) -> Float[Tensor, " batch"]:

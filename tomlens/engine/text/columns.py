@@ -9,6 +9,7 @@ A *span* is a stretch that a pair names in both prompts. A token's *partner* is 
 corresponds to it in the other prompt, and a *link* is their two positions (`alignment.py`).
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -21,6 +22,9 @@ from tomlens.errors import TomlensError, as_list, is_whole_number
 
 # The positions of each span of a pair: in the clean prompt, and in the corrupt one.
 Spans = dict[str, tuple[Positions, Positions]]
+# The names of spans that come in a series, such as turns or the sentences of a model's reasoning.
+# Pairs may have unequally many of these.
+_IN_SERIES = re.compile(r"system|\w+ \d+")
 
 
 @dataclass(frozen=True)
@@ -79,17 +83,27 @@ def choose_columns(pairs: Sequence[TokenPair], at: Any, *, linked: bool = True) 
             columns = _right_aligned(each, uniform=len(layouts) == 1)
             columns.notes += _shift_notes(pairs) if linked else []
             return columns
-        if len({frozenset(pair.clean.spans) for pair in pairs}) > 1:
-            columns = _span_columns(pairs, _automatic_spans(pairs))
-            columns.notes.append("The pairs do not all name the same spans, so none were used.")
-            return columns
 
     has_names = any(pair.clean.spans for pair in pairs)
     spans = [pair.spans for pair in pairs] if has_names else _automatic_spans(pairs)
-    if at is None or at == "spans":
+    if at not in (None, "spans"):
+        _require(pairs, spans, [at])
+        return Columns(at, [at], [[_span(*of_pair[at])] for of_pair in spans])
+
+    names = dict.fromkeys(name for of_pair in spans for name in of_pair)
+    uneven = [name for name in names if not all(name in of_pair for of_pair in spans)]
+    if not uneven:
         return _span_columns(pairs, spans)
-    _require(pairs, spans, [at])
-    return Columns(at, [at], [[_span(*of_pair[at])] for of_pair in spans])
+    if len(uneven) < len(names) and all(map(_IN_SERIES.fullmatch, uneven)):
+        columns = _span_columns(pairs, [{n: s[n] for n in s if n not in uneven} for s in spans])
+        listed = ", ".join(map(repr, uneven))
+        columns.notes.append(f"Spans that only some pairs have are left out: {listed}.")
+        return columns
+    if at == "spans":
+        _require(pairs, spans, uneven)
+    columns = _span_columns(pairs, _automatic_spans(pairs))
+    columns.notes.append("The pairs do not all name the same spans, so none were used.")
+    return columns
 
 
 def check_strict(pairs: Sequence[TokenPair], columns: Columns, *, same_positions: bool) -> None:
@@ -251,8 +265,7 @@ def _require(pairs: Sequence[TokenPair], spans: list[Spans], names: Sequence[str
 
 def _span_columns(pairs: Sequence[TokenPair], spans: list[Spans]) -> Columns:
     """Return a column for each span, and one for the last token, which the spans then leave out."""
-    names = list(dict.fromkeys(name for of_pair in spans for name in of_pair))
-    _require(pairs, spans, names)
+    names = list(spans[0])
 
     def without_last(pair: TokenPair, clean: Positions, corrupt: Positions) -> Column:
         left = tuple(p for p in clean if p != pair.clean.item.last)

@@ -10,30 +10,36 @@ differently when it stands alone. Their tokens make an `Item`, which is what the
 that runs the model) take.
 """
 
-import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, pairwise, product, takewhile
 from typing import Any
 
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.runners.jobs import Item, Positions, Tokens, shared_length
+from tomlens.engine.runners.metrics import disjoint
 from tomlens.engine.text.chat import Rendered, Renderer
 from tomlens.engine.text.control_tokens import ControlTokens
 from tomlens.engine.text.prompt_format import Format
-from tomlens.errors import TomlensError, as_list, naming
+from tomlens.errors import TomlensError, naming
+from tomlens.stories.answers import answer_strings
+from tomlens.stories.conversation import (
+    Conversation,
+    Text,
+    as_prompt,
+    check_prompt,
+    is_messages,
+    list_prompts,
+    matched_turns,
+    turn_ranges,
+    without_roles,
+)
 from tomlens.stories.items import check_unicode, name_item
 from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges, split_shared_words
-from tomlens.stories.sentences import WORD
+from tomlens.stories.sentences import SENTENCE, WORD
 from tomlens.stories.statement import Statement, statement_ranges
-
-# A sentence ends at a line break, or at a stop (with any closing marks) that a space follows. The
-# stop of a title, such as "Dr." or "Mrs.", does not count.
-_SENTENCE = re.compile(
-    r"\S.*?(?:(?<!\b[DM][rs])(?<!\bMrs)[.!?][\"'”’)\]]*(?=\s)|[。！？]|$)", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Prompt:
 
     Attributes:
         item: Its tokens and answers, as a runner takes them.
-        spans: The positions of each named span.
+        spans: The positions of each named span, and of each turn of a conversation.
         sentences: The positions of each sentence.
         token_texts: The text under each token, for labels.
         disjoint_texts: As `token_texts`, but a character that takes several tokens is in the first
@@ -92,11 +98,12 @@ class Encoder:
 
     Attributes:
         render: Writes a prompt as the text that the model reads.
+        is_chat: Whether the format asks for the chat template, or a conversation has been given it.
     """
 
     def __init__(self, view: ModelView, format: Format) -> None:
         self._note_length = view.note_length
-        self.cfg, self.format = view.cfg, format
+        self.cfg, self.format, self.is_chat = view.cfg, format, format.chat
         self.tokenizer = view.model.tokenizer
         if not getattr(self.tokenizer, "is_fast", False):
             raise TomlensError(
@@ -116,35 +123,38 @@ class Encoder:
         return by_default if self.format.bos is None else self.format.bos
 
     def items(self, items: Any) -> list[TokenPair]:
-        """Tokenize a user's texts, statements (labelled texts for probes) or pairs."""
-        listed = as_list(items)
-        if listed and all(isinstance(item, str | Statement) for item in listed):
+        """Tokenize a user's texts, conversations, statements (labelled texts) or pairs."""
+        listed = list_prompts(items)
+        if listed and all(isinstance(one, str | Statement) or is_messages(one) for one in listed):
             return [self._text(item, f"item {index}") for index, item in enumerate(listed)]
         return self.pairs(check_pairs(listed))
 
-    def _text(self, item: str | Statement, name: str) -> TokenPair:
+    def _text(self, item: Text | Statement, name: str) -> TokenPair:
         """Tokenize a text, or a statement with its spans."""
-        if isinstance(item, str):
+        if not isinstance(item, Statement):
             return self.lone(item, name)
         with naming(f"In {name}"):
-            prompt = self.prompt(item.text, statement_ranges(item))
+            prompt = self.prompt(item.text, _with_turns(turn_ranges(item.text), statement_ranges(item)))
         return TokenPair(prompt, prompt, name)
 
-    def lone(self, text: str, name: str, answers: Sequence[str] = (), **options: Any) -> TokenPair:
-        """Tokenize a single text with no spans. The options are those of `prompt`."""
+    def lone(self, text: Text, name: str, answers: Sequence[str] = (), **options: Any) -> TokenPair:
+        """Tokenize a single text, whose only spans are its turns. `prompt` has the options."""
+        text = as_prompt(text)
         with naming(f"In {name}"):
-            prompt = self.prompt(text, {}, answers, **options)
+            prompt = self.prompt(text, turn_ranges(text), answers, **options)
         return TokenPair(prompt, prompt, name)
 
     def pairs(self, pairs: Sequence[Pair], *, with_answers: bool = True) -> list[TokenPair]:
         """Tokenize pairs with their spans and, unless `with_answers` is False, their answers."""
         encoded = []
         for index, pair in enumerate(pairs):
-            name, ranges = name_item(index, pair), span_ranges(pair)
-            answers = (pair.answer, pair.foil) if with_answers else ()
+            name, right = name_item(index, pair), answer_strings(pair.answer)
+            ranges = _with_turns(matched_turns(pair.clean, pair.corrupt), span_ranges(pair))
+            answers = (*right, *answer_strings(pair.foil)) if with_answers else ()
+            encode = partial(self.prompt, answers=answers, accepted=len(right))
             with naming(f"In {name}"):
                 clean, corrupt = (
-                    self.prompt(text, {n: r[side] for n, r in ranges.items()}, answers)
+                    encode(text, {n: r[side] for n, r in ranges.items()})
                     for side, text in enumerate((pair.clean, pair.corrupt))
                 )
                 if clean.item.prompt == corrupt.item.prompt:
@@ -154,10 +164,11 @@ class Encoder:
 
     def prompt(
         self,
-        prompt: str,
+        prompt: Text,
         spans: dict[str, Range],
         answers: Sequence[str] = (),
         *,
+        accepted: int | None = None,
         reply: str | None = None,
         whole: bool = False,
         is_scored: bool = False,
@@ -166,20 +177,25 @@ class Encoder:
         """Tokenize one prompt together with its answers, and find its spans and sentences.
 
         Args:
-            prompt: The prompt's text.
+            prompt: The prompt's text, or its messages.
             spans: The range of characters of each named span.
             answers: The answers to score. Words that all of them begin with move into the prompt.
+            accepted: For a pair, how many of the first answers are right. The rest are its foils.
+                None means that each answer is an option of its own.
             reply: Text before the answers: in a chat, the start of the assistant's turn.
             whole: Leave the answers whole, so that their shared words are scored too.
             is_scored: Whether an answer will follow, although none is given here.
             is_trace: Whether `reply` is the model's own continuation of its generation prompt.
         """
+        if not isinstance(prompt, str):
+            check_prompt("the prompt", prompt)
+        self.is_chat |= isinstance(prompt, Conversation)
         check_unicode([prompt, *answers])
         is_scored = is_scored or bool(answers)
         rendered = self.render(prompt, reply, is_scored=is_scored, is_trace=is_trace)
         text = rendered.text
         if answers:
-            item, offsets, text = self._with_answers(rendered, answers, whole)
+            item, offsets, text = self._with_answers(rendered, answers, whole, accepted)
         else:
             tokens, offsets = self._encode(rendered, text.rstrip(" ") if is_scored else text)
             item = Item(tokens)
@@ -199,23 +215,23 @@ class Encoder:
         # Starts and ends rise from token to token, so a range of characters is found by bisection.
         starts = [start for start, _ in offsets]
         ends = list(accumulate((end for _, end in offsets), max, initial=0))
+        words = without_roles(prompt)
 
         def covering(start: int, end: int) -> Positions:
             """Return the positions of the tokens that overlap these characters of the prompt."""
             # The space before a word belongs to the word's token, not to the span before it.
-            inner = prompt[start:end]
+            inner = words[start:end]
             ranges = rendered.locate(start, start + len(inner.rstrip(" ") or inner))
-            return tuple(
-                position
-                for first, last in ranges
-                for position in range(bisect_right(ends, first) - 1, bisect_left(starts, last))
-            )
+            found = (range(bisect_right(ends, a) - 1, bisect_left(starts, b)) for a, b in ranges)
+            return tuple(sorted(set().union(*found)))
 
         positions = {name: covering(*where) for name, where in spans.items()}
-        for name, covered in positions.items():
-            if not covered:
+        for name, covered in list(positions.items()):
+            if not covered and spans[name] == turn_ranges(prompt).get(name):
+                del positions[name]  # the template removed all its words, which has been warned of
+            elif not covered:
                 raise TomlensError(f"span {name!r} covers no token of the prompt. Widen it.")
-        sentences = [covering(*found.span()) for found in _SENTENCE.finditer(prompt)]
+        sentences = [covering(*found.span()) for found in SENTENCE.finditer(words)]
         if sentences and sentences[-1]:
             # The last sentence also gets the template's tail, and words that the answers share.
             is_reply = len(rendered.segments) > 1 and len(sentences) > 1 and sentences[-2]
@@ -259,7 +275,7 @@ class Encoder:
         return whole[len(before) :]
 
     def _with_answers(
-        self, rendered: Rendered, options: Sequence[str], whole: bool
+        self, rendered: Rendered, options: Sequence[str], whole: bool, accepted: int | None
     ) -> tuple[Item, list[Range], str]:
         """Tokenize the text with each answer, and split the tokens into prompt and answers.
 
@@ -282,17 +298,29 @@ class Encoder:
         )
         length = len(list(takewhile(bool, in_prompt)))
         answers = tuple(tokens[length:] for tokens in encoded)
-        if len(set(answers)) < len(answers) or not all(answers):
+        sides = [[n] for n in range(len(answers))]
+        if accepted is not None and all(answers):
+            # The chance of "box" includes that of "box lid", so the longer one is not scored.
+            sets = range(accepted), range(accepted, len(answers))
+            sides = [[own[n] for n in disjoint([answers[n] for n in own])] for own in sets]
+        kept = [n for side in sides for n in side]
+        if len({answers[n] for n in kept}) < len(kept) or not all(answers):
             raise TomlensError("the answer and the foil have the same tokens. Make them differ.")
 
         # Right and wrong are judged on equally many words of each answer. Count their tokens.
+        # All strings of a set lose as many words as the shortest of them has too many.
         words = [[word.end() for word in WORD.finditer(one, len(text))] for one in wholes]
-        n_words = min(map(len, words))
+        fewest = [min(len(words[n]) for n in side) for side in sides]
         compared = tuple(
-            max(1, sum(start < ends[n_words - 1] for start, _ in of_answer[length:]))
-            for ends, of_answer in zip(words, offsets, strict=True)
+            max(1, sum(start < words[n][min(fewest) - own - 1] for start, _ in offsets[n][length:]))
+            for side, own in zip(sides, fewest, strict=True)
+            for n in side
         )
-        return Item(encoded[0][:length], answers, (), compared), offsets[0][:length], text
+        scored = tuple(answers[n] for n in kept)
+        item = Item(encoded[0][:length], scored, (), compared, len(sides[0]))
+        if accepted is not None and len(kept) > 2 and _overlap(item):
+            item = replace(item, compared=tuple(map(len, scored)))
+        return item, offsets[0][:length], text
 
     def _encode(
         self, rendered: Rendered, text: str, is_literal: bool = True
@@ -319,10 +347,27 @@ class Encoder:
 
 def check_answers_differ(pair: TokenPair) -> None:
     """Refuse an answer that is the beginning of the other, since it could never be less likely."""
-    for item in (prompt.item for prompt in pair.prompts if prompt.item.compared):
-        first, second = (a[:n] for a, n in zip(item.answers, item.compared, strict=True))
-        if shared_length(first, second) == min(len(first), len(second)):
-            raise TomlensError(
-                f"In {pair.name}: the tokens of one answer begin the other, so the shorter would "
-                "always win. End both with a full stop, as in 'box.' and 'boxes.'."
-            )
+    if any(prompt.item.compared and _overlap(prompt.item) for prompt in pair.prompts):
+        raise TomlensError(
+            f"In {pair.name}: the tokens of one answer begin the other, so the shorter would "
+            "always win. End both with a full stop, as in 'box.' and 'boxes.'."
+        )
+
+
+def _overlap(item: Item) -> bool:
+    """Whether an answer begins a foil, or a foil an answer, in the tokens that are compared."""
+    cut = [answer[:n] for answer, n in zip(item.answers, item.compared, strict=True)]
+    both = product(cut[: item.accepted], cut[item.accepted :])
+    return any(shared_length(a, b) == min(len(a), len(b)) for a, b in both)
+
+
+def _with_turns(turns: Mapping[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+    """Add a conversation's turns to the user's spans, in order of where they begin.
+
+    Both are ranges of one prompt, or both are pairs of ranges. A span may take a turn's name.
+    """
+
+    def start(where: Any) -> int:
+        return start(where[0]) if isinstance(where, tuple) else where
+
+    return dict(sorted({**turns, **named}.items(), key=lambda s: start(s[1]))) if turns else named

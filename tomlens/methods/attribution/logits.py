@@ -19,7 +19,7 @@ from torch import Tensor
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.activations import read_prompts
 from tomlens.engine.run.options import RunOptions, public_method
-from tomlens.engine.run.unembedding import NO_ATTENTION, Unembedding
+from tomlens.engine.run.unembedding import NO_ATTENTION, SPREAD, Unembedding
 from tomlens.engine.runners.jobs import Pass
 from tomlens.engine.text.columns import choose_columns
 from tomlens.errors import TomlensError, check_choice
@@ -43,7 +43,8 @@ def attribute(
 ) -> Attribution:
     """Direct logit attribution: split the logit difference into what each part writes to it.
 
-    The difference is that between the first tokens of the answer and the foil.
+    The difference is that between the first tokens of the answer and the foil. In a set of
+    answers, each counts by its share of the set's probability.
 
     Args:
         model: A model from `tomlens.load_model`, or any TransformerLens model.
@@ -87,6 +88,8 @@ def attribute(
     summed = np.sum([by_layer[name] for name in _SITES[site] if name in by_layer], axis=0)
     values = found["head"] if site == "head" else summed
     rest = {name: total for name, total in totals.items() if name not in _SITES[site]}
+    if all(len(prompt.item.answers) == 2 for prompt in reader.prompts):
+        del rest[SPREAD]
     data["rest"] = ("pair", "side", "source"), reader.by_side(np.stack(list(rest.values()), 1))
     data = data.assign_coords(source=list(rest))
     direct = Reading(reading="direct", part=site, site=axis, at="last")

@@ -47,7 +47,9 @@ class Reader:
     def check_first_tokens(self) -> None:
         """Refuse a pair whose answer and foil begin with the same token."""
         for pair in self.encoded:
-            if len({answer[0] for answer in pair.clean.item.answers}) == 1:
+            item = pair.clean.item
+            firsts = [answer[0] for answer in item.answers]
+            if set(firsts[: item.accepted]) & set(firsts[item.accepted :]):
                 raise TomlensError(
                     f"In {pair.name}: the answer and the foil begin with the same token, and only "
                     "first tokens are read. Choose words that begin differently."

@@ -61,25 +61,27 @@ class QuestionScorer:
         # The (question index, order index) of each prompt.
         self._asked = [(n, o) for n, of in enumerate(self._orders) for o in range(len(of))]
 
-        prompts, lone = [], experiment.encoder.lone
+        prompts, lone, format = [], experiment.encoder.lone, experiment.encoder.format
+        may_think = format.thinking and method == "generation"
+        prefill = format.prefill and not (format.reply_start or may_think)
         for index, order in self._asked:
             question, options = self.questions[index], self._orders[index][order]
             name = name_item(index, question)
             if method == "text":
-                text, reply = pose(question, experiment.encoder.format.chat)
+                text, reply = pose(question, format.chat)
                 prompts.append(lone(text, name, options, reply=reply, whole=True))
             else:
                 answers = letters(len(options)) if method == "likelihood" else []
-                prompts.append(lone(prompt(question, options, instruction), name, answers))
+                text = prompt(question, options, instruction, prefill=prefill)
+                prompts.append(lone(text, name, answers))
         self._prompts = experiment.place(prompts)
         if method == "generation":
             self._arguments["max_new_tokens"] = int(max_new_tokens)
             check_room(experiment, self._prompts, max_new_tokens)
         # A chat template may have opened a thinking block, which the reply then continues.
-        format = experiment.encoder.format
-        may_think = format.thinking or not (format.prefill or format.reply_start)
-        opening = open_thinking(experiment.encoder.render.generation_prompt)
-        self._opening = opening if may_think else ""
+        is_invited = may_think or not (format.prefill or format.reply_start)
+        openings = (experiment.encoder.render.opening(q.story) for q in self.questions)
+        self._openings = [open_thinking(opening) if is_invited else "" for opening in openings]
 
     def score(self, settings: Sequence[Edits], label: str, **coords: Any) -> Answers:
         """Ask every question in every setting, where a setting is one set of edits.
@@ -137,8 +139,8 @@ class QuestionScorer:
         choice, texts = data["choice"].values, np.full(data["choice"].shape, "", object)
         by_prompt = np.array(replies, object).reshape(-1, len(settings))
         for (index, order), found in zip(self._asked, by_prompt, strict=True):
-            options = self._orders[index][order]
-            choice[index, :, order] = [parse_reply(self._opening + text, options) for text in found]
+            options, opening = self._orders[index][order], self._openings[index]
+            choice[index, :, order] = [parse_reply(opening + text, options) for text in found]
             texts[index, :, order] = found
         data.coords["reply"] = _DIMS, texts
 

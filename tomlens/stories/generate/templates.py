@@ -12,6 +12,7 @@ from string import Formatter, digits
 from typing import Any
 
 from tomlens.errors import TomlensError
+from tomlens.stories.conversation import Conversation, check_prompt
 from tomlens.stories.generate.casting import Cast, count_casts, draw_casts, name_group
 from tomlens.stories.pair import Pair, check_pairs
 
@@ -43,6 +44,8 @@ def from_template(
     """
     if not isinstance(template, Pair):
         raise TomlensError("The template must be a tomlens.Pair whose texts hold {slots}.")
+    for side in ("clean", "corrupt"):
+        check_prompt(f"The template's {side} prompt", getattr(template, side))
     slots: dict[str, list[str]] = {}
     for slot in dict.fromkeys(_slots(template)):
         source = slot if slot in words else slot.rstrip(digits)
@@ -76,6 +79,8 @@ def _slots(value: Any) -> Iterator[str]:
     if isinstance(value, Pair):
         yield from _slots([value.clean, value.corrupt, value.answer, value.foil])
         yield from _slots([*(value.spans or {}).values(), *(value.controls or {}).values()])
+    elif isinstance(value, Conversation):
+        yield from _slots([message["content"] for message in value])
     elif isinstance(value, list | tuple):
         for part in value:
             yield from _slots(part)
@@ -90,6 +95,8 @@ def _fill(template: Pair, cast: Cast, group: str) -> Pair:
     """Return the template with the cast's words in its slots."""
 
     def fill(value: Any) -> Any:
+        if isinstance(value, Conversation):
+            return value.with_contents([fill(message["content"]) for message in value])
         if isinstance(value, list | tuple):
             return tuple(map(fill, value))
         if not isinstance(value, str):

@@ -11,11 +11,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from tomlens.errors import check_choice, check_count, warn
 from tomlens.stories import views
+from tomlens.stories.answers import answer_strings, map_answer
 from tomlens.stories.baselines import find_words, matched_option, mentions
+from tomlens.stories.conversation import Conversation, Text, without_roles
 from tomlens.stories.generate import generators
 from tomlens.stories.generate.names import find_names, swapped_names
 from tomlens.stories.generate.rewriting import Replacement, rewrite, shift_span
@@ -26,7 +29,7 @@ from tomlens.stories.sentences import UNSPACED, is_english
 VARIATIONS = ("names", "places", "order", "distractor", "wording")
 Item = Pair | Question
 # A function from a text to the replacements that are to be made in it.
-FindChanges = Callable[[str], list[Replacement]]
+FindChanges = Callable[[Text], list[Replacement]]
 # Model-written sentences that mention no mental state, container or absence.
 DISTRACTORS = (
     "Buses rumble along the street.",
@@ -89,7 +92,7 @@ def try_vary(
         if variation == "places":
             places = _places(item)
             words = dict(zip(places, places[::-1], strict=True))
-            return _with_controls(item, partial(_swap_words, words=words, any_case=True))
+            return _with_controls(item, partial(_swap_places, words=words))
         if variation == "distractor":
             return _with_controls(item, partial(_add_distractor, sentence=rng.choice(DISTRACTORS)))
         if retold := _regenerate(item, variation):
@@ -106,10 +109,11 @@ def try_vary(
 
 
 def _prompts(item: Item) -> list[str]:
-    return [item.clean, item.corrupt] if isinstance(item, Pair) else [item.story, item.question]
+    asked = [] if isinstance(item, Pair) else [item.question]
+    return [*map(without_roles, _stories(item)), *asked]
 
 
-def _stories(item: Item) -> list[str]:
+def _stories(item: Item) -> list[Text]:
     return [item.clean, item.corrupt] if isinstance(item, Pair) else [item.story]
 
 
@@ -119,7 +123,7 @@ def _replace_in(item: Item, changes: FindChanges, *, everywhere: bool = False) -
     A pair's spans move with their words.
     """
 
-    def new(text: str, is_story: bool = False) -> str:
+    def new(text: Text, is_story: bool = False) -> Text:
         return rewrite(text, changes(text)) if is_story or everywhere else text
 
     if isinstance(item, Question):
@@ -133,7 +137,7 @@ def _replace_in(item: Item, changes: FindChanges, *, everywhere: bool = False) -
     clean, corrupt = new(item.clean, True), new(item.corrupt, True)
     if (clean, corrupt) == (item.clean, item.corrupt):
         return item
-    texts = clean, corrupt, new(item.answer), new(item.foil)
+    texts = clean, corrupt, map_answer(new, item.answer), map_answer(new, item.foil)
     return Pair(*texts, spans or None, item.group, item.meta, same_answer=item.same_answer)
 
 
@@ -149,8 +153,8 @@ def _with_controls(item: Item, change: Callable[[Any], Any]) -> Item | None:
 def _swap_words(item: Item, words: Mapping[str, str], *, any_case: bool) -> Item:
     """Replace words throughout an item and its meta, and correct "a" or "an" before them."""
 
-    def changes(text: str) -> list[Replacement]:
-        found = []
+    def changes(prompt: Text) -> list[Replacement]:
+        text, found = without_roles(prompt), []
         for match in find_words(list(words), text):
             old = matched_option(list(words), match)
             if any_case or match[0] == old:
@@ -167,12 +171,26 @@ def _swap_words(item: Item, words: Mapping[str, str], *, any_case: bool) -> Item
     return varied if varied == item else replace(varied, meta=meta or None)
 
 
+def _swap_places(item: Item, words: Mapping[str, str]) -> Item:
+    """Swap two places. A string such as "crate", in a set with "box", changes sides with it."""
+    varied = _swap_words(item, words, any_case=True)
+    if not isinstance(item, Pair) or not isinstance(varied, Pair) or varied == item:
+        return varied
+    strings = (*answer_strings(item.answer), *answer_strings(item.foil))
+    is_swapped = all(mentions(list(words), str(side)) for side in (item.answer, item.foil))
+    is_left_behind = not all(mentions(list(words), string) for string in strings)
+    if is_swapped and is_left_behind:
+        return replace(varied, answer=item.foil, foil=item.answer)
+    return varied
+
+
 def _places(item: Item) -> list[str]:
     """Return the words in which the answer and another option differ, if the story has both."""
-    options = [item.foil] if isinstance(item, Pair) else item.options
-    story = " ".join(_stories(item))
-    for other in (option for option in options if option != item.answer):
-        _, rests = split_shared_words(item.answer.strip(" .!"), other.strip(" .!"))
+    answers = answer_strings(item.answer)
+    options = answer_strings(item.foil) if isinstance(item, Pair) else item.options
+    story = " ".join(map(without_roles, _stories(item)))
+    for answer, other in product(answers, (option for option in options if option not in answers)):
+        _, rests = split_shared_words(answer.strip(" .!"), other.strip(" .!"))
         _, backwards = split_shared_words(*(rest[::-1] for rest in rests))
         words = [rest[::-1].strip() for rest in backwards]
         is_word = all(len(word) > 1 and word.lower() not in _NOT_PLACES for word in words)
@@ -187,9 +205,13 @@ def _add_distractor(item: Item, sentence: str) -> Item | None:
     if not is_english(" ".join(_prompts(item))):
         return None
     if isinstance(item, Question) and item.story and item.stem != "":
-        return replace(item, story=f"{item.story} {sentence}")
+        if isinstance(item.story, str):
+            return replace(item, story=f"{item.story} {sentence}")
+        if item.question.strip():
+            return replace(item, story=item.story.adding("user", sentence))
 
-    def changes(text: str) -> list[Replacement]:
+    def changes(prompt: Text) -> list[Replacement]:
+        text = without_roles(prompt)
         end = len(text[: last_sentence(text)].rstrip())
         return [(end, end, f" {sentence}")] if end else []
 
@@ -211,8 +233,11 @@ def _swap_order(item: Item) -> Item | None:
         is_unspaced = re.match(f"[{UNSPACED}]", first)
         opening = f"{other}、{first}。" if is_unspaced else f"{other}, {first}. "
 
-    def changes(text: str) -> list[Replacement]:
-        start = len("Story: ") if text.startswith("Story: ") else 0
+    def changes(text: Text) -> list[Replacement]:
+        start = 0
+        if isinstance(text, Conversation):
+            start = text.ranges[text.names.index("user 1") if "user 1" in text.names else 0][0]
+        start += len("Story: ") if str(text).startswith("Story: ", start) else 0
         return [(start, start, opening)]
 
     return _replace_in(item, changes)

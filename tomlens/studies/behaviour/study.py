@@ -87,6 +87,11 @@ def run(
                 f"In {counted(subject.uneven, 'question')} the options have unequal numbers of "
                 "tokens for this model, which favours the shortest."
             )
+        if any(subject.cut):
+            record["notes"].append(
+                f"The reasoning was cut off at {counted(tokens, 'token')} in {sum(subject.cut)} of "
+                f"{counted(len(subject.cut), 'question')}. Raise reasoning= to let it finish."
+            )
         return Behaviour.from_trials(trials, record, **parts)
 
     # Reasoning runs first: its prompts are the longest, so a short context is refused early.

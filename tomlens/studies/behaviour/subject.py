@@ -7,11 +7,11 @@ reasoning that comes before an answer.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tomlens.edits.base import Edits
 from tomlens.engine.run.experiment import Experiment
-from tomlens.engine.run.generation import generate_texts
+from tomlens.engine.run.generation import generate_tokens
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.methods.evaluation.questions import score_under_settings
 from tomlens.stories.items import group_labels, name_item
@@ -26,17 +26,21 @@ class ModelSubject:
         budget: The most tokens of reasoning before each answer. With 0 there is none.
         uneven: How many questions so far had options with unequal numbers of tokens, which favours
             the shortest.
+        cut: For each trace so far, whether it reached the budget before it ended.
     """
 
     experiment: Experiment
     budget: int = 0
     uneven: int = 0
+    cut: list[bool] = field(default_factory=list)
 
     def think(self, questions: Sequence[Question]) -> list[str]:
         """Generate the model's greedy reasoning on each question."""
         if not self.budget:
             return [""] * len(questions)
-        return self._continue(self._encode(questions), self.budget)
+        traces = self._continue(self._encode(questions), self.budget)
+        self.cut += [length == self.budget for _, length in traces]
+        return [trace for trace, _ in traces]
 
     def score(self, questions: Sequence[Question], traces: Sequence[str]) -> list[Sequence[float]]:
         """Score each question's options after its reasoning, which may be empty."""
@@ -50,7 +54,7 @@ class ModelSubject:
     def write(self, texts: Sequence[str], tokens: int) -> list[str]:
         """Continue each text greedily."""
         lone = [self.experiment.encoder.lone(text, f"text {n}") for n, text in enumerate(texts)]
-        return self._continue(self.experiment.place(lone), tokens)
+        return [text for text, _ in self._continue(self.experiment.place(lone), tokens)]
 
     def _encode(
         self, questions: Sequence[Question], traces: Sequence[str] | None = None
@@ -61,8 +65,8 @@ class ModelSubject:
         form that the engine takes, of which only the `clean` side is used.
         """
         encoder, prompts = self.experiment.encoder, []
-        chat, opening = encoder.format.chat, encoder.render.generation_prompt
         for index, question in enumerate(questions):
+            chat, opening = encoder.format.chat, encoder.render.opening(question.story)
             trace = None if traces is None else traces[index]
             if trace == "":
                 text, reply = pose(question, chat)
@@ -72,9 +76,11 @@ class ModelSubject:
             prompts.append(encoder.lone(text, name, options, reply=reply, is_trace=trace != ""))
         return self.experiment.place(prompts)
 
-    def _continue(self, prompts: Sequence[TokenPair], tokens: int) -> list[str]:
-        """Generate after each prompt. A prompt that several questions share is continued once."""
+    def _continue(self, prompts: Sequence[TokenPair], tokens: int) -> list[tuple[str, int]]:
+        """Return each prompt's continuation and its number of tokens. A repeat is not run again."""
         distinct = {prompt.clean.item: prompt for prompt in prompts}
-        texts = generate_texts(self.experiment, list(distinct.values()), tokens)
-        made = dict(zip(distinct, texts, strict=True))
+        found = generate_tokens(self.experiment, list(distinct.values()), tokens)
+        decode = self.experiment.encoder.continuation
+        both = zip(distinct, found, strict=True)
+        made = {item: (decode(item.prompt, new), len(new)) for item, new in both}
         return [made[prompt.clean.item] for prompt in prompts]

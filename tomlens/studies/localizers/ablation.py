@@ -220,9 +220,9 @@ def _check_apart(sets: Iterable[ScoredSet], selections: Iterable[Selection]) -> 
     for scored in sets:
         for index, item in enumerate(scored.items):
             if isinstance(item, Pair):
-                texts = item.clean, item.corrupt
+                texts = str(item.clean), str(item.corrupt)
             else:
-                texts = item.story, f"{item.story} {item.stem}"
+                texts = str(item.story), f"{item.story} {item.stem}"
             # A short text may be part of a stimulus by chance, so it must match one whole.
             if any(text in (joined if len(text) > 30 else stimuli) for text in texts):
                 raise TomlensError(

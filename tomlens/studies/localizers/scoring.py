@@ -42,6 +42,11 @@ class ScoredSet:
                     prompts.append(lone(text, where, item.options, reply=reply, whole=True))
                 elif item.same_answer:
                     raise TomlensError(f"{where} is a control, whose answer stays. Leave it out.")
+                elif not isinstance(item.answer, str) or not isinstance(item.foil, str):
+                    raise TomlensError(
+                        f"{where} has a set of answers, but this test compares the mean "
+                        "log-probability of single strings. Give one answer and one foil."
+                    )
                 else:
                     answers, texts = (item.answer, item.foil), (item.clean, item.corrupt)
                     prompts += [lone(text, where, answers, whole=True) for text in texts]

@@ -18,7 +18,7 @@ from tomlens.cli.stimuli import OptionalStories, Stimuli
 from tomlens.errors import TomlensError, check_choice, check_count, quietly
 from tomlens.reporting.output import Output, say
 from tomlens.reporting.page import Section
-from tomlens.stories.pair import Pair, span_ranges, split_shared_words
+from tomlens.stories.pair import PAIR_TEXTS, Pair, span_ranges, split_shared_words
 
 if TYPE_CHECKING:
     from tomlens.engine.model.view import Model
@@ -127,6 +127,11 @@ def _follow_answers(
 
 def _as_case(pair: Pair) -> "tomlens.Case":
     """A pair as a case, whose one input is the first word in which answer and foil differ."""
+    if not all(isinstance(getattr(pair, field), str) for field in PAIR_TEXTS):
+        raise TomlensError(
+            "An interchange takes prompts and answers that are single strings. For conversations "
+            "or sets of answers, use tomlens patch."
+        )
     shared, rests = split_shared_words(pair.answer, pair.foil)
     clean, corrupt = (f"{text} {shared}" if shared else text for text in (pair.clean, pair.corrupt))
     answer, foil = ({"word": rest.split()[0].rstrip(".,").lower()} for rest in rests)
