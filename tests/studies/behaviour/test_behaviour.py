@@ -88,7 +88,11 @@ def test_frozen_reasoning_has_a_span_for_each_sentence_and_is_not_cut_in_silence
         tomlens.Pair(told(cue), told("stays"), "box", "bag", {"cue": (cue, "stays")})
         for cue in ("leaves", "sees")
     ]
-    said = ["1. Anna leaves. Ben stays.\nIt is", "Anna stays. Ben sees. Cara sees. So", "Anna sees."]
+    said = [
+        "1. Anna leaves. Ben stays.\nIt was in",
+        "Anna stays. Ben sees. Cara sees. So",
+        "Anna sees.",
+    ]
     tokens = [roomy.tokenizer(text, add_special_tokens=False)["input_ids"] for text in said]
     monkeypatch.setattr(subject, "generate_tokens", lambda *_: tokens)
     assert len(tokens[0]) > len(tokens[1])
@@ -106,7 +110,7 @@ def test_frozen_reasoning_has_a_span_for_each_sentence_and_is_not_cut_in_silence
         "reasoning": (said[0], said[1]),
         "reasoning 1": ("1. Anna leaves.", "Anna stays."),
         "reasoning 2": ("Ben stays.", "Ben sees."),
-        "reasoning 3": ("It is", "Cara sees. So"),
+        "reasoning 3": ("It was in", "Cara sees. So"),
     }
     sweep = tomlens.patch(roomy, frozen, "resid", at="spans", layers=1)
     assert list(sweep.scores.position.values[-2:]) == ["reasoning 1", "last"]

@@ -24,8 +24,8 @@ Vector = Float[Tensor, " d_model"]
 # A hybrid model has something else in place of attention in some layers, such as a convolution.
 # `decompose` lists what that adds under this name.
 NO_ATTENTION = "layers with no attention"
-# The log-sum-exp of a set's logits is their mean, weighted by probability, plus the entropy of those
-# weights. No part of the model writes the entropy, so `decompose` lists it under this name.
+# The log-sum-exp of a set's logits is their mean, weighted by probability, plus the entropy of
+# the weights. No part of the model writes that, so `decompose` lists it under this name.
 SPREAD = "spread over a set of answers"
 
 

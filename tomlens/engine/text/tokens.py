@@ -134,7 +134,9 @@ class Encoder:
         if not isinstance(item, Statement):
             return self.lone(item, name)
         with naming(f"In {name}"):
-            prompt = self.prompt(item.text, _with_turns(turn_ranges(item.text), statement_ranges(item)))
+            prompt = self.prompt(
+                item.text, _with_turns(turn_ranges(item.text), statement_ranges(item))
+            )
         return TokenPair(prompt, prompt, name)
 
     def lone(self, text: Text, name: str, answers: Sequence[str] = (), **options: Any) -> TokenPair:

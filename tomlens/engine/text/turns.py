@@ -7,9 +7,9 @@ earlier replies. `Renderer` (`chat.py`) needs to know where each part went, in o
 import re
 from difflib import SequenceMatcher
 from itertools import accumulate
-from os.path import commonprefix
 from typing import NamedTuple
 
+from tomlens.engine.runners.jobs import shared_length
 from tomlens.errors import warn
 from tomlens.stories.pair import Range
 
@@ -47,8 +47,8 @@ def find_turn(content: str, offset: int, text: str, before: str, after: str) -> 
             sought only after that, since other turns and the template may have the same words.
         after: What it writes after that word.
     """
-    start = len(commonprefix([before, text]))
-    end = len(text) - len(commonprefix([after[::-1], text[start:][::-1]]))
+    start = shared_length(before, text)
+    end = len(text) - shared_length(after[::-1], text[start:][::-1])
     for words in (content, content.strip()):
         if (at := text.find(words, start, end)) >= 0:
             first = offset + content.index(words)

@@ -137,7 +137,7 @@ def _insert(
     rendered = encoder.render(prompt, reply, is_scored=True, is_trace=True)
     # The stem, which begins at `cut`, ends both texts. The template may have moved all before it.
     text, cut = rendered.text, len(original) - len(question.stem or "")
-    growth, moved = len(text) - len(original), {}
+    growth, moved = len(text) - len(original), dict[str, Range]()
     for name, (start, end) in spans.items():
         parts = rendered.locate(start, min(end, cut))
         parts += [(max(start, cut) + growth, end + growth)] if end > cut else []

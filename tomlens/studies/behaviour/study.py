@@ -92,6 +92,8 @@ def run(
                 f"The reasoning was cut off at {counted(tokens, 'token')} in {sum(subject.cut)} of "
                 f"{counted(len(subject.cut), 'question')}. Raise reasoning= to let it finish."
             )
+        of_parts = (note for part in parts.values() for note in part.record["notes"])
+        record["notes"] = list(dict.fromkeys([*record["notes"], *of_parts]))
         return Behaviour.from_trials(trials, record, **parts)
 
     # Reasoning runs first: its prompts are the longest, so a short context is refused early.
