@@ -112,7 +112,7 @@ function drawChanges(detail, chosen, onPick) {
   ];
 }
 
-function drawStory(detail, colours) {
+function drawStory(detail, { colours, names }) {
   const colour = (name) => colours[detail.spans.indexOf(name) % colours.length];
   const told = (side, isAttention) => {
     const tokens = side.tokens.map((token) => {
@@ -124,7 +124,7 @@ function drawStory(detail, colours) {
       return node;
     });
     const right = isAttention ? [] : [" → ", make("bdi", { class: "right" }, side.right)];
-    return make("div", { class: "told" }, make("b", {}, side.side),
+    return make("div", { class: "told" }, make("b", {}, names[side.side]),
       make("div", { dir: "auto", class: "text" }, tokens), make("div", {}, right));
   };
   const key = detail.spans.map((name) => {
@@ -143,7 +143,7 @@ function drawStory(detail, colours) {
   ];
 }
 
-function drawScores(scores, colours) {
+function drawScores(scores, { colours, names }) {
   const largest = Math.max(...scores.rows.flatMap((row) => [...row.answer, ...row.foil]));
   const bar = (estimate, colour) => {
     const fill = make("span", { class: "fill" });
@@ -152,7 +152,7 @@ function drawScores(scores, colours) {
   };
   const header = ["prompt", "run", "p(answer)", "p(foil)"].map((name) => make("th", {}, name));
   const rows = scores.rows.map((row) =>
-    make("tr", { "data-run": `${row.side} ${row.name}` }, make("td", {}, row.side),
+    make("tr", { "data-run": `${row.side} ${row.name}` }, make("td", {}, names[row.side]),
       make("td", {}, row.name), bar(row.answer, colours[0]), bar(row.foil, colours[1])),
   );
   const control = scores.control
@@ -165,9 +165,9 @@ function drawScores(scores, colours) {
   ];
 }
 
-function drawReplies(replies) {
+function drawReplies(replies, { names }) {
   const header = [`reply to pair ${replies.pair}`, "unedited", "edited"].map((n) => make("th", {}, n));
-  const rows = ["clean", "corrupt"].map((side, index) =>
+  const rows = [names.clean, names.corrupt].map((side, index) =>
     make("tr", {}, make("td", {}, side),
       ["unedited", "edited"].map((run) =>
         make("td", { dir: "auto", class: `text ${run}` }, replies[run][index].replaceAll("\n", "↵")))),

@@ -2,8 +2,8 @@
 // drawing.js and this file into one module.
 
 const SLIDERS = {
-  ablate: { min: 0, max: 1, step: 0.05, unit: "of their output removed" },
-  steer: { min: -8, max: 8, step: 0.25, unit: "× the mean of clean − corrupt added" },
+  ablate: { min: 0, max: 1, step: 0.05, unit: () => "of their output removed" },
+  steer: { min: -8, max: 8, step: 0.25, unit: (names) => `× the mean of ${names.clean} − ${names.corrupt} added` },
 };
 
 function render({ model, el }) {
@@ -90,7 +90,7 @@ function render({ model, el }) {
   follow(["action", "strength"], () => {
     const { unit, ...range } = SLIDERS[get("action")];
     Object.assign(slider, range).value = get("strength");
-    amount.textContent = `${get("strength").toFixed(2)} ${unit}`;
+    amount.textContent = `${get("strength").toFixed(2)} ${unit(menu.names)}`;
   });
   const selection = panel("row", ["grid", "cell", "heads"], () => {
     const cell = get("cell"), canAdd = cell.length && !isSelected(cell);
@@ -104,8 +104,8 @@ function render({ model, el }) {
   });
   const controls = make("div", { class: "row" },
     select("action", () => Object.keys(SLIDERS), (action) => set({ action, strength: 1 })), slider, amount);
-  const scores = panel("scores", ["scores"], () => (get("scores").rows ? drawScores(get("scores"), menu.colours) : []));
-  const replies = panel("replies", ["replies"], () => (get("replies").edited ? drawReplies(get("replies")) : []));
+  const scores = panel("scores", ["scores"], () => (get("scores").rows ? drawScores(get("scores"), menu) : []));
+  const replies = panel("replies", ["replies"], () => (get("replies").edited ? drawReplies(get("replies"), menu) : []));
   const isStale = (shown) => ["strength", "action", "heads"].some((name) => `${shown[name]}` !== `${get(name)}`);
   const editor = make("div", { class: "editor" }, selection, controls, scores, replies);
   follow(["grid", "heads", "action", "strength", "scores", "replies"], () => {
@@ -121,7 +121,7 @@ function render({ model, el }) {
     const changes = found.changes
       ? drawChanges(found, get("pair"), (pair) => set({ pair }))
       : [make("h4", {}, "Click a cell")];
-    return [...changes, ...drawStory(found, menu.colours), make("p", { class: "probe" }, get("probe"))];
+    return [...changes, ...drawStory(found, menu), make("p", { class: "probe" }, get("probe"))];
   });
 
   const toolbar = make("div", { class: "row" },

@@ -31,6 +31,7 @@ from tomlens.methods.patching.result import Sweep
 from tomlens.methods.probes.result import Probes
 from tomlens.plots.theme import COLOURS
 from tomlens.results.cells import label
+from tomlens.results.sides import side_names
 from tomlens.stories.pair import Pair
 
 _ASSETS = files(__package__)
@@ -78,6 +79,7 @@ class Explorer(AnyWidget):
         menu = {
             "places": {site: for_heads if site in PER_HEAD else for_others for site in HOOKS},
             "pairs": len(session.pairs),
+            "names": side_names(session.pairs),
             "colours": COLOURS[:-1],
             # Colab drops what a thread sends, so there the front end fetches it.
             "polls": "google.colab" in sys.modules,

@@ -7,6 +7,7 @@ variants of it. `MINDLESS` names the controls whose stories involve no belief.
 
 from collections.abc import Sequence
 
+from tomlens.results.sides import side_names
 from tomlens.stories.generate.generators import MINDLESS
 from tomlens.stories.pair import Pair
 from tomlens.stories.views import is_built_in
@@ -36,8 +37,9 @@ def belief_label(pairs: Sequence[Pair]) -> str:
 
 def quote_first_pair(pairs: Sequence[Pair]) -> list[str]:
     """Two paragraphs for the top of a page: the first pair's prompts, with their answers."""
-    pair = pairs[0]
+    pair, names = pairs[0], side_names(pairs[:1])
+    after_corrupt = pair.answer if pair.same_answer else pair.foil
     return [
-        f"First pair, clean: {pair.clean} → {pair.answer}",
-        f"First pair, corrupt: {pair.corrupt} → {pair.answer if pair.same_answer else pair.foil}",
+        f"First pair, {names['clean']}: {pair.clean} → {pair.answer}",
+        f"First pair, {names['corrupt']}: {pair.corrupt} → {after_corrupt}",
     ]

@@ -15,7 +15,7 @@ import pandas as pd
 import xarray as xr
 from plotly.graph_objects import Figure
 
-from tomlens.errors import TomlensError, counted
+from tomlens.errors import TomlensError, as_list, counted
 from tomlens.methods.evaluation.results.answers import Answers
 from tomlens.plots.forest import forest
 from tomlens.plots.theme import Title
@@ -93,18 +93,22 @@ class Behaviour(Result):
         trials = [Trial(q, scores[: len(q.options)].tolist(), str(t)) for q, scores, t in rows]
         return tabulate(trials).reset_index()
 
-    def by(self, key: str) -> Breakdown[Self]:
-        """Split the result by a key of the questions' `meta`.
+    def by(self, key: str | Sequence[str]) -> Breakdown[Self]:
+        """Split the result by one or more keys of the questions' `meta`.
 
         Args:
-            key: It must not vary within a scenario, since a measure needs all of its questions.
+            key: A key, or a list of keys. None may vary within a scenario, since a measure needs
+                all of its questions.
 
         Returns:
             A result for each value of the key.
         """
-        values = zip(self.groups, meta_values(self.items, key), strict=True)
-        if len(set(values)) > len(set(self.groups)):
-            raise TomlensError(f"{key!r} varies within a scenario. Group .trials() by it instead.")
+        for one in as_list(key):
+            values = zip(self.groups, meta_values(self.items, one), strict=True)
+            if len(set(values)) > len(set(self.groups)):
+                raise TomlensError(
+                    f"{one!r} varies within a scenario. Group .trials() by it instead."
+                )
         return super().by(key)
 
     def plot(self) -> Figure:
@@ -157,6 +161,11 @@ class Behaviour(Result):
         ]
         columns = ["section", "unit", "name", "value", "low", "high", "chance", "count"]
         return pd.DataFrame(rows, columns=columns)
+
+    def accuracy_rows(self) -> pd.DataFrame:
+        rows = self.forest_rows()
+        shares = rows[rows["unit"] == SHARE]
+        return shares if len(shares) else super().accuracy_rows()
 
     def _table(self) -> pd.DataFrame:
         table = self.forest_rows().rename(columns={"name": "measure"})
