@@ -111,3 +111,8 @@ def check_number(name: str, value: Any) -> None:
     """Raise unless the argument `name` is a finite number."""
     if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
         raise TomlensError(f"{name} must be a finite number, not {value!r}.")
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of another library's error, to quote in one of ours."""
+    return str(error).strip().split("\n")[0][:300]

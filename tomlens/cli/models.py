@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The name of the small built-in models whose mechanisms are known.
 PLANTED = "planted"
-_HELP = f"A name on huggingface.co, a folder, or {PLANTED}."
+_HELP = f"A name on huggingface.co, a model's or an adapter's folder, or {PLANTED}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,7 @@ class ModelLoader:
     dtype: Annotated[
         str | None, option("float32, bfloat16 or float16. Default: as it was saved.")
     ] = None
+    quantization: Annotated[str | None, option("4bit or 8bit. It needs bitsandbytes.")] = None
 
     def load_named(self, name: str, fallback: str | None = None) -> "Model":
         """Load a model, or `fallback` if memory is short. "planted" is the planted belief model."""
@@ -44,16 +45,18 @@ class ModelLoader:
         if name == PLANTED:
             return self.build_planted(tomlens.planted.belief_model).model
         device = self.device or default_device()
-        if device == "cpu" and self.dtype in (None, "float32"):
+        if device == "cpu" and self.dtype in (None, "float32") and self.quantization is None:
             # The first process decides, or they could fall back to different models.
             name = current_processes().gather(choose_model(name, fallback, say, self.dtype))[0]
         place: dict[str, Any] = {"device_map" if device == "auto" else "device": device}
-        return tomlens.load_model(name, dtype=self.dtype, **place)
+        return tomlens.load_model(name, dtype=self.dtype, quantization=self.quantization, **place)
 
     def build_planted(self, build: Callable[..., Any]) -> Any:
         """Call one of the builders in `tomlens.planted` for this device, or for the CPU."""
-        if self.dtype not in (None, "float32"):
-            raise TomlensError("The planted models are built in float32. Leave out --dtype.")
+        if self.dtype not in (None, "float32") or self.quantization is not None:
+            raise TomlensError(
+                "The planted models are built in float32. Leave out --dtype and --quantization."
+            )
         return build(device="cpu" if self.device in (None, "auto") else self.device)
 
 

@@ -81,6 +81,7 @@ def test_a_failed_download_names_its_real_cause(monkeypatch, cause, offline, mes
         raise OSError("as transformers wraps it") from cause.__new__(cause)
 
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    monkeypatch.setattr(loading, "find_adapter_config_file", fail)
     monkeypatch.setattr(loading, "is_offline_mode", lambda: offline)
     with pytest.raises(TomlensError, match=message):
         tomlens.load_model("someone/model", revision="step7")
@@ -92,6 +93,7 @@ def test_a_model_whose_config_only_transformerlens_reads_is_handed_to_it(monkeyp
 
     model = shared("llama", "bridge")
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", unrecognised)
+    monkeypatch.setattr(loading, "find_adapter_config_file", lambda *_, **__: None)
     monkeypatch.setattr(TransformerBridge, "boot_transformers", lambda *_, **__: model)
     assert tomlens.load_model("gelu-2l") is model
     with pytest.raises(TomlensError, match="Unknown model"):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # A model does not know which commit it came from, so `load_model` notes it here.
 REVISIONS: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+# Nor does it know of an adapter that was merged into it, so `load_model` notes a hash of that.
+ADAPTERS: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 
 
 def describe(view: "ModelView") -> dict[str, Any]:

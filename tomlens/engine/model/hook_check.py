@@ -65,8 +65,8 @@ def find_unusable_sites(view: ModelView) -> dict[SiteLayer, str]:
     if idle:
         raise TomlensError(
             "This model has a LoRA or another adapter that TransformerLens passes by, so the base "
-            "model would be measured. Merge it first, with peft's merge_and_unload(), and load "
-            "the merged model."
+            "model would be measured. Give the PeftModel to tomlens.load_model, without "
+            "quantization, or merge it first with peft's merge_and_unload()."
         )
     faults = {key: _fault(view, key, length, seen) for key in seen}
     return {key: fault for key, fault in faults.items() if fault}

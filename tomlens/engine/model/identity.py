@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tomlens.engine.model.description import ADAPTERS
 from tomlens.engine.model.precision import is_packed
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
@@ -60,6 +61,9 @@ def identify(view: ModelView) -> dict[str, Any]:
             "processed": view.is_processed,
             "weights": {name: sample for name, sample in samples.items() if sample},
         }
+        # An adapter may change the weights by less than rounding does, or stay apart from them.
+        if adapter := ADAPTERS.get(view.model):
+            _IDENTITIES[view]["adapter"] = adapter
     return _IDENTITIES[view]
 
 
@@ -102,9 +106,11 @@ def _check_mask(view: ModelView, theirs: dict[str, Any]) -> None:
 
 
 def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
-    """Return in what two identities differ: "sizes", "weights", "name", or None."""
+    """Return in what two identities differ: "sizes", "adapter", "weights", "name", or None."""
     if ours["sizes"] != theirs["sizes"]:
         return "sizes"
+    if ours.get("adapter") != theirs.get("adapter"):
+        return "adapter"
     shared = ours["weights"].keys() & theirs["weights"].keys()
     for a, b in ((ours["weights"][name], theirs["weights"][name]) for name in shared):
         allowed = _TOLERANCE * np.linalg.norm(b) + _SMALLEST

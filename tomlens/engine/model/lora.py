@@ -21,12 +21,12 @@ from tomlens.errors import TomlensError
 from tomlens.private_names import set_wrapped_module
 
 
-def require_peft() -> Any:
-    """Import and return peft, or raise an error that says how to install it."""
+def require_peft(what: str = "Training") -> Any:
+    """Import and return peft, or raise an error that says that `what` needs it."""
     try:
         import peft
     except ImportError:
-        raise TomlensError("Training needs peft. Install tomlens with its extra 'align'.") from None
+        raise TomlensError(f"{what} needs peft. Install tomlens with its extra 'align'.") from None
     return peft
 
 
@@ -50,7 +50,10 @@ class LoraLayers:
         }
         if not self._wrappers:
             raise TomlensError("This model's blocks have no plain linear layers to put LoRA on.")
-        self._plain = {key: wrapper.original_component for key, wrapper in self._wrappers.items()}
+        found = {key: wrapper.original_component for key, wrapper in self._wrappers.items()}
+        # Where the model has an adapter of its own, the new one goes inside it.
+        self._outer = {key: one for key, one in found.items() if hasattr(one, "base_layer")}
+        self._plain = {key: getattr(one, "base_layer", one) for key, one in found.items()}
         self._held = nn.ModuleDict({_name(key): module for key, module in self._plain.items()})
         config = peft.LoraConfig(
             r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=list(self._held)
@@ -67,14 +70,20 @@ class LoraLayers:
     def on(self, dropout: bool) -> Iterator[None]:
         """Put the LoRA layers into the model for the length of a `with` block."""
         try:
-            for key, wrapper in self._wrappers.items():
+            for key in self._wrappers:
                 layer: Any = self._held[_name(key)]
                 layer.lora_dropout.train(dropout)
-                set_wrapped_module(wrapper, layer)
+                self._put(key, layer)
             yield
         finally:
-            for key, wrapper in self._wrappers.items():
-                set_wrapped_module(wrapper, self._plain[key])
+            for key, layer in self._plain.items():
+                self._put(key, layer)
+
+    def _put(self, key: tuple[int, str], layer: nn.Module) -> None:
+        if key in self._outer:
+            self._outer[key].base_layer = layer
+        else:
+            set_wrapped_module(self._wrappers[key], layer)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return a copy of the trained weights, which `load` can restore."""

@@ -34,8 +34,9 @@ def projections(model: Any, layer: int) -> dict[str, Any]:
 
 
 def _is_linear(wrapper: Any) -> bool:
-    """Whether a wrapper holds a plain linear layer, and not, say, the router of some experts."""
-    return isinstance(getattr(wrapper, "original_component", None), nn.Linear | Conv1D)
+    """Whether a wrapper holds a linear layer, perhaps adapted, and not, say, a router."""
+    layer = getattr(wrapper, "original_component", None)
+    return isinstance(getattr(layer, "base_layer", layer), nn.Linear | Conv1D)
 
 
 @contextmanager
