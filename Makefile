@@ -10,17 +10,22 @@ endif
 # allowed version of every other dependency.
 TL4 := .venv/bin
 TL3 := .venv-tl3/bin
-INSTALL := -m pip install --quiet --no-compile -c constraints.txt
+COMMA := ,
+# Without its bytecode, each new process takes three times as long to import torch and transformers.
+unexport PYTHONDONTWRITEBYTECODE
 # Each run of pytest is one queue, which a process on each core takes tests from.
 PYTEST := -m pytest -q -p no:cacheprovider -n logical --maxprocesses 4 --dist worksteal
 test-quick test-slow test-tl3: export OMP_NUM_THREADS = 1
 
-.PHONY: demo test test-quick test-slow test-tl3 test-gpu static lint hooks docs notebooks speed calibration benchmark
+.PHONY: demo environments test test-quick test-slow test-tl3 test-gpu static lint hooks docs notebooks speed calibration benchmark
 
 demo: .venv/installed
 	$(TL4)/tomlens report --model "$(MODEL)" $(FALLBACK) --stories false_belief \
 		--wording kitchen --order plain --n $(N) --out "$(OUT)"
 
+environments: .venv/installed .venv-tl3/installed
+
+# `make test SLOW=yes` puts the slow tests into the same queue.
 test: .venv/installed
 	@$(MAKE) --no-print-directory --jobs 2 --output-sync=target static test-quick
 
@@ -33,7 +38,7 @@ lint: .venv/installed
 	$(TL4)/lint-imports
 
 test-quick: .venv/installed
-	$(TL4)/python $(PYTEST) -m "not slow"
+	$(TL4)/python $(PYTEST) $(if $(filter yes,$(SLOW)),,-m "not slow")
 
 # The notebooks, the browser, two processes, installing, and more architectures and trained models.
 test-slow: .venv/installed
@@ -64,7 +69,7 @@ notebooks: .venv/installed
 
 # Rewrites the table of patching speed in docs/performance.md.
 speed: .venv/installed
-	$(TL4)/python $(INSTALL) -e ".[peers]"
+	$(TL4)/python -m pip install --quiet -c constraints.txt -e ".[peers]"
 	$(TL4)/python benchmarks/speed.py --write
 
 # Rewrites the table in docs/calibration.md.
@@ -88,12 +93,22 @@ benchmark: speed
 	$(TL4)/python benchmarks/tracing.py
 	$(TL4)/python benchmarks/slider.py
 
+# $(call install,CONSTRAINTS,PACKAGES) fills the target's environment. uv does that several times as
+# fast as pip, but does not read pip's settings, so pip chooses the build of torch. The import at the
+# end checks the installation, and writes the bytecode once for all later processes.
+define install
+$(@D)/bin/python -m pip install --quiet -c constraints.txt uv
+$(@D)/bin/python -m pip download --quiet --no-deps -c $1 --dest $(@D)/wheels torch
+$(@D)/bin/uv pip install --quiet --python $(@D) -c $1 $(@D)/wheels/torch-*.whl $2
+rm -r $(@D)/wheels
+$(@D)/bin/python -c "from tomlens import load_model"
+touch $@
+endef
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(TL4)/python $(INSTALL) -e ".[dev]" transformer-lens==4.5.0
-	touch $@
+	$(call install,constraints.txt,-e ".[dev]" transformer-lens==4.5.0)
 
 .venv-tl3/installed: pyproject.toml constraints-lowest.txt
 	$(PYTHON) -m venv --clear .venv-tl3
-	$(TL3)/python -m pip install --quiet --no-compile -c constraints-lowest.txt -e ".[hooked,test]"
-	touch $@
+	$(call install,constraints-lowest.txt,-e ".[hooked$(COMMA)test]")

@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,18 @@ def pytest_configure():
             f"These tests need a CUDA GPU, and torch {torch.__version__} finds none. Check that "
             "nvidia-smi lists one, and that this torch is a build for CUDA."
         )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Runs the longest tests first, so that no core waits for one of them at the end."""
+    items.sort(key=lambda item: not all(map(item.get_closest_marker, ("slow", "pretrained"))))
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from walking through all imported modules again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

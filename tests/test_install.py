@@ -41,7 +41,13 @@ def test_a_report_runs_in_a_new_environment_from_a_wheel_and_from_git(wheel, tmp
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    call("pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
+    # As in the Makefile, uv unpacks the dependencies. pip then checks them, and installs the wheel.
+    pinned = ("-q", "-c", ROOT / "constraints.txt")
+    call("pip", "install", *pinned, "uv")
+    call("pip", "download", *pinned, "--no-deps", "torch")
+    call("uv", "pip", "install", *pinned, "--python", "env", *tmp_path.glob("torch-*.whl"), wheel)
+    call("pip", "uninstall", "-q", "-y", "tomlens", "uv")
+    call("pip", "install", *pinned, wheel)
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     assert "Passes" in call("tomlens", "report", "--model", "planted", "--out", "a", **offline)
     assert "Beliefs in gpt2" in call(
@@ -54,7 +60,7 @@ def test_a_report_runs_in_a_new_environment_from_a_wheel_and_from_git(wheel, tmp
     assert all((tmp_path / folder / "index.html").exists() for folder in "ab")
 
     call("pip", "uninstall", "-q", "-y", "tomlens")
-    call("pip", "install", "-q", "-c", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}")
+    call("pip", "install", *pinned, f"git+{ROOT.as_uri()}")
     assert "Passes" in call("tomlens", "report", "--model", "planted", "--out", "c", **offline)
     assert "explorer" in call("python", "-c", code)
 
