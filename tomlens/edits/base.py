@@ -3,7 +3,9 @@
 They are plain data that refers to no model object, and they combine with `+`. The functions in
 `interventions.py` make them, and `engine/editing` binds them to a model and to tokens when they are
 used. One `Edit` acts on a *site* (a kind of activation, such as "head" or "resid") in one layer, at
-the tokens that its `Scope` names. A *unit* is one coordinate of that activation.
+the tokens that its `Scope` names. A *unit* is one coordinate of that activation. A *dictionary* is
+a sparse autoencoder, or any object whose `encode` and `decode` map activations to *features* and
+back.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import xarray as xr
 
+from tomlens.edits.sites import NEURON
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.results.cells import label
 
@@ -68,28 +71,50 @@ def resolve_scope(at: Any) -> Scope:
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
-    """One change to the activations of one head, or of one layer's site.
+class Features:
+    """Some features of a dictionary, which an edit changes together.
 
     Attributes:
+        is_checked: Whether a sweep has shown that the dictionary reconstructs the site.
+    """
+
+    dictionary: Any
+    numbers: tuple[int, ...]
+    is_checked: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """One change to the activations of one layer's site, or of a part of it.
+
+    Attributes:
+        layer: The layer. A negative one counts from the end.
+        head: The part: a head, at the site "neuron" a neuron, some features, or None for all.
         value: What this kind of edit needs: a factor, a vector, a basis, a function, or the texts
             that a mean or a transplant is read from.
         detail: A short description of `value`, which tells two edits apart in a record.
         units: A boolean mask of the units that it changes, or None for all.
+        scrambled: For a control, the seed of a random rotation of the change that the edit makes.
     """
 
     kind: Kind
     site: str
     layer: int
-    head: int | None
+    head: int | Features | None
     scope: Scope
     value: Any = None
     detail: str = ""
     units: Any = None
+    scrambled: int | None = None
 
     @property
     def place(self) -> str:
         """The site with its layer and head, such as "head 9.6"."""
+        if isinstance(self.head, Features):
+            names = (label(self.layer, None, feature=number) for number in self.head.numbers)
+            return f"{self.site} {', '.join(names)}"
+        if self.site == NEURON:
+            return f"{self.site} {label(self.layer, None, neuron=self.head)}"
         return f"{self.site} {label(self.layer, self.head)}"
 
     def __str__(self) -> str:
@@ -118,6 +143,8 @@ class Edits:
         low_rank: The changes to weights, one `LowRank` for each LoRA adapter.
         fitted_on: The identities (sizes and samples of weights) of the models that these edits were
             fitted on. The model that they are used on is checked against each.
+        chosen_on: The scenarios on which their places were chosen, so that `validate` can warn if
+            it is given them again.
 
     Examples:
         >>> tomlens.ablate([(1, 0)]) + tomlens.scale([2], 0.5, site="mlp", at="last")
@@ -130,7 +157,9 @@ class Edits:
         steps: Iterable[Edit] = (),
         fitted_on: Iterable[dict[str, Any]] = (),
         low_rank: Iterable[LowRank] = (),
+        chosen_on: frozenset[str] = frozenset(),
     ) -> None:
+        self.chosen_on = chosen_on
         self.low_rank = tuple(low_rank)
         self.steps = tuple(steps)
         self.fitted_on = tuple(fitted_on)
@@ -139,7 +168,8 @@ class Edits:
         if not isinstance(other, Edits):
             return NotImplemented
         steps, fitted_on = self.steps + other.steps, self.fitted_on + other.fitted_on
-        return Edits(steps, fitted_on, self.low_rank + other.low_rank)
+        low_rank, chosen_on = self.low_rank + other.low_rank, self.chosen_on | other.chosen_on
+        return Edits(steps, fitted_on, low_rank, chosen_on)
 
     def __radd__(self, other: Literal[0]) -> "Edits":
         """Lets `sum` start from 0."""

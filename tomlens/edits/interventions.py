@@ -1,21 +1,24 @@
 """The functions with which users make edits: changes to activations that hold as a model runs.
 
 Each returns plain data, and needs no model until that is passed to a method as `edits=`, or to
-`tomlens.intervene`. All take `where`, `site` and `at`, which `places.py` resolves. A *site* is a
-kind of activation, such as "head" or "mlp". A *cell* is an entry of a result's `.top(k)`: a layer
-or a head that remembers the site and the tokens at which it was found. A *span* is a named part of
-the prompts of a `Pair`, and a `Scope` is the checked form of `at`.
+`tomlens.intervene`. All take `where`, `site`, `at` and `features`, which `places.py` resolves. A
+*site* is a kind of activation, such as "head" or "mlp". A *cell* is an entry of a result's
+`.top(k)`: a layer, head, neuron or feature that remembers the site and the tokens at which it was
+found. A *span* is a named part of the prompts of a `Pair`, and a `Scope` is the checked form of
+`at`.
 """
 
 import hashlib
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
-from tomlens.edits.base import ONWARD, Edit, Edits, Kind, Scope, resolve_scope
-from tomlens.edits.places import At, Place, Where, resolve_places
+from tomlens.edits.base import ONWARD, Edit, Edits, Features, Kind, Scope, resolve_scope
+from tomlens.edits.places import At, Place, Target, Where, resolve_target
+from tomlens.edits.sites import PER_HEAD
 from tomlens.edits.steering import Push, Steering, unit_length
 from tomlens.errors import TomlensError, as_list, check_choice, check_number, counted
 from tomlens.stories.pair import Pair
@@ -32,17 +35,21 @@ def ablate(
     reference: Iterable[str] | Iterable[Statement] | Iterable[Pair] | None = None,
     site: str | None = None,
     at: At = None,
+    features: Any = None,
 ) -> Edits:
     """Set activations to zero, or to their mean over some reference texts.
 
     Args:
         where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
+            At the site "neuron" it may hold `(layer, neuron)`. Layer -1 is the last.
         to: "zero" or "mean".
         reference: For "mean", the texts, statements or pairs to average over, at the same `at`.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit: "last", "all" (of the prompt), a span's name, token positions,
             "reply" (from the last prompt token on) or "everywhere". By default a cell's own, or
             else "everywhere".
+        features: A sparse autoencoder of the site, if `where` holds `(layer, feature)`. Only those
+            features change, and its error term stays. A sweep's cells bring their own.
 
     Returns:
         Edits for `edits=` or `tomlens.intervene`.
@@ -52,17 +59,17 @@ def ablate(
         >>> result = tomlens.evaluate(model, pairs, edits=ablation)
     """
     check_choice("value of to", to, ("zero", "mean"))
-    places = resolve_places(where, site, at, "everywhere")
+    target = resolve_target(where, site, at, "everywhere", features)
     if (to == "mean") != (reference is not None):
         raise TomlensError("to='mean' and reference= go together: give both, or neither.")
     if reference is None:
-        return _edits("zero", places)
-    _refuse_patterns(places, "mean")
+        return _edits("zero", target)
+    _refuse_patterns(target.places, "mean")
     items = as_list(reference)
-    return _edits("mean", places, items, f"of {counted(len(items), 'item')}, {_digest(items)}")
+    return _edits("mean", target, items, f"of {counted(len(items), 'item')}, {_digest(items)}")
 
 
-def scale(where: Where, factor: float, *, site: str | None = None, at: At = None) -> Edits:
+def scale(where: Where, factor: float, *, site: str | None = None, at: At = None, features: Any = None) -> Edits:
     """Multiply activations by a number.
 
     Args:
@@ -70,6 +77,7 @@ def scale(where: Where, factor: float, *, site: str | None = None, at: At = None
         factor: The number.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit, as in `ablate`. By default a cell's own, or else "everywhere".
+        features: As in `ablate`.
 
     Returns:
         Edits for `edits=` or `tomlens.intervene`.
@@ -79,40 +87,58 @@ def scale(where: Where, factor: float, *, site: str | None = None, at: At = None
         scale (by 2): head 1.0 at 'last'
     """
     check_number("factor", factor)
-    places = resolve_places(where, site, at, "everywhere")
-    return _edits("scale", places, float(factor), f"by {factor:g}")
+    target = resolve_target(where, site, at, "everywhere", features)
+    return _edits("scale", target, float(factor), f"by {factor:g}")
 
 
-def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = None) -> Steering:
+def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = None, features: Any = None) -> Any:
     """Add a vector of your own to activations.
 
     Args:
         where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
         vector: One vector for all places, or a matrix with a row for each, as an array or a tensor.
+            A neuron or a feature takes one number, which is added to its activation. For a feature,
+            that steers along its decoder direction.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit, as in `ablate`. By default a cell's own, or else "reply".
+        features: As in `ablate`.
 
     Returns:
-        A steering, which is an edit that can also be scaled and saved.
+        A steering, which is an edit that can also be scaled and saved. Numbers that are added to
+        features give plain edits, since a file cannot hold the dictionary.
 
     Examples:
         >>> steering = tomlens.add_vector([1], [0.1] * model.cfg.d_model, site="resid")
         >>> list(steering.vectors)
         [('resid', 1, None)]
     """
-    places, rows = resolve_places(where, site, at, "reply"), _rows("vector", vector)
+    places, chosen_on = resolve_target(where, site, at, "reply", features)
+    rows = _rows("vector", vector)
     _refuse_patterns(places, "vector")
+    takes_numbers = all(p.head is not None and p.site not in PER_HEAD for p in places)
+    if takes_numbers and rows.shape == (1, len(places)):
+        rows = rows.T
     if len(rows) not in (1, len(places)):
         raise TomlensError(
             f"There are {len(rows)} vectors for {counted(len(places), 'place')}. Give one for "
             "all, or one for each."
         )
-    placed = zip(places, np.broadcast_to(rows, (len(places), rows.shape[1])), strict=True)
+    rows = np.broadcast_to(rows, (len(places), rows.shape[1]))
+    if rows.shape[1] == 1 and any(isinstance(place.head, Features) for place in places):
+        amounts = ((place, rows[indices, 0]) for place, indices in _joined(places))
+        steps = (Edit("add", *to, one, ", ".join(f"{n:g}" for n in one)) for to, one in amounts)
+        return Edits(steps, chosen_on=chosen_on)
+    # A whole vector at a feature's cell is added to the site, at that cell's tokens.
+    whole = (p._replace(head=None) if isinstance(p.head, Features) else p for p in places)
+    placed = list(zip(whole, rows, strict=True))
+    if len(rows[0]) > 1 and (rows == rows[0]).all():
+        placed = list(dict(placed).items())
     pushes = [Push(*to, unit_length(row), float(np.linalg.norm(row)), 1.0) for to, row in placed]
-    return Steering(pushes, [], {"method": "add_vector"})
+    record = {"scenarios": sorted(chosen_on)} if chosen_on else {}
+    return Steering(pushes, [], {"method": "add_vector"} | record)
 
 
-def project_out(where: Where, direction: Any, *, site: str | None = None, at: At = None) -> Edits:
+def project_out(where: Where, direction: Any, *, site: str | None = None, at: At = None, features: Any = None) -> Edits:
     """Remove from activations their component along a direction, or within a subspace.
 
     Args:
@@ -120,6 +146,7 @@ def project_out(where: Where, direction: Any, *, site: str | None = None, at: At
         direction: A vector, or a matrix whose rows span the subspace.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit, as in `ablate`. By default a cell's own, or else "everywhere".
+        features: As in `ablate`.
 
     Returns:
         Edits for `edits=` or `tomlens.intervene`.
@@ -128,17 +155,18 @@ def project_out(where: Where, direction: Any, *, site: str | None = None, at: At
         >>> edits = tomlens.project_out([1, 2], [1.0] * model.cfg.d_model, site="resid")
         >>> result = tomlens.evaluate(model, pairs, edits=edits)
     """
-    places, rows = resolve_places(where, site, at, "everywhere"), _rows("direction", direction)
-    _refuse_patterns(places, "direction")
+    target = resolve_target(where, site, at, "everywhere", features)
+    rows = _rows("direction", direction)
+    _refuse_patterns(target.places, "direction")
     if not rows.any(axis=1).all():
         raise TomlensError("A direction is all zeros. Give one with a length.")
     _, sizes, basis = np.linalg.svd([unit_length(row) for row in rows], full_matrices=False)
     basis = basis[sizes > 1e-5 * sizes[0]]
-    return _edits("project out", places, basis, _digest(rows.tolist()))
+    return _edits("project out", target, basis, _digest(rows.tolist()))
 
 
 def transplant(
-    where: Where, source: str, *, source_at: At = None, site: str | None = None, at: At = None
+    where: Where, source: str, *, source_at: At = None, site: str | None = None, at: At = None, features: Any = None
 ) -> Edits:
     """Overwrite activations with those that the unedited model has on another prompt.
 
@@ -150,6 +178,7 @@ def transplant(
             and several are matched to them from the end.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit, as in `ablate`. By default a cell's own, or else "last".
+        features: As in `ablate`.
 
     Returns:
         Edits for `edits=` or `tomlens.intervene`.
@@ -162,12 +191,13 @@ def transplant(
     if not isinstance(source, str) or not source.strip():
         raise TomlensError(f"source is {source!r}. Give the prompt to take values from, as text.")
     steps, values = [], {}
-    for place in resolve_places(where, site, at, "last"):
+    target = resolve_target(where, site, at, "last", features)
+    for place, _ in _joined(target.places):
         if place.scope not in values:
             values[place.scope] = source, _source_scope(place.scope, source_at)
         detail = f"from {_digest(source)} {values[place.scope][1]}"
         steps.append(Edit("transplant", *place, values[place.scope], detail))
-    return Edits(steps)
+    return Edits(steps, chosen_on=target.chosen_on)
 
 
 def transform(
@@ -176,6 +206,7 @@ def transform(
     *,
     site: str | None = None,
     at: At = None,
+    features: Any = None,
 ) -> Edits:
     """Apply a function of your own to activations.
 
@@ -185,6 +216,7 @@ def transform(
             texts, so it must treat each on its own. It is first tried on random rows.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit, as in `ablate`. By default a cell's own, or else "everywhere".
+        features: As in `ablate`.
 
     Returns:
         Edits for `edits=` or `tomlens.intervene`.
@@ -195,12 +227,33 @@ def transform(
     """
     if not callable(function):
         raise TomlensError(f"function is {function!r}. Give one, such as lambda x: x.relu().")
-    places = resolve_places(where, site, at, "everywhere")
-    return _edits("function", places, function, getattr(function, "__name__", ""))
+    target = resolve_target(where, site, at, "everywhere", features)
+    return _edits("function", target, function, getattr(function, "__name__", ""))
 
 
-def _edits(kind: Kind, places: list[Place], value: Any = None, detail: str = "") -> Edits:
-    return Edits(Edit(kind, *place, value, detail) for place in places)
+def _edits(kind: Kind, target: Target, value: Any = None, detail: str = "") -> Edits:
+    steps = (Edit(kind, *place, value, detail) for place, _ in _joined(target.places))
+    return Edits(steps, chosen_on=target.chosen_on)
+
+
+def _joined(places: list[Place]) -> list[tuple[Place, list[int]]]:
+    """Join the features of one dictionary into one place. Each place comes with its indices.
+
+    Edited one after the other, each feature would change what the next one is encoded as.
+    """
+    groups: dict[Place, dict[int, int]] = {}
+    for index, place in enumerate(places):
+        if isinstance(part := place.head, Features):
+            groups.setdefault(place._replace(head=id(part.dictionary)), {})[part.numbers[0]] = index
+        else:
+            groups[place] = {0: index}
+    joined = []
+    for members in groups.values():
+        place = places[max(members.values())]
+        if isinstance(place.head, Features):
+            place = place._replace(head=replace(place.head, numbers=tuple(members)))
+        joined.append((place, list(members.values())))
+    return joined
 
 
 def _source_scope(target: Scope, source_at: At) -> Scope:

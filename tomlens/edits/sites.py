@@ -1,6 +1,6 @@
 """Sites: the places in a transformer block where an activation can be read or edited."""
 
-# The sites that users can name, with the TransformerLens hook of each.
+# The sites that every method takes, with the TransformerLens hook of each.
 HOOKS = {
     "resid": "hook_resid_pre",
     "resid_post": "hook_resid_post",
@@ -16,9 +16,10 @@ HOOKS = {
 PER_HEAD = ("head", "q", "k", "v", "pattern")
 # Attention before the softmax. Only a knockout, which stops attention to some tokens, edits it.
 SCORES = "scores"
-# The MLP's hidden activations. Only masks (`masks.py`) and the localizers study, which selects
-# units for masks, use them.
+# The MLP's hidden activations. A sweep or an edit can name one neuron, as it names one head.
 NEURON = "neuron"
+# The sites of `patch`, `activations` and the edits.
+SITES = (*HOOKS, NEURON)
 ALL_HOOKS = HOOKS | {SCORES: "attn.hook_attn_scores", NEURON: "mlp.hook_post"}
 
 
@@ -32,4 +33,4 @@ def layer_axis(site: str, layers: list[int]) -> tuple[str, list[int], dict[str, 
 
     They are needed to read it: layer 3 of "resid" is the same stream as layer 2 of "resid_post".
     """
-    return "layer", layers, {"site": site, "hook": HOOKS[site].removeprefix("attn.")}
+    return "layer", layers, {"site": site, "hook": ALL_HOOKS[site].removeprefix("attn.")}

@@ -76,7 +76,7 @@ class Steering(storage.Storable, Edits):
         self.pushes = tuple(pushes)
         self.record = deepcopy(dict(record))
         steps = (Edit("add", *p[:4], p.vector, _describe(p.vector)) for p in self.pushes)
-        super().__init__(steps, fitted_on)
+        super().__init__(steps, fitted_on, chosen_on=fitted_scenarios(self.record))
 
     @property
     def vectors(self) -> dict[tuple[str, int, int | None], Float[np.ndarray, " unit"]]:

@@ -11,11 +11,13 @@ mean ablations, and *transplants*, which write the activations of another prompt
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tomlens.edits.base import Edit
+from tomlens.edits.base import Edit, Features
+from tomlens.edits.sites import NEURON
 from tomlens.engine.model.precision import HALF, Float32Activations
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
@@ -25,8 +27,15 @@ EditFunction = Callable[[Rows], Tensor]
 
 
 def make_function(edit: Edit, view: ModelView) -> EditFunction:
-    """Check an edit against the model, and return its function on rows of activations."""
-    size = view.width(edit.site, edit.layer)
+    """Check an edit against the model, and return its function on rows of activations.
+
+    For a neuron or for features, a row holds only those.
+    """
+    size, holder = view.width(edit.site, edit.layer % view.n_layers), "that site has"
+    if isinstance(edit.head, Features):
+        size, holder = len(edit.head.numbers), "those features have"
+    elif edit.site == NEURON and edit.head is not None:
+        size, holder = 1, "a neuron has"
     if edit.kind == "zero":
         return torch.zeros_like
     if edit.kind == "scale":
@@ -37,7 +46,7 @@ def make_function(edit: Edit, view: ModelView) -> EditFunction:
 
     if edit.value.shape[-1] != size:
         raise TomlensError(
-            f"The vector for {edit.place} has {edit.value.shape[-1]} numbers, but that site has "
+            f"The vector for {edit.place} has {edit.value.shape[-1]} numbers, but {holder} "
             f"{size} in this model. Give a vector of that size."
         )
     vectors = torch.tensor(edit.value, device=view.device)
@@ -47,6 +56,17 @@ def make_function(edit: Edit, view: ModelView) -> EditFunction:
 def only_units(units: Bool[Tensor, " unit"], rule: EditFunction) -> EditFunction:
     """Restrict an edit's function to the units that are True, and leave the others as they are."""
     return lambda values: torch.where(units.to(values.device), rule(values), values)
+
+
+def scrambled(seed: int, rule: EditFunction) -> EditFunction:
+    """Turn the change that a function makes in a random direction, and keep its length."""
+
+    def turned(values: Rows) -> Rows:
+        rng, size = np.random.default_rng(seed), values.shape[-1]
+        order, signs = rng.permutation(size).tolist(), rng.choice([-1.0, 1.0], size)
+        return values + (rule(values.clone()) - values)[..., order] * values.new_tensor(signs)
+
+    return turned
 
 
 def _add(vector: Float[Tensor, " unit"], values: Rows) -> Rows:

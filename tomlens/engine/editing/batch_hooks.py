@@ -66,7 +66,8 @@ class BatchEditor:
         self.binder = Binder(self.view, Encoder(self.view, resolve_format(format)))
         self.binder.check(self.edits)
         self.binder.learn(pairs, self.edits)
-        self.keys = list(dict.fromkeys((edit.site, edit.layer) for edit in self.edits.steps))
+        keys = ((edit.site, edit.layer % self.view.n_layers) for edit in self.edits.steps)
+        self.keys = list(dict.fromkeys(keys))
         self.view.check_model()
         for key in self.keys:
             self.view.hook_point(*key)

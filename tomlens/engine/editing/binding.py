@@ -11,20 +11,23 @@ mean activation of some reference texts, and a *transplant* the activations of a
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import cache, partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.edits.base import ONWARD, Edit, Edits, Scope
-from tomlens.engine.editing.arithmetic import EditFunction, make_function, only_units
+from tomlens.edits.base import ONWARD, Edit, Edits, Features, Scope
+from tomlens.edits.sites import NEURON
+from tomlens.engine.editing.arithmetic import EditFunction, make_function, only_units, scrambled
+from tomlens.engine.editing.dictionary import Dictionary
 from tomlens.engine.editing.scopes import locate, needs_spans
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import ModelView
-from tomlens.engine.runners.jobs import PlacedEdits, Positions, Runner, TokenEdit, Tokens, fit_keys
+from tomlens.engine.runners.jobs import Item, PlacedEdits, Positions, Runner, TokenEdit, Tokens, fit_keys
 from tomlens.engine.text.alignment import match_ends
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError, counted, warn
@@ -32,6 +35,8 @@ from tomlens.stories.pair import Pair, check_pairs, locate_part
 
 # Mean ablation keeps two means: of first tokens, which are attention sinks, and of all others.
 _FIRST, _LATER = 0, 1
+# Fewer tokens than this do not show whether a dictionary reconstructs its site.
+_MIN_TOKENS_TO_CHECK = 16
 
 
 class Binder:
@@ -52,8 +57,12 @@ class Binder:
         # For means and transplants: the prompts and positions that are read, then their values.
         self._sources: dict[Edit, list[tuple[Prompt, Positions]]] = {}
         self._values: dict[Edit, Float[Tensor, "place unit"]] = {}
-        # The tokenized sources, by the id of an edit's `value` and by its scope.
-        self._encoded: dict[tuple[int, Scope], list[tuple[Prompt, Positions]]] = {}
+        # The tokenized sources, by the texts in an edit's `value` and by its scope.
+        self._encoded: dict[tuple[object, Scope], list[tuple[Prompt, Positions]]] = {}
+        # The dictionaries, by the id of the user's object and by hook point. For each that no sweep
+        # has checked: the prompts that it was placed on, until `prepare` has checked it on them.
+        self._dictionaries: dict[tuple[int, str, int], Dictionary] = {}
+        self._samples: dict[Dictionary, list[tuple[Item, Positions]] | None] = {}
         # The placed edits of the prompts that `learn` has seen.
         self._learnt: dict[Edits, dict[Tokens, list[PlacedEdits]]] = {}
 
@@ -67,7 +76,10 @@ class Binder:
         check_fitted_on(self.view, edits.fitted_on, f"This {what} was")
         for edit in edits.steps:
             if edit not in self._sources and (edit, None) not in self._token_edits:
-                self.view.check_place(edit.site, edit.layer, edit.head)
+                if isinstance(edit.head, Features):
+                    self._dictionary_of(edit).check_features(edit.head.numbers)
+                else:
+                    self.view.check_place(edit.site, edit.layer, edit.head)
                 if edit.kind in ("mean", "transplant"):
                     self._sources[edit] = self._source(edit)
                 else:
@@ -86,6 +98,23 @@ class Binder:
             prompts = [_with_edits(*both) for both in zip(pair.prompts, added, strict=True)]
             placed.append(TokenPair(prompts[0], prompts[-1], pair.name))
         return placed
+
+    def placer(
+        self, pairs: Sequence[TokenPair]
+    ) -> Callable[[Edits, int, int], tuple[PlacedEdits, ...]]:
+        """Return a function that places any of many edits on these pairs, for `Pass.edits`.
+
+        It takes checked edits, a pair's index, and 0 for its clean prompt or 1 for its corrupt one.
+        """
+        located = cache(lambda scope: locate(scope, pairs))
+        return lambda *which: _merged(self._on_prompt(pairs, located, *which))
+
+    def dictionary(self, given: Any, site: str, layer: int) -> Dictionary:
+        """Return a user's dictionary for one hook point, once its width has been checked."""
+        key = id(given), site, self.view.check_place(site, layer, None)
+        if key not in self._dictionaries:
+            self._dictionaries[key] = Dictionary(given, self.view, *key[1:])
+        return self._dictionaries[key]
 
     def learn(self, pairs: Iterable[Pair] | None, edits: Edits) -> None:
         """Remember where the edits fall in these pairs, for when a prompt comes as a plain text.
@@ -106,26 +135,46 @@ class Binder:
         return _merged([placed for edit in onward for placed in self._placed(edit, (), "")])
 
     def prepare(self, runner: Runner) -> None:
-        """Read the values of means and transplants, from the model with no edits at all."""
+        """Check dictionaries, and read means and transplants, on the model with no edits."""
+        for dictionary, prompts in self._samples.items():
+            if prompts and sum(item.last for item, _ in prompts) >= _MIN_TOKENS_TO_CHECK:
+                for warning in dictionary.check_fit(runner, prompts)[1]:
+                    warn(warning)
+                self._samples[dictionary] = None
         together = defaultdict(list)
         for edit, source in self._sources.items():
             if edit not in self._values:
-                together[id(source), edit.site].append(edit)
+                dictionary = self._dictionary_of(edit) if isinstance(edit.head, Features) else None
+                together[id(source), edit.site, dictionary].append(edit)
         for edits in together.values():
             self._read(runner, edits)
 
     def _find(self, pairs: Sequence[TokenPair], edits: Edits) -> list[list[list[PlacedEdits]]]:
         """Return the placed edits of each prompt of each pair."""
-        scopes = dict.fromkeys(edit.scope for edit in edits.steps) if pairs else {}
-        located = {scope: locate(scope, pairs) for scope in scopes}
+        located = cache(lambda scope: locate(scope, pairs))
+        return [
+            [self._on_prompt(pairs, located, edits, index, n) for n in range(len(pair.prompts))]
+            for index, pair in enumerate(pairs)
+        ]
 
-        def of_prompt(index: int, side: int) -> list[PlacedEdits]:
-            name = pairs[index].name
-            each = (self._placed(e, located[e.scope][index][side], name) for e in edits.steps)
-            return list(chain(*each))
-
-        sides = [range(len(pair.prompts)) for pair in pairs]
-        return [[of_prompt(index, side) for side in own] for index, own in enumerate(sides)]
+    def _on_prompt(
+        self,
+        pairs: Sequence[TokenPair],
+        located: Callable[[Scope], list[list[Positions]]],
+        edits: Edits,
+        index: int,
+        side: int,
+    ) -> list[PlacedEdits]:
+        """Return the placed edits of one prompt. `located` gives a scope's positions in all."""
+        pair, placed = pairs[index], []
+        for edit in edits.steps:
+            positions = located(edit.scope)[index][side]
+            placed += self._placed(edit, positions, pair.name)
+            if isinstance(edit.head, Features) and not edit.head.is_checked:
+                sample = self._samples.setdefault(self._dictionary_of(edit), [])
+                if sample is not None:
+                    sample.append((pair.prompts[side].item, positions))
+        return placed
 
     def _placed(self, edit: Edit, positions: Positions, name: str) -> list[PlacedEdits]:
         """Place one edit at these positions of a prompt. `name` is the prompt's, for errors."""
@@ -168,15 +217,32 @@ class Binder:
     def _add_token_edit(self, edit: Edit, place: int | None, rule: EditFunction) -> TokenEdit:
         if edit.units is not None:
             rule = only_units(torch.tensor(edit.units, device=self.view.device), rule)
-        self._token_edits[edit, place] = TokenEdit(edit.site, edit.layer, edit.head, rule)
+        if edit.scrambled is not None:
+            rule = scrambled(edit.scrambled, rule)
+        part: int | slice | None = None
+        if isinstance(edit.head, Features):
+            rule = partial(self._dictionary_of(edit).edited, edit.head.numbers, rule)
+        elif edit.head is not None:
+            part = slice(edit.head, edit.head + 1) if edit.site == NEURON else edit.head
+        self._token_edits[edit, place] = TokenEdit(edit.site, self._layer(edit), part, rule)
         return self._token_edits[edit, place]
+
+    def _layer(self, edit: Edit) -> int:
+        """Return a checked edit's layer, counted from the start."""
+        return edit.layer % self.view.n_layers
+
+    def _dictionary_of(self, edit: Edit) -> Dictionary:
+        assert isinstance(edit.head, Features)
+        return self.dictionary(edit.head.dictionary, edit.site, edit.layer)
 
     def _source(self, edit: Edit) -> list[tuple[Prompt, Positions]]:
         """Return the prompts and positions that a mean or a transplant takes its values from.
 
         Edits that were made by one call have the same source, which is tokenized and read once.
         """
-        key = id(edit.value), edit.scope
+        # A sweep makes one edit for each cell, each with a list of its own of the same texts.
+        texts = edit.value if edit.kind == "transplant" else tuple(map(id, edit.value))
+        key = texts, edit.scope
         if key in self._encoded:
             return self._encoded[key]
         try:
@@ -202,12 +268,14 @@ class Binder:
 
     def _read(self, runner: Runner, edits: list[Edit]) -> None:
         """Run the source that these edits share, and store the values that each one writes."""
-        source, layers = self._sources[edits[0]], sorted({edit.layer for edit in edits})
+        source, layers = self._sources[edits[0]], sorted(set(map(self._layer, edits)))
         sums: dict[int, Tensor] = {}
         counts = [0, 0]
 
         def receive(index: int, values: Float[Tensor, "layer pos *site"]) -> None:
             positions = list(source[index][1])
+            if isinstance(edits[0].head, Features):
+                values = self._dictionary_of(edits[0]).encode(values)
             if edits[0].kind == "transplant":
                 sums[0] = values[:, positions]
                 return
@@ -222,8 +290,12 @@ class Binder:
         else:
             read = torch.stack([sums[place] / max(1, counts[place]) for place in sums], dim=1)
         for edit in edits:
-            values = read[layers.index(edit.layer)]
-            self._values[edit] = values if edit.head is None else values[:, edit.head]
+            values, part = read[layers.index(self._layer(edit))], edit.head
+            if isinstance(part, Features):
+                values = values[:, list(part.numbers)]
+            elif part is not None:
+                values = values[:, [part] if edit.site == NEURON else part]
+            self._values[edit] = values
 
 
 def _with_edits(prompt: Prompt, added: list[PlacedEdits]) -> Prompt:

@@ -11,7 +11,7 @@ change. Such a partial pass is a *rerun*, and has one row for each of its tokens
 """
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -78,11 +78,12 @@ def estimate_chunk(
     progress: Progress,
 ) -> list[Scores]:
     """Estimate the effects of the passes of these jobs, as `Runner.estimate` describes."""
-    n_layers, keys = len(parts.blocks), set(jobs[0].patched_sites())
+    n_layers, keys = len(parts.blocks), {key for job in jobs for key in job.patched_sites()}
     first = 0 if steps > 1 else min(layer for _, layer in keys)
     wanted = {*keys, ("resid", first), ("resid_post", n_layers - 1)}
     unedited = UneditedRun(parts, tree, wanted | keys_and_values(range(first, n_layers)))
 
+    @lru_cache(maxsize=4)
     def values(item: Item, key: SiteLayer) -> Values:
         return unedited.values[key][tree.nodes_of[item][: len(item.prompt)]]
 
@@ -118,6 +119,7 @@ def estimate_chunk(
 def first_changed_position(job: Job, tree: TokenTree, steps: int) -> int:
     """Return the first prompt position that any pass of the job, or its path, changes."""
     item = job.passes[0].item
-    patches = [run.patches[0] for run in job.passes] + [job.path if steps > 1 else None]
-    changed = (p for patch in patches if patch for p in changed_positions(patch, item, tree))
+    patches = [*(p for run in job.passes for p in run.patches), job.path if steps > 1 else None]
+    changed = {p for patch in patches if patch for p in changed_positions(patch, item, tree)}
+    changed.update(*(positions for run in job.passes for _, positions in run.edited_places()))
     return min(changed, default=item.last)

@@ -29,7 +29,7 @@ from tomlens.engine.fast.tiles import Span, Text, Tiles
 from tomlens.engine.fast.unedited import UneditedRun
 from tomlens.engine.fast.writes import Writes
 from tomlens.engine.model.view import SiteLayer
-from tomlens.engine.runners.jobs import Item, Patch, Positions, Values
+from tomlens.engine.runners.jobs import Item, Patch, Positions, Values, edits_at
 
 
 class Batch:
@@ -41,7 +41,8 @@ class Batch:
     the last prompt token and of the answers.
 
     The batch is also the hook (a `SiteHook`) that is called at each site of a block. It applies the
-    user's `edits=`, which the items carry as token edits, and then the patches.
+    user's `edits=`, which the items carry as token edits, then each pass's own edits, and then the
+    patches.
     """
 
     def __init__(self, parts: Parts, unedited: UneditedRun, reruns: Sequence[Rerun]) -> None:
@@ -66,6 +67,16 @@ class Batch:
         token_edits = [unedited.tree.token_edits[node] for nodes in own for node in nodes]
         self.schedule = Schedule(token_edits, self.indices)
         self.scored_schedule = Schedule((token_edits[row] for row in scored), self.indices)
+        self.own_schedule = self.scored_own_schedule = Schedule(())
+        if any(rerun.edits for rerun in self.reruns):
+            positions = unedited.tree.positions
+            of_passes = [
+                edits_at(rerun.edits, positions[node], len(rerun.item.prompt))
+                for rerun, nodes in zip(self.reruns, own, strict=True)
+                for node in nodes
+            ]
+            self.own_schedule = Schedule(of_passes, self.indices)
+            self.scored_own_schedule = Schedule((of_passes[row] for row in scored), self.indices)
 
     def run(self) -> Float[Tensor, "place d_model"]:
         """Run to the end, and return the normed final states of the scored rows.
@@ -140,11 +151,15 @@ class Batch:
         return resid
 
     def wants(self, site: str, layer: int) -> bool:
-        return (site, layer) in self.writes or self.schedule.wants(site, layer)
+        is_edited = self.schedule.wants(site, layer) or self.own_schedule.wants(site, layer)
+        return is_edited or (site, layer) in self.writes
 
     def __call__(self, site: str, layer: int, values: Tensor) -> Tensor:
         if self.schedule.wants(site, layer):
             self._apply_token_edits(site, layer, values)
+        if self.own_schedule.wants(site, layer):
+            only_scored = self._only_scored(site, layer)
+            (self.scored_own_schedule if only_scored else self.own_schedule)(site, layer, values)
         if (site, layer) in self.writes:
             self.writes.apply((site, layer), values, self.unedited.values)
         if (site, layer) in self._recorded:

@@ -9,7 +9,6 @@ out its keys in another way.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Protocol
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from tomlens.edits.sites import NEURON, SCORES
 from tomlens.engine.fast.attention import Heads, rotate
-from tomlens.engine.fast.parts import Block, LinearHook, Parts, Rotations, plain_linear
+from tomlens.engine.fast.parts import Block, Function, LinearHook, Parts, Rotations, plain_linear
 from tomlens.engine.model.view import SiteLayer
 
 Resid = Float[Tensor, "row d_model"]
@@ -91,12 +90,16 @@ def from_heads(
     def neurons(values: Tensor) -> Tensor:
         return hook(NEURON, layer, values.flatten(0, -2).clone()).view_as(values)
 
-    # Neurons are reached through the model's own hook point, which works for any form of MLP.
-    is_hooked = hook.wants(NEURON, layer)
-    with parts.view.hooked({(NEURON, layer): neurons}) if is_hooked else nullcontext():
-        normed = block.mlp_norm(resid if parts.parallel else mid)
-        mlp = (
-            block.mlp(normed) if is_hooked else block.bare_mlp(normed, partial(linear, layer=layer))
-        )
+    def mlp_linear(name: str, function: Function, x: Tensor) -> Tensor:
+        return linear(name, layer, function, hook(NEURON, layer, x) if name == "down" else x)
+
+    normed = block.mlp_norm(resid if parts.parallel else mid)
+    if not hook.wants(NEURON, layer):
+        mlp = block.bare_mlp(normed, partial(linear, layer=layer))
+    elif block.shows_neurons:
+        mlp = block.bare_mlp(normed, mlp_linear)
+    else:  # the model's own hook point reaches the neurons of any other form of MLP
+        with parts.view.hooked({(NEURON, layer): neurons}):
+            mlp = block.mlp(normed)
     mlp = hook("mlp", layer, block.mlp_out_norm(mlp))
     return mid + mlp if mid.requires_grad else mid.add_(mlp)

@@ -65,7 +65,7 @@ class Budget:
         """About how many more it keeps if this job's reruns run on differences."""
         if not self._keeps_baselines:
             return 0
-        starts = (min(p.positions) for run in job.passes for p in run.patches if p.positions)
+        starts = (min(at) for run in job.passes for _, at in run.places() if at)
         cfg, longest = self._cfg, max(len(item.prompt) for item in job.items())
         tokens = 2 * (longest - min(starts, default=longest))  # of both prompts of a pair
         return tokens * cfg.n_layers * (11 * cfg.d_model + 3 * (cfg.d_mlp or 0))

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tomlens.edits.sites import NEURON
 from tomlens.engine.fast.kernels import Kernels
 from tomlens.engine.model.output_head import cap_or_none, optional_norm, output_head, soft_capped
 from tomlens.engine.model.view import ModelView
@@ -77,6 +78,7 @@ class Block:
         window: The length of the sliding attention window, if there is one.
         sinks: For each head, the score of an attention sink, which takes a share of the softmax.
         layer_type: The block's type in the model's config, where types have their own rotations.
+        shows_neurons: Whether `bare_mlp` has a linear layer "down", whose input is the neurons.
     """
 
     attn_norm: Function
@@ -98,6 +100,7 @@ class Block:
     rope: Rope | None
     sinks: Float[Tensor, " head"] | None = None
     layer_type: str | None = None
+    shows_neurons: bool = False
 
     @property
     def needs_scores(self) -> bool:
@@ -285,6 +288,7 @@ def _bridge_block(kernels: Kernels, view: ModelView, layer: int, layout: BlockLa
         rope=layout.rope,
         sinks=getattr(native, "sinks", None),
         layer_type=layer_type if has_own_rope else None,
+        shows_neurons=is_bare and view.has_site(NEURON, layer),
         **_common(view, block),
     )
 

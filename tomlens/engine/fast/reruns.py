@@ -16,7 +16,7 @@ from tomlens.edits.sites import NEURON, SCORES
 from tomlens.engine.fast.block import keys_and_values
 from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.view import SiteLayer
-from tomlens.engine.runners.jobs import Copy, Item, Pass, Patch
+from tomlens.engine.runners.jobs import Copy, Item, Pass, Patch, PlacedEdits
 
 # The stages: the points in a block at which a rerun can join the batch.
 BLOCK_START, AFTER_HEADS, BLOCK_END = range(3)
@@ -39,12 +39,14 @@ class Rerun:
         patches: The pass's patches, cut down to those that fall inside this part.
         start: The position of the first token that is computed. All later ones are computed too.
         entry: The layer, and the stage within it, at which the computation starts.
+        edits: The pass's own token edits.
     """
 
     item: Item
     patches: list[Patch]
     start: int
     entry: tuple[int, int]
+    edits: tuple[PlacedEdits, ...] = ()
 
     def needs(self) -> Iterator[SiteLayer]:
         """Yield the hook points whose unedited values it starts from or copies."""
@@ -54,7 +56,7 @@ class Rerun:
 
 
 def plan_rerun(run: Pass, tree: TokenTree, n_layers: int) -> Rerun:
-    """Cut a pass down to what its patches can change.
+    """Cut a pass down to what its patches and edits can change.
 
     If they change nothing, the rerun starts after the last block, and so runs no block at all.
     """
@@ -68,13 +70,18 @@ def plan_rerun(run: Pass, tree: TokenTree, n_layers: int) -> Rerun:
         for patch in patches
         if (changed := changed_positions(patch, item, tree))
     ]
+    for (site, layer), positions in run.edited_places():
+        if (point := (layer, STAGES[site])) > (n_layers - 1, BLOCK_START):
+            positions = [item.last] if item.last in positions else []
+        if positions:
+            starts.append((min(positions), point))
     start = min((position for position, _ in starts), default=item.last)
     entry = min((point for _, point in starts), default=(n_layers - 1, BLOCK_END))
     # Patches that change nothing alone are kept too: writing back a token's unedited value does
     # matter once an earlier patch has changed that value.
     computed = range(start, len(item.prompt))
     kept = [p.within(computed) for p in patches if (p.layer, STAGES[p.site]) >= entry]
-    return Rerun(item, [patch for patch in kept if patch.positions], start, entry)
+    return Rerun(item, [patch for patch in kept if patch.positions], start, entry, run.edits)
 
 
 def needs(reruns: list[Rerun], n_layers: int) -> set[SiteLayer]:

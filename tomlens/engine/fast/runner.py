@@ -247,7 +247,7 @@ class FastRunner:
         scored = last_block_nodes(reruns, tree, n_layers)
         scored |= {tree.nodes_of[job.clean][job.clean.last] for job in jobs}
         wanted = {final, *needs(reruns, n_layers)}
-        if self.view.multiplies_in_half and any(rerun.patches for rerun in reruns):
+        if self.view.multiplies_in_half and any(rerun.patches or rerun.edits for rerun in reruns):
             computed = {node for r in reruns for node in tree.nodes_of[r.item][r.start :]}
             unedited = UneditedRun(self.parts, tree, wanted, prefix, scored | computed, True)
         else:

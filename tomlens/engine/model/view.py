@@ -167,28 +167,36 @@ class ModelView:
         return self.heads(site) or (self.cfg.d_mlp if site == NEURON else self.cfg.d_model)
 
     def resolve_layers(self, layers: int | Iterable[int] | None) -> list[int]:
-        """Check the layers that a user names, and return them sorted. None means all."""
+        """Check the layers that a user names, and return them sorted.
+
+        None means all, and negative ones count from the end.
+        """
         if layers is None:
             return list(range(self.n_layers))
         chosen = list(layers) if isinstance(layers, Iterable) else [layers]
         for layer in chosen:
-            if not is_whole_number(layer) or not 0 <= layer < self.n_layers:
+            if not is_whole_number(layer) or not -self.n_layers <= layer < self.n_layers:
                 raise TomlensError(
-                    f"Unknown layer {layer!r}. This model has layers 0 to {self.n_layers - 1}."
+                    f"Unknown layer {layer!r}. This model has layers 0 to {self.n_layers - 1}, "
+                    f"or -{self.n_layers} to -1 from the end."
                 )
         if not chosen:
             raise TomlensError("layers is empty. Name at least one, or leave it out for all.")
-        return sorted({int(layer) for layer in chosen})
+        return sorted({int(layer) % self.n_layers for layer in chosen})
 
-    def check_place(self, site: str, layer: int, head: int | None) -> None:
-        """Raise an error unless the model has this site, layer and head."""
-        self.resolve_layers(layer)
+    def check_place(self, site: str, layer: int, head: int | None) -> int:
+        """Raise an error unless the model has this site, layer, and head or neuron.
+
+        Returns the layer, counted from the start.
+        """
+        (layer,) = self.resolve_layers(layer)
         self.hook_point(site, layer)
-        count = self.heads(site) or 0
-        if head is not None and not 0 <= head < count:
+        noun, count = ("neuron", self.units(site)) if site == NEURON else ("head", self.heads(site))
+        if head is not None and not 0 <= head < (count or 0):
             raise TomlensError(
-                f"Unknown head {layer}.{head}. Site {site!r} has heads 0 to {count - 1}."
+                f"Unknown {noun} {layer}.{head}. Site {site!r} has {noun}s 0 to {(count or 0) - 1}."
             )
+        return layer
 
     def indices(self, values: Any) -> Int[Tensor, "..."]:
         """Make a tensor of indices. For a model on several devices it is on the CPU, to fit all."""

@@ -94,7 +94,7 @@ class CostCounter:
                 for batch in budget.batches(reruns, tree, bool(gradient_steps))
             )
             numbers = max(numbers, len(tree) * budget.per_node + max(rows, len(tree)) * per_row)
-        return Load(flops, numbers * self._view.dtype.itemsize + self._packed())
+        return Load(flops, numbers * self._view.activation_dtype.itemsize + self._packed())
 
     def reference(self, jobs: Iterable[Job], gradient_steps: int = 0) -> Load:
         """As `fast`, for the reference runner."""

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any, TypeVar, Unpack
 
-from tomlens.edits.base import combine
+from tomlens.edits.base import Edits, combine
 from tomlens.edits.sites import PER_HEAD
 from tomlens.engine.editing.binding import Binder
 from tomlens.engine.editing.intervention import open_edits
@@ -63,7 +63,7 @@ class Experiment:
         self._bound = [*outer, (self.binder, self._own_edits)]
         self.edits = combine(edits for _, edits in self._bound)
         self.view.low_rank = self.edits.low_rank
-        self._left_out = ""
+        self._left_out, self._tried = "", list[Edits]()
 
     def layers(self, given: int | Iterable[int] | None, site: str) -> list[int]:
         """Check the layers that a user names. By default they are all that have the site."""
@@ -90,6 +90,11 @@ class Experiment:
             prompts = binder.place(prompts, edits)
         return prompts
 
+    def admit(self, edits: Edits) -> None:
+        """Check edits that single passes will have. Call it before the runner is first used."""
+        self.binder.check(edits)
+        self._tried.append(edits)
+
     @property
     def runner(self) -> Runner:
         """The runner that serves this call. Asking for it runs the passes that edits need first."""
@@ -106,12 +111,12 @@ class Experiment:
     def _chosen_runner(self) -> Runner:
         self.view.check_model()
         self.loop.checkpoint.store  # noqa: B018 (another run's folder is refused before any work)
-        steps = self.edits.steps
+        steps = [step for edits in (self.edits, *self._tried) for step in edits.steps]
         reads_keys = any((step.kind, step.site) == ("function", "pattern") for step in steps)
         obstacle = "a function edits an attention pattern" if reads_keys else None
         runner = choose_runner(self.view, self.engine.name, obstacle, self.engine.prefix_cache)
         if isinstance(runner, ReferenceRunner):
-            runner.check_edits(self.edits)
+            runner.check_edits(Edits(steps))
         return runner
 
     def check_writable(self, pair: TokenPair, site: str, layers: Sequence[int]) -> None:

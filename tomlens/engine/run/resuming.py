@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from tomlens.disk import FilePath
-from tomlens.edits.base import Edits, combine
+from tomlens.edits.base import Edits, Features, combine
 from tomlens.engine.editing.intervention import open_edits
 from tomlens.engine.model.fingerprints import NoFingerprintError, digest, digest_model
 from tomlens.engine.model.hook_check import sample_tokens
@@ -158,9 +158,12 @@ def _content(value: Any) -> Any:
         return _content(value.serialize(arrays)), arrays
     if isinstance(value, Edits):
         steps = [(str(step), _content(step.value), step.units) for step in value.steps]
+        steps += [_content(step.head) for step in value.steps if isinstance(step.head, Features)]
         return steps, [dict(one.factors) for one in value.low_rank]
     if isinstance(value, Cell):
-        return tuple(value), value.site, value.at
+        return tuple(value), value.site, value.at, value.layers, _content(value.dictionary)
+    if type(value).__module__.startswith("sae_lens.") and isinstance(value, nn.Module):
+        return type(value).__name__, repr(value.cfg), dict(value.state_dict())
     if isinstance(value, xr.DataArray):
         return value.dims, value.values
     if isinstance(value, Mapping):

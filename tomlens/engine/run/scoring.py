@@ -88,8 +88,8 @@ def _measure_noise(experiment: Experiment, job: Job, scores: Float[np.ndarray, "
     if view.dtype.itemsize >= 4 or not np.isfinite(scores).all():
         return
     # A patch's effect is a difference from the unpatched pass, so that difference is compared.
-    unpatched = {run.item: index for index, run in enumerate(passes) if not run.patches}
-    patched = [n for n, run in enumerate(passes) if run.patches and run.item in unpatched]
+    unpatched = {run.item: index for index, run in enumerate(passes) if run.is_unedited}
+    patched = [n for n, run in enumerate(passes) if not run.is_unedited and run.item in unpatched]
     among = np.array(patched or range(len(passes)))
     sample = np.unique(among[np.linspace(0, len(among) - 1, 6).astype(int)]).tolist()
     bases = [unpatched[passes[index].item] for index in sample if patched]
@@ -130,21 +130,39 @@ def score_pairs(
         passes_of: Makes the `n_passes` edited passes of a pair, from the pair's index.
         with_mass: Add the column MASS. It needs the whole vocabulary, which would slow a sweep.
     """
+    counts = [n_passes] * len(pairs)
+    scores = np.stack(
+        score_each_pair(
+            experiment, label, pairs, passes_of, counts, with_mass=with_mass, finished=finished
+        )
+    )
+    if with_mass:
+        scores[:, [CLEAN, CORRUPT], MASS] *= _chance_of_shared_words(experiment, pairs)
+    return scores
+
+
+def score_each_pair(
+    experiment: Experiment,
+    label: str,
+    pairs: Sequence[TokenPair],
+    passes_of: Callable[[int], Sequence[Pass]],
+    counts: Sequence[int],
+    *,
+    with_mass: bool = False,
+    finished: Finished | None = None,
+) -> list[Scores]:
+    """As `score_pairs`, where each pair has its own number of edited passes, given by `counts`."""
     for pair in pairs:
         check_answers_differ(pair)
-    found = score_jobs(
+    return score_jobs(
         experiment,
         label,
-        [pair_piece(pair, 2 + n_passes) for pair in pairs],
+        [pair_piece(pair, 2 + count) for pair, count in zip(pairs, counts, strict=True)],
         lambda index: pair_job(pairs[index], passes_of(index)),
         [experiment.metric, margin, *([answer_mass] if with_mass else [])],
         main_score=lambda _, scores: scores[:, METRIC],
         finished=finished,
     )
-    scores = np.stack(found)
-    if with_mass:
-        scores[:, [CLEAN, CORRUPT], MASS] *= _chance_of_shared_words(experiment, pairs)
-    return scores
 
 
 def _chance_of_shared_words(
@@ -218,7 +236,7 @@ def score_options(
 
 def estimate_jobs(
     experiment: Experiment, pairs: Sequence[TokenPair], job_of: Callable[[int], Job], steps: int
-) -> Float[np.ndarray, "pair passes head"]:
+) -> list[Float[np.ndarray, "passes head"]]:
     """Attribution patching: the change in the metric that its gradient predicts for each pass."""
     runner = experiment.runner
     check_gradients(experiment.view)
@@ -232,7 +250,7 @@ def estimate_jobs(
         runner.estimate(map(job_of, todo), experiment.metric, steps, progress, receive)
 
     pieces = [pair_piece(pair, steps) for pair in pairs]
-    return np.stack(experiment.loop.run("screen", pieces, compute))
+    return experiment.loop.run("screen", pieces, compute)
 
 
 def unedited_data(pairs: Sequence[Pair], scores: PairScores) -> xr.Dataset:

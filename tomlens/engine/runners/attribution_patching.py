@@ -5,18 +5,20 @@ times the metric's gradient there. Users call this *screening*: `patch(screen=k)
 patch, and runs only the k strongest. The runners (`reference.py` and `engine/fast`) take the
 gradients.
 
-A `Job` here is a list of passes over one `Item` (a tokenized prompt), each with one patch to
-estimate. For integrated gradients its `path` is the patch that turns the prompt's embeddings into
+A `Job` here is a list of passes over one `Item` (a tokenized prompt), each with one patch or
+some token edits to estimate. For integrated gradients its `path` is the patch that turns the prompt's embeddings into
 those of the pair's other prompt. "Unedited" means without patches.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.edits.sites import NEURON
 from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.runners.jobs import Copy, Item, Job, Pass, Patch, Scores, Values, fit_keys
 from tomlens.errors import TomlensError
@@ -58,15 +60,41 @@ def score_gradients(score: Float[Tensor, ""], inputs: list[Tensor]) -> list[Tens
 
 
 def first_order(job: Job, gradients: Mapping[SiteLayer, Values], values: Lookup) -> Scores:
-    """Return the estimated change of the metric for each pass, and each head of its site."""
+    """Return the estimated change of the metric for each pass.
+
+    A patch has an estimate for each head or neuron of its site, and a pass's edits have one in all.
+    """
     found = []
     for run in job.passes:
+        if not run.patches:
+            found.append(torch.tensor([_of_edits(run, gradients, values)], device="cpu"))
+            continue
         (patch,) = run.patches
         gradient = gradients[patch.site, patch.layer][list(patch.positions)].float()
         change = _difference(run.item, patch, values)[1]
         change = fit_keys(change, gradient.shape[-1]) if patch.site == "pattern" else change
-        found.append((change.float() * gradient).sum((0, -1)).reshape(-1).cpu())
+        axes = (0,) if patch.site == NEURON else (0, -1)
+        found.append((change.float() * gradient).sum(axes).reshape(-1).cpu())
     return np.stack(found)
+
+
+def _of_edits(run: Pass, gradients: Mapping[SiteLayer, Values], values: Lookup) -> float:
+    """Return the estimated effect of what a pass's edits do to the prompt's tokens."""
+    total = 0.0
+    for key in dict.fromkeys(key for key, _ in run.edited_places()):
+        own = values(run.item, key)
+        new = own.clone()
+        for edits, positions, _ in run.edits:
+            rows = sorted(positions)
+            # Each token of an attention pattern has its own number of keys.
+            parts = [([row], row + 1) for row in rows] if key[0] == "pattern" else [(rows, None)]
+            for edit, (some, width) in product(edits, parts):
+                if some and (edit.site, edit.layer) == key:
+                    edit.apply(picked := new[some][..., :width])
+                    new[some, ..., :width] = picked
+        change = fit_keys(new - own, gradients[key].shape[-1])
+        total += float((change.float() * gradients[key].float()).sum())
+    return total
 
 
 def _difference(item: Item, patch: Patch, values: Lookup) -> tuple[Values, Values]:

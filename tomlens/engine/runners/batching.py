@@ -80,14 +80,14 @@ class Batcher:
         found = []
         for run in passes:
             item, patches = run.item, run.patches
-            if len(patches) == 1 and isinstance(new := patches[0].new, Copy):
+            if len(patches) == 1 and not run.edits and isinstance(new := patches[0].new, Copy):
                 if (item, new.item) not in shared:
                     shared[item, new.item] = self._same_past(item, new.item)
                 links = zip(patches[0].positions, new.positions, strict=True)
                 end = shared[item, new.item]
                 changed = {to for to, source in links if to != source or to >= end}
                 patches = (patches[0].within(changed),) if changed else ()
-            if not patches:
+            if not (patches or run.edits):
                 found.append(unpatched.setdefault(item, Pass(item)))
             else:
                 found.append(copy(run) if patches == run.patches else Pass(item, patches))
@@ -143,11 +143,11 @@ class Batcher:
         last_join, latest = self._shortcuts.last_join, read_from if self.may_cache(item) else 0
 
         def start(run: Pass) -> int:
-            firsts = (0 if p.site in KEYED else min(p.positions, default=0) for p in run.patches)
+            firsts = (0 if key[0] in KEYED else min(at, default=0) for key, at in run.places())
             return min([latest, *firsts])
 
         def join(run: Pass) -> int:
-            return min([last_join, *(patch.layer for patch in run.patches)])
+            return min([last_join, *(layer for (_, layer), _ in run.places())])
 
         rest = sorted(passes, key=lambda run: (start(run), join(run)))
         while rest:

@@ -7,10 +7,11 @@ layer.
 
 An `Item` is a tokenized prompt with its answers. A `Pass` runs one item under some `Patch`es, and a
 `Job` is the passes of one pair. A user's `edits=` are `TokenEdit`s on the item itself, so they hold
-in every pass. "Unedited" always means without patches, but with those token edits.
+in every pass. A pass may bring token edits of its own, as when a sweep tries an edit cell by cell.
+"Unedited" always means without a pass's patches and edits, but with the item's.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -37,13 +38,13 @@ class TokenEdit:
     """A user's edit, bound to a model: a function that is applied to single tokens' values.
 
     Attributes:
-        head: The head that it edits, or None at a site that has no heads.
+        head: The head that it edits, a slice of the neurons, or None for the whole site.
         rule: Takes the values of some tokens, a row for each, and returns their new values.
     """
 
     site: str
     layer: int
-    head: int | None
+    head: int | slice | None
     rule: Callable[[Float[Tensor, "row unit"]], Tensor]
 
     def apply(self, values: Float[Tensor, "row *site"]) -> None:
@@ -67,6 +68,15 @@ class PlacedEdits(NamedTuple):
     token_edits: TokenEdits
     positions: frozenset[int]
     onward: bool
+
+
+def edits_at(placed: Iterable[PlacedEdits], position: int, length: int) -> TokenEdits:
+    """Return the token edits that act at a position, in or after a prompt of this length."""
+    found: TokenEdits = ()
+    for edits, positions, onward in placed:
+        if position in positions or (onward and position >= length):
+            found += edits
+    return found
 
 
 @dataclass(frozen=True)
@@ -98,11 +108,7 @@ class Item:
 
     def token_edits_at(self, position: int) -> TokenEdits:
         """Return the token edits that act at a position, which may lie after the prompt."""
-        found: TokenEdits = ()
-        for edits, positions, onward in self.token_edits:
-            if position in positions or (onward and position >= len(self.prompt)):
-                found += edits
-        return found
+        return edits_at(self.token_edits, position, len(self.prompt))
 
     @property
     def last(self) -> int:
@@ -130,7 +136,7 @@ class Patch:
     """One overwrite in a pass: of a site's values, in one layer, at some prompt positions.
 
     Attributes:
-        head: The head that is overwritten, or None for the whole site.
+        head: The head or the neuron that is overwritten, or None for the whole site.
         new: The new values. A tensor holds the whole site, with all heads, for each position. A
             number fills the site.
     """
@@ -167,10 +173,41 @@ class Patch:
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One run of the model on an item, under any number of patches, which must not overlap."""
+    """One run of the model on an item, under any number of patches, which must not overlap.
+
+    Attributes:
+        edits: Token edits for this pass alone. They apply after the item's, and before the patches.
+            As with a patch, the tokens and layers before them need not be computed again.
+    """
 
     item: Item
     patches: tuple[Patch, ...] = ()
+    edits: tuple[PlacedEdits, ...] = ()
+
+    @property
+    def is_unedited(self) -> bool:
+        """Whether it has no patches, and no edits of its own."""
+        return not (self.patches or self.edits)
+
+    @property
+    def edited_item(self) -> Item:
+        """The item with this pass's edits after its own, for a runner that shares no work."""
+        item = self.item
+        return replace(item, token_edits=item.token_edits + self.edits) if self.edits else item
+
+    def edited_places(self) -> Iterator[tuple[SiteLayer, Collection[int]]]:
+        """Yield the hook point and the prompt positions of each of its own edits.
+
+        An edit that goes on after the prompt counts as one that acts at its last token.
+        """
+        for edits, positions, onward in self.edits:
+            covered = positions | {self.item.last} if onward else positions
+            yield from (((edit.site, edit.layer), covered) for edit in edits)
+
+    def places(self) -> Iterator[tuple[SiteLayer, Collection[int]]]:
+        """As `edited_places`, for its patches and its edits."""
+        yield from (((patch.site, patch.layer), patch.positions) for patch in self.patches)
+        yield from self.edited_places()
 
     def __post_init__(self) -> None:
         if len(self.patches) == 1 and (positions := self.patches[0].positions):
@@ -205,10 +242,8 @@ class Job:
     path: Patch | None = None
 
     def patched_sites(self) -> list[SiteLayer]:
-        """Return the hook points of the passes' patches, for a job with one patch in each pass."""
-        return list(
-            dict.fromkeys((run.patches[0].site, run.patches[0].layer) for run in self.passes)
-        )
+        """Return the hook points of the passes' patches and edits."""
+        return list(dict.fromkeys(key for run in self.passes for key, _ in run.places()))
 
     def items(self) -> Iterator[Item]:
         """Return every item that the job runs or copies from, without repeats of one object."""
@@ -256,7 +291,9 @@ class Runner(Protocol):
     def estimate(
         self, jobs: Iterable[Job], metric: Metric, steps: int, progress: Progress, done: Done
     ) -> None:
-        """Estimate from gradients how each pass's one patch would change the metric, by head.
+        """Estimate from gradients how each pass would change the metric.
+
+        A pass has either one patch, which is estimated by head or by neuron, or edits.
 
         This is attribution patching. With `steps` above 1, the gradient is averaged along the
         job's `path`.

@@ -115,7 +115,7 @@ class ReferenceRunner:
     ) -> list[dict[SiteLayer, Values]]:
         with self.view.inference():
             sources = self.sources(passes)
-            found = [self._record(run.item, keys, self._writes(run, sources)) for run in passes]
+            found = [self._record(r.edited_item, keys, self._writes(r, sources)) for r in passes]
         return [{key: values[key][list(positions)] for key in keys} for values in found]
 
     def sources(self, passes: Sequence[Pass]) -> Sources:
@@ -151,7 +151,7 @@ class ReferenceRunner:
     def check_edits(self, edits: Edits) -> None:
         """As `check_writable`, for every site that a user's edits act on."""
         for site in dict.fromkeys(edit.site for edit in edits.steps):
-            layers = sorted({edit.layer for edit in edits.steps if edit.site == site})
+            layers = self.view.resolve_layers({e.layer for e in edits.steps if e.site == site})
             self.check_writable(Item((0, 1)), site, layers)
 
     def check_writable(self, item: Item, site: str, layers: Sequence[int]) -> None:
@@ -265,7 +265,7 @@ class ReferenceRunner:
         `last` run after all others.
         """
         # An answer's last token is only predicted, so one-token answers need just the prompt.
-        item = run.item
+        item = run.edited_item
         scored: list[Tensor] = []
         for branch in [answer[:-1] for answer in item.answers if answer[:-1]] or [()]:
             writes = self.view.hooked(self._writes(run, sources))

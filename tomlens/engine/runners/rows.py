@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from tomlens.engine.model.view import OWN_PASS, Hooks, ModelView, SiteLayer, hooks_at
-from tomlens.engine.runners.jobs import Item, Pass, Patch, TokenEdit, TokenEdits, Tokens
+from tomlens.engine.runners.jobs import Item, Pass, Patch, TokenEdit, TokenEdits, Tokens, edits_at
 from tomlens.engine.runners.reference import Sources, write_patch
 
 # Stands in for a module's `forward`. It is given that, and then the arguments of the call.
@@ -92,10 +92,13 @@ class Rows:
                 patches[patch.site, patch.layer].append((row, moved))
 
         edits: dict[SiteLayer, list[tuple[TokenEdit, list[int], list[int]]]] = defaultdict(list)
-        for item, rows in rows_of.items():
+        # The items' edits come first, and then those of single passes.
+        placed = [(item, item.token_edits, rows) for item, rows in rows_of.items()]
+        placed += [(run.item, run.edits, [row]) for row, run in enumerate(self.passes)]
+        for item, listed, rows in placed:
             columns_of: dict[TokenEdits, list[int]] = defaultdict(list)
-            for position in range(self.start, length) if item.token_edits else ():
-                columns_of[item.token_edits_at(position)].append(position - self.start)
+            for at in range(self.start, length) if listed else ():
+                columns_of[edits_at(listed, at, len(item.prompt))].append(at - self.start)
             for token_edits, alike in columns_of.items():
                 for edit in token_edits:
                     edits[edit.site, edit.layer].append((edit, rows, alike))

@@ -131,7 +131,7 @@ def show_attention(
     experiment, view = reader.experiment, reader.experiment.view
     if isinstance(head, Cell) and view.heads(head.site) != view.n_heads:
         raise TomlensError(f"{head!r} serves several query heads. Name one as (layer, head).")
-    view.check_place("pattern", layer, number)
+    layer = view.check_place("pattern", layer, number)
 
     step, patterns = math.ceil(max(map(len, reader.prompts)) / _MAX_CELLS), {}
     for side, prompt in zip(SIDES, reader.prompts, strict=True):

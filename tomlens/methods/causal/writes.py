@@ -75,7 +75,9 @@ class Write:
     def layers_for(self, swept: int, n_layers: int) -> Sequence[int]:
         """The layers that are overwritten while the sweep is at this layer."""
         ranges = [swept], range(swept + 1), range(swept, n_layers), range(n_layers)
-        return ranges[_RULES.index(self._rule)] if isinstance(self._rule, str) else self._rule
+        if isinstance(self._rule, str):
+            return ranges[_RULES.index(self._rule)]
+        return sorted({layer % n_layers for layer in self._rule})
 
     @property
     def _rule(self) -> str | Sequence[int]:

@@ -122,7 +122,8 @@ def _route(experiment: Experiment, mode: str, layer: int | None) -> Route:
     if any(step.scope.at == "reply" for step in experiment.edits.steps):
         warn("A steering acts from the reply on, which the encoder never sees. Use mode='direct'.")
     tuned = (layer for one in experiment.edits.low_rank for layer, _ in one.factors)
-    if max([*tuned, *(step.layer for step in experiment.edits.steps)], default=0) > route.layer:
+    edited = (step.layer % experiment.view.n_layers for step in experiment.edits.steps)
+    if max([*tuned, *edited], default=0) > route.layer:
         warn(f"The bridge reads layer {route.layer}, so edits above it change nothing.")
     return route
 

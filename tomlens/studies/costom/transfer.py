@@ -96,8 +96,9 @@ class StateTransfer:
     """
 
     def __init__(self, experiment: Experiment, route: Route) -> None:
-        self.experiment, self.route = experiment, route
-        experiment.view.resolve_layers([route.into, route.layer or 0])
+        experiment.view.resolve_layers(route.layer or 0)
+        (into,) = experiment.view.resolve_layers(route.into)
+        self.experiment, self.route = experiment, route._replace(into=into)
 
     def states(
         self, encoded: TextWithRequests, layers: Sequence[int]
