@@ -21,6 +21,7 @@ from tomlens.edits.places import At, Place, Target, Where, resolve_target
 from tomlens.edits.sites import PER_HEAD
 from tomlens.edits.steering import Push, Steering, unit_length
 from tomlens.errors import TomlensError, as_list, check_choice, check_number, counted
+from tomlens.stories.conversation import Conversation, as_prompt, check_prompt, is_messages
 from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Statement
 
@@ -65,11 +66,13 @@ def ablate(
     if reference is None:
         return _edits("zero", target)
     _refuse_patterns(target.places, "mean")
-    items = as_list(reference)
+    items = list(map(as_prompt, [reference] if is_messages(reference) else as_list(reference)))
     return _edits("mean", target, items, f"of {counted(len(items), 'item')}, {_digest(items)}")
 
 
-def scale(where: Where, factor: float, *, site: str | None = None, at: At = None, features: Any = None) -> Edits:
+def scale(
+    where: Where, factor: float, *, site: str | None = None, at: At = None, features: Any = None
+) -> Edits:
     """Multiply activations by a number.
 
     Args:
@@ -91,7 +94,9 @@ def scale(where: Where, factor: float, *, site: str | None = None, at: At = None
     return _edits("scale", target, float(factor), f"by {factor:g}")
 
 
-def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = None, features: Any = None) -> Any:
+def add_vector(
+    where: Where, vector: Any, *, site: str | None = None, at: At = None, features: Any = None
+) -> Any:
     """Add a vector of your own to activations.
 
     Args:
@@ -138,7 +143,9 @@ def add_vector(where: Where, vector: Any, *, site: str | None = None, at: At = N
     return Steering(pushes, [], {"method": "add_vector"} | record)
 
 
-def project_out(where: Where, direction: Any, *, site: str | None = None, at: At = None, features: Any = None) -> Edits:
+def project_out(
+    where: Where, direction: Any, *, site: str | None = None, at: At = None, features: Any = None
+) -> Edits:
     """Remove from activations their component along a direction, or within a subspace.
 
     Args:
@@ -166,13 +173,19 @@ def project_out(where: Where, direction: Any, *, site: str | None = None, at: At
 
 
 def transplant(
-    where: Where, source: str, *, source_at: At = None, site: str | None = None, at: At = None, features: Any = None
+    where: Where,
+    source: Any,
+    *,
+    source_at: At = None,
+    site: str | None = None,
+    at: At = None,
+    features: Any = None,
 ) -> Edits:
     """Overwrite activations with those that the unedited model has on another prompt.
 
     Args:
         where: `.top(k)` of a result, a list of `(layer, head)`, or layers for a site with no heads.
-        source: The prompt to take the values from.
+        source: The prompt to take the values from: a text, or a list of messages.
         source_at: Which of its tokens: "last", "all", token positions, or a part of `source` that
             occurs once. By default it is `at`. A single token is written to every position of `at`,
             and several are matched to them from the end.
@@ -188,14 +201,16 @@ def transplant(
         >>> tomlens.generate(model, pairs[0].corrupt, edits=edits) == [f" {pairs[0].answer}."]
         True
     """
-    if not isinstance(source, str) or not source.strip():
+    if isinstance(source := as_prompt(source), Conversation):
+        check_prompt("source", source)
+    elif not isinstance(source, str) or not source.strip():
         raise TomlensError(f"source is {source!r}. Give the prompt to take values from, as text.")
     steps, values = [], {}
     target = resolve_target(where, site, at, "last", features)
     for place, _ in _joined(target.places):
         if place.scope not in values:
             values[place.scope] = source, _source_scope(place.scope, source_at)
-        detail = f"from {_digest(source)} {values[place.scope][1]}"
+        detail = f"from {_digest(str(source))} {values[place.scope][1]}"
         steps.append(Edit("transplant", *place, values[place.scope], detail))
     return Edits(steps, chosen_on=target.chosen_on)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tomlens.edits.base import Features, Scope, resolve_scope
 from tomlens.edits.sites import NEURON, PER_HEAD, SITES
 from tomlens.errors import TomlensError, check_choice, is_whole_number
-from tomlens.results.cells import Cell
+from tomlens.results.cells import Cell, cells_of
 
 Where = int | tuple[int, int] | Cell | Iterable[int] | Iterable[tuple[int, int]] | Iterable[Cell]
 At = str | int | Iterable[int] | None
@@ -44,7 +44,7 @@ def resolve_target(where: Where, site: str | None, at: At, default: str, feature
     Without `at`, a cell keeps its own positions, and anything else gets the scope `default`.
     """
     check_choice("site", site, [*SITES, None])
-    scope = None if at is None else resolve_scope(at)
+    where, scope = cells_of(where), None if at is None else resolve_scope(at)
     has_parts = (site or "head") in (*PER_HEAD, NEURON) or features is not None
     is_part = has_parts and isinstance(where, tuple) and _is_head(where)
     is_one = is_part or isinstance(where, str | Cell) or not isinstance(where, Iterable)

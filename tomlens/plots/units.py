@@ -1,16 +1,111 @@
-"""The figure of how many masked units lie in each layer, and the plain heatmap that it is drawn as.
+"""Figures of units: the effects of thousands of them, and how many a mask has in each layer.
 
-A *unit* is an MLP neuron, a dimension of the residual stream or an attention head, and a *mask*
-(`edits/masks.py`) is a set of units to ablate. Masks and the results of `studies/localizers`, which
-select such sets, draw themselves with these functions.
+A *unit* is an MLP neuron, a feature of a sparse autoencoder, a dimension of the residual stream or
+an attention head. A *mask* (`edits/masks.py`) is a set of units to ablate. A *cell* is one place
+that a sweep patched: here a unit of one layer, perhaps at one position.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
-from plotly.graph_objects import Figure, Heatmap
+import pandas as pd
+from plotly.graph_objects import Figure, Heatmap, Scatter
+from plotly.subplots import make_subplots
 
-from tomlens.plots.theme import SEQUENTIAL, Title, finish, plain
+from tomlens.plots.theme import (
+    COLOURS,
+    GREY,
+    SEQUENTIAL,
+    Title,
+    finish,
+    legend_above,
+    plain,
+    with_interval,
+)
+
+# How many cells `unit_effects` draws one by one, and how many of them it names.
+MAX_POINTS, _MAX_NAMES = 1000, 10
+
+
+def unit_effects(panels: Mapping[str, pd.DataFrame], title: Title, unit: str) -> Figure:
+    """Draw a point for each strong cell, along the layers and the units of each, and name the top.
+
+    The other cells are too many to draw, and lie in a grey band around zero.
+
+    Args:
+        panels: For each heading, the cells that are largest in size, largest first, as
+            `Grid.unit_points` (`results/grid.py`) lists them.
+        title: The figure's title.
+        unit: The unit of the values.
+    """
+    headings = [plain(name).replace("\n", ", ") for name in panels]
+    figure = make_subplots(
+        len(panels), 1, subplot_titles=headings, vertical_spacing=0.3 / len(panels)
+    )
+    limits = np.concatenate([[0], *(points["value"] for points in panels.values())])
+    low, high = np.nanmin(limits), np.nanmax(limits)
+    margin = 0.1 * (high - low) or 1
+    for row, points in enumerate(panels.values(), start=1):
+        _draw_units(figure, points, row, unit, 0.6 * margin)
+    figure.update_yaxes(title=plain(unit), range=[low - margin, high + margin])
+    figure.update_annotations(font={"size": 12})
+    figure.update_layout(legend=legend_above(1 + (len(panels) > 1) * 0.1 / len(panels)))
+    return finish(figure, title, 900, 60 + 340 * len(panels), gap=30 + 30 * (len(panels) > 1))
+
+
+def _draw_units(figure: Figure, points: pd.DataFrame, row: int, unit: str, line: float) -> None:
+    """Draw one panel. `line` is the height of a line of text, in the units of the values."""
+    axis, units, cells, layers = (points.attrs[n] for n in ("axis", "units", "cells", "layers"))
+    width, place = units * len(layers), {"row": row, "col": 1}
+    if cells > len(points):
+        edge = abs(points["value"].iloc[-1])
+        rest = Scatter(x=[0, width, width, 0], y=[edge, edge, -edge, -edge], fill="toself")
+        rest.update(name=f"{cells - len(points):,} smaller cells", mode="none", fillcolor="#DDDDDD")
+        figure.add_trace(rest.update(hoverinfo="skip", showlegend=row == 1 and edge > 0), **place)
+    points = points.assign(x=np.searchsorted(layers, points["layer"]) * units + points["unit"])
+    points = points[points["value"] != 0]
+    is_estimate, is_found = points["estimated"], points["significant"]
+    kinds = {
+        "estimated from gradients": (is_estimate, GREY, 4),
+        "patched": (~is_estimate & ~is_found, COLOURS[0], 6),
+        "survives a family-wise test at 5%": (is_found, COLOURS[5], 8),
+    }
+    for name, (members, colour, size) in kinds.items():
+        if len(some := points[members]):
+            intervals = map(with_interval, some["value"], some["low"], some["high"])
+            named = zip(some["name"], intervals, strict=True)
+            hover = [f"{plain(cell)}<br>{plain(unit)}: {interval}" for cell, interval in named]
+            dots = Scatter(
+                x=some["x"].tolist(), y=some["value"].tolist(), mode="markers", name=name
+            )
+            dots.update(marker={"color": colour, "size": size}, hovertext=hover, hoverinfo="text")
+            is_new = all(trace.name != name for trace in figure.data)
+            figure.add_trace(dots.update(legendgroup=name, showlegend=is_new), **place)
+
+    # The strongest cells are named, unless a name would cover that of a stronger one.
+    shown: list[tuple[float, float, str]] = []
+    for x, y, name in points[["x", "value", "name"]][:_MAX_NAMES].to_numpy().tolist():
+        room = width * 0.009 * len(name)
+        if all(abs(x - other[0]) > room or abs(y - other[1]) > line for other in shown):
+            shown.append((x, y, plain(name)))
+    if shown:
+        xs, ys, names = map(list, zip(*shown, strict=True))
+        sides = ["top center" if y > 0 else "bottom center" for y in ys]
+        text = Scatter(x=xs, y=ys, text=names, mode="text", textposition=sides, cliponaxis=False)
+        figure.add_trace(text.update(textfont_size=11, showlegend=False, hoverinfo="skip"), **place)
+
+    figure.update_xaxes(title=axis, range=[-0.02 * width, 1.02 * width], zeroline=False, **place)
+    if len(layers) > 1:
+        step, middles = -(-len(layers) // 24), (np.arange(len(layers)) + 0.5) * units
+        borders = {"tickvals": (np.arange(len(layers) + 1) * units).tolist(), "showgrid": True}
+        figure.update_xaxes(
+            title=f"layer, with its {units:,} {axis}s in order",
+            tickvals=middles[::step].tolist(),
+            ticktext=layers[::step],
+            showgrid=False,
+            minor=borders | {"gridcolor": "#E5E5E5"},
+            **place,
+        )
 
 
 def units_by_layer(counts: Mapping[str, np.ndarray], title: Title) -> Figure:

@@ -1,20 +1,23 @@
 """`Cell` and `Cells`, which `.top(k)` returns for a patching sweep or for a set of probes.
 
-A *cell* is one place in the model that was patched or probed: a layer, and perhaps a head and a
-position. It remembers its *site* (the kind of activation, such as "head" or "resid") and its
+A *cell* is one place in the model that was patched or probed: a layer, and perhaps a
+position and a head, a neuron or a feature. It remembers its *site* (the kind of activation, such as "head" or "resid") and its
 tokens, so that it can be passed straight to `tomlens.ablate` or `tomlens.validate`. The *gap* is
 the mean difference in the metric between the clean and the corrupt prompts, and a *scenario* is one
 story with all the prompts made from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
-from math import nan
+from math import isnan, nan
 from typing import Any, Self
 
 import pandas as pd
 
 from tomlens.results.display import as_text, html_table
+
+# The axes that have thousands of entries.
+UNIT_AXES = ("neuron", "feature")
 
 
 @dataclass(eq=False, repr=False)
@@ -26,6 +29,10 @@ class Cell(tuple[int | str, ...]):
         at: The tokens that were patched or probed, as the argument `at` named them, such as "last".
         layer: The layer.
         head: The head, or None if the grid has no axis of heads.
+        neuron: The same for a sweep of an MLP's neurons.
+        feature: The same for a sweep of the features of a sparse autoencoder.
+        dictionary: That autoencoder, unless the sweep was loaded from a file.
+        window: In a sweep with `window`, the layers that were patched together.
         position: The number of a token column, or the name of a span of the prompt. It is None if
             the grid has no axis of positions.
         effect: In a sweep, the effect as a share of the gap.
@@ -42,9 +49,13 @@ class Cell(tuple[int | str, ...]):
     key: InitVar[tuple[int | str, ...]]
     _: KW_ONLY
     site: str
-    at: str
+    at: Any
     layer: int
     head: int | None = None
+    neuron: int | None = None
+    feature: int | None = None
+    dictionary: Any = None
+    window: tuple[int, ...] = ()
     position: int | str | None = None
     effect: float = nan
     raw: float = nan
@@ -58,9 +69,16 @@ class Cell(tuple[int | str, ...]):
     def __new__(cls, key: tuple[int | str, ...], **_: Any) -> Self:
         return super().__new__(cls, key)
 
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The layers that the cell stands for: its window, or else its one layer."""
+        return self.window or (self.layer,)
+
     def __repr__(self) -> str:
+        name = label(self.layer, self.head, self.position, neuron=self.neuron, feature=self.feature)
+        name += f" (layers {self.window[0]} to {self.window[-1]})" if self.window[1:] else ""
         found = getattr(self, self.shown)
-        return f"<{self.site} {label(self.layer, self.head, self.position)}: {found:.3f}>"
+        return f"<{self.site} {name}{'' if isnan(found) else f': {found:.3f}'}>"
 
 
 class Cells(list[Cell]):
@@ -78,15 +96,36 @@ class Cells(list[Cell]):
         return as_text(html_table(self._table.drop(columns=self._hidden)))
 
 
-def label(layer: int, head: int | None, position: int | str | None = None) -> str:
+def cells_of(given: Any) -> Any:
+    """Return the heads of a circuit's `.top(k)`, which lists edges, and anything else as it is."""
+    return given.heads if isinstance(given, list) and hasattr(given, "heads") else given
+
+
+def label(
+    layer: int,
+    head: int | None,
+    position: int | str | None = None,
+    *,
+    neuron: int | None = None,
+    feature: int | None = None,
+) -> str:
     """The name of a cell in tables and figures, such as "layer 3", "9.6" or "9.6 at question".
 
-    "9.6" is head 6 of layer 9, and "question" is the name of a span of the prompt.
+    "9.6" is head 6 of layer 9, and "question" is the name of a span of the prompt. "L9N6" is a
+    neuron of that layer, and "L9F6" a feature.
     """
     name = f"layer {layer}" if head is None else f"{layer}.{head}"
+    name = name if neuron is None else f"L{layer}N{neuron}"
+    name = name if feature is None else f"L{layer}F{feature}"
     return name if position is None else f"{name} at {position}"
 
 
+def label_of(cell: Mapping[Any, Any]) -> str:
+    """The label of a cell that is given by its place on each axis, such as `layer` and `head`."""
+    units = {name: cell.get(name) for name in UNIT_AXES}
+    return label(cell["layer"], cell.get("head"), cell.get("position"), **units)
+
+
 def labels(table: pd.DataFrame) -> list[str]:
-    """The label of each row of a table with a column `layer`, and perhaps `head` and `position`."""
-    return [label(r["layer"], r.get("head"), r.get("position")) for r in table.to_dict("records")]
+    """The label of each row of a table that has a column for each axis of a grid."""
+    return list(map(label_of, table.to_dict("records")))

@@ -1,7 +1,7 @@
 """`Grid` is the base class of results that hold one effect for each place that was patched.
 
-Such a place is a *cell*: a layer, and perhaps a head and a position. The *gap* is the mean
-difference in the metric between the clean and the corrupt prompts. An effect is given either *raw*,
+Such a place is a *cell*: a layer, and perhaps a position and a head, a neuron or a feature. The
+*gap* is the mean difference in the metric between the clean and the corrupt prompts. An effect is given either *raw*,
 in the metric's units, or as a *share* of the gap; the argument `shares` chooses between them. A
 *group* is the pairs that share a story. Intervals and tests count groups, and not pairs.
 """
@@ -9,7 +9,7 @@ in the metric's units, or as a *share* of the gap; the argument `shares` chooses
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -21,9 +21,10 @@ from tomlens.plots.bars import interval_bars
 from tomlens.plots.heatmaps import heatmaps
 from tomlens.plots.lines import layer_lines
 from tomlens.plots.theme import Title
+from tomlens.plots.units import MAX_POINTS, unit_effects
 from tomlens.results import rankings, statistics
 from tomlens.results.breakdown import shared_notes
-from tomlens.results.cells import Cell, Cells, label, labels
+from tomlens.results.cells import UNIT_AXES, Cell, Cells, label_of, labels
 from tomlens.results.pair_result import PairResult
 from tomlens.results.rankings import Agreement, Stability
 from tomlens.results.statistics import MIN_GROUPS_TO_FLIP, Estimate, Ratio, group_sums
@@ -31,13 +32,20 @@ from tomlens.stories.pair import scenarios
 
 
 class GridArguments(TypedDict):
-    """The stored arguments that every grid has."""
+    """The stored arguments that every grid has, and those that its cells may carry.
+
+    Attributes:
+        windows: With `window`, the layers that are patched together for each of `layers`.
+        apply: What the edit that was swept does.
+    """
 
     site: str
-    at: str
+    at: Any
     layers: list[int]
     direction: str
     ablation: str | None
+    windows: NotRequired[list[list[int]]]
+    apply: NotRequired[str]
 
 
 class Grid(PairResult):
@@ -147,7 +155,7 @@ class Grid(PairResult):
         Returns:
             The cells, strongest first. `validate` and edits such as `ablate` accept them.
         """
-        table = self._table().iloc[self.ranking(k)].reset_index(drop=True)
+        table = self._rows(self.ranking(k))
         table["held_out"] = rankings.held_out(self.ratios(self.can_normalize), len(table))
         arguments: GridArguments = self.record["arguments"]
         make = partial(
@@ -156,12 +164,19 @@ class Grid(PairResult):
             at=arguments["at"],
             chosen_on=frozenset().union(*map(scenarios, self.pairs)),
             columns=self.layout.sizes.get("position", 1),
-            linked=arguments["ablation"] is None,
+            linked=arguments["ablation"] is None and "apply" not in arguments,
+            dictionary=self.data.attrs.get("dictionary"),
             shown="effect" if self.can_normalize else "raw",
         )
         dims = self.layout.dims
         rows: list[Any] = table[[*dims, "effect", "raw", "held_out"]].to_dict("records")
-        cells = [make(tuple(row[dim] for dim in dims), **row) for row in rows]
+        windows = dict(zip(arguments["layers"], arguments.get("windows", ()), strict=False))
+        cells = [
+            make(
+                tuple(row[dim] for dim in dims), window=tuple(windows.get(row["layer"], ())), **row
+            )
+            for row in rows
+        ]
         return Cells(cells, table, self._hidden)
 
     def stability(self, k: int | None = None) -> Stability:
@@ -211,7 +226,8 @@ class Grid(PairResult):
         Args:
             kind: "heatmap" is the default where heads or positions were swept. "layers" is a line
                 with its band, and "top" has the strongest cells as bars. A screened sweep also has
-                "estimates", which sets them against the exact values.
+                "estimates", which sets them against the exact values. A sweep of neurons or
+                features has "top" and its default, "units", with a point for each strong one.
             k: For "top", how many cells. By default 10.
             control: For "top", a sweep over the same cells, whose bars stand beside these.
 
@@ -219,13 +235,17 @@ class Grid(PairResult):
             A plotly figure.
         """
         has_bars = k is not None or control is not None
-        kind = kind or ("top" if has_bars else "heatmap" if self.layout.ndim > 1 else "layers")
-        check_choice("kind of plot", kind, ("heatmap", "layers", "top"))
+        usual = "units" if self.unit_axis else "heatmap" if self.layout.ndim > 1 else "layers"
+        kind = kind or ("top" if has_bars else usual)
+        kinds = ["units"] if self.unit_axis else ["heatmap", "layers"]
+        check_choice("kind of plot", kind, (*kinds, "top"))
         if kind == "top":
             return self._plot_top(k, control)
         if has_bars:
             raise TomlensError("k and control belong to plot('top').")
         shares = self.can_normalize
+        if kind == "units":
+            return unit_effects({"": self.unit_points(shares)}, self.title(), self.unit(shares))
         if kind == "layers":
             return layer_lines(self.panel(shares), self.title(), self.unit(shares))
         return heatmaps({"": self.panel(shares)}, self.title(), self.unit(shares))
@@ -240,11 +260,11 @@ class Grid(PairResult):
             grids[f"control: {name}" if name else "control"] = control
             title.lines.append(f"Control: {control.task_summary()}")
         shares = all(grid.can_normalize for grid in grids.values())
-        top, dims = self.ranking(k), self.layout.dims
-        series = {n: grid.panel(shares).to_dataframe(dims).iloc[top] for n, grid in grids.items()}
-        names, is_estimate = labels(self._table()), self.estimated.values.ravel()
-        names = [f"{names[n]}\n(estimate)" if is_estimate[n] else names[n] for n in top]
-        axis = "layer.head" if "head" in self.layout.dims else "cell"
+        top = self.ranking(k)
+        series = {name: grid.cell_estimates(top, shares) for name, grid in grids.items()}
+        marked = zip(labels(self._places(top)), self.estimated.values.ravel()[top], strict=True)
+        names = [f"{name}\n(estimate)" if is_estimate else name for name, is_estimate in marked]
+        axis = "layer.head" if "head" in self.layout.dims else self.unit_axis or "cell"
         return interval_bars(names, series, title, axis, self.unit(shares))
 
     @classmethod
@@ -266,6 +286,11 @@ class Grid(PairResult):
         metrics = dict.fromkeys(grid.record["metric"] for grid in results.values())
         if len(metrics) > 1:
             title.lines.append(f"One scale, but different metrics: {', '.join(metrics)}.")
+        if any(grid.unit_axis for grid in results.values()):
+            if not all(grid.unit_axis for grid in results.values()):
+                raise TomlensError("A sweep of neurons or features has no heatmap. Plot it alone.")
+            points = (grid.unit_points(shares) for grid in results.values())
+            return unit_effects(dict(zip(names, points, strict=True)), title, first.unit(shares))
         panels = [grid.panel(shares) for grid in results.values()]
         return heatmaps(dict(zip(names, panels, strict=True)), title, first.unit(shares))
 
@@ -305,46 +330,107 @@ class Grid(PairResult):
         if k > self.layout.size:
             raise TomlensError(f"k is {k}, but the sweep has {self.layout.size} cells. Lower k.")
         values = self.effect if self.can_normalize else self.raw
-        return np.argsort(-values.values.ravel(), kind="stable")[:k]
+        return rankings.largest(values.values.ravel(), k)
 
     def _over_cells(self, name: str, values: np.ndarray) -> xr.DataArray:
         """Shape and label flat values like the grid."""
         return self.layout.copy(data=values.reshape(self.layout.shape)).rename(name)
 
     def _bounds(self, name: str, shares: bool) -> xr.DataArray:
-        bounds = statistics.ratio_bounds(self.ratios(shares), self.seed)
-        bounds[:] = np.nan if self.why_untested and "kept" in self.record else bounds
+        bounds = self.cell_estimates(np.arange(self.layout.size), shares)[["low", "high"]].to_numpy()
         both = xr.concat([self._over_cells(name, bound) for bound in bounds.T], dim="bound")
         return both.assign_coords(bound=["low", "high"]).transpose(..., "bound")
+
+    def cell_estimates(self, cells: np.ndarray, shares: bool) -> pd.DataFrame:
+        """The `value`, `low` and `high` of the cells with these flat indices.
+
+        Intervals are resampled only for these, and once for all that are zero in every group, as
+        most features are.
+        """
+        ratios = [Ratio(top[:, cells], bottom) for top, bottom in self.ratios(shares)]
+        is_zero = ~np.any([top.any(0) for top, _ in ratios], axis=0)
+        stand_ins = np.where(is_zero, is_zero.argmax(), np.arange(len(cells)))
+        distinct, index = np.unique(stand_ins, return_inverse=True)
+        resampled = [Ratio(top[:, distinct], bottom) for top, bottom in ratios]
+        low, high = statistics.ratio_bounds(resampled, self.seed)[index].T
+        if self.why_untested and "kept" in self.record:
+            low = high = np.full(len(cells), np.nan)
+        value = (self.effect if shares else self.raw).values.ravel()[cells]
+        return pd.DataFrame({"value": value, "low": low, "high": high})
+
+    def _places(self, cells: np.ndarray) -> pd.DataFrame:
+        """The labels of the cells with these flat indices: each axis, and any other coordinates."""
+        layout = self.layout
+        index = np.unravel_index(cells, layout.shape)
+        picked = layout.isel({d: ("cell", at) for d, at in zip(layout.dims, index, strict=True)})
+        names = dict.fromkeys([*layout.dims, *layout.coords])
+        return pd.DataFrame({name: picked[name].values for name in names})
+
+    def _rows(self, cells: np.ndarray) -> pd.DataFrame:
+        """The rows of the whole table for the cells with these flat indices."""
+        shares = self.cell_estimates(cells, True).set_axis(["effect", "low", "high"], axis=1)
+        raw = self.cell_estimates(cells, False).set_axis(["raw", "raw_low", "raw_high"], axis=1)
+        table = pd.concat([self._places(cells), shares, raw], axis=1)
+        return table.assign(p_value=self.p_value.values.ravel()[cells])
+
+    @property
+    def unit_axis(self) -> str | None:
+        """The axis "neuron" or "feature", if the grid has one."""
+        return next((name for name in UNIT_AXES if name in self.layout.dims), None)
+
+    def unit_points(self, shares: bool) -> pd.DataFrame:
+        """What `unit_effects` draws: the cells that are largest in size."""
+        layout, axis = self.layout, self.unit_axis
+        sizes = abs((self.effect if shares else self.raw).values.ravel())
+        cells = rankings.largest(sizes, min(MAX_POINTS, layout.size))
+        places = self._places(cells)
+        points = self.cell_estimates(cells, shares).assign(
+            name=labels(places),
+            layer=places["layer"],
+            unit=places[axis],
+            estimated=self.estimated.values.ravel()[cells],
+            significant=self.significant.values.ravel()[cells],
+        )
+        points.attrs = {"axis": axis, "units": layout.sizes[axis], "cells": layout.size}
+        points.attrs["layers"] = layout["layer"].values.tolist()
+        return points
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        return {"raw": None, "share": None}
+
+    def group_ratios(self, measure: str) -> list[Ratio]:
+        if measure == "share" and not self.can_normalize:
+            raise TomlensError("There is no clear gap to take shares of. Use measure='raw'.")
+        return self.ratios(shares=measure == "share")
+
+    def cell_labels(self) -> pd.DataFrame:
+        return self._places(np.arange(self.layout.size))
 
     def panel(self, shares: bool) -> xr.Dataset:
         """What figures draw: `value`, `low`, `high` and `significant`, as shares or raw."""
         value, bounds = (self.effect, self.interval) if shares else (self.raw, self.raw_interval)
         low, high = (bounds.sel(bound=bound, drop=True) for bound in ("low", "high"))
         panel = {"value": value, "low": low, "high": high, "significant": self.significant}
-        return xr.Dataset(panel, attrs={"at": self.record["arguments"]["at"]})
+        return xr.Dataset(panel, attrs={"at": str(self.record["arguments"]["at"])})
 
     def describe_cell(self, index: Iterable[Any]) -> str:
         """Describe one cell, given by its label on each axis: its name, value and interval."""
         cell = dict(zip(self.layout.dims, index, strict=True))
-        here = self.panel(self.can_normalize).sel(cell)
-        value = Estimate(*(here[name].item() for name in ("value", "low", "high")))
-        return f"{label(cell['layer'], cell.get('head'), cell.get('position'))}, {value}"
+        numbers = [self.layout.get_index(dim).get_loc(at) for dim, at in cell.items()]
+        flat = np.ravel_multi_index(np.array(numbers)[:, None], self.layout.shape)
+        return f"{label_of(cell)}, {Estimate(*self.cell_estimates(flat, self.can_normalize).iloc[0])}"
 
     def _table(self) -> pd.DataFrame:
-        shares = self.panel(True).rename(value="effect")
-        raw = self.panel(False).rename(value="raw", low="raw_low", high="raw_high")
-        columns = {**shares.drop_vars("significant"), **raw, "p_value": self.p_value}
-        coords = [name for name in self.layout.coords if name not in self.layout.dims]
-        frame = xr.Dataset(columns).to_dataframe(self.layout.dims)
-        return frame[[*coords, *columns]].reset_index()
+        return self._rows(np.arange(self.layout.size))
 
     def _shown(self) -> pd.DataFrame:
         """The top five cells, and up to three of opposite sign that outweigh one of them."""
-        ranked = self._table().iloc[self.ranking(self.layout.size)]
-        values = ranked["effect" if self.can_normalize else "raw"]
-        opposed = ranked[5:][-values[5:] > abs(values[:5]).min()]
-        top = pd.concat([self.top(min(5, len(ranked))).to_frame(), opposed.tail(3)])
+        ranked = self.ranking(self.layout.size)
+        values = (self.effect if self.can_normalize else self.raw).values.ravel()[ranked]
+        top = self.top(min(5, len(ranked))).to_frame()
+        if len(opposed := ranked[5:][-values[5:] > abs(values[:5]).min()][-3:]):
+            top = pd.concat([top, self._rows(opposed).set_axis(opposed)])
         return top.drop(columns=self._hidden)
 
     def unit(self, shares: bool) -> str:
@@ -361,7 +447,17 @@ class Grid(PairResult):
 
 def _cell_settings(grid: Grid) -> dict[str, Any]:
     """What two grids must agree on for their cells to correspond."""
-    names = "site", "at", "ablation", "direction", "receivers", "into", "hold_mlps", "noise"
+    names: tuple[str, ...] = (
+        "site",
+        "at",
+        "ablation",
+        "direction",
+        "receivers",
+        "into",
+        "hold_mlps",
+        "noise",
+    )
+    names += "window", "apply", "features"
     settings = {name: grid.record["arguments"].get(name) for name in names}
     axes = {str(dim): grid.layout[dim].values.tolist() for dim in grid.layout.dims}
     return settings | {"metric": grid.record["metric"]} | axes

@@ -55,7 +55,20 @@ def top_cells(
 
     A row says how many times each group counts.
     """
-    return np.argsort(-statistics.weighted(ratios, weights), axis=1, kind="stable")[:, :k]
+    found = [largest(statistics.weighted(ratios, row[None])[0], k) for row in weights]
+    return np.array(found, dtype=int).reshape(len(weights), k)
+
+
+def largest(
+    values: Float[np.ndarray, " cell"], k: int, rng: np.random.Generator | None = None
+) -> Int[np.ndarray, " k"]:
+    """The indices of the k largest values, largest first. Ties are in order, or with `rng` random.
+
+    Only the candidates are sorted, since a sweep may have 100,000 cells.
+    """
+    candidates = np.flatnonzero(~(-values > np.partition(-values, k - 1)[k - 1]))
+    ties = candidates if rng is None else rng.random(len(candidates))
+    return candidates[np.lexsort((ties, -values[candidates]))[:k]]
 
 
 def held_out(ratios: Sequence[Ratio], k: int) -> Float[np.ndarray, " k"]:
@@ -79,7 +92,7 @@ def split_half_overlap(ratios: Sequence[Ratio], k: int, seed: int) -> float:
         half = rng.permutation(groups) < groups // 2
         values = statistics.weighted(ratios, np.array([half, ~half], dtype=float))
         # Ties are broken at random, or a grid of zeros would look perfectly stable.
-        first, second = (np.lexsort((rng.random(len(row)), -row))[:k] for row in values)
+        first, second = (largest(row, k, rng) for row in values)
         overlaps.append(len(set(first) & set(second)) / k)
     return float(np.mean(overlaps))
 

@@ -51,10 +51,11 @@ def test_no_pairs(model, method):
     [
         ({"site": "resid_mid"}, "Unknown site 'resid_mid'.*'resid_post'"),
         ({"layers": [0, 3]}, "Unknown layer 3.*0 to 2"),
-        ({"layers": -1}, "Unknown layer -1"),
+        ({"layers": -4}, "Unknown layer -4"),
         ({"layers": []}, "layers is empty"),
         ({"at": "question"}, "pair 0.*'question' is missing.*'cue'"),
-        ({"at": 3}, "Unknown at"),
+        ({"at": 1.5}, "Unknown at"),
+        ({"at": -99}, "no position -99"),
         ({"direction": "up"}, "Unknown direction"),
         ({"align": "start"}, "Unknown align"),
         ({"only": True}, "only"),

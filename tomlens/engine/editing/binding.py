@@ -23,14 +23,23 @@ from torch import Tensor
 from tomlens.edits.base import ONWARD, Edit, Edits, Features, Scope
 from tomlens.edits.sites import NEURON
 from tomlens.engine.editing.arithmetic import EditFunction, make_function, only_units, scrambled
-from tomlens.engine.editing.dictionary import Dictionary
+from tomlens.engine.editing.dictionary import MAX_PROMPTS, Dictionary
 from tomlens.engine.editing.scopes import locate, needs_spans
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.model.view import ModelView
-from tomlens.engine.runners.jobs import Item, PlacedEdits, Positions, Runner, TokenEdit, Tokens, fit_keys
+from tomlens.engine.runners.jobs import (
+    Item,
+    PlacedEdits,
+    Positions,
+    Runner,
+    TokenEdit,
+    Tokens,
+    fit_keys,
+)
 from tomlens.engine.text.alignment import match_ends
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError, counted, warn
+from tomlens.stories.conversation import turn_ranges
 from tomlens.stories.pair import Pair, check_pairs, locate_part
 
 # Mean ablation keeps two means: of first tokens, which are attention sinks, and of all others.
@@ -72,7 +81,8 @@ class Binder:
             return
         if edits.low_rank:
             self.view.check_tunable()
-        what = "adapter" if edits.low_rank else "steering"
+        is_steering = all(edit.kind == "add" for edit in edits.steps)
+        what = "adapter" if edits.low_rank else "steering" if is_steering else "edit"
         check_fitted_on(self.view, edits.fitted_on, f"This {what} was")
         for edit in edits.steps:
             if edit not in self._sources and (edit, None) not in self._token_edits:
@@ -144,8 +154,8 @@ class Binder:
         together = defaultdict(list)
         for edit, source in self._sources.items():
             if edit not in self._values:
-                dictionary = self._dictionary_of(edit) if isinstance(edit.head, Features) else None
-                together[id(source), edit.site, dictionary].append(edit)
+                encoder = self._dictionary_of(edit) if isinstance(edit.head, Features) else None
+                together[id(source), edit.site, encoder].append(edit)
         for edits in together.values():
             self._read(runner, edits)
 
@@ -172,7 +182,7 @@ class Binder:
             placed += self._placed(edit, positions, pair.name)
             if isinstance(edit.head, Features) and not edit.head.is_checked:
                 sample = self._samples.setdefault(self._dictionary_of(edit), [])
-                if sample is not None:
+                if sample is not None and len(sample) < MAX_PROMPTS:
                     sample.append((pair.prompts[side].item, positions))
         return placed
 
@@ -260,7 +270,8 @@ class Binder:
     def _transplant_source(self, text: str, scope: Scope) -> tuple[Prompt, Positions]:
         """Tokenize a transplant's source, and find the positions that its `source_at` names."""
         if needs_spans(scope):
-            part = locate_part("source_at", scope.at, text, "source")
+            part = turn_ranges(text).get(str(scope.at))
+            part = part or locate_part("source_at", scope.at, text, "source")
             prompt = self.encoder.prompt(text, {"source_at": part})
             return prompt, prompt.spans["source_at"]
         lone = self.encoder.lone(text, "its text")

@@ -27,7 +27,7 @@ FeatureRows = Float[Tensor, "row feature"]
 # A dictionary that leaves more than this share of the variance unexplained is refused.
 _MAX_ERROR = 0.5
 # The check reads at most so many prompts.
-_MAX_PROMPTS = 16
+MAX_PROMPTS = 16
 
 
 class Dictionary:
@@ -63,7 +63,9 @@ class Dictionary:
         before, after = self._model.decode(torch.cat([own, edit(other).to(own)])).chunk(2)
         return (after - before).to(values)
 
-    def edited(self, numbers: Sequence[int], rule: Callable[[Tensor], Tensor], values: Rows) -> Rows:
+    def edited(
+        self, numbers: Sequence[int], rule: Callable[[Tensor], Tensor], values: Rows
+    ) -> Rows:
         """Return the activations after `rule` has changed these features, with a column each."""
 
         def edit(features: FeatureRows) -> FeatureRows:
@@ -91,7 +93,7 @@ class Dictionary:
         Returns:
             The share of the variance that it explains, and any warnings.
         """
-        view, some = self._view, prompts[:: max(1, len(prompts) // _MAX_PROMPTS)]
+        view, some = self._view, prompts[:: max(1, len(prompts) // MAX_PROMPTS)]
         # The first token is left out. It is an attention sink, and far larger than all others.
         items = [Item(item.prompt) for item, _ in some]
         used = [p in positions for item, positions in some for p in range(1, len(item.prompt))]
@@ -144,7 +146,7 @@ class Dictionary:
         return float((error / values.var(0, correction=0).sum()).nan_to_num(torch.inf))
 
     def _declared_elsewhere(self) -> str:
-        """A sentence on the hook that a dictionary of SAELens says it is for, if that is another."""
+        """A sentence on the hook that a SAELens dictionary names as its own, if it is another."""
         metadata = getattr(getattr(self.given, "cfg", None), "metadata", None)
         declared = getattr(metadata, "hook_name", None)
         same = {"resid": ("resid_post", self.layer - 1), "resid_post": ("resid", self.layer + 1)}

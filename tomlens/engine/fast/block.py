@@ -61,12 +61,13 @@ def project(
     q = hook("q", layer, linear("q", layer, block.q, normed).reshape(rows, view.n_heads, -1))
     k = hook("k", layer, linear("k", layer, block.k, normed).reshape(rows, view.n_kv_heads, -1))
     v = hook("v", layer, linear("v", layer, block.v, normed).reshape(rows, view.n_kv_heads, -1))
-    q = hook(QUERIES, layer, _rotated(block, block.q_norm(q), rotation))
-    k = hook(KEYS, layer, _rotated(block, block.k_norm(k), rotation))
+    q = hook(QUERIES, layer, rotated(block, block.q_norm(q), rotation))
+    k = hook(KEYS, layer, rotated(block, block.k_norm(k), rotation))
     return q, k, v
 
 
-def _rotated(block: Block, x: Heads, rotation: Rotations) -> Heads:
+def rotated(block: Block, x: Heads, rotation: Rotations) -> Heads:
+    """Apply a block's rotary embedding, if it has one, to queries or keys."""
     if (tables := rotation(block)) and block.rope and block.rope.is_interleaved:
         # Sort neighbours into halves. Queries and keys are sorted alike, so their products stay.
         width = tables[0].shape[-1]

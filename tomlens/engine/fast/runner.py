@@ -262,7 +262,8 @@ class FastRunner:
             together: dict[object, dict[Rerun, int]] = defaultdict(dict)
             for rerun, row in zip(batch.reruns, batch.scored_offsets, strict=False):
                 item = rerun.item
-                key = (item.answers, item.compared) if by_answers else (origin[rerun][0], item)
+                answers = item.answers, item.compared, item.accepted
+                key = answers if by_answers else (origin[rerun][0], item)
                 together[key][rerun] = row
             measured = self._measure(batch, list(together.values()), origin, metrics)
             listed = (rerun for members in together.values() for rerun in members)

@@ -14,13 +14,15 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from tomlens.edits.places import check_dictionary
 from tomlens.edits.sites import layer_axis
+from tomlens.engine.editing.dictionary import Dictionary
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Done, Finished, Piece
 from tomlens.engine.runners.jobs import Item, Positions, Progress, fit_keys
 from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Prompt, TokenPair
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, warn
 
 # Finished prompts go to the loop in batches of this size, since it may write a file each time.
 _PROMPTS_AT_ONCE = 16
@@ -67,14 +69,30 @@ def prompt_pieces(pairs: Sequence[TokenPair]) -> list[Piece]:
     return [Piece(pair.name, [prompt.item]) for pair in pairs for prompt in pair.prompts]
 
 
+def choose_dictionary(
+    experiment: Experiment, features: Any, site: str, layers: Sequence[int]
+) -> Dictionary:
+    """Check the argument `features`, a sparse autoencoder, against a call's site and layers."""
+    check_dictionary(features, site)
+    if len(layers) > 1:
+        raise TomlensError("A dictionary is for one layer. Name it, as in layers=8.")
+    return experiment.binder.dictionary(features, site, layers[0])
+
+
 def read_values(
-    experiment: Experiment, pairs: Sequence[TokenPair], site: str, at: str, layers: list[int]
+    experiment: Experiment,
+    pairs: Sequence[TokenPair],
+    site: str,
+    at: Any,
+    layers: list[int],
+    dictionary: Dictionary | None = None,
 ) -> xr.DataArray:
     """The activations of a site, averaged over the tokens of each column that `at` names.
 
     A column is a place in the text that is read as a unit, such as one token, a named span or the
     last token. The array's axes are pair, side (clean or corrupt), layer, head, position (the
-    column) and unit. Axes that do not apply are dropped, as `tomlens.activations` describes.
+    column) and unit. Axes that do not apply are dropped, as `tomlens.activations` describes. With a
+    `dictionary`, its features take the place of the units.
     """
     sides = ("clean", "corrupt")[: len(pairs[0].prompts)]
     prompts: list[Prompt] = [getattr(pair, side) for pair in pairs for side in sides]
@@ -82,8 +100,9 @@ def read_values(
 
     names: list[Any] = list(range(longest))
     tokens: list[list[Positions]] = [[(p,) for p in range(len(prompt))] for prompt in prompts]
+    at = at.tolist() if isinstance(at, np.ndarray) else at
     if at != "each":
-        columns = choose_columns(pairs, at or "last")
+        columns = choose_columns(pairs, "last" if at is None else at)
         names = list(columns.names)
         if len(sides) == 1 and "change" in names:
             raise TomlensError(
@@ -97,9 +116,14 @@ def read_values(
     view = experiment.view
     heads = view.heads(site)
     unit = longest if site == "pattern" else view.common_width(site, layers)
+    unit = dictionary.size if dictionary else unit
     values = np.empty((len(prompts), len(layers), heads or 1, len(names), unit), np.float32)
 
     needed = [tuple(sorted(set().union(*of_prompt))) for of_prompt in tokens]
+    if dictionary:
+        used = [(prompt.item, positions) for prompt, positions in zip(prompts, needed, strict=True)]
+        for warning in dictionary.check_fit(experiment.runner, used)[1]:
+            warn(warning)
 
     # For each prompt, the columns that have tokens in it. The others stay NaN.
     filled = [[n for n, positions in enumerate(of_prompt) if positions] for of_prompt in tokens]
@@ -114,6 +138,7 @@ def read_values(
 
     def average(index: int, read: Float[Tensor, "layer pos *site"]) -> Tensor:
         read = fit_keys(read, longest) if site == "pattern" else read
+        read = dictionary.encode(read) if dictionary else read
         rows = ([needed[index].index(p) for p in tokens[index][n]] for n in filled[index])
         return by_column([read[:, some].float().mean(1) for some in rows])
 
@@ -133,7 +158,7 @@ def read_values(
         index = len(found) - 1
         values[index] = np.nan
         values[index][:, :, filled[index]] = found.pop()
-    last = "key" if site == "pattern" else "unit"
+    last = "key" if site == "pattern" else "feature" if dictionary else "unit"
     array = xr.DataArray(
         values.reshape(len(pairs), len(sides), *values.shape[1:]),
         dims=("pair", "side", "layer", "head", "position", last),

@@ -212,9 +212,11 @@ def score_options(
         """The loop stops at -inf, so an option that an item lacks scores 0 until it is over."""
         return score(number, out) if number < len(out.answers) else torch.zeros_like(score(0, out))
 
-    def first_over_last(job: Job, scores: Scores) -> Float[np.ndarray, " passes"]:
-        lasts = [len(run.item.answers) - 1 for run in job.passes]
-        return scores[:, 0] - scores[range(len(lasts)), lasts]
+    def first_over_rest(job: Job, scores: Scores) -> Float[np.ndarray, " passes"]:
+        counted = zip(scores, (len(run.item.answers) for run in job.passes), strict=True)
+        return np.array(
+            [row[0] - np.logaddexp.reduce(row[min(1, n - 1) : n]) for row, n in counted]
+        )
 
     found = score_jobs(
         experiment,
@@ -225,7 +227,7 @@ def score_options(
             *(partial(option, number) for number in range(most)),
             *([answer_mass] if with_mass else []),
         ],
-        main_score=first_over_last,
+        main_score=first_over_rest,
     )
     found = [scores.copy() for scores in found]
     for piece, scores in zip(pieces, found, strict=True):

@@ -1,9 +1,9 @@
 """`tomlens patch`: evaluate a model, patch its heads and residual stream, and draw heatmaps.
 
-The command runs `tomlens.evaluate` and then up to three *sweeps*. A sweep patches each *cell* (a
+The command runs `tomlens.evaluate` and then some *sweeps*. A sweep patches each *cell* (a
 layer, with a head or a place in the text) in turn, from a pair's clean prompt into its corrupt one.
 One sweep is over heads and one over the residual stream. If the pairs carry a control story with no
-belief in it, its heads are swept too and subtracted. All results go into one HTML page.
+belief in it, its heads are swept too and subtracted. Flags add sweeps of MLPs and neurons. All results go into one HTML page.
 """
 
 from typing import Annotated, Any
@@ -29,6 +29,8 @@ _SPECIFIC = (
     "Heads that only copy the answer matter in a story with no mind in it too. Here that control "
     "is subtracted."
 )
+_MLPS = "The same for the outputs of several neighbouring MLPs at once, as in causal tracing."
+_NEURONS = "Every neuron's effect is estimated from gradients, and the strongest are patched."
 
 
 @command(default_n=8)
@@ -39,18 +41,30 @@ def patch(
     screen: Annotated[
         int | None, option("Estimate all cells, and verify so many in each sweep.")
     ] = None,
+    window: Annotated[
+        int | None, option("Also sweep the MLPs by span, so many layers at once.")
+    ] = None,
+    neurons: Annotated[
+        int | None, option("Also screen all neurons at the last token, and verify so many.")
+    ] = None,
     cost: Annotated[
         bool, option("Only say the time and memory that it would take.", "--cost")
     ] = False,
 ) -> None:
     """Test a model on belief stories, patch its heads and residual stream, and draw heatmaps."""
     check_count("screen", screen or 0, minimum=0)
+    check_count("window", 1 if window is None else window)
+    check_count("neurons", neurons or 0, minimum=0)
     pairs, output = stimuli.pairs(), run.output
     heads_at_last = {"site": "head", "at": "last", "screen": screen}
     sweeps: dict[str, dict[str, Any]] = {"heads": {"pairs": pairs, **heads_at_last}}
     if control := non_mental_control(pairs):
         sweeps[control] = {"pairs": tomlens.stories.control(pairs, control), **heads_at_last}
     sweeps["resid"] = sweeps["heads"] | {"site": "resid", "at": positions_to_sweep(pairs)}
+    if window is not None:
+        sweeps["mlps"] = sweeps["resid"] | {"site": "mlp", "window": window}
+    if neurons is not None:
+        sweeps["neurons"] = sweeps["heads"] | {"site": "neuron", "screen": neurons}
     if cost:
         loaded = model.load()
         for name, arguments in sweeps.items():
@@ -58,8 +72,12 @@ def patch(
         return
 
     differences = "heads_minus_non_mental", "heads_minus_photograph"
-    output.reserve("evaluation", "heads", *differences, "resid")
+    output.reserve("evaluation", "heads", *differences, "resid", "mlps", "neurons")
     loaded = model.load()
+    if window is not None:
+        from tomlens.methods.patching.patch import check_window  # which imports torch
+
+        check_window(window, loaded.cfg.n_layers)
     options = run.options(loaded)
     output.keep("evaluation", evaluation := tomlens.evaluate(loaded, pairs, **options))
     with quietly():
@@ -69,6 +87,10 @@ def patch(
             output.keep(f"heads_minus_{control}", specific := heads - non_mental)
         resid = tomlens.patch(loaded, **sweeps["resid"], **options)
         output.keep("resid", resid, show=False)
+        asked = [name for name in ("mlps", "neurons") if name in sweeps]
+        more = {name: tomlens.patch(loaded, **sweeps[name], **options) for name in asked}
+        for name, sweep in more.items():
+            output.keep(name, sweep, show=name == "neurons")
 
     top = heads.plot("top", control=non_mental)
     sections = [
@@ -78,5 +100,9 @@ def patch(
     ]
     if non_mental is not None:
         sections.append(Section.of("What is specific to belief", specific, _SPECIFIC))
+    if "mlps" in more:
+        sections.append(Section.of("MLPs, by span", more["mlps"], _MLPS))
+    if "neurons" in more:
+        sections.append(Section.of("Neurons, at the last token", more["neurons"], _NEURONS))
     title = f"{stimuli.stories} on {heads.record['model']}"
     output.page(title, [evaluation.verdict, *quote_first_pair(pairs)], sections)

@@ -24,8 +24,8 @@ from tomlens.methods.patching.patch import SweepSettings, patch, prepare
 from tomlens.stories.pair import Pair
 
 # The share of a plain matrix product's speed that each engine reaches on a CPU, and the seconds of
-# Python overhead for each cell of each pair.
-_EFFICIENCY, _SECONDS_PER_CELL = {"fast": 0.75, "batched": 0.45, "reference": 0.45}, 5e-5
+# Python overhead for each pass.
+_EFFICIENCY, _SECONDS_PER_PASS = {"fast": 0.75, "batched": 0.45, "reference": 0.45}, 5e-5
 
 
 class Cost(NamedTuple):
@@ -59,7 +59,8 @@ class Cost(NamedTuple):
 def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -> Cost:
     """Estimate what `patch` will take, without running the sweep.
 
-    With only="correct" it counts all pairs, and with a checkpoint also those that are done.
+    With only="correct" it counts all pairs, and with a checkpoint also those that are done. With
+    `features` it runs each prompt, to see which are active.
 
     Args:
         model: A model from `tomlens.load_model`, or any TransformerLens model.
@@ -81,7 +82,9 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
     common = {name: given[name] for name in RunOptions.__annotations__} | {"checkpoint": None}
     plan, _ = prepare(model, pairs, site, settings, cast(RunOptions, common))
     experiment, screen = plan.replacement.experiment, settings.screen
-    if plan.replacement.ablation == "mean":
+    if plan.features:
+        plan.prepare()  # the passes depend on which features are active
+    elif plan.replacement.ablation == "mean":
         plan.replacement.ablation = "zero"  # the same passes, with no means to read first
     engine = experiment.runner.name
     needs_vocabulary = experiment.metric_name not in ("logit_diff", "first_token")
@@ -93,14 +96,21 @@ def patch_cost(model: Model, pairs: Iterable[Pair], site: str, **options: Any) -
     chosen = np.ones(plan.shape, bool)
     if screen is not None and screen < chosen.size:
         # Which cells will be verified is not known yet, so they are spread evenly.
-        chosen = np.zeros(plan.shape, bool)
-        chosen.flat[((np.arange(screen) + 0.5) * chosen.size / max(screen, 1)).astype(int)] = True
+        needed = [plan.needed(chosen, number) for number in range(len(plan.kept))]
+        among, chosen = np.flatnonzero(np.any(needed, axis=0)), np.zeros(plan.shape, bool)
+        screen = min(screen, len(among))
+        picks = (np.arange(screen) + 0.5) * len(among) / max(screen, 1)
+        chosen.flat[among[picks.astype(int)]] = True
     load = count(pair_job(pair, plan.passes(chosen, n)) for n, pair in enumerate(plan.tokens))
     if screen is not None:
         jobs = map(plan.estimate_job, range(len(plan.kept)))
         load = load.then(count(jobs, settings.gradient_steps))
     rate, cells = matmul_rate(experiment.view), chosen.size * len(plan.kept)
-    seconds = load.flops / rate / _EFFICIENCY[engine] + _SECONDS_PER_CELL * cells
+    passes = sum(plan.count(chosen, number) for number in range(len(plan.kept)))
+    if plan.features:  # each pass encodes and decodes two rows, with the features before and after
+        width = experiment.view.width(site, plan.layers[0])
+        load = load.then(Load(8 * width * plan.features.dictionary.size * passes, 0))
+    seconds = load.flops / rate / _EFFICIENCY[engine] + _SECONDS_PER_PASS * passes
     seconds /= experiment.loop.processes.size
     # Scores are held about six times over while a result is put together.
     memory = load.memory + 24 * cells

@@ -15,9 +15,13 @@ import numpy as np
 from tomlens.edits.sites import PER_HEAD
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError, check_count, counted, is_whole_number
-from tomlens.results.cells import Cell, label
+from tomlens.results.cells import Cell, cells_of, label
 from tomlens.stories.pair import Pair, scenarios
 
+# A part of a model: a site, a layer, and a head, neuron or feature, or None for the whole layer.
+Part = tuple[str, int, int | None]
+# For each site and layer whose parts are features: the features that random sets are drawn from.
+Pools = dict[tuple[str, int], list[int]]
 _GIVE_HEADS = "Give sweep.top(k), or a list of (layer, head)."
 
 
@@ -25,13 +29,14 @@ class Head(NamedTuple):
     """One head, with the activation and the tokens at which to edit it.
 
     `at` is as in `patch`. If it stands for many places, as "each" and "spans" do, `position` picks
-    one of them. Otherwise `position` is None.
+    one of them. Otherwise `position` is None. For `validate`, `head` may also be a neuron or a
+    feature, or None for a whole MLP.
     """
 
     site: str
     layer: int
-    head: int
-    at: str
+    head: Any
+    at: Any
     position: int | str | None
 
 
@@ -44,6 +49,7 @@ def check_k(k: int, view: ModelView) -> None:
 
 def list_heads(given: Any, if_none: str = f"There are no heads. {_GIVE_HEADS}") -> list[Any]:
     """Make a list of one head or of many. An empty one raises the error `if_none`."""
+    given = cells_of(given)
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Cell) else [given]
     if not listed:
         raise TomlensError(if_none)
@@ -62,8 +68,7 @@ def resolve_head(cell: Cell | tuple[int, int], at: str | None, view: ModelView) 
         head = Head("head", int(cell[0]), int(cell[1]), at or "last", None)
     else:
         raise TomlensError(f"{cell!r} is not a head. {_GIVE_HEADS}")
-    view.check_place(head.site, head.layer, head.head)
-    return head
+    return head._replace(layer=view.check_place(head.site, head.layer, head.head))
 
 
 def query_head(cell: Cell | tuple[int, int], at: str, view: ModelView) -> Head:
@@ -107,36 +112,63 @@ def overlap_warning(used: frozenset[str], pairs: Sequence[Pair]) -> list[str]:
     return []
 
 
-def random_sets(chosen: list[Head], view: ModelView, n: int, seed: int) -> list[list[Head]]:
+def random_sets(
+    chosen: list[Head],
+    view: ModelView,
+    n: int,
+    seed: int,
+    pools: Pools | None = None,
+    keeps_runs: bool = False,
+) -> list[list[Head]]:
     """Draw up to n random sets of heads that match the chosen ones in layers and positions.
 
     All differ from each other, since a set that counted twice would make the p-value too small.
+    `pools` and `keeps_runs` are as in `relocate`.
     """
     rng, sets = np.random.default_rng(seed), {}
     for _ in range(100 * n):
-        members = _random_like(chosen, view, rng)
+        to = relocate([head[:3] for head in chosen], view, rng, pools or {}, keeps_runs)
+        members = [Head(*to[head[:3]], *head[3:]) for head in chosen]
         if set(members) != set(chosen):
             sets[frozenset(members)] = members
         if len(sets) == n:
             break
     if not sets:
         raise TomlensError(
-            "These are all the heads of their layers, so there are no random sets to compare "
-            "with. Choose fewer."
+            "These are all the heads of their layers, or all the layers, so there are no random "
+            "sets to compare with. Choose fewer."
         )
     return list(sets.values())
 
 
-def _random_like(chosen: list[Head], view: ModelView, rng: np.random.Generator) -> list[Head]:
-    """Draw one set with the same layers and positions, from all heads of those layers.
+def relocate(
+    parts: Sequence[Part],
+    view: ModelView,
+    rng: np.random.Generator,
+    pools: Pools,
+    keeps_runs: bool = False,
+) -> dict[Part, Part]:
+    """Draw a random part in place of each: a head of the same layer, or for a whole layer, another.
 
-    Leaving the chosen heads out would let one strong head among them beat every random set.
+    The draw is from all of them. Leaving the chosen ones out would let one strong head among them
+    beat every random set. With `keeps_runs`, whole layers that are neighbours stay so.
     """
-    taken = defaultdict(set)
-    for head in chosen:
-        taken[head.site, head.layer].add(head.head)
-    instead = {}
-    for (site, layer), numbers in taken.items():
-        drawn = rng.choice(view.heads(site) or 0, len(numbers), replace=False).tolist()
-        instead[site, layer] = dict(zip(sorted(numbers), drawn, strict=True))
-    return [head._replace(head=instead[head.site, head.layer][head.head]) for head in chosen]
+    numbers, layers, to = defaultdict(set), defaultdict(set), dict[Part, Part]()
+    for site, layer, number in parts:
+        if number is None:
+            layers[site].add(layer)
+        else:
+            numbers[site, layer].add(number)
+    for key, taken in numbers.items():
+        drawn = rng.choice(pools.get(key) or view.units(key[0]), len(taken), replace=False).tolist()
+        to |= {(*key, old): (*key, new) for old, new in zip(sorted(taken), drawn, strict=True)}
+    for site, taken in layers.items():
+        having, runs = view.layers_with(site), list[list[int]]()
+        for layer in having:
+            if keeps_runs and runs and {runs[-1][-1], layer} <= taken:
+                runs[-1].append(layer)
+            else:
+                runs.append([layer])
+        order = [layer for index in rng.permutation(len(runs)) for layer in runs[index]]
+        to |= {(site, old, None): (site, new, None) for old, new in zip(order, having, strict=True)}
+    return to

@@ -7,14 +7,15 @@ A *span* is a named part of a prompt.
 """
 
 from collections.abc import Iterable
-from typing import Unpack
+from typing import Any, Unpack
 
 import xarray as xr
 from plotly.graph_objects import Figure
 
-from tomlens.edits.sites import HOOKS
+from tomlens.edits.places import At
+from tomlens.edits.sites import SITES
 from tomlens.engine.model.view import Model, ModelView
-from tomlens.engine.run.activations import read_values
+from tomlens.engine.run.activations import choose_dictionary, read_values
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.engine.text.alignment import align
@@ -34,8 +35,9 @@ def activations(
     items: Iterable[str] | Iterable[Statement] | Iterable[Pair],
     site: str,
     *,
-    at: str = "last",
+    at: At = "last",
     layers: int | Iterable[int] | None = None,
+    features: Any = None,
     **options: Unpack[RunOptions],
 ) -> xr.DataArray:
     """Read the activations of a site.
@@ -47,20 +49,22 @@ def activations(
         at: Which tokens, as in `patch`. A span, or "all", gives the mean over its tokens. With
             "each", position i is token i, and is NaN after a prompt's end.
         layers: By default all.
+        features: A sparse autoencoder of the site in one layer, whose features are read instead.
         **options: The common arguments: see `tomlens.RunOptions`.
 
     Returns:
         A float32 array over `item` (or `pair` and `side`), `layer`, then `head` and `position`
-        where they apply, and `unit` (`key` for a pattern).
+        where they apply, and `unit` (`key` for a pattern, `feature` for features).
 
     Examples:
         >>> tomlens.activations(model, pairs, "head").dims
         ('pair', 'side', 'layer', 'head', 'unit')
     """
-    check_choice("site", site, HOOKS)
+    check_choice("site", site, SITES)
     experiment = Experiment(model, **options)
     layers = experiment.layers(layers, site)
-    return read_values(experiment, experiment.encode(items), site, at, layers)
+    dictionary = None if features is None else choose_dictionary(experiment, features, site, layers)
+    return read_values(experiment, experiment.encode(items), site, at, layers, dictionary)
 
 
 def show_alignment(model: Model, pair: Pair, *, format: Format | None = None) -> Figure:

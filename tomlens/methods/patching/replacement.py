@@ -7,7 +7,7 @@ such as a named span. A *group* is the pairs that share a story. Across stories,
 are matched by their *place*, which is counted from the column's end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -62,16 +62,21 @@ class Replacement:
         self._sources: dict[tuple[int, Side], Item] = {}
         self._means: dict[tuple[int, int], Float[Tensor, "place *site"]] = {}
 
-    def prepare(self, layers: Sequence[int]) -> None:
-        """Check that the site can be written, and read the means. Call it before `patches`."""
+    def prepare(
+        self, layers: Sequence[int], encode: Callable[[Tensor], Tensor] = lambda values: values
+    ) -> None:
+        """Check that the site can be written, and read the means. Call it before `patches`.
+
+        The means are those of what `encode` makes of the activations, such as their features.
+        """
         self.experiment.check_writable(self.pairs[0], self.site, layers)
         if self.ablation == "mean":
-            self._average(layers)
+            self._average(layers, encode)
 
     def patches(
         self, index: int, side: Side, column: int, layer: int, heads: Sequence[int | None]
     ) -> list[Patch]:
-        """One patch for each of these heads, in one column of one prompt of pair `index`."""
+        """One patch for each of these heads or neurons, in one column of a pair's prompt."""
         tokens = self.columns.by_pair[index][column]
         positions: Positions = getattr(tokens, side)
         new: Copy | Tensor | float = 0.0
@@ -125,7 +130,7 @@ class Replacement:
             for group in groups
         ]
 
-    def _average(self, layers: Sequence[int]) -> None:
+    def _average(self, layers: Sequence[int], encode: Callable[[Tensor], Tensor]) -> None:
         """Compute the mean at each place of each column, over both prompts of all pairs."""
         prompts = [(index, side) for index in range(len(self.pairs)) for side in SIDES]
         tokens = [[getattr(c, side) for c in self.columns.by_pair[i]] for i, side in prompts]
@@ -136,7 +141,8 @@ class Replacement:
         def add(number: int, values: Float[Tensor, "layer pos *site"]) -> None:
             for column, positions in enumerate(tokens[number]):
                 if positions:
-                    picked = values[:, _at_places(positions, range(widths[column] + 1))].float()
+                    places = _at_places(positions, range(widths[column] + 1))
+                    picked = encode(values[:, places]).float()
                     # A column that is the first token alone has nothing for the other places.
                     shape = picked.shape[1], *[1] * (picked.ndim - 2)
                     counted = picked.new_full(shape, any(positions))

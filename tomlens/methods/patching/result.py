@@ -1,7 +1,7 @@
 """`Sweep`, the result of `patch` and `path_patch`, and `Difference`, a sweep minus its control.
 
-A sweep has a patched score for each pair of prompts in each *cell*: a layer, with a head and a
-position where those are swept. The *gap* is the unpatched metric on the clean prompts minus that on
+A sweep has a patched score for each pair of prompts in each *cell*: a layer, with a
+position and a head, a neuron or a feature where those are swept. The *gap* is the unpatched metric on the clean prompts minus that on
 the corrupt ones. An effect is a *share* of the gap, or *raw*, in the metric's units. A *control* is
 a variant of the stories, such as one with no belief in it, and a *group* is the pairs that share a
 story. *Screening* estimates cells from gradients, and *verifies* the strongest by patching them.
@@ -44,14 +44,22 @@ class SweepArguments(GridArguments):
     screen: NotRequired[int]
     gradient_steps: NotRequired[int]
     noise: NotRequired[float]
+    window: NotRequired[int]
+    features: NotRequired[str]
     receivers: NotRequired[list[list[int]]]
     into: NotRequired[str | None]
     hold_mlps: NotRequired[bool]
 
 
 class SweepRecord(Record[SweepArguments]):
-    """The record of a sweep. `turned` marks a control whose scores `scored_like` has negated."""
+    """The record of a sweep.
 
+    Attributes:
+        turned: Marks a control whose scores `scored_like` has negated.
+        explained: With `features`, the share of the site's variance that the dictionary explains.
+    """
+
+    explained: NotRequired[float]
     turned: NotRequired[bool]
 
 
@@ -66,7 +74,10 @@ class Sweep(Grid):
 
     @property
     def scores(self) -> xr.DataArray:
-        """The patched metric over `pair`, `layer`, then `head` and `position` where swept."""
+        """The patched metric over `pair`, `layer`, then `head` and `position` where swept.
+
+        In place of `head`, a sweep may have `neuron` or `feature`.
+        """
         return self.data["scores"]
 
     @cached_property
@@ -74,11 +85,14 @@ class Sweep(Grid):
         """For each layer, the effect of patching the residual stream at every aligned token.
 
         It shows how much patching can restore when prompts differ in length. It is None if every
-        swept token has a partner in the other prompt.
+        swept token has a partner in the other prompt. It is a share of the gap, as `effect` is, or
+        raw where there is no gap. Its attribute `unit` says which.
         """
         if "ceiling" not in self.data:
             return None
-        return (self._change(self.data["ceiling"]).mean("pair") / self.gap.value).rename("ceiling")
+        has_gap = abs(self.gap.value) > self.noise_floor
+        raw = self._change(self.data["ceiling"]).mean("pair").rename("ceiling")
+        return (raw / self.gap.value if has_gap else raw).assign_attrs(unit=self.unit(has_gap))
 
     @property
     def verified(self) -> pd.DataFrame:
@@ -121,7 +135,15 @@ class Sweep(Grid):
         ]
 
     def _remarks(self) -> list[str]:
-        return [*self.screening_notes(), *super()._remarks()]
+        notes, arguments = self.screening_notes(), self.record["arguments"]
+        if "features" in arguments:
+            moved = int((self.raw != 0).any(set(self.raw.dims) - {"feature"}).sum())
+            notes.append(
+                f"The dictionary explains {self.record['explained']:.0%} of the site's variance, "
+                f"and the rest stays. {moved:,} of its {self.raw.sizes['feature']:,} "
+                "features have any effect."
+            )
+        return [*notes, *super()._remarks()]
 
     def __sub__(self, control: "Sweep") -> "Difference":
         """Subtract the sweep of a control, with the pairs of the two matched by group."""
@@ -199,9 +221,13 @@ class Sweep(Grid):
 
     def full_name(self) -> str:
         arguments = self.record["arguments"]
-        place = _PLACES.get(arguments["at"], f"at span {arguments['at']!r}")
-        ablation = arguments["ablation"]
+        at, ablation = arguments["at"], arguments["ablation"]
+        place = _PLACES.get(at, f"at span {at!r}") if isinstance(at, str) else f"at position {at}"
         action = f"{ablation} ablation" if ablation else f"{arguments['direction'][:-1]}ing"
+        if "apply" in arguments:
+            action = f"clean under {arguments['apply'].rpartition(', ')[0]}"
+        if "window" in arguments:
+            action += f", {counted(arguments['window'], 'layer')} at once"
         if "receivers" in arguments:
             action += ", MLPs held" if arguments["hold_mlps"] else ""
         return f"{self.short_name()} {place}, {action}"
@@ -209,6 +235,8 @@ class Sweep(Grid):
     def short_name(self) -> str:
         arguments = self.record["arguments"]
         site = arguments["site"]
+        if "features" in arguments:
+            site = f"features of {site} in layer {arguments['layers'][0]}"
         if "receivers" in arguments:
             heads = ", ".join(f"{layer}.{head}" for layer, head in arguments["receivers"])
             site += f" → {arguments['into']} of {heads}" if heads else " → logits"
@@ -263,6 +291,10 @@ class Difference(Grid):
     def ratios(self, shares: bool) -> list[Ratio]:
         ((top, bottom),) = self.control.ratios(shares)
         return [*self.sweep.ratios(shares), Ratio(-top, bottom)]
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        return dict.fromkeys(["share", "raw"] if self.can_normalize else ["raw"])
 
     def _test_terms(self) -> np.ndarray:
         return statistics.contributions(self.ratios(self.can_normalize))

@@ -1,7 +1,7 @@
 """`Validation`, the result of `validate`, says whether chosen heads matter more than random ones.
 
-It stores the scores of each pair's clean and corrupt prompt under each *set*: the chosen heads or
-steering vectors first, and then the random controls. The *gap* is the metric on the clean prompt
+It stores the scores of each pair's clean and corrupt prompt under each *set*: the chosen heads, other
+parts or edits first, and then the random controls. The *gap* is the metric on the clean prompt
 minus that on the corrupt one. An edit that matters narrows it. Effects are shares of the unedited
 gap, or *raw*, in the metric's units. A *scenario*, or group, is the pairs that share a story, and a
 *contrast* is a steering made from the mean difference between clean and corrupt activations.
@@ -23,12 +23,18 @@ from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult, right_sides
 from tomlens.results.record import Record
-from tomlens.results.statistics import ALPHA, Estimate
+from tomlens.results.statistics import ALPHA, Estimate, Ratio, group_sums
 
 
 class ValidationArguments(TypedDict):
-    """The stored arguments of `validate`: `heads` and `align`, or `steering` and `against`."""
+    """The stored arguments of `validate`.
 
+    Chosen cells have `heads` and `align`, and a `subject` such as "neurons" if they are not heads.
+    An edit has `steering` or `edits`, and `against` says what its controls are.
+    """
+
+    subject: NotRequired[str]
+    edits: NotRequired[list[str]]
     heads: NotRequired[list[dict[str, Any]]]
     steering: NotRequired[list[str]]
     ablation: str | None
@@ -40,11 +46,11 @@ class ValidationArguments(TypedDict):
 class Validation(PairResult):
     """The effect of editing chosen heads together, compared with that of random sets of heads.
 
-    For a steering the comparison is with random directions, or for a contrast steering with
-    contrasts whose labels were flipped.
+    MLPs, neurons and features are likewise compared with random ones, and an edit with random edits
+    like it. A contrast steering is compared with contrasts whose labels were flipped.
 
     When patching or steering, an effect is the mean over both prompts, as a share of the gap. When
-    ablating, it is the share of the gap that is lost. It is raw where the gap may be zero.
+    ablating, and for other edits, it is the share of the gap that is lost. It is raw where the gap may be zero.
     """
 
     kind = "validation"
@@ -87,7 +93,7 @@ class Validation(PairResult):
         )
         is_large = abs(self._changes[:, 0].mean()) > self.noise_floor
         is_ahead = is_large and self.effect.low > 0 and self.advantage.low > 0
-        subject = "The steering vectors" if self._is_steering else "The heads"
+        subject = f"The {'steering vectors' if self._is_steering else self._subject}"
         if is_ahead and self.p_value <= ALPHA:
             return f"{subject} matter more than random ones: {facts}."
         if 1 / sets > ALPHA or self.counted_groups < 2:
@@ -99,8 +105,9 @@ class Validation(PairResult):
         table = self._table()[1:].rename(columns={"effect": "value"})
         is_chosen = table["set"] == "chosen"
         series = {"chosen": table.where(is_chosen), "random": table.where(~is_chosen)}
-        subject = "the vectors at" if self._is_steering else "heads"
-        heading = f"Do {subject} {table['heads'].iloc[0]} matter on new stories?"
+        subject = "the vectors at" if self._is_steering else self._subject
+        subject = "the edits at" if subject == "edits" else subject
+        heading = f"Do {subject} {_abridged(table['heads'].iloc[0])} matter on new stories?"
         title = Title(heading, [*self.headline(), *self.notes])
         return interval_bars(list(table["set"]), series, title, "", self.scale_name, overlay=True)
 
@@ -120,7 +127,8 @@ class Validation(PairResult):
         edited = self.data["edited_clean"].values.astype(float) - self.data["edited_corrupt"].values
         lost = self._gaps[:, None] - edited
         # Patching and steering move both prompts towards each other, so each moves by half.
-        return lost if self.record["arguments"]["ablation"] else lost / 2
+        is_one_way = self.record["arguments"]["ablation"] or self._subject == "edits"
+        return lost if is_one_way else lost / 2
 
     @property
     def _effects(self) -> Float[np.ndarray, " set"]:
@@ -144,14 +152,26 @@ class Validation(PairResult):
             return "a test takes at least 2 scenarios"
         if self.record["arguments"]["n_random"] < 19:
             return "p ≤ 0.05 takes n_random=19"
-        if self._is_steering:
+        if self.record["arguments"].get("against") == "flipped labels":
             return "p ≤ 0.05 takes a contrast of at least 5 scenarios, or 10 in a report"
         return "p ≤ 0.05 takes 19 other sets, and these layers allow fewer"
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        return {"advantage": None, "raw": None}
+
+    def group_ratios(self, measure: str) -> list[Ratio]:
+        changes = self._changes[:, :1]
+        if measure == "advantage":
+            changes = changes - self._changes[:, 1:].mean(1, keepdims=True)
+        counts = group_sums(np.ones(len(changes)), self.groups)
+        return [Ratio(group_sums(changes, self.groups), counts)]
 
     def _poolable(self, other: Self) -> xr.Dataset:
         """Pool even if the heads differ, as when each half of the pairs tests the other's heads."""
         ours, theirs = (one.record["arguments"] for one in (self, other))
-        if any(ours.get(name) != theirs.get(name) for name in ("ablation", "against")):
+        is_alike = (self._subject, self._is_steering) == (other._subject, other._is_steering)
+        if not is_alike or any(ours.get(n) != theirs.get(n) for n in ("ablation", "against")):
             raise TomlensError("The validations make other edits, so they cannot be pooled.")
         count = min(one.data.sizes["set"] for one in (self, other))
         data, names = self.data.isel(set=slice(count)), other.data["heads"].values
@@ -161,6 +181,12 @@ class Validation(PairResult):
     @property
     def _is_steering(self) -> bool:
         return "steering" in self.record["arguments"]
+
+    @property
+    def _subject(self) -> str:
+        """What was chosen, unless that is a steering."""
+        arguments = self.record["arguments"]
+        return "edits" if "edits" in arguments else arguments.get("subject", "heads")
 
     def _table(self) -> pd.DataFrame:
         margins = (self.data[f"edited_{side}_margin"].values for side in ("clean", "corrupt"))
@@ -179,10 +205,20 @@ class Validation(PairResult):
         _, low, high = self._estimate(self._changes[:, 1:].mean(1))
         random = table[2:].mean(numeric_only=True).to_dict()
         random |= {"set": "random, mean", "heads": "", "low": low, "high": high}
-        return pd.concat([table[:2], pd.DataFrame([random])], ignore_index=True)
+        shown = pd.concat([table[:2], pd.DataFrame([random])], ignore_index=True)
+        shown["heads"] = shown["heads"].map(_abridged)
+        return shown.rename(columns={"heads": self._subject})
 
     def headline(self) -> list[str]:
         ablation = self.record["arguments"]["ablation"]
         done = "steered" if self._is_steering else "patched"
         action = f"{ablation} ablation" if ablation else f"{done} both ways"
+        if self._subject == "edits":
+            action = f"both prompts edited, against {self.record['arguments']['against']}"
         return [f"{self.subtitle()}; {action}", self.verdict]
+
+
+def _abridged(names: str) -> str:
+    """Shorten the list of a set's members, if it is too long for a title."""
+    listed = names.split(", ")
+    return names if len(listed) <= 20 else f"{', '.join(listed[:8])} and {len(listed) - 8} more"
