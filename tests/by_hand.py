@@ -7,6 +7,7 @@ NAMES = {
     "resid_post": "hook_resid_post",
     "attn": "hook_attn_out",
     "mlp": "hook_mlp_out",
+    "neuron": "mlp.hook_post",
     "head": "attn.hook_z",
     "q": "attn.hook_q",
     "k": "attn.hook_k",

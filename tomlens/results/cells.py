@@ -1,10 +1,10 @@
 """`Cell` and `Cells`, which `.top(k)` returns for a patching sweep or for a set of probes.
 
 A *cell* is one place in the model that was patched or probed: a layer, and perhaps a
-position and a head, a neuron or a feature. It remembers its *site* (the kind of activation, such as "head" or "resid") and its
-tokens, so that it can be passed straight to `tomlens.ablate` or `tomlens.validate`. The *gap* is
-the mean difference in the metric between the clean and the corrupt prompts, and a *scenario* is one
-story with all the prompts made from it.
+position and a head, a neuron or a feature. It remembers its *site* (the kind of activation, such as
+"head" or "resid") and its tokens, so that it can be passed straight to `tomlens.ablate` or
+`tomlens.validate`. The *gap* is the mean difference in the metric between the clean and the corrupt
+prompts, and a *scenario* is one story with all the prompts made from it.
 """
 
 from collections.abc import Mapping, Sequence

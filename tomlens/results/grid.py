@@ -1,9 +1,10 @@
 """`Grid` is the base class of results that hold one effect for each place that was patched.
 
 Such a place is a *cell*: a layer, and perhaps a position and a head, a neuron or a feature. The
-*gap* is the mean difference in the metric between the clean and the corrupt prompts. An effect is given either *raw*,
-in the metric's units, or as a *share* of the gap; the argument `shares` chooses between them. A
-*group* is the pairs that share a story. Intervals and tests count groups, and not pairs.
+*gap* is the mean difference in the metric between the clean and the corrupt prompts. An effect is
+given either *raw*, in the metric's units, or as a *share* of the gap; the argument `shares` chooses
+between them. A *group* is the pairs that share a story. Intervals and tests count groups, and not
+pairs.
 """
 
 from abc import abstractmethod
@@ -337,7 +338,9 @@ class Grid(PairResult):
         return self.layout.copy(data=values.reshape(self.layout.shape)).rename(name)
 
     def _bounds(self, name: str, shares: bool) -> xr.DataArray:
-        bounds = self.cell_estimates(np.arange(self.layout.size), shares)[["low", "high"]].to_numpy()
+        bounds = self.cell_estimates(np.arange(self.layout.size), shares)[
+            ["low", "high"]
+        ].to_numpy()
         both = xr.concat([self._over_cells(name, bound) for bound in bounds.T], dim="bound")
         return both.assign_coords(bound=["low", "high"]).transpose(..., "bound")
 
@@ -419,7 +422,9 @@ class Grid(PairResult):
         cell = dict(zip(self.layout.dims, index, strict=True))
         numbers = [self.layout.get_index(dim).get_loc(at) for dim, at in cell.items()]
         flat = np.ravel_multi_index(np.array(numbers)[:, None], self.layout.shape)
-        return f"{label_of(cell)}, {Estimate(*self.cell_estimates(flat, self.can_normalize).iloc[0])}"
+        return (
+            f"{label_of(cell)}, {Estimate(*self.cell_estimates(flat, self.can_normalize).iloc[0])}"
+        )
 
     def _table(self) -> pd.DataFrame:
         return self._rows(np.arange(self.layout.size))

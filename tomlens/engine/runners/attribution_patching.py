@@ -6,8 +6,8 @@ patch, and runs only the k strongest. The runners (`reference.py` and `engine/fa
 gradients.
 
 A `Job` here is a list of passes over one `Item` (a tokenized prompt), each with one patch or
-some token edits to estimate. For integrated gradients its `path` is the patch that turns the prompt's embeddings into
-those of the pair's other prompt. "Unedited" means without patches.
+some token edits to estimate. For integrated gradients its `path` is the patch that turns the
+prompt's embeddings into those of the pair's other prompt. "Unedited" means without patches.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -3,7 +3,8 @@
 The command runs `tomlens.evaluate` and then some *sweeps*. A sweep patches each *cell* (a
 layer, with a head or a place in the text) in turn, from a pair's clean prompt into its corrupt one.
 One sweep is over heads and one over the residual stream. If the pairs carry a control story with no
-belief in it, its heads are swept too and subtracted. Flags add sweeps of MLPs and neurons. All results go into one HTML page.
+belief in it, its heads are swept too and subtracted. Flags add sweeps of MLPs and neurons. All
+results go into one HTML page.
 """
 
 from typing import Annotated, Any

@@ -1,11 +1,12 @@
 """`Sweep`, the result of `patch` and `path_patch`, and `Difference`, a sweep minus its control.
 
 A sweep has a patched score for each pair of prompts in each *cell*: a layer, with a
-position and a head, a neuron or a feature where those are swept. The *gap* is the unpatched metric on the clean prompts minus that on
-the corrupt ones. An effect is a *share* of the gap, or *raw*, in the metric's units. A *control* is
-a variant of the stories, such as one with no belief in it, and a *group* is the pairs that share a
-story. *Screening* estimates cells from gradients, and *verifies* the strongest by patching them.
-The base class `Grid` turns `ratios` into effects, intervals, a test and figures.
+position and a head, a neuron or a feature where those are swept. The *gap* is the unpatched metric
+on the clean prompts minus that on the corrupt ones. An effect is a *share* of the gap, or *raw*, in
+the metric's units. A *control* is a variant of the stories, such as one with no belief in it, and a
+*group* is the pairs that share a story. *Screening* estimates cells from gradients, and *verifies*
+the strongest by patching them. The base class `Grid` turns `ratios` into effects, intervals, a test
+and figures.
 """
 
 from collections.abc import Hashable, Mapping

@@ -53,7 +53,9 @@ class ChosenCells:
         self._experiment, self._ablation = experiment, ablation
         self._dictionaries: dict[SiteLayer, Dictionary] = {}
         where = cells_of(where)
-        where = list(where) if isinstance(where, Iterable) and not isinstance(where, tuple) else where
+        where = (
+            list(where) if isinstance(where, Iterable) and not isinstance(where, tuple) else where
+        )
         # At a site with no heads, [3, 5] is two layers.
         is_layers = isinstance(where, list) and site not in (None, *PER_HEAD) and features is None
         given = where if is_layers and where else list_heads(where)
@@ -82,7 +84,7 @@ class ChosenCells:
                     patches = FeaturePatches(Replacement(*made), dictionary)
                     self._features[own, part.layer, place] = patches
         for cell in given:
-            if isinstance(cell, Cell) and at is None and cell.at in ("each", "spans"):
+            if isinstance(cell, Cell) and at is None and cell.position not in (None, "last"):
                 _check_column(cell, self._replacements[site or cell.site, cell.at].columns.names)
 
     @property
@@ -163,7 +165,7 @@ class ChosenCells:
     def _resolve(self, one: Any, site: str | None, at: At, features: Any) -> list[Head]:
         """Check one cell, tuple or layer, and return its part in each of its layers."""
         view, found = self._experiment.view, []
-        if at in ("reply", "everywhere"):
+        if isinstance(at, str) and at in ("reply", "everywhere"):
             raise TomlensError(f"at={at!r} is for edits. Use 'last', 'all' or a span's name.")
         if not (isinstance(one, Cell) or site or features is not None):
             one = resolve_head(one, None, view)[1:3]  # for its message, if this is no head

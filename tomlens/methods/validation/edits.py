@@ -64,7 +64,9 @@ def compare_edits(
     if edits.low_rank:  # an adapter holds for a whole run, so each set has a run of its own
         runs = [score_pairs(experiment, "validate", encoded, with_mass=True)]
         for one in sets:
-            adapted = Experiment(experiment.view.model, **options | {"edits": [options["edits"], one]})
+            adapted = Experiment(
+                experiment.view.model, **options | {"edits": [options["edits"], one]}
+            )
             runs.append(score_pairs(adapted, "validate", adapted.encode(pairs), with_mass=True))
         scores = np.concatenate([run[:, : EDITED.start] for run in runs], axis=1)
     else:
@@ -89,7 +91,9 @@ def _controls(
     rng, view = np.random.default_rng(experiment.seed), experiment.view
     if isinstance(edits, Steering):
         if (flipped := edits.with_flipped_labels(n, rng)) == []:
-            raise TomlensError("A contrast of one scenario has none to compare with. Fit it on five.")
+            raise TomlensError(
+                "A contrast of one scenario has none to compare with. Fit it on five."
+            )
         if flipped:
             return flipped, "flipped labels"
     steps = [replace(step, layer=step.layer % view.n_layers) for step in edits.steps]

@@ -1,10 +1,11 @@
 """`Validation`, the result of `validate`, says whether chosen heads matter more than random ones.
 
-It stores the scores of each pair's clean and corrupt prompt under each *set*: the chosen heads, other
-parts or edits first, and then the random controls. The *gap* is the metric on the clean prompt
-minus that on the corrupt one. An edit that matters narrows it. Effects are shares of the unedited
-gap, or *raw*, in the metric's units. A *scenario*, or group, is the pairs that share a story, and a
-*contrast* is a steering made from the mean difference between clean and corrupt activations.
+It stores the scores of each pair's clean and corrupt prompt under each *set*: the chosen heads,
+other parts or edits first, and then the random controls. The *gap* is the metric on the clean
+prompt minus that on the corrupt one. An edit that matters narrows it. Effects are shares of the
+unedited gap, or *raw*, in the metric's units. A *scenario*, or group, is the pairs that share a
+story, and a *contrast* is a steering made from the mean difference between clean and corrupt
+activations.
 """
 
 from collections.abc import Mapping
@@ -50,7 +51,8 @@ class Validation(PairResult):
     like it. A contrast steering is compared with contrasts whose labels were flipped.
 
     When patching or steering, an effect is the mean over both prompts, as a share of the gap. When
-    ablating, and for other edits, it is the share of the gap that is lost. It is raw where the gap may be zero.
+    ablating, and for other edits, it is the share of the gap that is lost. It is raw where the gap
+    may be zero.
     """
 
     kind = "validation"

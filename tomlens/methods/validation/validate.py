@@ -18,7 +18,14 @@ from tomlens.edits.places import At, Where
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
-from tomlens.engine.run.scoring import EDITED, MARGIN, METRIC, PairScores, score_pairs, unedited_data
+from tomlens.engine.run.scoring import (
+    EDITED,
+    MARGIN,
+    METRIC,
+    PairScores,
+    score_pairs,
+    unedited_data,
+)
 from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.methods.patching.heads import set_coords
 from tomlens.methods.patching.replacement import SIDES
@@ -83,7 +90,14 @@ def validate(
         return _result(experiment, pairs, *compared).issue_warnings()
 
     cells = ChosenCells(
-        experiment, heads, pairs, site=site, at=at, features=features, ablation=ablation, align=align
+        experiment,
+        heads,
+        pairs,
+        site=site,
+        at=at,
+        features=features,
+        ablation=ablation,
+        align=align,
     )
     sets, encoded = cells.draw_sets(n_random), cells.encoded
     arguments = ValidationArguments(
