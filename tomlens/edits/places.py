@@ -48,7 +48,7 @@ def resolve_target(where: Where, site: str | None, at: At, default: str, feature
     has_parts = (site or "head") in (*PER_HEAD, NEURON) or features is not None
     is_part = has_parts and isinstance(where, tuple) and _is_head(where)
     is_one = is_part or isinstance(where, str | Cell) or not isinstance(where, Iterable)
-    given: list[Any] = [where] if is_one else list(where)  # type: ignore[arg-type]
+    given: list[Any] = [where] if is_one else list(where)
     if not given:
         raise TomlensError("There is nothing to edit. Give .top(k), or a list of (layer, head).")
     places = []

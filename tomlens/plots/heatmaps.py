@@ -164,9 +164,10 @@ def _draw(
     else:
         named = theme.spaced(np.nan_to_num(abs(value - centre)).max(0), pixels[0])
     is_thinned = dim != "head" and len(named) < len(labels)
+    sides = plain(panel.attrs.get("sides", "clean / corrupt"))
     common = {"showgrid": False, "zeroline": False, "automargin": True, **place}
     figure.update_xaxes(
-        title=("token (of one pair; clean / corrupt)" if axis == "token" else axis)
+        title=(f"token (of one pair; {sides})" if axis == "token" else axis)
         + (", the strongest labelled" if is_thinned else ""),
         tickvals=named,
         ticktext=[labels[column] for column in named],

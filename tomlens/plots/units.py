@@ -58,7 +58,7 @@ def _draw_units(figure: Figure, points: pd.DataFrame, row: int, unit: str, line:
     axis, units, cells, layers = (points.attrs[n] for n in ("axis", "units", "cells", "layers"))
     width, place = units * len(layers), {"row": row, "col": 1}
     if cells > len(points):
-        edge = abs(points["value"].iloc[-1])
+        edge = float(abs(points["value"].iloc[-1]))
         rest = Scatter(x=[0, width, width, 0], y=[edge, edge, -edge, -edge], fill="toself")
         rest.update(name=f"{cells - len(points):,} smaller cells", mode="none", fillcolor="#DDDDDD")
         figure.add_trace(rest.update(hoverinfo="skip", showlegend=row == 1 and edge > 0), **place)

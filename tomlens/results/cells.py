@@ -15,6 +15,7 @@ from typing import Any, Self
 import pandas as pd
 
 from tomlens.results.display import as_text, html_table
+from tomlens.results.latex import AsLatex
 
 # The axes that have thousands of entries.
 UNIT_AXES = ("neuron", "feature")
@@ -81,7 +82,7 @@ class Cell(tuple[int | str, ...]):
         return f"<{self.site} {name}{'' if isnan(found) else f': {found:.3f}'}>"
 
 
-class Cells(list[Cell]):
+class Cells(list[Cell], AsLatex):
     """A list of cells, as `.top(k)` returns it. A notebook shows it as a table."""
 
     def __init__(self, cells: list[Cell], table: pd.DataFrame, hidden: Sequence[str] = ()) -> None:
@@ -92,8 +93,12 @@ class Cells(list[Cell]):
         """A table with a row for each cell."""
         return self._table.copy()
 
+    def display_table(self) -> pd.DataFrame:
+        """The table that a notebook shows."""
+        return self._table.drop(columns=self._hidden)
+
     def _repr_html_(self) -> str:
-        return as_text(html_table(self._table.drop(columns=self._hidden)))
+        return as_text(html_table(self.display_table()))
 
 
 def cells_of(given: Any) -> Any:

@@ -415,7 +415,8 @@ class Grid(PairResult):
         value, bounds = (self.effect, self.interval) if shares else (self.raw, self.raw_interval)
         low, high = (bounds.sel(bound=bound, drop=True) for bound in ("low", "high"))
         panel = {"value": value, "low": low, "high": high, "significant": self.significant}
-        return xr.Dataset(panel, attrs={"at": str(self.record["arguments"]["at"])})
+        at, sides = str(self.record["arguments"]["at"]), " / ".join(self.side_names.values())
+        return xr.Dataset(panel, attrs={"at": at, "sides": sides})
 
     def describe_cell(self, index: Iterable[Any]) -> str:
         """Describe one cell, given by its label on each axis: its name, value and interval."""

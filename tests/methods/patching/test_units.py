@@ -96,9 +96,9 @@ def test_edits_of_neurons_equal_hooks(model):
 
 
 def test_screening_finds_the_planted_neurons(planted):
-    train, test = tomlens.split(planted.pairs(16))
-    sweep = tomlens.patch(planted.model, train, "neuron", screen=20)
-    top = [cell for cell in sweep.top(20) if cell.effect > 0.01]
+    train, test = planted.pairs(24), planted.pairs(8, seed=1)
+    sweep = tomlens.patch(planted.model, train, "neuron", screen=32)
+    top = [cell for cell in sweep.top(32) if cell.effect > 0.01]
     # The first neurons of layer 2 pick the place. Those of layer 1 hold the belief, as a decoy.
     assert {cell.layer for cell in top} == {2}
     assert sum(cell.effect for cell in top) == pytest.approx(1, abs=0.02)
@@ -218,7 +218,7 @@ def test_an_autoencoder_of_saelens_equals_hooks_and_resumes(model, norm, tmp_pat
     sae.b_dec.data += 1e-3
     with pytest.raises(TomlensError, match="differs in features"):
         tomlens.patch(model, [PAIR], "resid", **options)
-    with pytest.warns(TomlensWarning, match="trained on blocks.0.hook_resid_post"):
+    with pytest.warns(TomlensWarning, match=r"trained on blocks\.0\.hook_resid_post"):
         tomlens.patch(model, [PAIR], "resid", layers=2, features=sae)
 
 

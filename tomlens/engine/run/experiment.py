@@ -130,7 +130,9 @@ class Experiment:
         """How a result was made. Call it after the scoring, which measures the rounding noise."""
         format, record = self.encoder.format, new_record(items, self.seed, arguments, notes)
         record.update(self.view.describe())  # type: ignore[typeddict-item]
-        record["format"] = asdict(format) | {"bos": bool(self.encoder.has_bos(format.chat))}
+        record["format"] = asdict(format) | {
+            "bos": bool(self.encoder.has_bos(self.encoder.is_chat))
+        }
         record["engine"], record["metric"] = self.runner.name, self.metric_name
         record["rounding_noise"], record["edits"] = self.loop.noise, self.edits.descriptions
         if self._left_out:

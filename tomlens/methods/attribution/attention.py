@@ -27,9 +27,10 @@ from tomlens.engine.text.prompt_format import Format
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.methods.attribution.plots import draw_patterns
 from tomlens.methods.attribution.reader import Reader
-from tomlens.methods.attribution.result import SIDES, Reading, Readings
-from tomlens.plots.theme import Title
+from tomlens.methods.attribution.result import Reading, Readings
+from tomlens.plots.theme import Title, plain
 from tomlens.results.cells import Cell
+from tomlens.results.sides import side_names
 from tomlens.stories.pair import Pair
 
 # A drawn pattern has at most this many rows and columns, since each needs a few pixels.
@@ -134,7 +135,7 @@ def show_attention(
     layer = view.check_place("pattern", layer, number)
 
     step, patterns = math.ceil(max(map(len, reader.prompts)) / _MAX_CELLS), {}
-    for side, prompt in zip(SIDES, reader.prompts, strict=True):
+    for side, prompt in zip(map(plain, side_names([pair]).values()), reader.prompts, strict=True):
         weights = _pooled_pattern(experiment, prompt.item, layer, number, step)
         check_finite(reader.encoded[0].name, weights, _WHAT)
         patterns[side] = experiment.encoder.words(prompt), weights.numpy()

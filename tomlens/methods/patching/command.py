@@ -22,8 +22,8 @@ from tomlens.reporting.pairs import non_mental_control, positions_to_sweep, quot
 # one's, and a "span" is a named part of the story.
 _BEHAVIOUR = "A heatmap means little unless the model does the task, and passes its controls."
 _RESID = (
-    "Each cell runs the corrupt prompt with one span's residual stream taken from the clean one. "
-    "1 restores the whole gap."
+    "Each cell runs the {corrupt} prompt with one span's residual stream taken from the {clean} "
+    "one. 1 restores the whole gap."
 )
 _HEADS = "The same for each head's output."
 _SPECIFIC = (
@@ -96,7 +96,12 @@ def patch(
     top = heads.plot("top", control=non_mental)
     sections = [
         Section.of("Behaviour", evaluation, _BEHAVIOUR),
-        Section.of("The residual stream, by span", resid, _RESID, resid.plot("layers")),
+        Section.of(
+            "The residual stream, by span",
+            resid,
+            _RESID.format(**resid.side_names),
+            resid.plot("layers"),
+        ),
         Section.of("Heads, at the last token", heads, _HEADS, top),
     ]
     if non_mental is not None:

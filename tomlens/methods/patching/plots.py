@@ -18,11 +18,12 @@ def draw_alignment(
     words: tuple[Sequence[str], Sequence[str]],
     spans: tuple[Mapping[str, Sequence[int]], Mapping[str, Sequence[int]]],
     links: Sequence[tuple[int, int]],
+    names: Sequence[str],
     title: Title,
 ) -> Figure:
     """Draw two prompts as columns of tokens, with a line between each token and its partner.
 
-    `words` and `spans` hold the clean prompt's first. `links` are the positions of the partners.
+    `words`, `spans` and `names` hold the clean prompt's first. `links` are the partners' positions.
     """
     figure = Figure()
     for name, same, colour in (("same token", True, "#BBBBBB"), ("differs", False, COLOURS[0])):
@@ -37,8 +38,8 @@ def draw_alignment(
             at = [p for p in range(len(tokens)) if (p in linked) == is_linked]
             inside = [[plain(n) for n, where in spans[side].items() if p in where] for p in at]
             labels = [
-                (f"<b>{token_label(tokens[p])}</b>", f"<i>{', '.join(names)}</i>", f"#{p}")
-                for p, names in zip(at, inside, strict=True)
+                (f"<b>{token_label(tokens[p])}</b>", f"<i>{', '.join(own)}</i>", f"#{p}")
+                for p, own in zip(at, inside, strict=True)
             ]
             points = Scatter(
                 x=[side] * len(at),
@@ -54,7 +55,7 @@ def draw_alignment(
                 figure.add_trace(points.update(name=name, showlegend=is_listed, hoverinfo="text"))
 
     longest = max(map(len, words))
-    sides = {"tickvals": [0, 1], "ticktext": ["clean", "corrupt"], "side": "top"}
+    sides = {"tickvals": [0, 1], "ticktext": list(map(plain, names)), "side": "top"}
     figure.update_xaxes(range=[-1.6, 2.6], showgrid=False, zeroline=False, **sides)
     figure.update_yaxes(range=[longest - 0.5, -0.7], visible=False)
     return finish(figure, title, 780, 17 * longest + 60, gap=25)
