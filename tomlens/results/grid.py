@@ -171,7 +171,8 @@ class Grid(PairResult):
         )
         dims = self.layout.dims
         rows: list[Any] = table[[*dims, "effect", "raw", "held_out"]].to_dict("records")
-        windows = dict(zip(arguments["layers"], arguments.get("windows", ()), strict=False))
+        layers = self.layout["layer"].values.tolist()
+        windows = dict(zip(layers, arguments.get("windows", ()), strict=False))
         cells = [
             make(
                 tuple(row[dim] for dim in dims), window=tuple(windows.get(row["layer"], ())), **row

@@ -253,7 +253,7 @@ def test_a_planted_feature_is_found_and_the_decoy_is_not(planted, tmp_path):
 def test_a_dictionary_that_reconstructs_badly_is_refused_with_the_likely_cause(build, kind):
     model = build("gpt2", kind)
     sae = principal(model, "mlp", 1)
-    with pytest.raises(TomlensError, match="too bad.*at site 'mlp' in layer 1, so"):
+    with pytest.raises(TomlensError, match=r"too bad.*at site 'mlp' in layer 1, so"):
         tomlens.patch(model, EQUAL, "attn", layers=2, features=sae)
     with pytest.raises(TomlensError, match="at site 'mlp' in layer 1, so"):
         tomlens.evaluate(model, EQUAL, edits=tomlens.ablate((0, 1), site="attn", features=sae))

@@ -26,6 +26,7 @@ from tomlens.engine.model import description
 from tomlens.engine.model.hook_check import find_unusable_sites, is_unmerged_adapter
 from tomlens.engine.model.low_rank import attached
 from tomlens.engine.model.precision import HALF, Float32Activations, is_native, is_packed
+from tomlens.engine.model.sharing import check_shared_weights
 from tomlens.engine.model.threads import IS_MEASURING, in_this_thread, model_lock
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.private_names import all_forward_hooks, has_processed_weights, submodule
@@ -67,7 +68,8 @@ class ModelView:
         if not classes & {"TransformerBridge", "HookedTransformer"}:
             raise TomlensError(
                 f"The model is a {type(model).__name__}, not a TransformerBridge or a "
-                "HookedTransformer. Get one with tomlens.load_model(name)."
+                "HookedTransformer. Get one from tomlens.load_model, which takes a name, a folder "
+                "or a Hugging Face model."
             )
         self.model = model
         self.is_bridge = "TransformerBridge" in classes
@@ -118,6 +120,7 @@ class ModelView:
 
         The check runs once for a model, and again only if its modules or its adapters change.
         """
+        check_shared_weights(self.model)
         with model_lock(self.model), self.adapted(()):
             state = [(id(m), is_unmerged_adapter(m)) for m in self.modules]
             if self.model not in _CHECKED or _CHECKED[self.model][0] != state:
