@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from numpy.testing import assert_allclose
 
 import tomlens
 from tests import by_hand
@@ -200,6 +201,29 @@ def test_generating_and_editing_equal_those_on_the_templated_text(talker):
     replies = tomlens.generate(talker, texts, max_new_tokens=3)
     assert tomlens.generate(talker, prompts, max_new_tokens=3) == replies
     assert tomlens.generate(talker, prompts[0], max_new_tokens=3) == replies[:1]
+
+    def gap(edits):
+        return tomlens.evaluate(talker, PAIRS, edits=edits).clean.values
+
+    def moved(source):
+        return gap(tomlens.transplant([1], source, site="resid"))
+
+    def averaged(reference):
+        return gap(tomlens.ablate([1], "mean", site="resid", at="last", reference=reference))
+
+    for edited, given, same in ((moved, prompts[0], texts[0]), (averaged, prompts, texts)):
+        assert_allclose(edited(given), edited(same), atol=1e-4)
+        assert abs(edited(given) - gap(None)).max() > 1e-3
+
+    positions = encoder_of(talker).lone(prompts[0], "").clean.spans["user 2"]
+    by_name, by_number = (
+        tomlens.activations(
+            talker, prompts[0], "resid", edits=tomlens.scale([0], 9.0, site="resid", at=at)
+        )
+        for at in ("user 2", positions)
+    )
+    assert_allclose(by_name, by_number)
+    assert abs(by_name - tomlens.activations(talker, prompts[0], "resid")).max() > 1e-3
 
 
 @pytest.mark.parametrize("method", ["likelihood", "text"])
