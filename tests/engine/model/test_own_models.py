@@ -111,6 +111,18 @@ def test_weights_are_shared_unless_they_are_cast_or_merged_into(llama):
     assert all(".v_proj." in name for name in copied(trained(llama, lora(["v_proj"]))))
 
 
+def test_training_on_after_loading_is_noticed(llama):
+    model = tomlens.load_model(llama)
+    first = tomlens.evaluate(model, EQUAL).record
+    llama(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(llama.parameters(), lr=1e-6).step()
+    with pytest.raises(TomlensError, match="changed since load_model"):
+        tomlens.evaluate(model, EQUAL)
+    assert (
+        tomlens.evaluate(tomlens.load_model(llama), EQUAL).record["revision"] != first["revision"]
+    )
+
+
 ADAPTERS = {
     "fused and tied": ("gpt2", lambda: lora(["c_attn", "c_fc", "lm_head"])),
     "dora": ("llama", lambda: lora(["q_proj", "embed_tokens"], use_dora=True)),

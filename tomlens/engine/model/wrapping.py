@@ -140,9 +140,7 @@ def _place(copy: Any, device: str | torch.device | None, dtype: torch.dtype | No
 
 def _set_for_inference(model: Any) -> None:
     """Undo the settings for training, and give the model those that it has when loaded by name."""
-    if model.is_gradient_checkpointing:
-        model.gradient_checkpointing_disable()
-    # That leaves a hook on the embedding, of which transformers' own method removes only the last.
+    # Gradient checkpointing leaves hooks on the embedding, and transformers removes only the last.
     hooks = forward_hooks(model.get_input_embeddings())
     for key, hook in list(hooks.items()):
         if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):
