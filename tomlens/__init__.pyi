@@ -7,6 +7,7 @@ from . import lookbacks as lookbacks
 from . import planted as planted
 from . import stories as stories
 from .edits.base import Edits as Edits
+from .edits.erasure import Erasure as Erasure
 from .edits.interventions import ablate as ablate
 from .edits.interventions import add_vector as add_vector
 from .edits.interventions import project_out as project_out
@@ -54,6 +55,7 @@ from .methods.patching.result import Difference as Difference
 from .methods.patching.result import Sweep as Sweep
 from .methods.probes.apply import apply_probes as apply_probes
 from .methods.probes.apply import show_probe as show_probe
+from .methods.probes.erase import erase as erase
 from .methods.probes.probe import probe as probe
 from .methods.probes.result import Probes as Probes
 from .methods.robustness.evaluate import evaluate_robustness as evaluate_robustness

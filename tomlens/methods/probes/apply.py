@@ -26,6 +26,7 @@ from tomlens.methods.probes.overlap import group_splits, held_out
 from tomlens.methods.probes.result import Probes
 from tomlens.methods.probes.splits import as_statements, labelled_items, read_labels, scenario_names
 from tomlens.plots.theme import Title
+from tomlens.stories.conversation import is_messages
 from tomlens.stories.items import name_item
 from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Label, Statement
@@ -40,9 +41,9 @@ def apply_probes(
 ) -> Probes:
     """Test fitted probes, with their ranking and controls, on other statements.
 
-    Nothing is fitted again. Statements of the scenarios that fitted or ranked the probes are not
-    tested. `.steering` scales its vectors by the spread of those statements' activations, which is
-    how another task is steered.
+    Nothing is fitted again, and the same positions are read. Statements of the scenarios that
+    fitted or ranked the probes are not tested. `.steering` scales its vectors by the spread of those
+    statements' activations, which is how another task is steered.
 
     Args:
         model: The model that the probes were fitted on.
@@ -73,7 +74,8 @@ def apply_probes(
             labels[name] = np.full(len(listed), -1)
 
     arguments = probes.record["arguments"]
-    read = collect(experiment, items, arguments["site"], arguments["at"], arguments["layers"])
+    place = arguments["site"], arguments["at"], arguments["layers"]
+    read = collect(experiment, items, *place, probes.positions or None)
     data = probes.data.drop_dims("statement").assign(activations=read)
     data["labels"] = ("target", "statement"), np.stack(list(labels.values()))
     data = data.assign_coords(group=("statement", groups), split=("statement", splits))
@@ -112,7 +114,9 @@ def show_probe(
         model: The model that the probes were fitted on.
         probes: The result of `probe`.
         text: One text, or a statement.
-        heads: The heads or layers whose probes are drawn; by default the top three.
+        heads: The heads or layers whose probes are drawn; by default the top three. Of probes at
+            several positions, `(layer, head, position)` names one, and by default each head's best
+            is taken.
         toward: The class whose probability is drawn; by default 1.
         edits: Edits that hold while the text is read.
 
@@ -125,23 +129,23 @@ def show_probe(
         3
     """
     experiment = probing_experiment(model, probes, RunOptions(edits=edits, progress=False))
+    if is_messages(text):
+        text = Statement(text, {})
     if not isinstance(text, str | Statement):
         raise TomlensError("show_probe draws one text or statement, such as statements[0].")
     cells = probes.ranking(None, 3) if heads is None else probes.cell_indices(heads)
     number, arguments = probes.class_number(toward), probes.record["arguments"]
-    values = collect(experiment, [text], arguments["site"], "each", arguments["layers"]).values
+    values = collect(experiment, [text], arguments["site"], "each", arguments["layers"]).values[0]
 
     lines = {}
     for cell in cells:
-        scores = probes.scores(values[:, cell[0], cell[1]], cell).astype(float)
+        scores = probes.scores(values[cell[:2]], cell).astype(float)
         chances = np.exp(scores - scores.max(-1, keepdims=True))
-        name = f"{probes.cell_name(cell)} (test {probes.correct[:, cell[0], cell[1]].mean():.0%})"
+        name = f"{probes.cell_name(cell)} (test {probes.correct[:, *cell].mean():.0%})"
         lines[name] = chances[:, number] / chances.sum(-1)
     words = experiment.encoder.words(experiment.encode(text)[0].clean)
-    caution = (
-        f"The probes were fitted at {arguments['at']!r} only, so other tokens are outside what "
-        "they have seen."
-    )
+    where = "their own positions" if probes.has_positions else repr(arguments["at"])
+    caution = f"The probes were fitted at {where} only, so other tokens are outside what they have seen."
     title = Title(f"The {probes.target} probe along a text", [str(probes.record["model"]), caution])
     return token_lines(words, lines, title, f"p({probes.target} = {probes.classes[number]})")
 

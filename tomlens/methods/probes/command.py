@@ -13,7 +13,7 @@ import tomlens
 from tomlens.cli.flags import RunFlags, command, option
 from tomlens.cli.models import OneModel
 from tomlens.cli.stimuli import ProbingSets, Stimuli
-from tomlens.errors import check_choice, quietly
+from tomlens.errors import TomlensError, check_choice, quietly
 from tomlens.reporting.output import say
 from tomlens.reporting.page import Section
 
@@ -31,8 +31,13 @@ def probe(
     model: OneModel,
     stimuli: Stimuli,
     run: RunFlags,
-    target: Annotated[str | None, option("A label; by default protagonist, or the first.")] = None,
+    target: Annotated[str | None, option("A label or a key of meta; by default protagonist, or the first label.")] = None,
     site: Annotated[str, option("Such as head or resid.")] = "head",
+    at: Annotated[
+        list[str] | None,
+        option("last (the default), spans, sentences, each, or a span's name; repeat it for several."),
+    ] = None,
+    layer: Annotated[list[int] | None, option("A layer to probe; repeat it. Default: all.")] = None,
     method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
     tests: Annotated[bool, option("Also test on controls and other tasks.")] = True,
 ) -> None:
@@ -47,15 +52,20 @@ def probe(
     from tomlens.methods.probes.features import check_place
     from tomlens.methods.probes.overlap import held_out
 
-    check_place(site, "last")
+    where = "last" if not at else at[0] if len(at) == 1 else at
+    check_place(site, where)
     loaded = model.load()
-    probes = fit_probes(loaded, sets, run, target=target, site=site, method=method)
+    probes = fit_probes(loaded, sets, run, target=target, site=site, at=where, layers=layer or None, method=method)
     tested, checkpoint = {sets.name: probes}, run.options(loaded)["checkpoint"]
     for name, statements in sets.tests.items() if tests else ():
         splits = held_out(probes, statements)
         unseen = [s for s, split in zip(statements, splits, strict=True) if split == "test"]
-        with quietly():
-            tested[name] = tomlens.apply_probes(loaded, probes, unseen, checkpoint=checkpoint)
+        try:
+            with quietly():
+                tested[name] = tomlens.apply_probes(loaded, probes, unseen, checkpoint=checkpoint)
+        except TomlensError as error:  # a control may lack a span, or a class of a key of meta
+            say(f"\nNot tested on {name}. {error}")
+            continue
         output.keep(f"probes_on_{name}", tested[name], show=False)
 
     targets = list(probes.record["classes"])
@@ -96,6 +106,7 @@ def _make_sections(model: "Model", probes: "Probes", tested: dict[str, "Probes"]
 
     targets = list(probes.record["classes"])
     overview = [probes.plot("controls"), *([probes.plot("views")] if len(targets) > 1 else [])]
+    overview += [probes.plot("positions")] if probes.has_positions else []
     example = probes.statements[list(probes.in_test_split).index(True)]
     closer = [probes.plot("plane"), tomlens.show_probe(model, probes, example)]
     sections = [

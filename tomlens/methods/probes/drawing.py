@@ -45,7 +45,7 @@ def views_scatter(
         title: The figure's title.
     """
     hover = [
-        f"{name}<br>oracle {x:.3f}<br>protagonist {y:.3f}"
+        f"{plain(name)}<br>oracle {x:.3f}<br>protagonist {y:.3f}"
         for name, x, y in table[["name", "oracle", "protagonist"]].itertuples(index=False)
     ]
     bar = {"title": "layer", "thickness": 14}
@@ -54,7 +54,7 @@ def views_scatter(
     figure = Figure(points.update(mode="markers", hovertext=hover, hoverinfo="text"))
     for name, x, y in table[table["best"]][["name", "oracle", "protagonist"]].to_numpy():
         figure.add_annotation(
-            x=x, y=y, text=name, ax=22, ay=-22, arrowcolor="#333", bgcolor="white"
+            x=x, y=y, text=plain(name), ax=22, ay=-22, arrowcolor="#333", bgcolor="white"
         )
     for name, (x, y) in {"chance": chance, "word counts": words}.items():
         is_chance = name == "chance"

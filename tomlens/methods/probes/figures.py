@@ -4,9 +4,10 @@ A probe reads a *statement*, a story and then a claim, and predicts a label, its
 *views* are the targets "oracle" (the claim is true) and "protagonist" (the character holds it to be
 true). "Best on select" means most accurate on the statements set aside for ranking, and not on the
 test statements. The *controls* are probes fitted on shuffled labels, and *word-count baselines*,
-which see only the text's words. A *cell* is a probe's (layer, head) index.
+which see only the text's words. A *cell* is a probe's index in the grid.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,10 +19,12 @@ from plotly.graph_objects import Figure
 from tomlens.edits.steering import unit_length
 from tomlens.errors import TomlensError, check_choice
 from tomlens.methods.probes.drawing import add_level, plane_scatter, views_scatter
-from tomlens.methods.probes.fitted import FittedProbes, Index
+from tomlens.methods.probes.cells import Index
+from tomlens.methods.probes.fitted import FittedProbes
 from tomlens.plots.bars import interval_bars
-from tomlens.plots.heatmaps import heatmaps
+from tomlens.plots.heatmaps import column_labels, heatmaps
 from tomlens.plots.lines import layer_lines
+from tomlens.plots.panels import line_panels
 from tomlens.plots.theme import Title
 from tomlens.results.breakdown import shared_notes
 
@@ -32,7 +35,7 @@ _JOINT_CLASSES = ("false, not held", "false, but held", "true, not held", "true 
 
 def draw(probes: FittedProbes, kind: str, head: Any) -> Figure:
     """The figure of one kind, with the arguments of `Probes.plot`."""
-    check_choice("kind of plot", kind, ("accuracy", "controls", "views", "plane"))
+    check_choice("kind of plot", kind, ("accuracy", "controls", "views", "plane", "heads", "positions"))
     if head is not None and kind != "plane":
         raise TomlensError("head belongs to plot('plane').")
     if not probes.tested.any():
@@ -42,6 +45,10 @@ def draw(probes: FittedProbes, kind: str, head: Any) -> Figure:
         return _plane_figure(probes, cells[0])
     if kind == "controls":
         return controls({v.target: v for v in _tested_views(probes, probes.record["classes"])})
+    if kind == "positions":
+        return along_positions({"": probes})
+    if probes.has_positions and (kind == "accuracy" or (kind == "heads" and not probes.has_heads)):
+        return _layers_by_position(probes)
     return _views_figure(probes) if kind == "views" else _accuracy_figure(probes)
 
 
@@ -66,6 +73,48 @@ def controls(results: Mapping[str, FittedProbes]) -> Figure:
     return interval_bars(names, series, title, "", "test accuracy").update_yaxes(range=[0, 1.02])
 
 
+def along_positions(results: Mapping[str, FittedProbes]) -> Figure:
+    """For each result, a panel that follows its best probe and its controls along the text."""
+    panels = {}
+    for name, probes in results.items():
+        table = probes.by_position
+        panels[name, name] = {
+            "best on select": table[["accuracy", "low", "high"]].rename(columns={"accuracy": "value"}),
+            "word counts so far": pd.DataFrame({"value": table["word_counts"]}),
+            "chance": pd.DataFrame({"value": probes.chance}, table.index),
+        }
+    first = next(iter(results.values()))
+    lines = [*first.headline(), *first.notes] if len(results) == 1 else shared_notes(results)
+    title = Title(f"The best {first.target} probe at each position", lines)
+    figure = line_panels(panels, title, _axis_title(first), "test accuracy", banded=1, limits=(0, 1))
+    labels = column_labels(first.data, "position")
+    shown = range(0, len(labels), math.ceil(len(labels) * len(results) / 50))
+    ticks = {"tickvals": list(shown), "ticktext": [labels[index] for index in shown]}
+    return figure.update_xaxes(**ticks, tickangle=-50, automargin=True)
+
+
+def _axis_title(probes: FittedProbes) -> str:
+    return "token (of the longest text)" if "token" in probes.data.coords else "position"
+
+
+def _layers_by_position(probes: FittedProbes) -> Figure:
+    """A heatmap by layer and position. Of a layer's heads, it shows the one best on select."""
+    right, _ = probes.best_among("head")
+    found = [probes.estimate(right[:, *cell]) for cell in np.ndindex(right.shape[1:])]
+    arrays = np.transpose(found).reshape(3, *right.shape[1:])
+    # Each position that passes gets a dot, in the layer that is best on select there.
+    ranks = probes.ranks.min(1)
+    marked = (ranks == ranks.min(0)) & probes.by_position["decodable"].to_numpy()
+    named = zip(("value", "low", "high", "significant"), (*arrays, marked), strict=True)
+    coords = {n: probes.data[n].variable for n in ("layer", "position", "token") if n in probes.data.coords}
+    panel = xr.Dataset({name: (("layer", "position"), one) for name, one in named}, coords)
+    which = "each layer's best head on select" if probes.has_heads else "each probe"
+    title = Title(f"Test accuracy of {which}", [*probes.headline(), *probes.notes])
+    dots = "White is chance. A dot marks the best layer of each position that is decodable."
+    figure = heatmaps({"": panel}, title, "test accuracy", centre=probes.chance, dots=dots)
+    return figure.update_xaxes(title=_axis_title(probes))
+
+
 def _accuracy_figure(probes: FittedProbes) -> Figure:
     """A heatmap of the test accuracy by layer and head, or a line if there are no heads."""
     low, high = (probes.interval.sel(bound=bound, drop=True) for bound in ("low", "high"))
@@ -74,8 +123,8 @@ def _accuracy_figure(probes: FittedProbes) -> Figure:
     title = Title("Test accuracy of each probe", [*probes.headline(), *probes.notes])
     if probes.has_heads:
         marked = np.zeros(probes.shape, bool)
-        marked[tuple(np.transpose(probes.ranking(None, 5)))] = True
-        panel["significant"] = probes.labelled(marked)
+        marked[tuple(np.transpose(probes.ranking(None, 5, repeats=True)))] = True
+        panel["significant"] = probes.axes, marked
         dots = "White is chance. Dots are the best on select."
         return heatmaps({"": panel}, title, "test accuracy", centre=probes.chance, dots=dots)
     figure = layer_lines(panel, title, "test accuracy").update_yaxes(range=[0, 1.02])
@@ -94,21 +143,21 @@ def _views_figure(probes: FittedProbes) -> Figure:
     views = _tested_views(probes, _TWO_VIEWS)
     if len(views) < 2:
         raise TomlensError("This plot needs statements labelled 'oracle' and 'protagonist'.")
-    cells = list(np.ndindex(probes.shape))
+    cells, best = list(np.ndindex(probes.shape)), [view.ranking(1)[0] for view in views]
     table = pd.DataFrame({view.target: view.accuracy.values.ravel() for view in views})
-    table["name"] = [probes.cell_name((layer, head)) for layer, head in cells]
-    table["layer"] = [probes.data["layer"].values[layer] for layer, _ in cells]
-    table["best"] = [any(cell == view.ranking(1)[0] for view in views) for cell in cells]
+    table["name"] = list(map(probes.cell_name, cells))
+    table["layer"] = probes.data["layer"].values[[cell[0] for cell in cells]]
+    table["best"] = [cell in best for cell in cells]
     words = [view.baselines[view.best_baseline].value for view in views]
     lines = [f"{view.target}. {view.verdict}" for view in views]
     title = Title("What is true against what is believed", [str(probes.record["model"]), *lines])
-    return views_scatter(table, [view.chance for view in views], words, title)
+    return views_scatter(table.dropna(), [view.chance for view in views], words, title)
 
 
 def _plane_figure(probes: FittedProbes, cell: Index) -> Figure:
     """The test statements in one head's activations, along the oracle and protagonist probes."""
     shown = probes.in_test_split
-    values = probes.data["activations"].values[shown, cell[0], cell[1]].astype(float)
+    values = probes.data["activations"].values[shown, *cell].astype(float)
     views = [view for view in _tested_views(probes, _TWO_VIEWS) if len(view.classes) == 2]
     names = [f"{probes.target} = {probes.classes[number]}" for number in probes.labels[shown]]
     if len(views) == 2:
@@ -118,8 +167,8 @@ def _plane_figure(probes: FittedProbes, cell: Index) -> Figure:
         axes = {f"{v.target} probe's score": np.diff(v.scores(values, cell))[:, 0] for v in views}
     else:
         views, axes = [probes], _own_axes(probes, values, cell)
-    texts = [s.text for s, tested in zip(probes.statements, shown, strict=True) if tested]
-    found = [f"{v.target} {v.estimate(v.correct[:, cell[0], cell[1]])}" for v in views]
+    texts = [str(s.text) for s, tested in zip(probes.statements, shown, strict=True) if tested]
+    found = [f"{v.target} {v.estimate(v.correct[:, *cell])}" for v in views]
     lines = [f"{probes.record['model']}; test accuracy: {', '.join(found)}", *probes.notes]
     title = Title(f"Test statements in the probe plane of {probes.cell_name(cell)}", lines)
     return plane_scatter(axes, names, texts, title)

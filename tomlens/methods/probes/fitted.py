@@ -11,7 +11,6 @@ scenario is tested once. Only the weights and the ranking of one division are ke
 """
 
 import json
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
@@ -19,13 +18,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Float, Int
+from scipy.stats import norm
 
-from tomlens.errors import TomlensError, check_choice, check_count, counted, is_whole_number
+from tomlens.errors import TomlensError, check_choice, counted
 from tomlens.methods.probes import word_counts
-from tomlens.results.cells import label
+from tomlens.methods.probes.cells import Index, ProbeCells
 from tomlens.results.record import Record
-from tomlens.results.result import Result
 from tomlens.results.statistics import (
+    ALPHA,
     CHANGE_OF_SHARE,
     Estimate,
     groups_to_beat,
@@ -37,19 +37,15 @@ from tomlens.stories.statement import SPLITS, Label, Statement
 # The targets that describe a belief: whether the claim is true, whether the character believes it,
 # and 2 * oracle + protagonist. Probing for one of them fits the others too.
 VIEWS = ("oracle", "protagonist", "joint")
-# A site that only probes have: the attention output, cut into one equal slice for each head.
-SLICES = "slices"
-# A probe's *cell*: its indices along the layer and head axes. A site with no heads has a head axis
-# of size 1.
-Index = tuple[int, int]
 
 
 class ProbesArguments(TypedDict):
     """The stored arguments of `probe`."""
 
     site: str
-    at: str
+    at: str | list[str]
     layers: list[int]
+    heads: NotRequired[list[list[int]]]
     method: str
     C: float | None
     n_shuffles: int
@@ -81,17 +77,17 @@ class _Outcomes(NamedTuple):
     Attributes:
         probes: For every probe.
         shuffled: For the best probe of each run with shuffled labels.
-        baselines: For each classifier on word counts.
+        baselines: For each classifier on word counts, on the text up to each position.
         chosen: The flat index of the probe that was best on select, for each statement or for all.
     """
 
-    probes: Bool[np.ndarray, "tested layer head"]
+    probes: Bool[np.ndarray, "tested *cell"]
     shuffled: Bool[np.ndarray, "shuffle tested"]
-    baselines: Bool[np.ndarray, "baseline tested"]
+    baselines: Bool[np.ndarray, "position baseline tested"]
     chosen: Int[np.ndarray, " #tested"]
 
 
-class FittedProbes(Result):
+class FittedProbes(ProbeCells):
     """The weights and statistics of a linear probe on each head, or on each layer.
 
     `figures.py` and `steering.py` read only this class. Users get its subclass `Probes`, which adds
@@ -103,17 +99,15 @@ class FittedProbes(Result):
 
     @staticmethod
     def read_item(text: str) -> Statement:
-        return Statement(**json.loads(text))
+        fields = json.loads(text)
+        if spans := fields.get("spans"):
+            fields["spans"] = {n: p if isinstance(p, str) else tuple(p) for n, p in spans.items()}
+        return Statement(**fields)
 
     @property
     def statements(self) -> list[Statement]:
         """The statements that were probed."""
         return self.items
-
-    @property
-    def target(self) -> str:
-        """The name of the label that the probes predict."""
-        return self.record["target"]
 
     @property
     def classes(self) -> list[Label]:
@@ -134,7 +128,7 @@ class FittedProbes(Result):
 
     @cached_property
     def accuracy(self) -> xr.DataArray:
-        """The test accuracy of each probe, over `layer` and `head`.
+        """The test accuracy of each probe, over `layer`, `head` and any `position`.
 
         Every statement counts, in the rotation that tests it. If the statements have splits of
         their own, or the probes come from `apply_probes`, only the one test split counts.
@@ -149,7 +143,7 @@ class FittedProbes(Result):
                 original fit, also after `apply_probes`.
 
         Returns:
-            The accuracies, over `layer` and `head`.
+            The accuracies, over the axes of `accuracy`.
         """
         check_choice("split", split, SPLITS)
         if split == "test":
@@ -165,8 +159,8 @@ class FittedProbes(Result):
 
     @property
     def weights(self) -> xr.DataArray:
-        """The weights over `layer`, `head`, `class` and `unit`. A row points towards its class."""
-        rows = self.target_data["weights"].values[:, :, : len(self.classes)]
+        """The weights of each probe, over `class` and `unit`. A row points towards its class."""
+        rows = self.target_data["weights"].values[..., : len(self.classes), :]
         axes = {"class": self.classes, "unit": range(rows.shape[-1])}
         return self.labelled(rows.copy(), **axes).rename("weights")
 
@@ -179,20 +173,23 @@ class FittedProbes(Result):
     def shuffled(self) -> pd.DataFrame:
         """A row for each run with shuffled labels: its best probe, and that probe's accuracies."""
         cells, select = (self.target_data[f"shuffled_{n}"].values for n in ("cell", "select"))
-        names = [self.cell_name(self._cell(number)) for number in cells]
+        names = [self.cell_name(self.cell(number)) for number in cells]
         accuracy = [self.estimate(right).value for right in self._outcomes.shuffled]
         return pd.DataFrame({"best": names, "select": select, "accuracy": accuracy})
 
     @cached_property
     def baselines(self) -> dict[str, Estimate]:
-        """The test accuracy of classifiers that see only which words are present, by name."""
+        """The test accuracy of classifiers that see only which words are present, by name.
+
+        They see the text up to the position that the best probe reads.
+        """
         names = self.data["baseline"].values.tolist()
-        return dict(zip(names, map(self.estimate, self._outcomes.baselines), strict=True))
+        return dict(zip(names, map(self.estimate, self._baselines_are_right), strict=True))
 
     @cached_property
     def advantage(self) -> Estimate:
         """The accuracy of the best probe minus that of the best baseline, paired by statement."""
-        words = self._outcomes.baselines[list(self.baselines).index(self.best_baseline)]
+        words = self._baselines_are_right[list(self.baselines).index(self.best_baseline)]
         gains = self._best_is_right - words.astype(float)
         return mean_estimate(gains, self.groups[self.tested], self.seed, CHANGE_OF_SHARE)
 
@@ -201,8 +198,52 @@ class FittedProbes(Result):
         """Whether the best probe beats chance and shuffled labels, on enough test scenarios."""
         if not self.tested.any() or self._groups_needed > self.counted_groups:
             return False
-        floor = max(self.chance, self.shuffled["accuracy"].mean())
-        return bool(self.best.low > floor and self.best.value > self.shuffled_top)
+        return bool(self.best.low > self._floor and self.best.value > self.shuffled_top)
+
+    @cached_property
+    def by_position(self) -> pd.DataFrame:
+        """A row for each position: its best probe on select, and how that does on the test.
+
+        `word_counts` is the best baseline on the text up to there. `decodable` is the test of the
+        verdict, with Bonferroni's correction for the number of positions.
+        """
+        if not self.has_positions:
+            raise TomlensError("These probes read one position. Fit them with at='spans'.")
+        sizes = np.unique(self.groups[self.tested], return_counts=True)[1]
+        count = sizes.sum() ** 2 / ((sizes**2).sum() or np.nan)
+        # This is the test that Wilson's interval inverts, at a stricter level.
+        error = np.sqrt(self._floor * (1 - self._floor) / count)
+        needed = self._floor + norm.isf(ALPHA / 2 / len(self.positions)) * error
+        (right, chosen), rows = self.best_among("layer", "head"), []
+        for index, position in enumerate(self.positions):
+            found = self.estimate(right[:, index])
+            layer, head = divmod(np.bincount(chosen[:, index], minlength=1).argmax(), self.shape[1])
+            rows.append(
+                {"position": position, "best": self.cell_name((layer, head))}
+                | dict(zip(("accuracy", "low", "high"), found, strict=True))
+                | {"word_counts": max(map(self.estimate, self._outcomes.baselines[index])).value}
+                | {"decodable": bool(found.value > max(needed, self.shuffled_top))}
+            )
+        return pd.DataFrame(rows)
+
+    def best_among(self, *axes: str) -> tuple[np.ndarray, np.ndarray]:
+        """Choose the probe that is best on select along these neighbouring axes, in each rotation.
+
+        Returns whether it is right, and its flat index along them, each over the tested statements
+        and the remaining axes.
+        """
+        first = 1 + self.axes.index(axes[0])
+        ranks = self.target_data["crossed_rank"].values if self.is_cross_fitted else self.ranks
+        before, after = self.correct.shape[:first], self.correct.shape[first + len(axes) :]
+        shape = *before, int(np.prod(self.correct.shape[first : first + len(axes)])), *after
+        chosen = np.broadcast_to(ranks, self.correct.shape).reshape(shape).argmin(first)
+        right = np.take_along_axis(self.correct.reshape(shape), np.expand_dims(chosen, first), first)
+        return right.squeeze(first), chosen
+
+    @property
+    def _floor(self) -> float:
+        """The accuracy to beat: that of chance, or the mean with shuffled labels if it is more."""
+        return max(self.chance, self.shuffled["accuracy"].mean())
 
     @property
     def _groups_needed(self) -> int:
@@ -223,24 +264,20 @@ class FittedProbes(Result):
             return f"Not tested: it takes {needed} test scenarios, and there are {had}; {facts}."
         if not self.is_decodable:
             return f"Not shown to be decodable: {facts}."
-        if self.advantage.low > 0:
-            return f"Decodable beyond word counts: {facts}."
-        return f"Decodable, but not shown to beat word counts: {facts}."
-
-    @cached_property
-    def target_data(self) -> xr.Dataset:
-        """The stored arrays of the target that this result shows."""
-        return self.data.sel(target=self.target)
+        how = " beyond" if self.advantage.low > 0 else ", but not shown to beat"
+        return f"Decodable{how} word counts: {facts}.{self._onset}"
 
     @property
-    def shape(self) -> Index:
-        """The number of layers, and the number of probes in each."""
-        return self.data.sizes["layer"], self.data.sizes["head"]
-
-    @property
-    def has_heads(self) -> bool:
-        """Whether there is a probe for each head, and not one for each layer."""
-        return self.record["arguments"]["site"] in ("head", "q", "k", "v", SLICES)
+    def _onset(self) -> str:
+        """A sentence on the first position at which the target can be decoded, if any is shown."""
+        if not self.has_positions:
+            return ""
+        passed = self.by_position.query("decodable")["position"].tolist()
+        allowing = f" Allowing for {counted(len(self.positions), 'position')},"
+        if not passed:
+            return f"{allowing} none is shown to hold it alone."
+        first = f"token {passed[0]}" if isinstance(passed[0], int) else repr(passed[0])
+        return f"{allowing} it is decodable at {len(passed)}, first at {first}."
 
     @property
     def splits(self) -> np.ndarray:
@@ -272,7 +309,7 @@ class FittedProbes(Result):
         return len(set(self.groups[self.tested]))
 
     @property
-    def correct(self) -> Bool[np.ndarray, "tested layer head"]:
+    def correct(self) -> Bool[np.ndarray, "tested *cell"]:
         """Whether each probe is right on each tested statement."""
         return self._outcomes.probes
 
@@ -280,7 +317,7 @@ class FittedProbes(Result):
     def best_name(self) -> str:
         """The name of the probe that is best on select, or that most rotations chose."""
         counts = np.bincount(self._outcomes.chosen)
-        name = self.cell_name(self._cell(counts.argmax()))
+        name = self.cell_name(self.cell(counts.argmax()))
         return name if np.count_nonzero(counts) == 1 else f"such as {name}"
 
     @property
@@ -309,35 +346,6 @@ class FittedProbes(Result):
         """The share of tested statements that are right, with an interval over scenarios."""
         return share(right, self.groups[self.tested])
 
-    def ranking(self, k: int | None, default: int = 1) -> list[Index]:
-        """The k probes that are best on select. With no k, up to `default` of them."""
-        order = np.argsort(-self.target_data["select_accuracy"].values.ravel(), kind="stable")
-        check_count("k", k := min(default, len(order)) if k is None else k)
-        if k > len(order):
-            what = counted(len(order), "head" if self.has_heads else "layer")
-            raise TomlensError(f"k is {k}, but there are probes for only {what}. Lower k.")
-        return list(map(self._cell, order[:k]))
-
-    def cell_indices(self, heads: Any) -> list[Index]:
-        """The probes that a user names: by `(layer, head)`, or by layer if there are no heads."""
-        is_one = isinstance(heads, tuple) and self.has_heads and all(map(is_whole_number, heads))
-        layers, cells = self.data["layer"].values.tolist(), []
-        for one in [heads] if is_one or not isinstance(heads, Iterable) else heads:
-            index = tuple(one) if isinstance(one, Iterable) else (one,)
-            if len(index) != 1 + self.has_heads or not all(map(is_whole_number, index)):
-                wanted = "(layer, head)" if self.has_heads else "a layer"
-                raise TomlensError(f"{one!r} does not name a probe. Give {wanted}.")
-            layer, head = (*index, 0)[:2]
-            if layer not in layers or not 0 <= head < self.shape[1]:
-                heads_had = f", heads 0 to {self.shape[1] - 1}" if self.has_heads else ""
-                raise TomlensError(
-                    f"There is no probe {one!r}. Choose from layers {layers}{heads_had}."
-                )
-            cells.append((layers.index(layer), int(head)))
-        if not cells:
-            raise TomlensError("heads is empty. Name at least one.")
-        return list(dict.fromkeys(cells))
-
     def class_number(self, toward: Label | None) -> int:
         """The index in `classes` of the class that a user names. The default is the class 1."""
         if toward is None and 1 in self.classes:
@@ -347,49 +355,48 @@ class FittedProbes(Result):
             raise TomlensError(f"Set toward to one of the classes of {self.target!r}: {listed}.")
         return self.classes.index(toward)
 
-    def cell_name(self, cell: Index) -> str:
-        """A probe's name, such as "14.7" or "layer 14"."""
-        return label(self.data["layer"].values[cell[0]], cell[1] if self.has_heads else None, None)
-
-    def labelled(self, values: np.ndarray, **axes: Any) -> xr.DataArray:
-        """Label an array over layers, heads and further `axes`. A dummy head axis is dropped."""
-        coords = {name: self.data[name] for name in ("layer", "head")} | axes
-        array = xr.DataArray(values, coords, list(coords))
-        return array if self.has_heads else array.squeeze("head", drop=True)
-
     @cached_property
     def _outcomes(self) -> _Outcomes:
         """The outcomes that cross-fitting stored, or else those on the one test split."""
         data = self.target_data
         if self.is_cross_fitted:
-            controls = data["crossed_shuffled"].values.T, data["crossed_words"].values.T
+            by_words = data["crossed_words"].values
+            by_words = by_words if self.has_positions else by_words[:, None]
+            controls = data["crossed_shuffled"].values.T, by_words.transpose(1, 2, 0)
             return _Outcomes(data["crossed_right"].values, *controls, data["crossed_cell"].values)
         labels, shuffled, words = self.labels[self.tested], [], []
         for run, number in enumerate(data["shuffled_cell"].values):
-            features = data["activations"].values[self.tested, *self._cell(number)]
+            features = data["activations"].values[self.tested, *self.cell(number)]
             permuted = np.random.default_rng([self.seed, run]).permutation(labels)
             shuffled.append(self._class_scores(features, "shuffled_", run).argmax(-1) == permuted)
-        texts = [s.text for s, tested in zip(self.items, self.tested, strict=True) if tested]
-        table = word_counts.presence(texts, data["feature"].values.tolist())
-        for number in range(data.sizes["baseline"]):
-            words.append(self._class_scores(table, "word_", number).argmax(-1) == labels)
-        chosen = np.array([data["select_accuracy"].values.argmax()])
+        for position, texts in enumerate(word_counts.texts_seen(self.items, self.data)):
+            table = word_counts.presence(texts[self.tested], data["feature"].values.tolist())
+            at = (position,) if self.has_positions else ()
+            each = (self._class_scores(table, "word_", (*at, n)) for n in range(data["baseline"].size))
+            words.append([scores.argmax(-1) == labels for scores in each])
+        chosen = np.array([self.ranks.argmin()])
         return _Outcomes(self._right_on_test_split, np.array(shuffled), np.array(words), chosen)
 
     @cached_property
-    def _right_on_test_split(self) -> Bool[np.ndarray, "tested layer head"]:
+    def _right_on_test_split(self) -> Bool[np.ndarray, "tested *cell"]:
         """Whether the kept weights are right on each statement of their own test split."""
         rows, activations = self.in_test_split, self.data["activations"].values
         right = np.empty((rows.sum(), *self.shape), bool)
-        for layer, head in np.ndindex(self.shape):
-            scores = self.scores(activations[rows, layer, head], (layer, head))
-            right[:, layer, head] = scores.argmax(-1) == self.labels[rows]
+        for cell in np.ndindex(self.shape):
+            scores = self.scores(activations[rows, *cell], cell)
+            right[:, *cell] = scores.argmax(-1) == self.labels[rows]
         return right
 
     @property
     def _best_is_right(self) -> Bool[np.ndarray, " tested"]:
-        layers, heads = np.divmod(self._outcomes.chosen, self.shape[1])
-        return self.correct[np.arange(len(self.correct)), layers, heads]
+        cells = np.unravel_index(self._outcomes.chosen, self.shape)
+        return self.correct[np.arange(len(self.correct)), *cells]
+
+    @property
+    def _baselines_are_right(self) -> Bool[np.ndarray, "baseline tested"]:
+        """Whether each baseline is right, on the text up to the position of the best probe."""
+        right, chosen = self._outcomes.baselines, self._outcomes.chosen
+        return right[chosen % len(right), :, np.arange(right.shape[-1])].T
 
     def _class_scores(self, features: np.ndarray, prefix: str, index: Index | int) -> np.ndarray:
         """Apply one of the classifiers that are stored as `<prefix>weights` and `<prefix>bias`."""
@@ -397,9 +404,5 @@ class FittedProbes(Result):
         # All targets share one class axis, of which this target fills the start.
         return (features @ weights.T + bias)[:, : len(self.classes)]
 
-    def _accuracy_of(self, right: Bool[np.ndarray, "tested layer head"]) -> xr.DataArray:
+    def _accuracy_of(self, right: Bool[np.ndarray, "tested *cell"]) -> xr.DataArray:
         return self.labelled(right.sum(0) / (len(right) or np.nan)).rename("accuracy")
-
-    def _cell(self, number: int | np.integer) -> Index:
-        """The indices of a probe, from its place in the flattened grid of layers and heads."""
-        return divmod(int(number), self.shape[1])

@@ -7,14 +7,16 @@ show what accuracy takes no real signal: the first repeats the fit and the choic
 with permuted labels, and the second (`word_counts.py`) sees only the text's words.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tomlens.engine.run.experiment import Experiment
@@ -22,21 +24,23 @@ from tomlens.methods.probes import solver, word_counts
 from tomlens.methods.probes.solver import Linear
 from tomlens.stories.statement import SPLITS, Statement
 
-_CELLS = ("layer", "head")
-
 
 class _Fit(NamedTuple):
     """One fit of all the probes.
 
     Attributes:
         right: For each split, whether each probe is right on each statement.
-        best: The probe that is most accurate on "select". A tie goes to the one that gives the
-            right labels the highest mean log-probability.
+        ranks: Each probe's place by its accuracy on "select", from 0. A tie goes to the one that
+            gives the right labels the highest mean log-probability.
     """
 
     probes: Linear
     right: dict[str, np.ndarray]
-    best: int
+    ranks: Int[np.ndarray, " probe"]
+
+    @property
+    def best(self) -> int:
+        return int(self.ranks.argmin())
 
 
 class _WordModel(NamedTuple):
@@ -50,7 +54,8 @@ class _WordModel(NamedTuple):
 class Fitter:
     """Fits probes on one set of activations, for any target and any division into splits.
 
-    Its arguments are those of `probe`. `progress` is called after each fit of all the probes.
+    Its arguments are those of `probe`. `progress` is called after each fit of all the probes, and
+    `probed` marks the heads that get a probe, at every position.
 
     Attributes:
         unconverged: How many of the probes that `fit` returned stopped before they converged.
@@ -65,11 +70,15 @@ class Fitter:
         shuffles: int,
         experiment: Experiment,
         progress: Callable[[], object],
+        probed: Bool[np.ndarray, "layer head"],
     ) -> None:
-        self._grid, device = activations.shape[1:3], experiment.view.device
-        self._by_probe = torch.from_numpy(activations.values).flatten(1, 2).transpose(0, 1)
+        self._axes, self._grid = activations.dims[1:-1], activations.shape[1:-1]
+        self._texts, device = word_counts.texts_seen(statements, activations), experiment.view.device
+        # The places in the flattened grid of the probes that are fitted.
+        self._cells = np.flatnonzero(probed.repeat(len(self._texts)))
+        by_cell = torch.from_numpy(activations.values).flatten(1, -2).transpose(0, 1)
+        self._by_probe = by_cell if probed.all() else by_cell[self._cells]
         self._device = device if device.type == "cuda" else torch.device("cpu")
-        self._texts = np.array([statement.text for statement in statements], object)
         self._method, self._c, self._shuffles, self._seed = method, c, shuffles, experiment.seed
         self._progress, self.unconverged = progress, 0
 
@@ -81,34 +90,34 @@ class Fitter:
         """
         features, rng = self._features(splits, SPLITS[:2]), np.random.default_rng(self._seed)
         real = {name: labels[splits == name] for name in features}
-        probes, right, _ = self._fit_once(features, real, n_classes)
+        probes, right, ranks = self._fit_once(features, real, n_classes)
         self.unconverged += probes.unconverged
         data: dict[str, Any] = {"labels": ("statement", labels)}
-        weights, bias = (one.unflatten(0, self._grid).numpy() for one in probes[:2])
-        data["weights"] = (*_CELLS, "class", "unit"), weights
-        data["bias"] = (*_CELLS, "class"), bias
+        data["weights"] = (*self._axes, "class", "unit"), self._on_grid(probes.weights.numpy(), 0)
+        data["bias"] = (*self._axes, "class"), self._on_grid(probes.bias.numpy(), 0)
+        data["rank"] = self._axes, self._on_grid(ranks, len(ranks))
         for name, hits in right.items():
-            data[f"{name}_accuracy"] = _CELLS, hits.mean(1).reshape(self._grid)
+            data[f"{name}_accuracy"] = self._axes, self._on_grid(hits.mean(1), np.nan)
 
         winners = []
         for _ in range(self._shuffles):
             fit = self._fit_once(features, _shuffle(real, rng), n_classes)
-            select = fit.right["select"].mean(1)
-            best = int(select.argmax())
-            kept = fit.probes.weights[best].numpy().copy(), fit.probes.bias[best].numpy().copy()
-            winners.append((*kept, best, select[best]))
+            kept = (one[fit.best].numpy().copy() for one in (fit.probes.weights, fit.probes.bias))
+            winners.append((*kept, self._cells[fit.best], fit.right["select"][fit.best].mean()))
         weights, bias, cell, select = map(np.array, zip(*winners, strict=True))
         data["shuffled_weights"] = ("shuffle", "class", "unit"), weights
         data["shuffled_bias"] = ("shuffle", "class"), bias
         data["shuffled_cell"], data["shuffled_select"] = ("shuffle", cell), ("shuffle", select)
 
-        words = self._fit_words(self._texts[splits == "fit"].tolist(), real["fit"], n_classes)
+        words = list(chain(*self._fit_words(splits, real["fit"], n_classes)))
         listed = pd.Index(list(dict.fromkeys(f for one in words for f in one.vocabulary)))
         table = np.zeros((len(words), n_classes, len(listed)), np.float32)
         for rows, one in zip(table, words, strict=True):
             rows[:, listed.get_indexer(pd.Index(one.vocabulary))] = one.weights
-        data["word_weights"] = ("baseline", "class", "feature"), table
-        data["word_bias"] = ("baseline", "class"), np.array([one.bias for one in words])
+        axes = *self._axes[2:], "baseline", "class"
+        shape = *self._grid[2:], len(word_counts.BASELINES), n_classes
+        data["word_weights"] = (*axes, "feature"), table.reshape(*shape, len(listed))
+        data["word_bias"] = axes, np.reshape([one.bias for one in words], shape)
         coords = {"class": range(n_classes), "baseline": list(word_counts.BASELINES)}
         return xr.Dataset(data, coords | {"feature": listed.tolist()})
 
@@ -121,27 +130,38 @@ class Fitter:
         which probe its rotation chose. No weights are kept.
         """
         rng, n = np.random.default_rng(self._seed), len(labels)
-        right, chosen = np.zeros((n, len(self._by_probe)), bool), np.zeros(n, int)
-        shuffled = np.zeros((n, self._shuffles), bool)
-        by_words = np.zeros((n, len(word_counts.BASELINES)), bool)
+        right = np.zeros((len(self._cells), n), bool)
+        ranks, shuffled = np.zeros(right.shape, np.int32), np.zeros((n, self._shuffles), bool)
+        by_words = np.zeros((n, len(self._texts), len(word_counts.BASELINES)), bool)
         for splits in rotations:
             features, tested = self._features(splits, SPLITS), splits == "test"
             real = {name: labels[splits == name] for name in features}
             fit = self._fit_once(features, real, n_classes)
-            right[tested], chosen[tested] = fit.right["test"].T, fit.best
+            right[:, tested], ranks[:, tested] = fit.right["test"], fit.ranks[:, None]
             for number in range(self._shuffles):
                 fit = self._fit_once(features, _shuffle(real, rng), n_classes)
                 shuffled[tested, number] = fit.right["test"][fit.best]
-            words = self._fit_words(self._texts[splits == "fit"].tolist(), real["fit"], n_classes)
-            for number, (vocabulary, weights, bias) in enumerate(words):
-                table = word_counts.presence(self._texts[tested].tolist(), vocabulary)
-                by_words[tested, number] = (table @ weights.T + bias).argmax(1) == real["test"]
-        return {
-            "crossed_right": (("statement", *_CELLS), right.reshape(n, *self._grid)),
-            "crossed_cell": ("statement", chosen),
+            for position, words in enumerate(self._fit_words(splits, real["fit"], n_classes)):
+                for number, (vocabulary, weights, bias) in enumerate(words):
+                    table = word_counts.presence(self._texts[position, tested], vocabulary)
+                    guesses = (table @ weights.T + bias).argmax(1)
+                    by_words[tested, position, number] = guesses == real["test"]
+        axes, by_words = ("statement", *self._axes), by_words.reshape(n, *self._grid[2:], -1)
+        data: dict[str, tuple[Any, np.ndarray]] = {
+            "crossed_right": (axes, np.moveaxis(self._on_grid(right, False), -1, 0)),
+            "crossed_cell": ("statement", self._cells[ranks.argmin(0)]),
             "crossed_shuffled": (("statement", "shuffle"), shuffled),
-            "crossed_words": (("statement", "baseline"), by_words),
+            "crossed_words": (("statement", *self._axes[2:], "baseline"), by_words),
         }
+        if "position" in axes:  # so that the best probe at each position can be chosen later
+            data["crossed_rank"] = axes, np.moveaxis(self._on_grid(ranks, len(ranks)), -1, 0)
+        return data
+
+    def _on_grid(self, values: np.ndarray, fill: float) -> np.ndarray:
+        """Spread a first axis of probes over the grid, with `fill` where there is no probe."""
+        spread = np.full((math.prod(self._grid), *values.shape[1:]), fill, values.dtype)
+        spread[self._cells] = values
+        return spread.reshape(*self._grid, *values.shape[1:])
 
     def _features(self, splits: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
         """The activations of each named split, over probe, statement and unit."""
@@ -160,11 +180,19 @@ class Fitter:
         right = {n: found.argmax(-1).cpu().numpy() == labels[n] for n, found in scores.items()}
         select = scores["select"].log_softmax(-1).cpu().numpy()
         sureness = select[:, np.arange(select.shape[1]), labels["select"]].mean(1)
-        best = int(np.lexsort((-sureness, -right["select"].mean(1)))[0])
+        ranks = np.lexsort((-sureness, -right["select"].mean(1))).argsort()
         self._progress()
-        return _Fit(Linear(weights.cpu(), bias.cpu(), unconverged), right, best)
+        return _Fit(Linear(weights.cpu(), bias.cpu(), unconverged), right, ranks)
 
-    def _fit_words(self, texts: list[str], labels: np.ndarray, n_classes: int) -> list[_WordModel]:
+    def _fit_words(
+        self, splits: np.ndarray, labels: np.ndarray, n_classes: int
+    ) -> list[list[_WordModel]]:
+        """The baselines of each position. Positions that see the same texts share one fit."""
+        seen = list(map(tuple, self._texts[:, splits == "fit"]))
+        fitted = {texts: self._fit_texts(texts, labels, n_classes) for texts in set(seen)}
+        return [fitted[texts] for texts in seen]
+
+    def _fit_texts(self, texts: Sequence[str], labels: np.ndarray, n_classes: int) -> list[_WordModel]:
         """Fit one logistic classifier for each of `word_counts.BASELINES`."""
         found, targets, c = [], self._tensor(labels), _default_c(n_classes)
         for vocabulary in word_counts.vocabularies(texts):

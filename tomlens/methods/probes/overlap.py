@@ -30,7 +30,7 @@ def held_out(probes: Probes, statements: Sequence[Statement]) -> list[str]:
     splits = group_splits(probes)
     theirs, ours = _texts_by_group(probes.statements), _texts_by_group(statements)
     same = _same_scenarios(theirs, ours)
-    stories = shared_stories([s.text for s in (*probes.statements, *statements)])
+    stories = shared_stories([str(s.text) for s in (*probes.statements, *statements)])
     count = len(probes.statements)
     probed = zip(stories[:count], probes.splits, strict=True)
     used = {story: split for story, split in probed if split != "test"}
@@ -48,7 +48,7 @@ def group_splits(probes: Probes) -> dict[str, str]:
 def _texts_by_group(statements: Sequence[Statement]) -> dict[str, set[str]]:
     texts = defaultdict(set)
     for group, statement in zip(scenario_names(statements), statements, strict=True):
-        texts[group].add(statement.text)
+        texts[group].add(str(statement.text))
     return texts
 
 

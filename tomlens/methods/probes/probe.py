@@ -20,19 +20,22 @@ from tomlens.engine.model.view import Model
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.options import RunOptions, public_method
 from tomlens.errors import TomlensError, check_choice, check_count, check_number, counted
+from tomlens.methods.probes.choice import choose_cells, leak_warning, list_heads, site_of
 from tomlens.methods.probes.features import check_place, collect
-from tomlens.methods.probes.fitted import SLICES, VIEWS, ProbesArguments, ProbesRecord
+from tomlens.methods.probes.fitted import VIEWS, ProbesArguments, ProbesRecord
 from tomlens.methods.probes.fitter import Fitter
 from tomlens.methods.probes.result import Probes
 from tomlens.methods.probes.splits import (
     as_statements,
     choose_splits,
+    choose_target,
     find_classes,
     labelled_items,
     read_labels,
     rotations,
     scenario_names,
 )
+from tomlens.results.cells import Cell
 from tomlens.stories.pair import Pair
 from tomlens.stories.statement import Label, Statement
 
@@ -43,9 +46,10 @@ def probe(
     statements: Iterable[Statement] | Iterable[Pair],
     target: str | None = None,
     *,
-    site: str = "head",
-    at: str = "last",
+    site: str | None = None,
+    at: str | Sequence[str] = "last",
     layers: int | Iterable[int] | None = None,
+    heads: Iterable[Cell | tuple[int, int]] | None = None,
     method: str = "logistic",
     C: float | None = None,
     n_shuffles: int = 5,
@@ -60,11 +64,17 @@ def probe(
         model: The model, as `tomlens.load_model` returns it.
         statements: Labelled statements, or pairs. Pairs have the label "side", which is 1 for
             clean. For any other target, `tomlens.stories.statements(pairs)` is probed.
-        target: The label to predict. It may be left out if there is only one. With "oracle",
-            "protagonist" or "joint", all three are fitted where the labels allow: see `.view`.
+        target: The label, or the key of `meta`, to predict. It may be left out if there is only one
+            label. With "oracle", "protagonist" or "joint", all three are fitted where the labels
+            allow: see `.view`.
         site: Any site of `patch` but "pattern"; or "slices", equal cuts of the attention output.
-        at: The tokens to read: "last", or the mean over "all" tokens or over a span.
+            By default it is that of the cells in `heads`, or else "head".
+        at: The position to read, as the mean over its tokens: "last", "all", a span's name, or a
+            character, by name or by a key of `meta`. For several in one set of passes, give a list
+            of those, or "spans", "sentences" or "each" (token).
         layers: The layers to probe; by default all.
+        heads: In place of `layers`, probe only these: `.top(k)` of any result, or a list of
+            `(layer, head)`. The other heads of their layers are NaN in the result.
         method: "logistic" or "mean_difference".
         C: The inverse L2 penalty, as in scikit-learn. By default 10 for two classes, else 1.
         n_shuffles: How often the whole procedure is repeated with shuffled labels.
@@ -78,19 +88,23 @@ def probe(
         >>> probes = tomlens.probe(model, pairs, "protagonist", site="resid_post", n_shuffles=1)
         >>> probes.accuracy.dims, probes.classes
         (('layer',), [0, 1])
+        >>> probes = tomlens.probe(model, pairs, "condition", at="spans", layers=1, n_shuffles=1)
+        >>> probes.accuracy.dims
+        ('layer', 'head', 'position')
     """
-    if not isinstance(target, str | None):
-        raise TomlensError(f"target must be the name of one label, not {target!r}.")
     items, listed = as_statements(labelled_items(statements, target))
+    named = None if heads is None else list_heads(heads, layers)
+    site = site_of(named or []) if site is None else site
     check_place(site, at)
     check_choice("method", method, ("logistic", "mean_difference"))
     check_count("n_shuffles", n_shuffles)
     _check_penalty(C, method)
-    target = _only_label(listed) if target is None else target
+    target = choose_target(listed, target)
     experiment = Experiment(model, **options)
-    layers = experiment.layers(layers, "attn" if site == SLICES else site)
+    layers, probed = choose_cells(experiment, site, layers, named)
     classes, labels = _read_targets(listed, target)
     splits, notes = choose_splits(listed, labels[target], experiment.seed)
+    notes += leak_warning(named or [], listed)
     # Another view is dropped if the fit split lacks one of its classes.
     in_fit = {name: len(set(numbers[splits == "fit"])) for name, numbers in labels.items()}
     classes = {name: found for name, found in classes.items() if in_fit[name] == len(found)}
@@ -99,7 +113,7 @@ def probe(
     rotated = rotations(listed, labels[target], experiment.seed)
     total = len(classes) * (1 + n_shuffles) * (1 + len(rotated))
     with experiment.loop.bar("fit probes", total, "fits") as bar:
-        fitter = Fitter(activations, listed, method, C, n_shuffles, experiment, bar.update)
+        fitter = Fitter(activations, listed, method, C, n_shuffles, experiment, bar.update, probed)
         fitted = [fitter.fit(labels[name], len(found), splits) for name, found in classes.items()]
         if rotated:
             for one, (name, found) in zip(fitted, classes.items(), strict=True):
@@ -112,8 +126,10 @@ def probe(
     coords = {"group": ("statement", groups), "split": ("statement", splits)}
     data = data.assign(activations=activations).assign_coords({"target": list(classes), **coords})
     arguments = ProbesArguments(
-        site=site, at=at, layers=layers, method=method, C=C and float(C), n_shuffles=int(n_shuffles)
+        site=site, at=at if isinstance(at, str) else list(at), layers=layers, method=method, C=C and float(C), n_shuffles=int(n_shuffles)
     )
+    if not probed.all():
+        arguments["heads"] = [[layers[row], head] for row, head in np.argwhere(probed).tolist()]
     record = ProbesRecord(
         **experiment.record(listed, arguments, notes),
         target=target,
@@ -130,13 +146,6 @@ def _check_penalty(c: float | None, method: str) -> None:
         check_number("C", c)
         if c <= 0 or method != "logistic":
             raise TomlensError("C must be above 0, and belongs to method='logistic'.")
-
-
-def _only_label(statements: Sequence[Statement]) -> str:
-    names = list(statements[0].labels)
-    if len(names) != 1:
-        raise TomlensError(f"Name the target. The labels are: {', '.join(map(repr, names))}.")
-    return names[0]
 
 
 def _read_targets(

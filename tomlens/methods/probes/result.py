@@ -7,8 +7,10 @@ once). A *scenario* is the statements about one story, and a *cell* names one he
 """
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from plotly.graph_objects import Figure
@@ -39,22 +41,30 @@ class Probes(FittedProbes):
     kind = "probes"
 
     def top(self, k: int | None = None) -> Cells:
-        """The heads, or layers, whose probes are best on the select split.
+        """The heads or layers, at any positions, whose probes are best on the select split.
 
         Args:
-            k: How many; 10 by default. Of two that tie, the earlier comes first.
+            k: How many; 10 by default. Of two that tie, the one that gives the right labels more
+                probability comes first, as for `best`.
 
         Returns:
             The cells, best first, each with its test accuracy.
         """
-        rows = [layer * self.shape[1] + head for layer, head in self.ranking(k, 10)]
-        table, arguments = self._table().iloc[rows].reset_index(drop=True), self.record["arguments"]
+        cells = self.ranking(k, 10, repeats=True)
+        rows = np.ravel_multi_index(tuple(np.transpose(cells)), self.shape)
+        table, arguments = self._grid_table.iloc[rows].reset_index(drop=True), self.record["arguments"]
         # With this, `validate` can warn if the heads are tested on the stories that chose them.
         chosen_on = frozenset(f"group {g}" for used in self.record["groups"].values() for g in used)
-        shared = {"site": arguments["site"], "at": arguments["at"], "chosen_on": chosen_on}
-        dims = list(self.accuracy.dims)
+        shared: dict[str, Any] = {"site": arguments["site"], "chosen_on": chosen_on}
+        if arguments["at"] == "each":
+            # A sweep counts tokens from the end, so only in texts of one length are they these.
+            shared |= {"columns": len(self.positions) * self._has_one_length, "linked": False}
+        dims, made = list(self.accuracy.dims), []
         found: list[Any] = table[[*dims, "accuracy"]].to_dict("records")
-        return Cells([Cell(tuple(row[d] for d in dims), **(shared | row)) for row in found], table)
+        for row in found:
+            at: Any = row["position"] if isinstance(row.get("position"), str) else arguments["at"]
+            made.append(Cell(tuple(row[d] for d in dims), at=at, **shared, **row))
+        return Cells(made, table)
 
     def steering(
         self,
@@ -62,7 +72,7 @@ class Probes(FittedProbes):
         alpha: float = 10.0,
         variant: str | None = None,
         *,
-        heads: Iterable[tuple[int, int]] | Iterable[int] | None = None,
+        heads: Iterable[tuple[int | str, ...]] | Iterable[int] | None = None,
         toward: Label | None = None,
         at: Any = "reply",
         seed: int = 0,
@@ -73,14 +83,17 @@ class Probes(FittedProbes):
         is the standard deviation along theta of the statements outside the test split.
 
         Args:
-            k: How many of the best heads to steer; 16 by default.
+            k: How many of the best heads to steer; 16 by default. A head that was probed at several
+                positions takes the direction of its best one.
             alpha: The strength, in standard deviations.
             variant: "joint" (towards true for the protagonist and false in fact), "protagonist",
                 "minus_oracle", or "random" (random directions on the joint probe's heads). By
                 default, the probes of this result's own target are used.
-            heads: The heads or layers to steer, in place of the top k.
+            heads: The heads or layers to steer, in place of the top k. A position may follow the
+                head, as in `(9, 6, "witness")`.
             toward: With no variant: the class to push towards; by default 1.
-            at: The tokens that the vectors are added to.
+            at: The tokens that the vectors are added to. With None, each is added where its probe
+                read.
             seed: The seed of the variant "random".
 
         Returns:
@@ -94,17 +107,20 @@ class Probes(FittedProbes):
         fitted = self.record["classes"]
         source = probes_for(self, "joint" if variant == RANDOM and "joint" in fitted else variant)
         cells = source.ranking(k, 16) if heads is None else source.cell_indices(heads)
+        scope = None if at is None else resolve_scope(at)
         if variant == RANDOM:
-            return random_steering(source, cells, alpha, seed, resolve_scope(at))
-        return probe_steering(source, cells, alpha, variant, toward, resolve_scope(at))
+            return random_steering(source, cells, alpha, seed, scope)
+        return probe_steering(source, cells, alpha, variant, toward, scope)
 
-    def plot(self, kind: str = "accuracy", *, head: tuple[int, int] | int | None = None) -> Figure:
+    def plot(self, kind: str = "accuracy", *, head: tuple[int | str, ...] | int | None = None) -> Figure:
         """Draw how the probes do on the test statements.
 
         Args:
             kind: "accuracy", by layer and head; "controls", the best probe beside its controls;
                 "views", oracle against protagonist accuracy for each head; or "plane", one head's
-                activations along its probes' directions.
+                activations along its probes' directions. With several positions, "accuracy" is by
+                layer and position, "heads" has a panel of heads for each position, and "positions"
+                follows the best probe and the word counts along the text.
             head: For "plane": the head or layer to draw; by default the best.
 
         Returns:
@@ -114,16 +130,40 @@ class Probes(FittedProbes):
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
+        are_alike = len({tuple(probes.positions) for probes in results.values()}) == 1
+        if are_alike and all(probes.has_positions for probes in results.values()):
+            return figures.along_positions(results)
         return figures.controls(results)
 
     def _table(self) -> pd.DataFrame:
+        return self._grid_table[self.is_probed.ravel()].reset_index(drop=True)
+
+    @cached_property
+    def _grid_table(self) -> pd.DataFrame:
+        """A row for each cell of the grid, in order, whether it has a probe or not."""
         columns = {name: self.accuracy_on(name) for name in ("fit", "select")}
         columns["accuracy"] = self.accuracy
         columns |= {name: self.interval.sel(bound=name, drop=True) for name in ("low", "high")}
         return xr.Dataset(columns).to_dataframe(self.accuracy.dims).reset_index()
 
     def _shown(self) -> pd.DataFrame:
-        return self.top(min(5, self.accuracy.size)).to_frame()
+        return self.by_position if self.has_positions else self.top(min(5, self.count)).to_frame()
+
+    @property
+    def _has_one_length(self) -> bool:
+        """Whether all texts have equally many tokens or sentences, if those are the positions."""
+        return "length" not in self.data.coords or len(set(self.data["length"].values)) == 1
+
+    def _remarks(self) -> list[str]:
+        notes = super()._remarks()
+        if not self._has_one_length:
+            notes.append(
+                "The texts differ in length. Positions count from the start, and a text that has "
+                "ended stays at its last token or sentence."
+            )
+        if self.record["arguments"]["at"] not in ("last", "all") and "seen" in self.data.coords:
+            notes.append("Word counts see each text up to the position that is probed.")
+        return notes
 
     def headline(self) -> list[str]:
         counts = ", ".join(f"{(self.splits == name).sum()} {name}" for name in SPLITS)

@@ -10,6 +10,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from jaxtyping import Int
 
 from tomlens.errors import TomlensError, as_list, counted, naming
 from tomlens.stories import views
-from tomlens.stories.items import merge_copies, name_item
-from tomlens.stories.pair import Pair, check_pairs
+from tomlens.stories.items import has_key, merge_copies, merge_spellings, meta_values, name_item
+from tomlens.stories.pair import Pair, check_pairs, span_ranges
 from tomlens.stories.statement import SPLITS, Label, Statement, check_statements, label_of
 
 # The label of a pair's own two prompts: 1 for the clean one and 0 for the corrupt one.
@@ -34,18 +35,34 @@ _OPENING = re.compile(r"(.{20,}(?:[.!?](?=\s)|[。！？\n]))\s*\w", re.DOTALL)
 
 
 def labelled_items(items: Iterable[Any], target: str | None) -> list[Any]:
-    """The items to probe for a target. Pairs become statements unless the target is "side"."""
+    """The items to probe for a target.
+
+    Pairs become statements, unless the target is "side" or a key of the pairs' own meta.
+    """
+    if not isinstance(target, str | None):
+        raise TomlensError(f"target must be the name of one label, not {target!r}.")
     listed = as_list(items)
-    if not listed or not isinstance(listed[0], Pair) or target in (None, SIDE):
+    if not listed or not isinstance(listed[0], Pair) or target is None or target == SIDE:
+        return listed
+    if has_key(listed[0], target):
         return listed
     made = views.statements(listed)
-    if target not in {*made[0].labels, *(["joint"] if "oracle" in made[0].labels else [])}:
+    known = {*made[0].labels, *(["joint"] if "oracle" in made[0].labels else [])}
+    if target not in known and not has_key(made[0], target):
         labels = ", ".join(map(repr, [SIDE, *made[0].labels]))
         raise TomlensError(
             f"These pairs have no label {target!r}. Choose from {labels}, where 'side' tells clean "
-            "from corrupt, or give statements that have the label."
+            "from corrupt, or from the keys of their meta, or give statements that have the label."
         )
     return made
+
+
+def choose_target(statements: Sequence[Statement], target: str | None) -> str:
+    """The target that was named, or else the statements' only label."""
+    names = list(statements[0].labels)
+    if target is None and len(names) != 1:
+        raise TomlensError(f"Name the target. The labels are: {', '.join(map(repr, names))}.")
+    return names[0] if target is None else target
 
 
 def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
@@ -55,11 +72,11 @@ def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
         return listed, check_statements(listed)
     statements = []
     for pair in check_pairs(listed):
-        group = _digest(*sorted([pair.clean, pair.corrupt])) if pair.group is None else pair.group
-        statements += [
-            Statement(text, {SIDE: side}, group, meta=pair.meta)
-            for side, text in ((1, pair.clean), (0, pair.corrupt))
-        ]
+        texts, ranges = (pair.clean, pair.corrupt), span_ranges(pair)
+        group = _digest(*sorted(map(str, texts))) if pair.group is None else pair.group
+        for index, text in enumerate(texts):
+            spans = {name: both[index] for name, both in ranges.items()} or None
+            statements.append(Statement(text, {SIDE: 1 - index}, group, meta=pair.meta, spans=spans))
     return listed, statements
 
 
@@ -68,7 +85,7 @@ def scenario_names(statements: Sequence[Statement]) -> list[str]:
 
     Unlike a place in a list, a digest is the same when the story comes again in another call.
     """
-    stories = shared_stories([statement.text for statement in statements])
+    stories = shared_stories([str(statement.text) for statement in statements])
     both = zip(statements, stories, strict=True)
     names = [_digest(story) if s.group is None else str(s.group) for s, story in both]
     return merge_copies(statements, names)
@@ -88,8 +105,13 @@ def shared_stories(texts: Sequence[str]) -> list[str]:
 
 
 def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
-    """Each statement's label for the target. An error names the statement that lacks one."""
-    labels = []
+    """Each statement's label for the target, or else its value of that key of meta."""
+    first, labels = statements[0], []
+    is_label = target in first.labels or (target == "joint" and "oracle" in first.labels)
+    if not is_label and has_key(first, target):
+        values = merge_spellings(meta_values(statements, target), repr(target))
+        both = zip(statements, values, strict=True)
+        statements = [replace(statement, labels={target: value}) for statement, value in both]
     for index, statement in enumerate(statements):
         with naming(f"In {name_item(index, statement)}"):
             labels.append(label_of(statement, target))
@@ -129,7 +151,7 @@ def choose_splits(
             "Statements with no group are one scenario only where they differ in their last "
             "sentence alone. Give other versions of a story one group, or they leak into the test."
         )
-    texts = np.array([_digest(statement.text) for statement in statements])
+    texts = np.array([_digest(str(statement.text)) for statement in statements])
     for later, earlier in (("select", splits == "fit"), ("test", splits != "test")):
         shared = np.isin(groups, groups[earlier]) | np.isin(texts, texts[earlier])
         if leaked := int(shared[splits == later].sum()):

@@ -2,8 +2,8 @@
 
 The rule is that of inference-time intervention: each chosen head gets alpha × sigma × theta added
 to it. Theta is a unit direction, sigma the standard deviation of the head's activations along it,
-and alpha the strength. A *cell* is a probe's (layer, head) index, a `Push` is one vector with its
-place, and a *scope* is the tokens that it is added to.
+and alpha the strength. A *cell* is a probe's index in the grid, a `Push` is one vector with its
+place, and a *scope* is the tokens that it is added to. With none, they are those that its probe read.
 
 The probes read a story and then a claim. An "oracle" probe predicts whether the claim is true, a
 "protagonist" probe whether the character believes it, and a "joint" probe both at once.
@@ -17,7 +17,8 @@ import numpy as np
 from tomlens.edits.base import Scope
 from tomlens.edits.steering import Push, Steering, unit_length
 from tomlens.errors import TomlensError
-from tomlens.methods.probes.fitted import SLICES, FittedProbes, Index
+from tomlens.methods.probes.cells import SLICES, Index
+from tomlens.methods.probes.fitted import FittedProbes
 from tomlens.stories.statement import Label
 
 # For each variant: the label whose probes rank the heads and give the direction, and the sign of
@@ -36,7 +37,7 @@ def probe_steering(
     alpha: float,
     variant: str | None,
     toward: Label | None,
-    scope: Scope,
+    scope: Scope | None,
 ) -> Steering:
     """Steer these heads along their probes' weights for the class `toward`."""
     number, sign = probes.class_number(toward), VARIANTS[variant][1] if variant else 1
@@ -57,11 +58,11 @@ def probes_for(probes: FittedProbes, variant: str | None) -> FittedProbes:
 
 
 def random_steering(
-    probes: FittedProbes, cells: Sequence[Index], alpha: float, seed: int, scope: Scope
+    probes: FittedProbes, cells: Sequence[Index], alpha: float, seed: int, scope: Scope | None
 ) -> Steering:
     """Steer these heads in random directions. Each depends only on the seed and on its head."""
     size, layers = probes.data.sizes["unit"], probes.data["layer"].values
-    generators = (np.random.default_rng([seed, layers[layer], head]) for layer, head in cells)
+    generators = (np.random.default_rng([seed, layers[layer], head]) for layer, head, *_ in cells)
     directions = [rng.standard_normal(size) for rng in generators]
     how = {"variant": RANDOM, "seed": int(seed)}
     return _steering(probes, cells, directions, alpha, scope, how)
@@ -72,7 +73,7 @@ def _steering(
     cells: Sequence[Index],
     directions: Sequence[np.ndarray],
     alpha: float,
-    scope: Scope,
+    scope: Scope | None,
     how: dict[str, Any],
 ) -> Steering:
     """Scale each direction by alpha and by the activations' spread. `how` goes into the record."""
@@ -83,17 +84,23 @@ def _steering(
             "statements of the scenarios that the probes were fitted on."
         )
     site, pushes = probes.record["arguments"]["site"], []
-    for (layer, head), direction in zip(cells, directions, strict=True):
-        theta = unit_length(direction)
-        values = probes.data["activations"].values[outside_test, layer, head]
+    for cell, direction in zip(cells, directions, strict=True):
+        (layer, head, *_), theta = cell, unit_length(direction)
+        values = probes.data["activations"].values[outside_test, *cell]
         sigma = float((values.astype(float) @ theta).std())
         place = site, int(probes.data["layer"].values[layer]), head if probes.has_heads else None
         if site == SLICES:
             # A slice is no site of the model, so the whole output is pushed, with zeros elsewhere.
             theta = np.pad(theta, (head * len(theta), (probes.shape[1] - 1 - head) * len(theta)))
             place = "attn", place[1], None
-        pushes.append(Push(*place, scope, theta, sigma, float(alpha)))
+        pushes.append(Push(*place, scope or _own_scope(probes, cell), theta, sigma, float(alpha)))
     left_out = ("fitted_on", "classes", "notes")
     record = {name: value for name, value in probes.record.items() if name not in left_out}
     record |= {"method": "probes", "steering": how | {"k": len(cells), "alpha": float(alpha)}}
     return Steering(pushes, [probes.record["fitted_on"]], record)
+
+
+def _own_scope(probes: FittedProbes, cell: Index) -> Scope:
+    """The tokens that a probe read. The last token stands for the reply, as in other steerings."""
+    at = probes.positions[cell[2]] if probes.has_positions else probes.record["arguments"]["at"]
+    return resolve_scope("reply" if at == "last" else at)

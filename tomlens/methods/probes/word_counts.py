@@ -2,17 +2,21 @@
 
 A *baseline* is a classifier that `fitter.py` trains on these features, with the labels of the
 probes. It needs no language model, so a probe that does no better may be reading only the words. A
-feature is present or absent, however often it occurs.
+feature is present or absent, however often it occurs. Like the model, a baseline sees a text only
+up to the position that is probed.
 """
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import chain
 
 import numpy as np
+import xarray as xr
 from jaxtyping import Float
+
+from tomlens.stories.statement import Statement
 
 # The names of the baselines. A text's last line or sentence is its claim, and the rest its story.
 BASELINES = (
@@ -23,6 +27,14 @@ BASELINES = (
 _MAX_FEATURES = 5000
 _BOUNDARY = re.compile(r"(?<=[.!?])\s+")
 _NEGATION = re.compile(r"\b(?:not|never|nothing)\b|n['’]t\b", re.IGNORECASE)
+
+
+def texts_seen(statements: Sequence[Statement], data: xr.DataArray | xr.Dataset) -> np.ndarray:
+    """The texts over position and statement, each cut off at the coordinate `seen` of `data`."""
+    whole = np.full(len(statements), None)
+    seen = data["seen"].values if "seen" in data.coords else whole
+    both = zip(statements, seen.reshape(len(statements), -1), strict=True)
+    return np.array([[str(s.text)[:end] for end in ends] for s, ends in both], object).T
 
 
 @lru_cache(maxsize=4096)
@@ -62,7 +74,7 @@ def vocabularies(texts: Sequence[str]) -> list[list[str]]:
     return [sorted(dict(count.most_common(_MAX_FEATURES))) for count in counts]
 
 
-def presence(texts: Sequence[str], vocabulary: Sequence[str]) -> Float[np.ndarray, "text feature"]:
+def presence(texts: Collection[str], vocabulary: Sequence[str]) -> Float[np.ndarray, "text feature"]:
     """A table with 1 where a text has a feature of the vocabulary, and 0 elsewhere."""
     columns = {feature: column for column, feature in enumerate(vocabulary)}
     table = np.zeros((len(texts), len(columns)), np.float32)

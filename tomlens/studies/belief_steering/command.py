@@ -7,7 +7,8 @@ command saves the study, its scores at every k and alpha (`dose_response`), the 
 page of figures.
 """
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -96,7 +97,9 @@ def _load_probes(path: Path, sets: ProbingSets, format: Format) -> "tomlens.Prob
     from tomlens.methods.probes.apply import probe_format
 
     probes = tomlens.load_result(path)
-    if not isinstance(probes, tomlens.Probes) or probes.statements != sets.main.statements:
+    bare = partial(replace, spans=None)  # spans do not make it another story
+    fitted_on = probes.statements if isinstance(probes, tomlens.Probes) else []
+    if list(map(bare, fitted_on)) != list(map(bare, sets.main.statements)):
         raise TomlensError(
             f"{str(path)!r} does not hold probes of these stories. Give the probes.tomlens of a "
             "run with the same --stories, --task, --n and --seed."

@@ -205,7 +205,7 @@ def _variants(probes: Probes, given: str | Iterable[str] | None) -> list[str]:
 
 def _grid(probes: Probes, k: Any, alpha: Any) -> list[tuple[int, float]]:
     """Every (k, alpha) to try. The weakest comes first, and so wins a tie."""
-    ks = [min(one, probes.accuracy.size) for one in DEFAULT_KS] if k is None else _listed(k, "k")
+    ks = [min(one, probes.count) for one in DEFAULT_KS] if k is None else _listed(k, "k")
     alphas = _listed(alpha, "alpha")
     for one in ks:
         check_count("k", one)
@@ -234,11 +234,11 @@ def _split(
     found: dict[str, list[Question]] = {"fit": [], "select": [], "test": []}
     probed = {str(s.group) for s in probes.statements if s.group is not None}
     with_splits = zip(probes.statements, probes.splits, strict=True)
-    used = [(s.text, split) for s, split in with_splits if split != "test"]
+    used = [(str(s.text), split) for s, split in with_splits if split != "test"]
     for question, split in zip(listed, splits, strict=True):
         if split == "test" and str(question.group) not in probed:
             # Under another group, or none, the question may still tell a story that was probed.
-            story = question.story.strip()
+            story = str(question.story).strip()
             split = next((name for text, name in used if story and story in text), "test")
         found[split].append(question)
     for name in needed:

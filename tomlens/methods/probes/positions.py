@@ -1,0 +1,121 @@
+"""Resolves the argument `at` of `probe` into positions, and finds their tokens in each text.
+
+A *position* is a place that a probe reads in every text: a named span, a character's name, a
+sentence or a token. The probe sees the mean activation over its tokens.
+
+Sentences and tokens are counted from the start, and a text that has ended stays at its last one.
+Counting from the end, or in shares of the length, would let an early position give away how long
+the rest of the text is, and with that perhaps its label.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tomlens.engine.runners.jobs import Positions
+from tomlens.engine.text.columns import choose_columns
+from tomlens.engine.text.tokens import Prompt, TokenPair
+from tomlens.errors import TomlensError
+from tomlens.stories.conversation import Text, without_roles
+from tomlens.stories.pair import RESERVED_NAMES, Pair
+from tomlens.stories.sentences import WORD
+from tomlens.stories.views import last_mention
+
+# The value of `at`, and the name of one position: a number for a token, and otherwise a string.
+At = str | Sequence[str]
+Name = str | int
+_SERIES = ("spans", "sentences", "each")
+_SENTENCE = re.compile(r"sentence ([1-9]\d*)")
+
+
+def check_at(at: Any) -> None:
+    """Refuse an `at` that is neither one name nor a list of different positions."""
+    is_list = isinstance(at, list | tuple) and all(isinstance(name, str) for name in at)
+    if not (isinstance(at, str) or (is_list and 0 < len(at) == len({*at} - {*_SERIES}))):
+        raise TomlensError(
+            f"Unknown at {at!r}. Use 'spans', 'sentences' or 'each'; or one position, or a list of "
+            "different ones: 'last', 'all', a span's name or a character's name."
+        )
+
+
+def with_names(item: Any, at: At) -> Any:
+    """Give a statement or a pair a span at the last mention of each character that `at` names.
+
+    A character is named by a key of `meta`, such as "name2", or by a capitalised name.
+    """
+    if isinstance(item, str):
+        return item
+    texts = (item.clean, item.corrupt) if isinstance(item, Pair) else (item.text,)
+    added = {}
+    for name in [at] if isinstance(at, str) else at:
+        word = (item.meta or {}).get(name, "" if name[:1].islower() else name)
+        if name not in (*RESERVED_NAMES, *_SERIES) and isinstance(word, str) and word:
+            found = tuple(last_mention(text, word) for text in texts)
+            added |= {name: found if len(found) > 1 else found[0]} if all(found) else {}
+    return replace(item, spans=added | dict(item.spans or {})) if added else item
+
+
+def series(encoded: Sequence[TokenPair], at: At) -> list[Name] | None:
+    """The names of the positions that `at` asks for, or None if it asks for a single one."""
+    if not isinstance(at, str):
+        return list(at)
+    prompts = [prompt for pair in encoded for prompt in pair.prompts]
+    spans = list(dict.fromkeys(name for pair in encoded for name in pair.spans))
+    if at not in _SERIES or at in spans:
+        return None
+    if at == "each":
+        return list(range(max(map(len, prompts))))
+    if at == "spans" and spans:
+        ends = {name: np.mean([tokens[-1] for tokens in locate(encoded, name)]) for name in spans}
+        return [*sorted(spans, key=ends.__getitem__), "last"]
+    most = max(len(_sentences(prompt)) for prompt in prompts)
+    return [*(f"sentence {number}" for number in range(1, most + 1)), "last"]
+
+
+def locate(encoded: Sequence[TokenPair], name: Name) -> list[Positions]:
+    """The tokens of one position in each text. A pair has two texts, of which clean is first."""
+    prompts = [prompt for pair in encoded for prompt in pair.prompts]
+    if not isinstance(name, str):
+        return [(min(name, len(prompt) - 1),) for prompt in prompts]
+    if (found := _SENTENCE.fullmatch(name)) and not any(name in p.spans for p in prompts):
+        return [_sentences(prompt)[: int(found[1])][-1] for prompt in prompts]
+    if name in ("last", "all") or len(prompts) > len(encoded):
+        both = zip(choose_columns(encoded, name).by_pair, encoded, strict=True)
+        return [at for (one,), pair in both for at in (one.clean, one.corrupt)[: len(pair.prompts)]]
+    for pair in encoded:
+        if name not in pair.spans:
+            listed = ", ".join(map(repr, [*pair.spans, "last", "all", "sentences", "each"]))
+            raise TomlensError(
+                f"In {pair.name}: the span or name {name!r} is missing. Add it to the statement, "
+                f"or set `at` to one of {listed}, or to a list of spans that all statements have."
+            )
+    return [prompt.spans[name] for prompt in prompts]
+
+
+def lengths(prompts: Sequence[Prompt], names: Sequence[Name]) -> list[int]:
+    """How many tokens or sentences each text has if the positions count those, and else []."""
+    if not isinstance(names[0], str):
+        return list(map(len, prompts))
+    is_counted = any(_SENTENCE.fullmatch(str(name)) for name in names)
+    return [len(_sentences(prompt)) for prompt in prompts] if is_counted else []
+
+
+def characters_seen(text: Text, prompt: Prompt, tokens: Sequence[Positions]) -> list[int]:
+    """How much of a text the model has read by the end of each position, in whole words."""
+    read, ends = "".join(prompt.disjoint_texts), [0, *accumulate(map(len, prompt.disjoint_texts))]
+    # The model reads more than the text, such as a chat template, so each word is looked up.
+    cursor, starts, seen = ends[_sentences(prompt)[0][0]], [], [0]
+    for word in WORD.finditer(without_roles(text)):
+        if (start := read.find(word[0], cursor)) >= 0:
+            cursor = start + len(word[0])
+            starts.append(start)
+            seen.append(word.end())
+    return [seen[np.searchsorted(starts, ends[max(at) + 1])] for at in tokens]
+
+
+def _sentences(prompt: Prompt) -> list[Positions]:
+    return [tokens for tokens in prompt.sentences if tokens] or [tuple(range(len(prompt)))]
