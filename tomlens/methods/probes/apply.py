@@ -42,8 +42,8 @@ def apply_probes(
     """Test fitted probes, with their ranking and controls, on other statements.
 
     Nothing is fitted again, and the same positions are read. Statements of the scenarios that
-    fitted or ranked the probes are not tested. `.steering` scales its vectors by the spread of those
-    statements' activations, which is how another task is steered.
+    fitted or ranked the probes are not tested. `.steering` scales its vectors by the spread of
+    those statements' activations, which is how another task is steered.
 
     Args:
         model: The model that the probes were fitted on.
@@ -141,11 +141,13 @@ def show_probe(
     for cell in cells:
         scores = probes.scores(values[cell[:2]], cell).astype(float)
         chances = np.exp(scores - scores.max(-1, keepdims=True))
-        name = f"{probes.cell_name(cell)} (test {probes.correct[:, *cell].mean():.0%})"
+        name = f"{probes.cell_name(cell)} (test {probes.right_at(cell).mean():.0%})"
         lines[name] = chances[:, number] / chances.sum(-1)
     words = experiment.encoder.words(experiment.encode(text)[0].clean)
     where = "their own positions" if probes.has_positions else repr(arguments["at"])
-    caution = f"The probes were fitted at {where} only, so other tokens are outside what they have seen."
+    caution = (
+        f"The probes were fitted at {where} only, so other tokens are outside what they have seen."
+    )
     title = Title(f"The {probes.target} probe along a text", [str(probes.record["model"]), caution])
     return token_lines(words, lines, title, f"p({probes.target} = {probes.classes[number]})")
 

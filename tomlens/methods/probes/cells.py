@@ -128,7 +128,9 @@ class ProbeCells(Result):
             raise TomlensError(f"There is no probe {one!r}. Choose from layers {layers}{had}.")
         cell = layers.index(layer), int(head)
         if not self.is_probed[cell].all():
-            raise TomlensError(f"There is no probe {one!r}. Choose from the heads that were probed.")
+            raise TomlensError(
+                f"There is no probe {one!r}. Choose from the heads that were probed."
+            )
         if position and position[0] not in self.positions:
             raise TomlensError(f"There is no probe {one!r}. The positions are {self.positions}.")
         if position:

@@ -1,7 +1,7 @@
 """Resolves the arguments `layers` and `heads` of `probe` into the places that get a probe.
 
-`heads` holds `(layer, head)` tuples, or *cells*: the entries of a result's `.top(k)`, which remember
-their site, and the scenarios that they were chosen on.
+`heads` holds `(layer, head)` tuples, or *cells*: the entries of a result's `.top(k)`, which
+remember their site, and the scenarios that they were chosen on.
 """
 
 from collections.abc import Iterable, Sequence
@@ -51,7 +51,7 @@ def choose_cells(
         return layers, np.ones((len(layers), count), bool)
     chosen = set()
     for one in heads:
-        place = (one.layer, one.head) if isinstance(one, Cell) else one
+        place: Any = (one.layer, one.head) if isinstance(one, Cell) else one
         place = tuple(place) if isinstance(place, Iterable) else (place, None)
         if len(place) == 2 and site not in SITES_WITH_HEADS:
             place = place[0], 0

@@ -31,11 +31,15 @@ def probe(
     model: OneModel,
     stimuli: Stimuli,
     run: RunFlags,
-    target: Annotated[str | None, option("A label or a key of meta; by default protagonist, or the first label.")] = None,
+    target: Annotated[
+        str | None, option("A label or a key of meta; by default protagonist, or the first label.")
+    ] = None,
     site: Annotated[str, option("Such as head or resid.")] = "head",
     at: Annotated[
         list[str] | None,
-        option("last (the default), spans, sentences, each, or a span's name; repeat it for several."),
+        option(
+            "last (the default), spans, sentences, each, or a span's name; repeat it for several."
+        ),
     ] = None,
     layer: Annotated[list[int] | None, option("A layer to probe; repeat it. Default: all.")] = None,
     method: Annotated[str, option("logistic or mean_difference.")] = "logistic",
@@ -55,7 +59,9 @@ def probe(
     where = "last" if not at else at[0] if len(at) == 1 else at
     check_place(site, where)
     loaded = model.load()
-    probes = fit_probes(loaded, sets, run, target=target, site=site, at=where, layers=layer or None, method=method)
+    probes = fit_probes(
+        loaded, sets, run, target=target, site=site, at=where, layers=layer or None, method=method
+    )
     tested, checkpoint = {sets.name: probes}, run.options(loaded)["checkpoint"]
     for name, statements in sets.tests.items() if tests else ():
         splits = held_out(probes, statements)

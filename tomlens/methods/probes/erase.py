@@ -109,7 +109,9 @@ def erase(
 
     notes = []
     if not any(len(eraser.reads) for eraser in erasers.values()):
-        notes.append(f"The classes of {target!r} have one mean there already, so nothing is erased.")
+        notes.append(
+            f"The classes of {target!r} have one mean there already, so nothing is erased."
+        )
         warn(notes[0])
     record = dict(experiment.record(listed, {"target": target}, notes))
     groups = {"fit": sorted(set(scenario_names(listed)))}

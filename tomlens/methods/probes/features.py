@@ -26,10 +26,10 @@ from tomlens.stories.pair import Pair
 SITES = (*(site for site in HOOKS if site != "pattern"), SLICES)
 
 
-def check_place(site: str, at: At) -> None:
-    """Refuse a site that has no vector of a fixed size, or an `at` of the wrong form."""
+def check_place(site: str, at: At) -> str | int | list[str]:
+    """Refuse a site with no vector of a fixed size, or a malformed `at`. Returns a plain `at`."""
     check_choice("site", site, SITES)
-    positions.check_at(at)
+    return positions.checked(at)
 
 
 def count_heads(experiment: Experiment, site: str) -> int:
@@ -63,7 +63,8 @@ def collect(
     encoded = experiment.encode([positions.with_names(item, at) for item in items])
     prompts = [prompt for pair in encoded for prompt in pair.prompts]
     series = names or positions.series(encoded, at)
-    tokens = list(zip(*(positions.locate(encoded, n) for n in series or [str(at)]), strict=True))
+    located = (positions.locate(encoded, name, bool(series)) for name in series or [at])
+    tokens = list(zip(*located, strict=True))
     needed = [tuple(sorted(set().union(*of_prompt))) for of_prompt in tokens]
 
     def average(index: int, read: Float[Tensor, "layer pos *site"]) -> Tensor:

@@ -18,8 +18,8 @@ from plotly.graph_objects import Figure
 
 from tomlens.edits.steering import unit_length
 from tomlens.errors import TomlensError, check_choice
-from tomlens.methods.probes.drawing import add_level, plane_scatter, views_scatter
 from tomlens.methods.probes.cells import Index
+from tomlens.methods.probes.drawing import add_level, plane_scatter, views_scatter
 from tomlens.methods.probes.fitted import FittedProbes
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.heatmaps import column_labels, heatmaps
@@ -35,7 +35,9 @@ _JOINT_CLASSES = ("false, not held", "false, but held", "true, not held", "true 
 
 def draw(probes: FittedProbes, kind: str, head: Any) -> Figure:
     """The figure of one kind, with the arguments of `Probes.plot`."""
-    check_choice("kind of plot", kind, ("accuracy", "controls", "views", "plane", "heads", "positions"))
+    check_choice(
+        "kind of plot", kind, ("accuracy", "controls", "views", "plane", "heads", "positions")
+    )
     if head is not None and kind != "plane":
         raise TomlensError("head belongs to plot('plane').")
     if not probes.tested.any():
@@ -79,14 +81,18 @@ def along_positions(results: Mapping[str, FittedProbes]) -> Figure:
     for name, probes in results.items():
         table = probes.by_position
         panels[name, name] = {
-            "best on select": table[["accuracy", "low", "high"]].rename(columns={"accuracy": "value"}),
+            "best on select": table[["accuracy", "low", "high"]].rename(
+                columns={"accuracy": "value"}
+            ),
             "word counts so far": pd.DataFrame({"value": table["word_counts"]}),
             "chance": pd.DataFrame({"value": probes.chance}, table.index),
         }
     first = next(iter(results.values()))
     lines = [*first.headline(), *first.notes] if len(results) == 1 else shared_notes(results)
     title = Title(f"The best {first.target} probe at each position", lines)
-    figure = line_panels(panels, title, _axis_title(first), "test accuracy", banded=1, limits=(0, 1))
+    figure = line_panels(
+        panels, title, _axis_title(first), "test accuracy", banded=1, limits=(0, 1)
+    )
     labels = column_labels(first.data, "position")
     shown = range(0, len(labels), math.ceil(len(labels) * len(results) / 50))
     ticks = {"tickvals": list(shown), "ticktext": [labels[index] for index in shown]}
@@ -106,7 +112,11 @@ def _layers_by_position(probes: FittedProbes) -> Figure:
     ranks = probes.ranks.min(1)
     marked = (ranks == ranks.min(0)) & probes.by_position["decodable"].to_numpy()
     named = zip(("value", "low", "high", "significant"), (*arrays, marked), strict=True)
-    coords = {n: probes.data[n].variable for n in ("layer", "position", "token") if n in probes.data.coords}
+    coords = {
+        n: probes.data[n].variable
+        for n in ("layer", "position", "token")
+        if n in probes.data.coords
+    }
     panel = xr.Dataset({name: (("layer", "position"), one) for name, one in named}, coords)
     which = "each layer's best head on select" if probes.has_heads else "each probe"
     title = Title(f"Test accuracy of {which}", [*probes.headline(), *probes.notes])
@@ -168,7 +178,7 @@ def _plane_figure(probes: FittedProbes, cell: Index) -> Figure:
     else:
         views, axes = [probes], _own_axes(probes, values, cell)
     texts = [str(s.text) for s, tested in zip(probes.statements, shown, strict=True) if tested]
-    found = [f"{v.target} {v.estimate(v.correct[:, *cell])}" for v in views]
+    found = [f"{v.target} {v.estimate(v.right_at(cell))}" for v in views]
     lines = [f"{probes.record['model']}; test accuracy: {', '.join(found)}", *probes.notes]
     title = Title(f"Test statements in the probe plane of {probes.cell_name(cell)}", lines)
     return plane_scatter(axes, names, texts, title)

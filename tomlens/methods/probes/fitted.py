@@ -43,7 +43,7 @@ class ProbesArguments(TypedDict):
     """The stored arguments of `probe`."""
 
     site: str
-    at: str | list[str]
+    at: str | int | list[str]
     layers: list[int]
     heads: NotRequired[list[list[int]]]
     method: str
@@ -153,7 +153,7 @@ class FittedProbes(ProbeCells):
     @cached_property
     def interval(self) -> xr.DataArray:
         """The 95% interval of `accuracy`, along `bound`."""
-        bounds = [self.estimate(self.correct[:, *cell])[1:] for cell in np.ndindex(self.shape)]
+        bounds = [self.estimate(self.right_at(cell))[1:] for cell in np.ndindex(self.shape)]
         shaped = np.reshape(bounds, (*self.shape, 2))
         return self.labelled(shaped, bound=["low", "high"]).rename("interval")
 
@@ -217,9 +217,9 @@ class FittedProbes(ProbeCells):
         (right, chosen), rows = self.best_among("layer", "head"), []
         for index, position in enumerate(self.positions):
             found = self.estimate(right[:, index])
-            layer, head = divmod(np.bincount(chosen[:, index], minlength=1).argmax(), self.shape[1])
+            most = int(np.bincount(chosen[:, index], minlength=1).argmax())
             rows.append(
-                {"position": position, "best": self.cell_name((layer, head))}
+                {"position": position, "best": self.cell_name(divmod(most, self.shape[1]))}
                 | dict(zip(("accuracy", "low", "high"), found, strict=True))
                 | {"word_counts": max(map(self.estimate, self._outcomes.baselines[index])).value}
                 | {"decodable": bool(found.value > max(needed, self.shuffled_top))}
@@ -237,7 +237,9 @@ class FittedProbes(ProbeCells):
         before, after = self.correct.shape[:first], self.correct.shape[first + len(axes) :]
         shape = *before, int(np.prod(self.correct.shape[first : first + len(axes)])), *after
         chosen = np.broadcast_to(ranks, self.correct.shape).reshape(shape).argmin(first)
-        right = np.take_along_axis(self.correct.reshape(shape), np.expand_dims(chosen, first), first)
+        right = np.take_along_axis(
+            self.correct.reshape(shape), np.expand_dims(chosen, first), first
+        )
         return right.squeeze(first), chosen
 
     @property
@@ -313,6 +315,10 @@ class FittedProbes(ProbeCells):
         """Whether each probe is right on each tested statement."""
         return self._outcomes.probes
 
+    def right_at(self, cell: Index) -> Bool[np.ndarray, " tested"]:
+        """Whether one probe is right on each tested statement."""
+        return self.correct[:, *cell]  # type: ignore[arg-type]
+
     @property
     def best_name(self) -> str:
         """The name of the probe that is best on select, or that most rotations chose."""
@@ -372,7 +378,9 @@ class FittedProbes(ProbeCells):
         for position, texts in enumerate(word_counts.texts_seen(self.items, self.data)):
             table = word_counts.presence(texts[self.tested], data["feature"].values.tolist())
             at = (position,) if self.has_positions else ()
-            each = (self._class_scores(table, "word_", (*at, n)) for n in range(data["baseline"].size))
+            each = (
+                self._class_scores(table, "word_", (*at, n)) for n in range(data["baseline"].size)
+            )
             words.append([scores.argmax(-1) == labels for scores in each])
         chosen = np.array([self.ranks.argmin()])
         return _Outcomes(self._right_on_test_split, np.array(shuffled), np.array(words), chosen)

@@ -73,7 +73,10 @@ class Fitter:
         probed: Bool[np.ndarray, "layer head"],
     ) -> None:
         self._axes, self._grid = activations.dims[1:-1], activations.shape[1:-1]
-        self._texts, device = word_counts.texts_seen(statements, activations), experiment.view.device
+        self._texts, device = (
+            word_counts.texts_seen(statements, activations),
+            experiment.view.device,
+        )
         # The places in the flattened grid of the probes that are fitted.
         self._cells = np.flatnonzero(probed.repeat(len(self._texts)))
         by_cell = torch.from_numpy(activations.values).flatten(1, -2).transpose(0, 1)
@@ -192,7 +195,9 @@ class Fitter:
         fitted = {texts: self._fit_texts(texts, labels, n_classes) for texts in set(seen)}
         return [fitted[texts] for texts in seen]
 
-    def _fit_texts(self, texts: Sequence[str], labels: np.ndarray, n_classes: int) -> list[_WordModel]:
+    def _fit_texts(
+        self, texts: Sequence[str], labels: np.ndarray, n_classes: int
+    ) -> list[_WordModel]:
         """Fit one logistic classifier for each of `word_counts.BASELINES`."""
         found, targets, c = [], self._tensor(labels), _default_c(n_classes)
         for vocabulary in word_counts.vocabularies(texts):

@@ -19,27 +19,29 @@ import numpy as np
 from tomlens.engine.runners.jobs import Positions
 from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Prompt, TokenPair
-from tomlens.errors import TomlensError
+from tomlens.errors import TomlensError, is_whole_number
 from tomlens.stories.conversation import Text, without_roles
 from tomlens.stories.pair import RESERVED_NAMES, Pair
 from tomlens.stories.sentences import WORD
 from tomlens.stories.views import last_mention
 
 # The value of `at`, and the name of one position: a number for a token, and otherwise a string.
-At = str | Sequence[str]
+At = str | int | Sequence[str]
 Name = str | int
 _SERIES = ("spans", "sentences", "each")
 _SENTENCE = re.compile(r"sentence ([1-9]\d*)")
 
 
-def check_at(at: Any) -> None:
-    """Refuse an `at` that is neither one name nor a list of different positions."""
+def checked(at: Any) -> str | int | list[str]:
+    """Return `at` as a plain value, if it is a word, a number or a list of different positions."""
     is_list = isinstance(at, list | tuple) and all(isinstance(name, str) for name in at)
-    if not (isinstance(at, str) or (is_list and 0 < len(at) == len({*at} - {*_SERIES}))):
+    is_list = is_list and 0 < len(at) == len({*at} - {*_SERIES})
+    if not (isinstance(at, str) or is_whole_number(at) or is_list):
         raise TomlensError(
-            f"Unknown at {at!r}. Use 'spans', 'sentences' or 'each'; or one position, or a list of "
-            "different ones: 'last', 'all', a span's name or a character's name."
+            f"Unknown at {at!r}. Use 'spans', 'sentences' or 'each'; a token's number; or one or "
+            "a list of these, with no repeats: 'last', 'all', a span's name, a character's name."
         )
+    return list(at) if is_list else str(at) if isinstance(at, str) else int(at)
 
 
 def with_names(item: Any, at: At) -> Any:
@@ -47,10 +49,10 @@ def with_names(item: Any, at: At) -> Any:
 
     A character is named by a key of `meta`, such as "name2", or by a capitalised name.
     """
-    if isinstance(item, str):
+    if isinstance(item, str) or isinstance(at, int):
         return item
     texts = (item.clean, item.corrupt) if isinstance(item, Pair) else (item.text,)
-    added = {}
+    added: dict[str, Any] = {}
     for name in [at] if isinstance(at, str) else at:
         word = (item.meta or {}).get(name, "" if name[:1].islower() else name)
         if name not in (*RESERVED_NAMES, *_SERIES) and isinstance(word, str) and word:
@@ -62,7 +64,7 @@ def with_names(item: Any, at: At) -> Any:
 def series(encoded: Sequence[TokenPair], at: At) -> list[Name] | None:
     """The names of the positions that `at` asks for, or None if it asks for a single one."""
     if not isinstance(at, str):
-        return list(at)
+        return None if isinstance(at, int) else list(at)
     prompts = [prompt for pair in encoded for prompt in pair.prompts]
     spans = list(dict.fromkeys(name for pair in encoded for name in pair.spans))
     if at not in _SERIES or at in spans:
@@ -76,14 +78,14 @@ def series(encoded: Sequence[TokenPair], at: At) -> list[Name] | None:
     return [*(f"sentence {number}" for number in range(1, most + 1)), "last"]
 
 
-def locate(encoded: Sequence[TokenPair], name: Name) -> list[Positions]:
+def locate(encoded: Sequence[TokenPair], name: Any, is_series: bool = True) -> list[Positions]:
     """The tokens of one position in each text. A pair has two texts, of which clean is first."""
     prompts = [prompt for pair in encoded for prompt in pair.prompts]
-    if not isinstance(name, str):
+    if isinstance(name, int) and is_series:
         return [(min(name, len(prompt) - 1),) for prompt in prompts]
-    if (found := _SENTENCE.fullmatch(name)) and not any(name in p.spans for p in prompts):
+    if (found := _SENTENCE.fullmatch(str(name))) and not any(name in p.spans for p in prompts):
         return [_sentences(prompt)[: int(found[1])][-1] for prompt in prompts]
-    if name in ("last", "all") or len(prompts) > len(encoded):
+    if isinstance(name, int) or name in ("last", "all") or len(prompts) > len(encoded):
         both = zip(choose_columns(encoded, name).by_pair, encoded, strict=True)
         return [at for (one,), pair in both for at in (one.clean, one.corrupt)[: len(pair.prompts)]]
     for pair in encoded:

@@ -47,7 +47,7 @@ def probe(
     target: str | None = None,
     *,
     site: str | None = None,
-    at: str | Sequence[str] = "last",
+    at: str | int | Sequence[str] = "last",
     layers: int | Iterable[int] | None = None,
     heads: Iterable[Cell | tuple[int, int]] | None = None,
     method: str = "logistic",
@@ -71,7 +71,7 @@ def probe(
             By default it is that of the cells in `heads`, or else "head".
         at: The position to read, as the mean over its tokens: "last", "all", a span's name, or a
             character, by name or by a key of `meta`. For several in one set of passes, give a list
-            of those, or "spans", "sentences" or "each" (token).
+            of those, or "spans", "sentences" or "each" (token). A number names one token.
         layers: The layers to probe; by default all.
         heads: In place of `layers`, probe only these: `.top(k)` of any result, or a list of
             `(layer, head)`. The other heads of their layers are NaN in the result.
@@ -95,7 +95,7 @@ def probe(
     items, listed = as_statements(labelled_items(statements, target))
     named = None if heads is None else list_heads(heads, layers)
     site = site_of(named or []) if site is None else site
-    check_place(site, at)
+    at = check_place(site, at)
     check_choice("method", method, ("logistic", "mean_difference"))
     check_count("n_shuffles", n_shuffles)
     _check_penalty(C, method)
@@ -126,7 +126,12 @@ def probe(
     coords = {"group": ("statement", groups), "split": ("statement", splits)}
     data = data.assign(activations=activations).assign_coords({"target": list(classes), **coords})
     arguments = ProbesArguments(
-        site=site, at=at if isinstance(at, str) else list(at), layers=layers, method=method, C=C and float(C), n_shuffles=int(n_shuffles)
+        site=site,
+        at=at,
+        layers=layers,
+        method=method,
+        C=C and float(C),
+        n_shuffles=int(n_shuffles),
     )
     if not probed.all():
         arguments["heads"] = [[layers[row], head] for row, head in np.argwhere(probed).tolist()]

@@ -52,7 +52,10 @@ class Probes(FittedProbes):
         """
         cells = self.ranking(k, 10, repeats=True)
         rows = np.ravel_multi_index(tuple(np.transpose(cells)), self.shape)
-        table, arguments = self._grid_table.iloc[rows].reset_index(drop=True), self.record["arguments"]
+        table, arguments = (
+            self._grid_table.iloc[rows].reset_index(drop=True),
+            self.record["arguments"],
+        )
         # With this, `validate` can warn if the heads are tested on the stories that chose them.
         chosen_on = frozenset(f"group {g}" for used in self.record["groups"].values() for g in used)
         shared: dict[str, Any] = {"site": arguments["site"], "chosen_on": chosen_on}
@@ -112,7 +115,9 @@ class Probes(FittedProbes):
             return random_steering(source, cells, alpha, seed, scope)
         return probe_steering(source, cells, alpha, variant, toward, scope)
 
-    def plot(self, kind: str = "accuracy", *, head: tuple[int | str, ...] | int | None = None) -> Figure:
+    def plot(
+        self, kind: str = "accuracy", *, head: tuple[int | str, ...] | int | None = None
+    ) -> Figure:
         """Draw how the probes do on the test statements.
 
         Args:

@@ -76,7 +76,9 @@ def as_statements(items: Iterable[Any]) -> tuple[list[Any], list[Statement]]:
         group = _digest(*sorted(map(str, texts))) if pair.group is None else pair.group
         for index, text in enumerate(texts):
             spans = {name: both[index] for name, both in ranges.items()} or None
-            statements.append(Statement(text, {SIDE: 1 - index}, group, meta=pair.meta, spans=spans))
+            statements.append(
+                Statement(text, {SIDE: 1 - index}, group, meta=pair.meta, spans=spans)
+            )
     return listed, statements
 
 
@@ -109,7 +111,7 @@ def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
     first, labels = statements[0], []
     is_label = target in first.labels or (target == "joint" and "oracle" in first.labels)
     if not is_label and has_key(first, target):
-        values = merge_spellings(meta_values(statements, target), repr(target))
+        values: list[Any] = merge_spellings(meta_values(statements, target), repr(target))
         both = zip(statements, values, strict=True)
         statements = [replace(statement, labels={target: value}) for statement, value in both]
     for index, statement in enumerate(statements):

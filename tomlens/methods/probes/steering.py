@@ -3,7 +3,8 @@
 The rule is that of inference-time intervention: each chosen head gets alpha × sigma × theta added
 to it. Theta is a unit direction, sigma the standard deviation of the head's activations along it,
 and alpha the strength. A *cell* is a probe's index in the grid, a `Push` is one vector with its
-place, and a *scope* is the tokens that it is added to. With none, they are those that its probe read.
+place, and a *scope* is the tokens that it is added to. With none, they are those its probe
+read.
 
 The probes read a story and then a claim. An "oracle" probe predicts whether the claim is true, a
 "protagonist" probe whether the character believes it, and a "joint" probe both at once.
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tomlens.edits.base import Scope
+from tomlens.edits.base import Scope, resolve_scope
 from tomlens.edits.steering import Push, Steering, unit_length
 from tomlens.errors import TomlensError
 from tomlens.methods.probes.cells import SLICES, Index

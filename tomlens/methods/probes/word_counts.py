@@ -74,7 +74,9 @@ def vocabularies(texts: Sequence[str]) -> list[list[str]]:
     return [sorted(dict(count.most_common(_MAX_FEATURES))) for count in counts]
 
 
-def presence(texts: Collection[str], vocabulary: Sequence[str]) -> Float[np.ndarray, "text feature"]:
+def presence(
+    texts: Collection[str], vocabulary: Sequence[str]
+) -> Float[np.ndarray, "text feature"]:
     """A table with 1 where a text has a feature of the vocabulary, and 0 elsewhere."""
     columns = {feature: column for column, feature in enumerate(vocabulary)}
     table = np.zeros((len(texts), len(columns)), np.float32)

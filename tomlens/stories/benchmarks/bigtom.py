@@ -13,7 +13,8 @@ their code, which `docs/bigtom.md` lists.
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from dataclasses import replace
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from tomlens.stories.files.content import read_text
 from tomlens.stories.pair import Pair
 from tomlens.stories.question import FALSE_BELIEF, TRUE_BELIEF, Question
 from tomlens.stories.statement import Statement
+from tomlens.stories.views import with_claim
 
 ABOUT = About(
     "BigToM",
@@ -82,6 +84,11 @@ class _BigToMRow(NamedTuple):
     @property
     def group(self) -> str:
         return f"bigtom-{self.row:03}"
+
+    @property
+    def name(self) -> str:
+        """The protagonist's name, with which every answer begins."""
+        return self.fields[TASKS["forward_belief"].unaware].split()[0]
 
     def parts(self, task: str, condition: str, belief_shown: bool) -> dict[str, str]:
         """Return the sentences of the story in one condition, by the name of each one's span.
@@ -199,28 +206,28 @@ class BigToM(Benchmark):
                 probe cannot go by the negation.
 
         Returns:
-            Two statements for each story: the one that the protagonist holds, then the other.
+            Two statements for each story: the one that the protagonist holds, then the other. Each
+            sentence is a span, as are the "claim" and the story's last mention of their "name".
         """
         stories = self._stories(task, conditions, belief_shown)
         if crossed:
             stories = _crossed(task, stories)
-        is_action, drafts = task == "forward_action", []
+        is_action, made, rows = task == "forward_action", [], []
         heading = "Action" if is_action else "Belief"
         for scenario, meta, parts in stories:
-            condition = meta["condition"]
+            condition, story = meta["condition"], " ".join(parts.values())
+            edges = pairwise(accumulate((len(part) + 1 for part in parts.values()), initial=0))
+            in_story = {name: (a, b - 1) for name, (a, b) in zip(parts, edges, strict=True)}
             for held, answer in zip((1, 0), scenario.answers(task, condition), strict=True):
                 claim = _as_action(answer, self._compat) if is_action else _as_belief(answer)
                 claim = claim.capitalize() if self._compat else claim[:1].upper() + claim[1:]
                 # "oracle" is whether the claim fits the facts, and "protagonist" whether it is
                 # theirs. The two differ only under a false belief.
                 labels = {"oracle": held ^ (condition == FALSE_BELIEF), "protagonist": held}
-                text = f"Story: {' '.join(parts.values())}\n{heading}: {claim}"
-                drafts.append((text, labels, scenario, meta))
-        splits = self._splits([scenario.row for _, _, scenario, _ in drafts])
-        return [
-            Statement(text, labels, scenario.group, meta=meta, split=split)
-            for (text, labels, scenario, meta), split in zip(drafts, splits, strict=True)
-        ]
+                text, spans = with_claim(story, in_story, scenario.name, heading, claim)
+                made.append(Statement(text, labels, scenario.group, meta=meta, spans=spans))
+                rows.append(scenario.row)
+        return [replace(s, split=split) for s, split in zip(made, self._splits(rows), strict=True)]
 
     def _stories(self, task: str, conditions: str | Iterable[str], belief_shown: bool) -> _Stories:
         _check_task(task, belief_shown)
@@ -285,9 +292,8 @@ def _crossed(task: str, stories: _Stories) -> _Stories:
     for scenario, meta, parts in stories:
         if task == "backward_belief" or meta["condition"] not in CROSSED:
             raise TomlensError("crossed=True is for true and false belief in the forward tasks.")
-        name = scenario.fields[TASKS["forward_belief"].unaware].split()[0]
         for negated, ending in zip((False, True), CROSSED[meta["condition"]], strict=True):
-            new_parts = parts | {"ending": ending.format(name=name)}
+            new_parts = parts | {"ending": ending.format(name=scenario.name)}
             yield scenario, meta | {"negated": negated}, new_parts
 
 

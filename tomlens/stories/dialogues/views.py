@@ -8,15 +8,16 @@ are the clean and the corrupt prompt of a `Pair`. The methods of `tomlens.costom
 
 import re
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from tomlens.errors import TomlensError, check_choice, warn
 from tomlens.stories.dialogues.dialogue import NARRATOR, Ask, Dialogue, check_dialogues
 from tomlens.stories.dialogues.minds import LEVELS
 from tomlens.stories.items import group_labels
-from tomlens.stories.pair import Pair
+from tomlens.stories.pair import Pair, Range
 from tomlens.stories.question import Question
 from tomlens.stories.statement import Statement
+from tomlens.stories.views import last_mention
 
 ANSWER = "Answer:"
 
@@ -98,13 +99,31 @@ def as_statements(dialogues: list[Dialogue], state: str, agent: str, part: str) 
     """Return a statement for each dialogue that has this question, labelled by its answer.
 
     The question is given by the first three fields of an `Ask`, such as "belief", "agent_1" and
-    "high".
+    "high". The spans are those that all the statements have among "turn 1", "turn 2" and so on, the
+    "last turn", and the agent's "name" where it last occurs.
     """
-    return [
-        Statement(dialogue.text, {state: ask.answer}, group, meta=dialogue.meta)
+    asked = [
+        (dialogue, ask, group)
         for dialogue, group in zip(dialogues, group_labels(dialogues), strict=True)
         for ask in [ask for ask in dialogue.asks if ask[:3] == (state, agent, part)][-1:]
     ]
+    spans = [_turn_spans(dialogue, agent) for dialogue, _, _ in asked]
+    shared = [name for own in spans[:1] for name in own if all(name in one for one in spans)]
+    return [
+        Statement(
+            d.text, {state: ask.answer}, group, meta=d.meta, spans={n: own[n] for n in shared}
+        )
+        for (d, ask, group), own in zip(asked, spans, strict=True)
+    ]
+
+
+def _turn_spans(dialogue: Dialogue, agent: str) -> dict[str, Range]:
+    """Return the range of each turn in a dialogue's text, and of the agent's last mention."""
+    sizes = (len(f"{speaker}: {words}\n") for speaker, words in dialogue.turns)
+    turns = [(start, end - 1) for start, end in pairwise(accumulate(sizes, initial=0))]
+    spans = {f"turn {number}": where for number, where in enumerate(turns, start=1)}
+    name = {"name": found} if (found := last_mention(dialogue.text, agent)) else {}
+    return spans | {"last turn": turns[-1]} | name
 
 
 def narrated(questions: Iterable[Question]) -> list[Dialogue]:
