@@ -13,7 +13,9 @@ from tests import by_hand
 from tests.samples import bigtom_row, transfers, write_bigtom
 from tomlens import Pair, Statement, TomlensError, TomlensWarning, stories
 from tomlens.engine.fast import runner
+from tomlens.engine.run.experiment import Experiment
 from tomlens.methods.probes import probe as fitting
+from tomlens.methods.probes.features import collect
 from tomlens.stories.dialogues.views import as_statements
 
 QUICK = {"method": "mean_difference", "n_shuffles": 1}
@@ -92,10 +94,10 @@ def test_all_spans_take_the_passes_of_one(planted, away, monkeypatch):
     sizes, run = [], runner.UneditedRun
     tomlens.activations(planted.model, "warm", "head")
     monkeypatch.setattr(runner, "UneditedRun", lambda *a: sizes.append(len(a[1])) or run(*a))
-    for at in ("last", "spans"):
-        tomlens.probe(planted.model, away[:8], "condition", at=at, layers=0, **QUICK)
-    assert len(sizes) == 2
-    assert sizes[0] == sizes[1]
+    collect(Experiment(planted.model), away[:8], "head", "last", [1])
+    of_one = sum(sizes)
+    collect(Experiment(planted.model), away[:8], "head", "spans", [1])
+    assert sum(sizes) == 2 * of_one > 0
 
 
 def test_positions_along_texts_of_unequal_length_are_those_of_a_cache(model):

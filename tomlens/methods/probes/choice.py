@@ -43,12 +43,11 @@ def site_of(heads: Sequence[Any]) -> str:
 
 def choose_cells(
     experiment: Experiment, site: str, layers: Any, heads: Sequence[Any] | None
-) -> tuple[list[int], Bool[np.ndarray, "layer head"]]:
-    """The layers to read, and which of their heads to probe."""
+) -> tuple[list[int], Bool[np.ndarray, "layer head"] | None]:
+    """The layers to read, and which of their heads to probe, with None for all."""
     hooked, count = "attn" if site == SLICES else site, count_heads(experiment, site)
     if heads is None:
-        layers = experiment.layers(layers, hooked)
-        return layers, np.ones((len(layers), count), bool)
+        return experiment.layers(layers, hooked), None
     chosen = set()
     for one in heads:
         place: Any = (one.layer, one.head) if isinstance(one, Cell) else one

@@ -55,7 +55,7 @@ class Fitter:
     """Fits probes on one set of activations, for any target and any division into splits.
 
     Its arguments are those of `probe`. `progress` is called after each fit of all the probes, and
-    `probed` marks the heads that get a probe, at every position.
+    `probed` marks the heads that get a probe, at every position; with None, all do.
 
     Attributes:
         unconverged: How many of the probes that `fit` returned stopped before they converged.
@@ -70,13 +70,14 @@ class Fitter:
         shuffles: int,
         experiment: Experiment,
         progress: Callable[[], object],
-        probed: Bool[np.ndarray, "layer head"],
+        probed: Bool[np.ndarray, "layer head"] | None,
     ) -> None:
         self._axes, self._grid = activations.dims[1:-1], activations.shape[1:-1]
         self._texts, device = (
             word_counts.texts_seen(statements, activations),
             experiment.view.device,
         )
+        probed = np.ones(self._grid[:2], bool) if probed is None else probed
         # The places in the flattened grid of the probes that are fitted.
         self._cells = np.flatnonzero(probed.repeat(len(self._texts)))
         by_cell = torch.from_numpy(activations.values).flatten(1, -2).transpose(0, 1)

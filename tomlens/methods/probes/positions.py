@@ -116,7 +116,9 @@ def characters_seen(text: Text, prompt: Prompt, tokens: Sequence[Positions]) -> 
             cursor = start + len(word[0])
             starts.append(start)
             seen.append(word.end())
-    return [seen[np.searchsorted(starts, ends[max(at) + 1])] for at in tokens]
+    found = (seen[np.searchsorted(starts, ends[max(at) + 1])] for at in tokens)
+    both = zip(tokens, found, strict=True)
+    return [len(str(text)) if prompt.item.last in at else count for at, count in both]
 
 
 def _sentences(prompt: Prompt) -> list[Positions]:

@@ -133,7 +133,7 @@ def probe(
         C=C and float(C),
         n_shuffles=int(n_shuffles),
     )
-    if not probed.all():
+    if probed is not None:
         arguments["heads"] = [[layers[row], head] for row, head in np.argwhere(probed).tolist()]
     record = ProbesRecord(
         **experiment.record(listed, arguments, notes),
