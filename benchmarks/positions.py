@@ -1,16 +1,17 @@
 """Compare probing six spans with probing one: the model's passes, and then the whole call.
 
-The passes are counted in the operations of their matrix products, and timed. The whole call also
+The passes are counted in the tokens that the model computes, and timed. The whole call also
 fits a set of probes and word counts for each position, so it grows with their number.
 """
 
 import argparse
 from functools import partial
+from unittest.mock import patch
 
-from torch.utils.flop_counter import FlopCounterMode
 from workload import describe_machine, timed
 
 import tomlens
+from tomlens.engine.fast import runner
 from tomlens.engine.run.experiment import Experiment
 from tomlens.methods.probes.features import collect
 
@@ -32,15 +33,16 @@ def main() -> None:
     tomlens.activations(model, "The first use of a model checks it.", "head", progress=False)
     print(describe_machine())
     print(f"\n{args.model}, every head, {len(statements)} statements\n")
-    print("| at | Passes, GFLOP | Passes, s | Whole call, s |\n|---|---|---|---|")
+    print("| at | Passes, tokens | Passes, s | Whole call, s |\n|---|---|---|---|")
     found = {}
     for at in ("last", "witness", "spans"):
-        with FlopCounterMode(display=False) as counter:
+        with patch.object(runner, "UneditedRun", wraps=runner.UneditedRun) as runs:
             read(at)
+        tokens = sum(len(call.args[1]) for call in runs.call_args_list)
         seconds = min(timed(read, at)[0] for _ in range(args.repeats))
         whole = timed(partial(tomlens.probe, model, statements, "condition", progress=False), at=at)
-        found[at] = counter.get_total_flops() / 1e9, seconds, whole[0]
-        print(f"| {at} | {' | '.join(f'{number:.1f}' for number in found[at])} |", flush=True)
+        found[at] = tokens, seconds, whole[0]
+        print(f"| {at} | {' | '.join(f'{round(number, 1)}' for number in found[at])} |", flush=True)
     for one in ("last", "witness"):
         ratios = (f"{a / b:.2f}×" for a, b in zip(found["spans"], found[one], strict=True))
         print(f"| spans over {one} | {' | '.join(ratios)} |")

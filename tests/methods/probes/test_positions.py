@@ -10,6 +10,7 @@ from pandas.testing import assert_frame_equal
 
 import tomlens
 from tests import by_hand
+from tests.cli.test_cli import run
 from tests.samples import bigtom_row, transfers, write_bigtom
 from tomlens import Pair, Statement, TomlensError, TomlensWarning, stories
 from tomlens.engine.fast import runner
@@ -216,3 +217,12 @@ def test_a_key_of_the_pairs_own_meta_is_probed_on_their_prompts(planted):
     probes = tomlens.probe(planted.model, pairs, "order", at=["name2", "question"], **QUICK)
     assert (probes.classes, probes.positions) == (["plain", "swapped"], ["name2", "question"])
     assert [s.text for s in probes.statements[:2]] == [pairs[0].clean, pairs[0].corrupt]
+
+
+def test_the_command_probes_spans(monkeypatch, tmp_path):
+    at = "--at", "change", "--at", "claim", "--layer", 2, "--method", "mean_difference"
+    flags = "--model", "planted", "--n", 8, "--no-tests", "--target", "condition", "--out", tmp_path
+    assert run(monkeypatch, *flags, *at, command="probe") == 0
+    probes = tomlens.load_result(tmp_path / "probes.tomlens")
+    assert (probes.positions, probes.shape) == (["change", "claim"], (1, 8, 2))
+    assert "probe at each position" in (tmp_path / "index.html").read_text(encoding="utf-8")
