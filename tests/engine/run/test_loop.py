@@ -28,6 +28,7 @@ ON_TINY = {
     "logit_lens": lambda m, **o: tomlens.logit_lens(m, PAIRS, **o),
     "activations": lambda m, **o: tomlens.activations(m, transfers(12), "head", **o),
     "contrast_steering": lambda m, **o: tomlens.contrast_steering(m, transfers(12), HEADS, **o),
+    "erase": lambda m, **o: tomlens.erase(m, transfers(12), "side", HEADS, **o),
     "generate": lambda m, **o: tomlens.generate(
         m, (p.clean for p in PAIRS), max_new_tokens=3, temperature=1, engine="reference", **o
     ),

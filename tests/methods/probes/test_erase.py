@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -120,3 +122,10 @@ def test_where_the_classes_do_not_differ_nothing_is_erased(model):
 def test_bad_input_is_refused_before_any_pass(model, no_passes, target, where, options, message):
     with pytest.raises(TomlensError, match=message):
         tomlens.erase(model, STATEMENTS, target, where, **options)
+
+
+def test_a_saved_erasure_still_erases(planted):
+    erasure = tomlens.load_result(Path(__file__).parents[2] / "results/format_1/erasure.tomlens")
+    edits = erasure, erasure.at_random()
+    erased, control = (tomlens.evaluate(planted.model, planted.pairs(4), edits=e) for e in edits)
+    assert abs(erased.gap.value) < 0.2 * control.gap.value

@@ -127,6 +127,26 @@ def test_positions_along_texts_of_unequal_length_are_those_of_a_cache(model):
     assert_allclose(read("who")[1][1], long[name], atol=1e-4)
 
 
+def test_each_turn_of_a_conversation_is_a_position(model):
+    turns = "Anna puts the box in the bag.", "Ben takes the {}.", "Anna leaves."
+    roles = "user", "assistant", "user"
+    statements = [
+        Statement(
+            [{"role": r, "content": f"{name} {t.format(thing)}"} for r, t in zip(roles, turns, strict=True)],
+            {"thing": thing},
+            name,
+        )
+        for name in ("Anna", "Ben", "Cara", "Anna then")
+        for thing in ("key", "coin")
+    ]
+    probes = tomlens.probe(model, statements, at="spans", layers=0, **QUICK)
+    assert probes.positions == ["user 1", "assistant 1", "user 2", "last"]
+    assert probes.by_position["word_counts"].tolist() == [0.5, 1, 1, 1]
+    ends = [end for _, end in statements[0].text.ranges]
+    assert probes.data["seen"].values[0].tolist() == [*ends, ends[-1]]
+    assert tomlens.show_probe(model, probes, list(statements[0].text), toward="key").data
+
+
 def test_the_best_of_many_positions_of_noise_is_at_chance(planted, monkeypatch):
     statements = [Statement(f"Story {n}.", {"coin": n % 2}, n // 2) for n in range(80)]
     dims, rng = ("statement", "layer", "head", "position", "unit"), np.random.default_rng(0)

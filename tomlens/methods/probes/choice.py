@@ -15,7 +15,7 @@ from tomlens.errors import TomlensError, is_whole_number
 from tomlens.methods.probes.cells import SITES_WITH_HEADS, SLICES
 from tomlens.methods.probes.features import count_heads
 from tomlens.methods.probes.splits import scenario_names
-from tomlens.results.cells import Cell
+from tomlens.results.cells import Cell, cells_of
 from tomlens.stories.statement import Statement
 
 _GIVE_HEADS = "Give .top(k) of a result, or a list of (layer, head)."
@@ -25,10 +25,14 @@ def list_heads(heads: Any, layers: Any) -> list[Any]:
     """Make a list of one head or of many."""
     if layers is not None:
         raise TomlensError("Give either layers or heads.")
+    heads = cells_of(heads)
     is_tuple = isinstance(heads, tuple) and len(heads) == 2 and all(map(is_whole_number, heads))
     is_one = is_tuple or isinstance(heads, Cell | str) or not isinstance(heads, Iterable)
     if not (listed := [heads] if is_one else list(heads)):
         raise TomlensError(f"heads is empty. {_GIVE_HEADS}")
+    for one in listed:
+        if isinstance(one, Cell) and (one.neuron, one.feature) != (None, None):
+            raise TomlensError(f"{one!r} is too small to probe. Give its layer, with layers=.")
     return listed
 
 
@@ -57,7 +61,8 @@ def choose_cells(
         if len(place) != 2 or not all(map(is_whole_number, place)) or not 0 <= place[1] < count:
             had = f"Site {site!r} has heads 0 to {count - 1}." if count > 1 else ""
             raise TomlensError(f"{one!r} is not a head of this model. {_GIVE_HEADS} {had}".strip())
-        chosen.add((experiment.layers(place[0], hooked)[0], place[1]))
+        window = one.layers if isinstance(one, Cell) else place[0]
+        chosen |= {(layer, place[1]) for layer in experiment.layers(window, hooked)}
     layers = sorted({layer for layer, _ in chosen})
     return layers, np.array([[(layer, n) in chosen for n in range(count)] for layer in layers])
 

@@ -14,7 +14,7 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from tomlens.edits.sites import HOOKS, layer_axis
+from tomlens.edits import sites
 from tomlens.engine.run.activations import prompt_pieces, read_prompts
 from tomlens.engine.run.experiment import Experiment
 from tomlens.errors import TomlensError, check_choice
@@ -23,7 +23,7 @@ from tomlens.methods.probes.cells import SLICES
 from tomlens.methods.probes.positions import At, Name
 from tomlens.stories.pair import Pair
 
-SITES = (*(site for site in HOOKS if site != "pattern"), SLICES)
+SITES = (*(site for site in sites.SITES if site != "pattern"), SLICES)
 
 
 def check_place(site: str, at: At) -> str | int | list[str]:
@@ -80,7 +80,7 @@ def collect(
 
     texts = [text for item in items for text in _texts(item)]
     seen = list(map(positions.characters_seen, texts, prompts, tokens))
-    coords: dict[str, Any] = {"statement": range(len(values)), "layer": layer_axis(site, layers)}
+    coords: dict[str, Any] = {"statement": range(len(values)), "layer": sites.layer_axis(site, layers)}
     coords |= {"head": range(heads), "seen": (("statement", "position"), seen)}
     array = xr.DataArray(values, coords, ("statement", "layer", "head", "position", "unit"))
     if series is None:

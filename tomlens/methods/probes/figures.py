@@ -108,9 +108,9 @@ def _layers_by_position(probes: FittedProbes) -> Figure:
     right, _ = probes.best_among("head")
     found = [probes.estimate(right[:, *cell]) for cell in np.ndindex(right.shape[1:])]
     arrays = np.transpose(found).reshape(3, *right.shape[1:])
-    # Each position that passes gets a dot, in the layer that is best on select there.
-    ranks = probes.ranks.min(1)
-    marked = (ranks == ranks.min(0)) & probes.by_position["decodable"].to_numpy()
+    marked = np.zeros(right.shape[1:], bool)
+    for position in np.flatnonzero(probes.by_position["decodable"]):
+        marked[probes.best_at[position][0], position] = True
     named = zip(("value", "low", "high", "significant"), (*arrays, marked), strict=True)
     coords = {
         n: probes.data[n].variable

@@ -214,17 +214,23 @@ class FittedProbes(ProbeCells):
         # This is the test that Wilson's interval inverts, at a stricter level.
         error = np.sqrt(self._floor * (1 - self._floor) / count)
         needed = self._floor + norm.isf(ALPHA / 2 / len(self.positions)) * error
-        (right, chosen), rows = self.best_among("layer", "head"), []
+        (right, _), rows = self.best_among("layer", "head"), []
         for index, position in enumerate(self.positions):
             found = self.estimate(right[:, index])
-            most = int(np.bincount(chosen[:, index], minlength=1).argmax())
             rows.append(
-                {"position": position, "best": self.cell_name(divmod(most, self.shape[1]))}
+                {"position": position, "best": self.cell_name(self.best_at[index])}
                 | dict(zip(("accuracy", "low", "high"), found, strict=True))
                 | {"word_counts": max(map(self.estimate, self._outcomes.baselines[index])).value}
                 | {"decodable": bool(found.value > max(needed, self.shuffled_top))}
             )
         return pd.DataFrame(rows)
+
+    @cached_property
+    def best_at(self) -> list[Index]:
+        """For each position, the layer and head that most rotations chose there."""
+        _, chosen = self.best_among("layer", "head")
+        most = (int(np.bincount(one, minlength=1).argmax()) for one in chosen.T)
+        return [divmod(number, self.shape[1]) for number in most]
 
     def best_among(self, *axes: str) -> tuple[np.ndarray, np.ndarray]:
         """Choose the probe that is best on select along these neighbouring axes, in each rotation.
