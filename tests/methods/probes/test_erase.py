@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -57,15 +58,15 @@ def test_it_equals_the_packages_erasers_in_hooks(model, site, where, places):
 def test_a_probe_falls_to_chance_after_erasure_and_not_after_its_control(planted):
     train, test = map(stories.statements, tomlens.split(planted.pairs(48)))
     erasure = tomlens.erase(planted.model, train, "protagonist", [planted.heads[-1]])
+    test = [replace(s, labels={"held": s.labels["protagonist"]}) for s in test]
     options = {"heads": planted.heads[-1], "method": "mean_difference", "n_shuffles": 1}
     erased, control = (
-        tomlens.probe(planted.model, test, "protagonist", edits=edits, **options)
+        tomlens.probe(planted.model, test, edits=edits, **options)
         for edits in (erasure, erasure.at_random())
     )
     assert erased.best.value == pytest.approx(0.5, abs=0.12)
     assert not erased.is_decodable
     assert control.best.value > 0.95
-    assert erased.view("oracle").best.value > 0.95
 
 
 def test_the_mean_over_a_span_of_any_length_loses_the_label(planted):

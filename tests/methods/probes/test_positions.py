@@ -22,10 +22,9 @@ from tomlens.stories.dialogues.views import as_statements
 QUICK = {"method": "mean_difference", "n_shuffles": 1}
 SPANS = ["setup", "presence", "change", "name", "witness", "claim", "last"]
 UNEQUAL = [
-    Statement(f"{name} puts the {thing} in the box.{more}", {"key": thing == "key"}, name, meta=meta)
-    for name in ("Anna", "Ben", "Cara", "Anna then")
-    for meta in [{"who": name.split()[0]}]
-    for thing, more in (("key", ""), ("coin", f" Then {name} leaves."))
+    Statement(text, {"key": "key" in text}, name, meta={"who": name}, split=split)
+    for name, split in {"Anna": "fit", "Ben": "select", "Cara": "test"}.items()
+    for text in (f"{name} puts the key.", f"{name} puts the coin. {name} leaves.")
 ]
 
 
@@ -118,7 +117,7 @@ def test_positions_along_texts_of_unequal_length_are_those_of_a_cache(model):
 
     probes, found = read("sentences")
     assert probes.positions == ["sentence 1", "sentence 2", "last"]
-    first = len(model.to_tokens(UNEQUAL[1].text.partition(" Then")[0])[0])
+    first = len(model.to_tokens(UNEQUAL[1].text.partition(" Anna")[0])[0])
     assert_allclose(found[1, 1:], [long[first:].mean(0), long[-1]], atol=1e-4)
     assert_allclose(found[0, 1], found[0, 0])
     assert_allclose(read(-2)[1], [short[-2], long[-2]], atol=1e-4)
@@ -144,7 +143,7 @@ def test_each_turn_of_a_conversation_is_a_position(model):
     assert probes.by_position["word_counts"].tolist() == [0.5, 1, 1, 1]
     ends = [end for _, end in statements[0].text.ranges]
     assert probes.data["seen"].values[0].tolist() == [*ends, ends[-1]]
-    assert tomlens.show_probe(model, probes, list(statements[0].text), toward="key").data
+    assert tomlens.show_probe(model, probes, list(statements[0].text)).data
 
 
 def test_the_best_of_many_positions_of_noise_is_at_chance(planted, monkeypatch):

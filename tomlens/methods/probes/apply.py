@@ -117,7 +117,7 @@ def show_probe(
         heads: The heads or layers whose probes are drawn; by default the top three. Of probes at
             several positions, `(layer, head, position)` names one, and by default each head's best
             is taken.
-        toward: The class whose probability is drawn; by default 1.
+        toward: The class whose probability is drawn; by default 1, or else the last class.
         edits: Edits that hold while the text is read.
 
     Returns:
@@ -134,6 +134,7 @@ def show_probe(
     if not isinstance(text, str | Statement):
         raise TomlensError("show_probe draws one text or statement, such as statements[0].")
     cells = probes.ranking(None, 3) if heads is None else probes.cell_indices(heads)
+    toward = probes.classes[-1] if toward is None and 1 not in probes.classes else toward
     number, arguments = probes.class_number(toward), probes.record["arguments"]
     values = collect(experiment, [text], arguments["site"], "each", arguments["layers"]).values[0]
 
