@@ -24,7 +24,9 @@ def _probes(model: Any, rng: Rng, n: int, onset: int) -> Any:
     values = rng.normal(size=(4 * n, 1, 8, POSITIONS, 4))
     values += values[rng.permutation(2 * n)][numbers // 4 * 2 + numbers % 2] / 2
     values[1::2, 0, 3, onset:] += 2
-    array = xr.DataArray(np.float32(values), dims=("statement", "layer", "head", "position", "unit"))
+    array = xr.DataArray(
+        np.float32(values), dims=("statement", "layer", "head", "position", "unit")
+    )
     array = array.assign_coords({dim: range(array.sizes[dim]) for dim in array.dims[:-1]})
     array.coords["seen"] = ("statement", "position"), np.full((4 * n, POSITIONS), len("Item"))
     with patch.object(fitting, "collect", return_value=array):

@@ -57,7 +57,9 @@ def test_built_in_statements_keep_their_spans(tmp_path):
     assert (len(sentences), one.text) == (6, f"Story: {' '.join(sentences)}\nBelief: {claim}")
     assert bigtom.questions()[0].answer.startswith(f"{name} ")
 
-    own = Pair(" Anna naps. So ", " Anna looks on. So ", "box", "bag", {"cue": ("naps", "looks on")})
+    own = Pair(
+        " Anna naps. So ", " Anna looks on. So ", "box", "bag", {"cue": ("naps", "looks on")}
+    )
     found = list(map(parts, stories.statements([own])))
     assert found[::3] == [{"cue": "looks on", "answer": "bag"}, {"cue": "naps", "answer": "box"}]
     asked = stories.questions([pair])[0]
@@ -131,7 +133,10 @@ def test_each_turn_of_a_conversation_is_a_position(model):
     roles = "user", "assistant", "user"
     statements = [
         Statement(
-            [{"role": r, "content": f"{name} {t.format(thing)}"} for r, t in zip(roles, turns, strict=True)],
+            [
+                {"role": r, "content": f"{name} {t.format(thing)}"}
+                for r, t in zip(roles, turns, strict=True)
+            ],
             {"thing": thing},
             name,
         )
@@ -167,7 +172,9 @@ def test_the_best_of_many_positions_of_noise_is_at_chance(planted, monkeypatch):
 
 def test_best_and_top_break_a_tie_alike(planted, monkeypatch):
     splits = ("fit", "select", "test")
-    statements = [Statement(f"S {n}.", {"x": n % 2}, n // 2, split=splits[n // 8]) for n in range(24)]
+    statements = [
+        Statement(f"S {n}.", {"x": n % 2}, n // 2, split=splits[n // 8]) for n in range(24)
+    ]
     values = np.float32(np.outer(np.arange(24) % 2, [1, 3, 2]))[:, None, :, None]
     coords = {"statement": range(24), "layer": [0], "head": range(8)}
     array = xr.DataArray(np.tile(values, (3, 1))[:, :, :8], coords, (*coords, "unit"))

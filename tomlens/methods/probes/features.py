@@ -80,7 +80,10 @@ def collect(
 
     texts = [text for item in items for text in _texts(item)]
     seen = list(map(positions.characters_seen, texts, prompts, tokens))
-    coords: dict[str, Any] = {"statement": range(len(values)), "layer": sites.layer_axis(site, layers)}
+    coords: dict[str, Any] = {
+        "statement": range(len(values)),
+        "layer": sites.layer_axis(site, layers),
+    }
     coords |= {"head": range(heads), "seen": (("statement", "position"), seen)}
     array = xr.DataArray(values, coords, ("statement", "layer", "head", "position", "unit"))
     if series is None:
