@@ -63,7 +63,8 @@ def collect(
     encoded = experiment.encode([positions.with_names(item, at) for item in items])
     prompts = [prompt for pair in encoded for prompt in pair.prompts]
     series = names or positions.series(encoded, at)
-    located = (positions.locate(encoded, name, bool(series)) for name in series or [at])
+    wanted: Sequence[Any] = series or [at]
+    located = (positions.locate(encoded, name, bool(series)) for name in wanted)
     tokens = list(zip(*located, strict=True))
     needed = [tuple(sorted(set().union(*of_prompt))) for of_prompt in tokens]
 
