@@ -325,3 +325,17 @@ def test_of_100_000_cells_only_those_that_are_shown_are_resampled(results, monke
     assert len(figure.to_json()) < 200_000
     assert sweep.plot("top").layout.xaxis.ticktext[0] == "L1N777"
     assert max(sizes) == 1000
+
+
+def test_in_half_precision_neurons_and_features_give_float32s_numbers(build):
+    half, full = (build("llama", dtype=dtype) for dtype in ("bfloat16", "float32"))
+    for weight in {*full.parameters(), *full.original_model.parameters()}:
+        weight.data.copy_(weight.data.bfloat16())
+    features = {"site": "mlp", "features": principal(full, "mlp", 1)}
+    for options in {"site": "neuron"}, features, {"site": "head", "apply": tomlens.ablate}:
+        rounded, exact = (tomlens.patch(one, EQUAL, layers=1, **options) for one in (half, full))
+        assert abs(rounded.raw - exact.raw).max() < 0.05 * abs(exact.raw).max()
+        assert rounded.record["rounding_noise"] is not None
+    # Its activations take four bytes too. Only the float32 model may have its weights copied.
+    memory = [tomlens.patch_cost(one, EQUAL, "neuron").memory for one in (half, full)]
+    assert memory[0] > 0.8 * memory[1]
