@@ -46,7 +46,7 @@ def unit_effects(panels: Mapping[str, pd.DataFrame], title: Title, unit: str) ->
     low, high = np.nanmin(limits), np.nanmax(limits)
     margin = 0.1 * (high - low) or 1
     for row, points in enumerate(panels.values(), start=1):
-        _draw_units(figure, points, row, unit, 0.6 * margin)
+        _draw_units(figure, points, row, unit, 0.8 * margin)
     figure.update_yaxes(title=plain(unit), range=[low - margin, high + margin])
     figure.update_annotations(font={"size": 12})
     figure.update_layout(legend=legend_above(1 + (len(panels) > 1) * 0.1 / len(panels)))
@@ -61,7 +61,9 @@ def _draw_units(figure: Figure, points: pd.DataFrame, row: int, unit: str, line:
         edge = float(abs(points["value"].iloc[-1]))
         rest = Scatter(x=[0, width, width, 0], y=[edge, edge, -edge, -edge], fill="toself")
         rest.update(name=f"{cells - len(points):,} smaller cells", mode="none", fillcolor="#DDDDDD")
-        figure.add_trace(rest.update(hoverinfo="skip", showlegend=row == 1 and edge > 0), **place)
+        figure.add_trace(
+            rest.update(hoverinfo="skip", showlegend=edge > 0, legendgroup="rest"), **place
+        )
     points = points.assign(x=np.searchsorted(layers, points["layer"]) * units + points["unit"])
     points = points[points["value"] != 0]
     is_estimate, is_found = points["estimated"], points["significant"]
@@ -85,12 +87,14 @@ def _draw_units(figure: Figure, points: pd.DataFrame, row: int, unit: str, line:
     # The strongest cells are named, unless a name would cover that of a stronger one.
     shown: list[tuple[float, float, str]] = []
     for x, y, name in points[["x", "value", "name"]][:_MAX_NAMES].to_numpy().tolist():
-        room = width * 0.009 * len(name)
+        room = width * 0.02 * len(name)
         if all(abs(x - other[0]) > room or abs(y - other[1]) > line for other in shown):
             shown.append((x, y, plain(name)))
     if shown:
         xs, ys, names = map(list, zip(*shown, strict=True))
-        sides = ["top center" if y > 0 else "bottom center" for y in ys]
+        # A name near an end of the axis runs inwards, so that it is not cut off.
+        across = np.array(["right", "center", "left"])[np.digitize(xs, [width / 8, width * 7 / 8])]
+        sides = [f"{'top' if y > 0 else 'bottom'} {x}" for x, y in zip(across, ys, strict=True)]
         text = Scatter(x=xs, y=ys, text=names, mode="text", textposition=sides, cliponaxis=False)
         figure.add_trace(text.update(textfont_size=11, showlegend=False, hoverinfo="skip"), **place)
 

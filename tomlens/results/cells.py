@@ -78,8 +78,8 @@ class Cell(tuple[int | str, ...]):
     def __repr__(self) -> str:
         name = label(self.layer, self.head, self.position, neuron=self.neuron, feature=self.feature)
         name += f" (layers {self.window[0]} to {self.window[-1]})" if self.window[1:] else ""
-        found = getattr(self, self.shown)
-        return f"<{self.site} {name}{'' if isnan(found) else f': {found:.3f}'}>"
+        found, decimals = getattr(self, self.shown), 3 if self.neuron is self.feature is None else 4
+        return f"<{self.site} {name}{'' if isnan(found) else f': {found:.{decimals}f}'}>"
 
 
 class Cells(list[Cell], AsLatex):

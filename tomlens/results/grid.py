@@ -375,7 +375,10 @@ class Grid(PairResult):
         shares = self.cell_estimates(cells, True).set_axis(["effect", "low", "high"], axis=1)
         raw = self.cell_estimates(cells, False).set_axis(["raw", "raw_low", "raw_high"], axis=1)
         table = pd.concat([self._places(cells), shares, raw], axis=1)
-        return table.assign(p_value=self.p_value.values.ravel()[cells])
+        table["p_value"] = self.p_value.values.ravel()[cells]
+        if self.unit_axis:  # one of thousands rarely has 1% of the gap
+            table.attrs["decimals"] = 4
+        return table
 
     @property
     def unit_axis(self) -> str | None:

@@ -125,7 +125,7 @@ class Sweep(Grid):
         if "estimate" not in self.data:
             return []
         left, errors = self.estimated.values, self.verified["error"].abs()
-        note = f"{left.sum()} of {left.size} cells are estimates from gradients"
+        note = f"{left.sum():,} of {left.size:,} cells are estimates from gradients"
         if not len(errors):
             return [f"{note}, and none was verified."]
         values = self.effect if self.can_normalize else self.raw
