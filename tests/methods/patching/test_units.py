@@ -85,11 +85,13 @@ def test_edits_of_neurons_equal_hooks(model):
     def hook(value, hook):
         value = value.clone()
         value[..., 3] *= 4
+        value[..., 7:9] *= -1
         value[0, 17:, [5, 6]] += value.new_tensor([1, -2])
         return value
 
     edits = tomlens.scale((-2, 3), 4, site="neuron")
     edits += tomlens.add_vector([(1, 5), (1, 6)], [1, -2], site="neuron")
+    edits += tomlens.transform([(1, 7), (1, 8)], torch.neg, site="neuron")
     expected = by_hand.score(model, PAIR.clean, PAIR, [("blocks.1.mlp.hook_post", hook)])
     assert_allclose(tomlens.evaluate(model, [PAIR], edits=edits).clean, expected, atol=1e-4)
     assert abs(expected - by_hand.score(model, PAIR.clean, PAIR)) > 1e-2

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tomlens.edits.base import Edit, Features
-from tomlens.edits.sites import NEURON
+from tomlens.edits.sites import NEURON, PER_HEAD
 from tomlens.engine.model.precision import HALF, Float32Activations
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
@@ -26,10 +26,11 @@ Rows = Float[Tensor, "row unit"]
 EditFunction = Callable[[Rows], Tensor]
 
 
-def make_function(edit: Edit, view: ModelView) -> EditFunction:
+def make_function(edit: Edit, view: ModelView, tried: set[object]) -> EditFunction:
     """Check an edit against the model, and return its function on rows of activations.
 
-    For a neuron or for features, a row holds only those.
+    For a neuron or for features, a row holds only those. A sweep has thousands of them, so a user's
+    function is tried out on only one in each layer. `tried` notes which have been.
     """
     size, holder = view.width(edit.site, edit.layer % view.n_layers), "that site has"
     if isinstance(edit.head, Features):
@@ -41,7 +42,11 @@ def make_function(edit: Edit, view: ModelView) -> EditFunction:
     if edit.kind == "scale":
         return lambda values: values * edit.value
     if edit.kind == "function":
-        _try_out(edit, size, view)
+        is_unit = edit.head is not None and edit.site not in PER_HEAD
+        key = (getattr(edit.value, "__code__", id(edit.value)), edit.site, edit.layer, size)
+        if not (is_unit and key in tried):
+            _try_out(edit, size, view)
+            tried.add(key)
         return partial(_call, edit)
 
     if edit.value.shape[-1] != size:

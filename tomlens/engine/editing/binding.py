@@ -59,6 +59,7 @@ class Binder:
     def __init__(self, view: ModelView, encoder: Encoder) -> None:
         self.view, self.encoder = view, encoder
         self._checked: set[Edits] = set()
+        self._tried: set[object] = set()
         # The key is an edit and a "place", the index of the stored value that is written: _FIRST
         # or _LATER for a mean, a token of the source for a transplant, and otherwise None. Each is
         # made once, so that the fast runner sees which prompts begin alike and shares that work.
@@ -93,7 +94,7 @@ class Binder:
                 if edit.kind in ("mean", "transplant"):
                     self._sources[edit] = self._source(edit)
                 else:
-                    self._add_token_edit(edit, None, make_function(edit, self.view))
+                    self._add_token_edit(edit, None, make_function(edit, self.view, self._tried))
         self._checked.add(edits)
 
     def place(self, pairs: Sequence[TokenPair], edits: Edits) -> list[TokenPair]:

@@ -99,7 +99,8 @@ def _controls(
     steps = [replace(step, layer=step.layer % view.n_layers) for step in edits.steps]
     kinds = [_kind_of_control(step) for step in steps]
     moved = [step for step, kind in zip(steps, kinds, strict=True) if _is_moved(kind)]
-    if hasattr(edits, "at_random") and not moved:
+    # An edit may bring its own control, but one neuron has no random direction.
+    if hasattr(edits, "at_random") and "random neurons" not in kinds:
         return [edits.at_random(rng) for _ in range(n)], "random directions"
 
     pools: Pools = {}

@@ -85,7 +85,7 @@ def validate(
             raise TomlensError(
                 "An edit has its own places and values. Leave out at, ablation, site and features."
             )
-        edits = heads if isinstance(heads, Edits) else combine(listed)
+        edits = listed[0] if len(listed) == 1 and isinstance(listed[0], Edits) else combine(listed)
         compared = compare_edits(experiment, edits, pairs, n_random, options)
         return _result(experiment, pairs, *compared).issue_warnings()
 
