@@ -131,7 +131,7 @@ def test_a_column_gives_the_words_of_a_span():
     ]
     (pair,) = read_pairs(rows, {"spans": ["verb"]})
     assert (words_of(pair), pair.meta["verb"]) == ({"verb": ("naps", "looks")}, "naps / looks")
-    for words, message in {"the": r"3 times.*\[\[who: the\]\]", "Di": "not in the prompt"}.items():
+    for words, message in {"the": r"3 times.*\[\[who: the\]\]", "Di": "0 times"}.items():
         with pytest.raises(TomlensError, match=f"record 1, column 'who'.*{message}"):
             read_pairs([PAIR | {"who": words}], {"spans": "who"})
 

@@ -138,7 +138,9 @@ def test_a_table_that_has_a_prompt_is_read_by_it_unless_a_turn_is_mapped():
     (pair,) = read_pairs([row], {"system": "system"})
     assert str(pair.corrupt) == "system: Answer in one word.\nuser: Al looks."
     asked = {"question": "Where?", "a": "box", "b": "bag", "answer": "a", "user": "p17"}
-    assert read_questions([asked])[0].meta == {"user": "p17"}
+    assert read_questions([asked | {"system": "B"}])[0].meta == {"user": "p17", "system": "B"}
+    templated = read_questions([asked | {"user": "Al naps."}], question="{user} Where?")
+    assert (templated[0].story, templated[0].question) == ("", "Al naps. Where?")
     with pytest.warns(TomlensWarning, match="does not read the column 'asistant'"):
         read_statements([{"user": "Al naps.", "asistant": "He is in the", "label": 1}])
 
@@ -162,6 +164,7 @@ def test_conversations_may_differ_in_their_turns():
         ([turns("a") | {"user": "[[cue: b]]"}], "column 'user_2'.*marked twice"),
         ([turns("a") | {"user": "[[b: c"}], "column 'user'.*not closed"),
         (messages("a"), "which conversation"),
+        ([{"conversation": 1, "turn": "1.0"} | messages("a")[1]] * 2, "record 1 is the same turn"),
         ([{"conversation": 1, "role": "Al", "content": "Hi."}], "column 'role': 'al' is no role"),
         (
             [m | {"conversation": 1, "cue": n} for n, m in enumerate(messages("a"))],

@@ -21,6 +21,7 @@ from tomlens.stories.files.layouts import (
     QUESTIONS,
     Columns,
     Fields,
+    parse_turn,
     split_side,
 )
 from tomlens.stories.files.marks import BLANK, read_conversation, read_joined
@@ -86,6 +87,8 @@ def read_questions(
     check_choice("key", key, ("text", *_KEYS, "column", None))
     slots = [column_name(slot) for slot in _SLOT.findall(question or "")]
     fields = Fields([QUESTIONS], columns)
+    # A column that the template reads is no turn, even if it is named "user".
+    fields.turns |= {slot: [] for slot in slots if parse_turn(slot)}
 
     def option_columns(names: Collection[str]) -> list[str]:
         found = {name: m[1] or m[2] for name in names if (m := OPTION.fullmatch(name))}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tomlens.errors import counted
 from tomlens.stories.conversation import Text, without_roles
 from tomlens.stories.files.layouts import SPAN_NAME, Fields, split_side
 from tomlens.stories.files.marks import MarkedPrompt, read_prompt
@@ -91,13 +92,13 @@ def _locate(row: Row, column: str, name: str, words: str, prompt: Text) -> Range
             for edge in (start, start + len(words))
         )
     ]
-    if not whole:
+    if len(whole) != 1:
         raise row.error(
-            column, f"{words!r} is not in the prompt. Give whole words, as written there."
+            column,
+            f"{words!r} is in the prompt {counted(len(whole), 'time')}, as whole words. Give words "
+            f"that are there once, or mark the place as [[{name}: {words}]]. If the column is no "
+            "span, give columns={'spans': None}.",
         )
-    if len(whole) > 1:
-        cause = f"{words!r} is in the prompt {len(whole)} times. Give more words"
-        raise row.error(column, f"{cause}, or mark one place as [[{name}: {words}]].")
     return whole[0], whole[0] + len(words)
 
 

@@ -8,6 +8,7 @@ apart. A table that has such a column already is read by it, unless the user map
 
 import ast
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from tomlens.errors import TomlensError, naming
@@ -59,8 +60,8 @@ def load_prompts(
     ids = [name for name in lists if not any(isinstance(r.cells.get(name), Turns) for r in rows)]
     prompts = _find_turns([name for name in names if name not in ids], fields)
     columns = {name for turns in prompts.values() for given in turns.values() for name in given}
-    is_talk = len(columns) > 1 or any(is_prose(rows, name) for name in columns)
-    if is_talk or any(fields.turns.values()):
+    is_needed = len(columns) > 1 and find_missing(names)
+    if is_needed or any(is_prose(rows, name) for name in columns) or any(fields.turns.values()):
         _gather_columns(rows, prompts, fields)
     choose_header([columns_of(rows)], find_missing, rows[0].source)
     return rows
@@ -223,6 +224,10 @@ def _fold(
         folded.cells[name] = first.cells.get(name)
     if any(row.text("turn") for row in rows):
         rows = sorted(rows, key=_turn_number)
+        for first, row in pairwise(rows):
+            if all(first.text(name) == row.text(name) for name in ("turn", role)):
+                cause = f"{first.position} is the same turn of the same conversation"
+                raise row.error("turn", f"{cause}. Renumber one of them.")
     turns = []
     for row in rows:
         message = {"role": column_name(row.text(role, needed=True)), "content": row.exact(content)}
@@ -236,6 +241,6 @@ def _fold(
 
 
 def _turn_number(row: Row) -> int:
-    if not (number := row.text("turn", needed=True)).isdecimal():
+    if not (number := row.text("turn", needed=True).removesuffix(".0")).isdecimal():
         raise row.error("turn", f"{number!r} is not a whole number. Number the turns.")
     return int(number)
