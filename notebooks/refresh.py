@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -37,6 +38,7 @@ def static(outputs):
 def refresh(path):
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(Path(__file__).parent / "data", Path(folder, "data"))
         options = {"record_timing": False, "store_widget_state": False, "timeout": None}
         NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options).execute()
     for cell in notebook.cells:

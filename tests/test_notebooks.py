@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import nbformat
@@ -22,6 +23,7 @@ def kernel():
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_a_small_size(path, kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("TOMLENS_SMALL", "1")
+    shutil.copytree(path.parent / "data", tmp_path / "data")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd -q {tmp_path}"))
     NotebookClient(notebook, kernel, timeout=600).execute()
