@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from benchmarks.calibration import intervals, verdicts
+from benchmarks.calibration import designs, intervals, verdicts
 
 MOST_FALSE_POSITIVES = 0.07
 
@@ -34,6 +34,14 @@ def test_a_verdict_is_rare_under_its_null_and_given_under_an_effect(verdict):
     runs = round(24 * verdict.runs)
     assert verdicts.measure(verdict, runs, False) <= most(runs, MOST_FALSE_POSITIVES)
     assert verdicts.measure(verdict, 4, True) > 0
+
+
+@pytest.mark.parametrize("name", designs.PLANS)
+def test_a_study_of_the_size_that_a_pilot_asks_for_has_about_its_power(name):
+    given, median, power = designs.follow_plans(name, 16, (0.6, 1.2))
+    assert 1 - power <= most(round(16 * given), 0.2)
+    assert given > 0.5
+    assert median < 50
 
 
 def test_the_simulation_exposes_an_interval_that_is_too_narrow():

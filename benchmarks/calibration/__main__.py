@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.calibration import intervals, verdicts
+from benchmarks.calibration import designs, intervals, verdicts
 from benchmarks.calibration.intervals import SIZES
 
 PAGE = Path(__file__).parents[2] / "docs" / "calibration.md"
@@ -30,18 +30,19 @@ def of_verdicts(runs: int, only: str) -> Iterator[str]:
         yield f"| {one.name} | {one.null} | {one.size} | {count} | {wrong:.1%} | {power:.0%} |"
 
 
+TABLES = {"intervals": of_intervals, "verdicts": of_verdicts, "plans": designs.of_plans}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=400)
     parser.add_argument("--only", default="", help="a part of the names of the rows to run")
-    parser.add_argument("--tables", nargs="+", default=["intervals", "verdicts"])
+    parser.add_argument("--tables", nargs="+", default=list(TABLES))
     parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE.name}")
     args = parser.parse_args()
     for name in args.tables:
         lines = []
-        for line in {"intervals": of_intervals, "verdicts": of_verdicts}[name](
-            args.runs, args.only
-        ):
+        for line in TABLES[name](args.runs, args.only):
             print(line, flush=True)
             lines.append(f"{line}\n")
         if args.write and not args.only:

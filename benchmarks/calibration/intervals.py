@@ -9,8 +9,8 @@ import xarray as xr
 from scipy.special import expit, logit
 
 import tomlens
-from benchmarks.calibration import made_up
-from benchmarks.calibration.made_up import Rng
+from benchmarks.calibration import designs, made_up
+from benchmarks.calibration.made_up import Rng, noise
 from tomlens.results.statistics import t_quantile
 from tomlens.studies.behaviour.result import Behaviour
 from tomlens.studies.behaviour.tasks.catalogue import TESTS
@@ -37,18 +37,12 @@ class Interval(NamedTuple):
     sizes: Sequence[int] = SIZES
 
 
-def _noise(rng: Rng, shape: Any, is_skewed: bool) -> np.ndarray:
-    """With mean 0 and deviation 1. The skewed one is log-normal, with a skewness of 3.3."""
-    normal = rng.normal(size=shape)
-    return (np.exp(0.75 * normal) - 1.3248) / 1.1512 if is_skewed else normal
-
-
 def _sweep(
     rng: Rng, n: int, share: float, is_skewed: bool = False, is_unequal: bool = False
 ) -> Any:
     groups = np.repeat(np.arange(n), rng.integers(1, 9, n) if is_unequal else 1)
-    gaps = 4 + _noise(rng, n, is_skewed)[groups]
-    changes = share * gaps[:, None] + _noise(rng, (n, _CELLS), is_skewed)[groups]
+    gaps = 4 + noise(rng, n, is_skewed)[groups]
+    changes = share * gaps[:, None] + noise(rng, (n, _CELLS), is_skewed)[groups]
     return made_up.sweep(changes, gaps, groups)
 
 
@@ -178,6 +172,10 @@ def training(rng: Rng, n: int, is_planted: bool, measure: str) -> Found:
     return Found(0.3 * is_planted, *found[1:])
 
 
+def of_design(simulate: Callable[..., designs.Bounds], **kind: Any) -> Callable[..., Found]:
+    return lambda *arguments: Found(*simulate(*arguments, **kind))
+
+
 INTERVALS = [
     Interval("Raw effect or gap, normal scores", raw_effect),
     Interval("Raw effect or gap, skewed scores", partial(raw_effect, is_skewed=True), 0.9),
@@ -212,6 +210,13 @@ INTERVALS = [
     Interval("Dialogue: a layer's gain", gain),
     Interval("Dialogue: training, on mental states", partial(training, measure="mental states")),
     Interval("Dialogue: training, on offers", partial(training, measure="offers")),
+    Interval("`.effects`: an interaction, unbalanced", of_design(designs.interaction)),
+    Interval(
+        "`.effects`: the same, skewed scores", of_design(designs.interaction, is_skewed=True), 0.9
+    ),
+    Interval("`.effects`: on accuracy", of_design(designs.on_accuracy), 0.9),
+    Interval("`evaluation - other`: the gap", of_design(designs.subtraction, measure="gap")),
+    Interval("`evaluation - other`: accuracy", of_design(designs.subtraction, measure="accuracy")),
 ]
 
 

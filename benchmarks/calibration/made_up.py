@@ -1,6 +1,7 @@
 """Results of tomlens's own classes whose scores are drawn, so that the truth is known."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import xarray as xr
 from scipy.special import expit
 
 import tomlens
-from tomlens import Pair, Question, Sweep
+from tomlens import Evaluation, Pair, Question, Sweep
 from tomlens.methods.evaluation.results.answers import Answers
 from tomlens.methods.robustness.result import Robustness
 from tomlens.results.record import new_record
@@ -22,8 +23,19 @@ from tomlens.studies.localizers.results.contrasts import DOMAINS, KINDS
 Rng = np.random.Generator
 
 
+@cache
+def _blank_record() -> dict[str, Any]:
+    return new_record([], 0, {}) | {"model": "made up", "metric": "logit_diff", "engine": "fast"}
+
+
 def record(**arguments: Any) -> dict[str, Any]:
-    return new_record([], 0, arguments) | {"model": "made up", "metric": "logit_diff"}
+    return _blank_record() | {"arguments": arguments}
+
+
+def noise(rng: Rng, shape: Any, is_skewed: bool) -> np.ndarray:
+    """With mean 0 and deviation 1. The skewed one is log-normal, with a skewness of 3.3."""
+    normal = rng.normal(size=shape)
+    return (np.exp(0.75 * normal) - 1.3248) / 1.1512 if is_skewed else normal
 
 
 def sweep(changes: np.ndarray, gaps: np.ndarray, groups: Sequence[int] | np.ndarray) -> Sweep:
@@ -36,6 +48,24 @@ def sweep(changes: np.ndarray, gaps: np.ndarray, groups: Sequence[int] | np.ndar
         {"pair": range(len(pairs)), "layer": [0], "head": range(changes.shape[1])},
     ).assign_coords(group=("pair", [str(pair.group) for pair in pairs]))
     return Sweep(data, pairs, record(site="head", at="last", direction="denoise", ablation=None))
+
+
+def designed(
+    scores: np.ndarray, groups: Sequence[int] | np.ndarray, **factors: Any
+) -> Evaluation | Sweep:
+    """Each factor has a level for each pair. `scores` are gaps, or a sweep's changes by head.
+
+    A pair with a positive gap is right on both sides.
+    """
+    metas = [{key: levels[n] for key, levels in factors.items()} for n in range(len(scores))]
+    if scores.ndim > 1:
+        made = sweep(scores, 4 + np.cos(np.arange(len(scores))), groups)
+    else:
+        made = sweep(scores[:, None], scores, groups)
+    pairs = [replace(pair, meta=meta) for pair, meta in zip(made.pairs, metas, strict=True)]
+    if scores.ndim > 1:
+        return Sweep(made.data, pairs, made.record)
+    return Evaluation(made.data.drop_dims(["layer", "head"]), pairs, record())
 
 
 def answers(right: np.ndarray) -> Answers:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tomlens
-from benchmarks.calibration import made_up
+from benchmarks.calibration import designs, made_up
 from benchmarks.calibration.made_up import Rng
 from tomlens import Pair, TomlensError, stories
 from tomlens.errors import quietly
@@ -251,6 +251,19 @@ VERDICTS = [
     Verdict("`localizers.study` concludes", "No mask matters", shared_units, 32),
     Verdict("Dialogue: a readable layer", "None is", readable_layer, 16),
     Verdict("Dialogue: training beats zero-shot", "It changes nothing", training_helps, 20),
+    Verdict("`.effects`: three levels", "Equal means, unequal noise", designs.three_levels, 12, 2),
+    Verdict(
+        "`.effects` marks a head",
+        "Only another factor matters, within scenarios",
+        partial(designs.marks_a_cell, is_between=False),
+        12,
+    ),
+    Verdict(
+        "`.effects` marks a head",
+        "Only another factor matters, between, unbalanced",
+        partial(designs.marks_a_cell, is_between=True),
+        24,
+    ),
 ]
 
 
