@@ -171,8 +171,8 @@ def effects(result: "Result", factors: Sequence[str], measure: str | None) -> Ta
             for contrast, weights in contrasts.items():
                 shown = side_names(result.items).get(name, name)
                 labels = {"measure": shown, "term": " × ".join(term), "contrast": contrast}
-                columns = _columns(result, name, means.test(weights), weights)
-                tables.append(cells.assign(**labels, **columns))
+                columns = _columns(result, cells, name, means.test(weights), weights)
+                tables.append(pd.DataFrame(dict(cells.items()) | labels | columns))
     table = pd.concat(tables, ignore_index=True)
     if len(cells.columns):
         table = table.iloc[np.lexsort((-table["effect"].abs(), table["p_value"]))]
@@ -180,7 +180,7 @@ def effects(result: "Result", factors: Sequence[str], measure: str | None) -> Ta
 
 
 def _columns(
-    result: "Result", measure: str, test: ContrastTest, weights: np.ndarray
+    result: Any, cells: pd.DataFrame, measure: str, test: ContrastTest, weights: np.ndarray
 ) -> dict[str, Any]:
     """The numbers in the rows of one test: a row for each cell."""
     effect = test.estimate[:, 0] if len(weights) == 1 else np.full(len(test.f), np.nan)
@@ -192,10 +192,10 @@ def _columns(
         bounds = bounds.clip(-reach, reach)
     columns = {"effect": effect, "low": bounds[0], "high": bounds[1], "F": test.f}
     columns |= {"df1": test.df1.round(6), "df2": test.df2.round(6)}
-    if not len((cells := result.cell_labels()).columns):
+    if not len(cells.columns):
         return columns | {"p_value": test.p_value}
     p = statistics.familywise_p(test.terms, result.seed, test.stretch)
-    unit = abs(result.gap.value) if measure == SHARE_OF_GAP else 1  # type: ignore[attr-defined]
-    is_large = np.linalg.norm(test.estimate, axis=1) * unit > result.noise_floor  # type: ignore[attr-defined]
+    unit = abs(result.gap.value) if measure == SHARE_OF_GAP else 1
+    is_large = np.linalg.norm(test.estimate, axis=1) * unit > result.noise_floor
     is_found = (p <= statistics.ALPHA) & is_large & ~np.asarray(cells.get("estimated", False))
     return columns | {"p_uncorrected": test.p_value, "p_value": p, "significant": is_found}

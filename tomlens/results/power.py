@@ -86,7 +86,15 @@ def scenarios_needed(
     errors = error * np.sqrt(freedom / rng.chisquare(freedom, _DRAWS))
     size = size if effect is None else abs(effect)
     sizes = size + errors * rng.standard_normal(_DRAWS) * (effect is None)
-    threshold = _threshold(terms, size, rng) * tests[contrast].stretch if is_sweep else 0
+    stretch, own = tests[contrast].stretch, terms.mean(0)
+    if effect is None and len(own) > 1:
+        # A cell that is lucky enough is chosen in every fold, so holding out does not expose it.
+        # As often as the other cells' noise alone would give such a lead, count on no effect.
+        luck = _largest_noise(np.delete(terms - own, best, axis=1), rng) * stretch * errors / error
+        sizes[luck >= abs(own[best]) * pilot] = 0
+    # The effect that would pass the family-wise test in the pilot, if no cell's exceeded `size`.
+    shrunk = terms - own + own.clip(-abs(size) / pilot, abs(size) / pilot)
+    threshold = np.quantile(_largest_noise(shrunk, rng), 1 - ALPHA) * stretch if is_sweep else 0
     # A result's own intervals are wider than Student's, which are those of `effects`.
     tail = ALPHA / 2 if factors or is_sweep else ALPHA / 3
 
@@ -94,8 +102,8 @@ def scenarios_needed(
         gain, df = math.sqrt(count / pilot), max(1, (freedom + 1) * count / pilot - 1)
         t = stdtrit(df, 1 - tail)
         # The normal approximation to the noncentral t, and the lead over the other cells' noise.
-        own = (gain * sizes / errors - t * (1 - 1 / (4 * df))) / math.sqrt(1 + t**2 / (2 * df))
-        return ndtr(np.minimum(own, (gain * sizes - threshold) / errors))
+        alone = (gain * sizes / errors - t * (1 - 1 / (4 * df))) / math.sqrt(1 + t**2 / (2 * df))
+        return ndtr(np.minimum(alone, (gain * sizes - threshold) / errors))
 
     def least(summarise: Callable[[np.ndarray], float]) -> float:
         fewest = MIN_GROUPS_TO_FLIP if is_sweep else 3
@@ -130,11 +138,9 @@ def _strongest(terms: Float[np.ndarray, "scenario cell"], either_sign: bool) -> 
     return int(signed.sum(0).argmax()) % cells, float(held_out)
 
 
-def _threshold(
-    terms: Float[np.ndarray, "scenario cell"], size: float, rng: np.random.Generator
-) -> float:
-    """The least effect that passes the pilot's family-wise test, if no cell exceeds `size`."""
-    means, limit = terms.mean(0), abs(size) / len(terms)
-    terms = terms - means + means.clip(-limit, limit)
-    weights = rng.standard_normal((10, _DRAWS // 10, len(terms)))
-    return float(np.quantile([abs(some @ terms).max(1) for some in weights], 1 - ALPHA))
+def _largest_noise(
+    terms: Float[np.ndarray, "scenario cell"], rng: np.random.Generator
+) -> Float[np.ndarray, " draw"]:
+    """Draws of the largest absolute sum over all cells, when the terms get normal weights."""
+    batches = rng.standard_normal((10, _DRAWS // 10, len(terms)))
+    return np.concatenate([abs(weights @ terms).max(1) for weights in batches])
