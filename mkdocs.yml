@@ -46,6 +46,7 @@ nav:
       - interchange.md
       - questions.md
       - robustness.md
+      - designs.md
   - Studies:
       - behaviour.md
       - lookbacks.md

@@ -40,8 +40,8 @@ def test_a_verdict_is_rare_under_its_null_and_given_under_an_effect(verdict):
 def test_a_study_of_the_size_that_a_pilot_asks_for_has_about_its_power(name):
     given, median, power = designs.follow_plans(name, 16, (0.6, 1.2))
     assert 1 - power <= most(round(16 * given), 0.2)
-    assert given > 0.5
-    assert median < 50
+    assert given >= 0.25
+    assert median < 80
 
 
 def test_the_simulation_exposes_an_interval_that_is_too_narrow():

@@ -11,7 +11,7 @@ from benchmarks.calibration.made_up import Rng, noise
 from tomlens.errors import quietly
 
 # The truth, and the low and high bounds that were found.
-Bounds = tuple[float, Any, Any]
+Bounds = tuple[float, float, float]
 
 
 def interaction(rng: Rng, n: int, is_planted: bool, is_skewed: bool = False) -> Bounds:
@@ -21,12 +21,12 @@ def interaction(rng: Rng, n: int, is_planted: bool, is_skewed: bool = False) -> 
     """
     groups, b = np.repeat(range(n), 2), np.tile([0, 1], n)
     a = np.where(groups < 4, groups % 2, groups % 3 == 0)
-    scores = 2 * noise(rng, (n, 20), is_skewed)[groups] + (2.0 * is_planted * a * b)[:, None]
-    scores += noise(rng, scores.shape, is_skewed) * (0.4 + 0.4 * a[:, None])
+    scores = 2 * noise(rng, n, is_skewed)[groups] + 2.0 * is_planted * a * b
+    scores += noise(rng, 2 * n, is_skewed) * (0.4 + 0.4 * a)
     keep = (groups < 4) | (groups % 4 > 0) | (b == rng.integers(2, size=n)[groups])
-    found = made_up.designed(scores[keep], groups[keep], a=a[keep], b=b[keep]).effects("a", "b")
-    found = found[found["term"] == "a × b"]
-    return 2.0 * is_planted, found["low"].to_numpy(), found["high"].to_numpy()
+    result = made_up.designed(scores[keep], groups[keep], a=a[keep], b=b[keep])
+    found = result.effects("a", "b", measure="gap")
+    return 2.0 * is_planted, found["low"][2], found["high"][2]
 
 
 def on_accuracy(rng: Rng, n: int, is_planted: bool) -> Bounds:

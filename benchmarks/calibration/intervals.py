@@ -210,7 +210,7 @@ INTERVALS = [
     Interval("Dialogue: a layer's gain", gain),
     Interval("Dialogue: training, on mental states", partial(training, measure="mental states")),
     Interval("Dialogue: training, on offers", partial(training, measure="offers")),
-    Interval("`.effects`: an interaction, unbalanced", of_design(designs.interaction)),
+    Interval("`.effects`: an interaction, unbalanced", of_design(designs.interaction), 0.9),
     Interval(
         "`.effects`: the same, skewed scores", of_design(designs.interaction, is_skewed=True), 0.9
     ),

@@ -251,18 +251,20 @@ VERDICTS = [
     Verdict("`localizers.study` concludes", "No mask matters", shared_units, 32),
     Verdict("Dialogue: a readable layer", "None is", readable_layer, 16),
     Verdict("Dialogue: training beats zero-shot", "It changes nothing", training_helps, 20),
-    Verdict("`.effects`: three levels", "Equal means, unequal noise", designs.three_levels, 12, 2),
+    Verdict("`.effects`: three levels", "Equal means, unequal noise", designs.three_levels, 12),
     Verdict(
         "`.effects` marks a head",
         "Only another factor matters, within scenarios",
         partial(designs.marks_a_cell, is_between=False),
         12,
+        0.5,
     ),
     Verdict(
         "`.effects` marks a head",
         "Only another factor matters, between, unbalanced",
         partial(designs.marks_a_cell, is_between=True),
         24,
+        0.5,
     ),
 ]
 
