@@ -206,7 +206,7 @@ def test_a_large_pilot_needs_what_the_textbook_says():
 
 def test_the_lucky_head_of_a_sweep_of_noise_promises_nothing():
     changes = np.random.default_rng(1).normal(size=(12, 144))
-    with pytest.warns(TomlensWarning, match="does not show"):
+    with pytest.warns(TomlensWarning, match="too weak to say"):
         assert made_up.designed(changes, range(12)).scenarios_needed() == math.inf
     assert (
         made_up.designed(changes[:, changes.sum(0).argmax()], range(12)).scenarios_needed(

@@ -29,11 +29,13 @@ def accuracy_curves(
         places = rows["x"].unique()
         # Sizes and early steps grow by factors, and so crowd the low end of a linear axis.
         is_log = places[0] > 0 and places[-1] >= 4 * places[0] and np.median(places) < places.mean()
-        figure.update_xaxes(type="log" if is_log else "linear", exponentformat="B", zeroline=False)
+        figure.update_xaxes(type="log" if is_log else "linear", exponentformat="B")
         figure.update_xaxes(tickvals=places if len(places) <= 8 and is_log else None)
     else:
         codes, names = pd.factorize(rows["x"])
-        rows = rows.assign(x=codes)
+        # The measures of one run stand side by side.
+        shifts = pd.factorize(rows["name"])[0]
+        rows = rows.assign(x=codes + (shifts - shifts.max() / 2) * 0.4 / (shifts.max() + 1))
         figure.update_xaxes(tickvals=list(range(len(names))), ticktext=list(map(plain, names)))
     for number, (name, line) in enumerate(rows.groupby("name", sort=False)):
         value, low, high = (line[column].to_numpy(float) for column in ("value", "low", "high"))
@@ -50,7 +52,7 @@ def accuracy_curves(
             hoverinfo="text+name",
         )
         figure.add_trace(trace)
-    ends = [rows["x"].min(), rows["x"].max()] if is_numeric else [-0.5, rows["x"].max() + 0.5]
+    ends = [rows["x"].min(), rows["x"].max()] if is_numeric else [-0.5, len(names) - 0.5]
     level = {"x": np.array(ends).tolist(), "mode": "lines", "hoverinfo": "y+name"}
     for number, (name, accuracy) in enumerate(people.items()):
         style = {"color": "black", "width": 1.5, "dash": _DASHES[1 + number % 3]}
@@ -58,8 +60,6 @@ def accuracy_curves(
     for number, chance in enumerate(rows["chance"].dropna().round(2).unique().tolist()):
         trace = Scatter(y=[chance] * 2, name="chance", line={"color": GREY, "dash": "dot"}, **level)
         figure.add_trace(trace.update(showlegend=not number, legendgroup="chance"))
-    figure.update_xaxes(title=plain(axis), automargin=True)
+    figure.update_xaxes(title=plain(axis), automargin=True, zeroline=False)
     figure.update_yaxes(title="accuracy, with 95% interval", range=[-0.02, 1.02])
-    return finish(
-        figure.update_layout(scattermode="overlay" if is_numeric else "group"), title, 780, 400
-    )
+    return finish(figure, title, 780, 400)

@@ -72,7 +72,9 @@ class Breakdown(Mapping[Hashable, R], AsLatex, Generic[R]):
     def _headings(self) -> list[str]:
         """For each result, the keys with their values."""
         columns = self._key_columns()
-        return [", ".join(f"{k} = {columns[k][n]}" for k in self._keys) for n in range(len(self))]
+        rows = zip(*(columns[key] for key in self._keys), strict=True)
+        texts = ([f"{v:.15g}" if isinstance(v, float) else str(v) for v in row] for row in rows)
+        return [", ".join(map("{} = {}".format, self._keys, row)) for row in texts]
 
     def _key_columns(self) -> dict[str, list[Any]]:
         """For each key, its value in each result."""

@@ -15,6 +15,8 @@ from tomlens.results.display import as_text
 
 # A tabular cannot break across pages, so a longer table is written as several.
 _ROWS_PER_PAGE = 42
+# A table with more characters in a row would overrun the page, and so is set in small type.
+_WIDE = 60
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi"
 _GREEK += " pi rho sigma tau upsilon phi chi psi omega"
 _CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
@@ -104,11 +106,13 @@ def latex_table(frame: pd.DataFrame, caption: str | None, label: str | None, dig
     )
     titles = [] if caption is None else [rf"\caption{{{escape(caption, unknown)}}}"]
     titles += [] if label is None else [rf"\label{{{re.sub('[^A-Za-z0-9_:./ ]', '-', label)}}}"]
-    pieces = []
+    pieces, width = [], sum(max(map(len, texts)) for _, texts in columns)
     for start in range(0, max(len(rows), 1), _ROWS_PER_PAGE):
         lines = [rf"\begin{{tabular}}{{{''.join(side for side, _ in columns)}}}", r"\hline"]
         lines += [heading, r"\hline", *rows[start : start + _ROWS_PER_PAGE], r"\hline"]
         lines += [r"\end{tabular}"]
+        if width > _WIDE:
+            lines = [r"{\footnotesize\setlength{\tabcolsep}{3pt}%", *lines[:-1], lines[-1] + "}"]
         if titles:
             opening = [r"\begin{table}[htbp]", r"\centering", *([] if start else titles)]
             lines = [*opening, *lines, r"\end{table}"]

@@ -111,21 +111,21 @@ def scenarios_needed(
         place = bisect_left(counts, True, key=lambda count: summarise(powers(count)) >= power)
         return counts[place] if place < len(counts) else math.inf
 
-    subject = side_names(result.items).get(name, name)
-    subject += " in the strongest cell" if is_sweep else ""
+    subject, chance = side_names(result.items).get(name, name), result.design_measures[name]
+    subject = f"the strongest cell's {name} effect" if is_sweep else subject
     if factors:
-        subject = f"an effect of {' × '.join(factors)} on {subject}"
+        subject = f"{subject} depends on {' × '.join(factors)}"
     else:
-        chance = result.design_measures[name]
-        subject = f"a difference of {subject} from {f'chance, {chance:.2f}' if chance else 'zero'}"
+        side = "below" if (effect or own[best]) < 0 else "above"
+        subject = f"{subject} is {side} {f'chance ({chance:.0%})' if chance else 'zero'}"
     if (needed := least(np.mean)) == math.inf:
         warn(
-            f"The pilot does not show {subject} clearly enough to say how many scenarios it needs. "
-            "Run a larger pilot, or give effect=, the smallest effect that you want to find."
+            f"The pilot is too weak to say how many scenarios would show that {subject}. Run a "
+            "larger pilot, or give effect=, the smallest effect that you want to find."
         )
         return needed
     low, high = (least(partial(np.quantile, q=q)) for q in (1 - ALPHA / 2, ALPHA / 2))
-    aim = f"{power:.0%} power to find {subject} (of size {size:.2g})"
+    aim = f"{power:.0%} power to show that {subject}, for an effect of {size:.2g}"
     return ScenariosNeeded(needed).explained(low, high, size, aim)
 
 
