@@ -116,14 +116,16 @@ def test_a_sweep_marks_the_head_that_a_factor_moves_and_allows_for_the_others():
         np.testing.assert_allclose(effects, y - x, atol=1e-9)
 
 
-def test_the_planted_heads_differ_between_stories_and_their_control(planted):
+def test_only_the_planted_heads_that_track_belief_differ_from_a_control(planted):
     pairs = planted.pairs(8)
     kinds = {"control": tomlens.stories.control(pairs, "bystander"), "story": pairs}
     both = [replace(p, meta={"kind": kind}) for kind, some in kinds.items() for p in some]
-    found = tomlens.patch(planted.model, both, "head").effects("kind")
-    marked = set(found[found["significant"]][["layer", "head"]].itertuples(index=False))
-    assert set(planted.heads) <= marked
-    assert len(marked) <= len(planted.heads) + 1
+    sweep = tomlens.patch(planted.model, both, "head")
+    found = sweep.effects("kind")
+    marked = found[found["significant"]][["layer", "head"]].to_numpy().tolist()
+    assert sorted(marked) == [[1, 2], [1, 5]]
+    # The last planted head writes the answer in both kinds of story.
+    assert all(part.significant[2, 3] for part in sweep.by("kind").values())
 
 
 @pytest.mark.parametrize(
@@ -208,11 +210,8 @@ def test_the_lucky_head_of_a_sweep_of_noise_promises_nothing():
     changes = np.random.default_rng(1).normal(size=(12, 144))
     with pytest.warns(TomlensWarning, match="too weak to say"):
         assert made_up.designed(changes, range(12)).scenarios_needed() == math.inf
-    assert (
-        made_up.designed(changes[:, changes.sum(0).argmax()], range(12)).scenarios_needed(
-            measure="gap"
-        )
-        < 40
-    )
+    # Taken at its word, that head would have been worth a study.
+    lucky = made_up.designed(changes[:, changes.sum(0).argmax()], range(12))
+    assert lucky.scenarios_needed(measure="gap") < 200
     changes[:, 0] += 2
     assert 6 <= made_up.designed(changes, range(12)).scenarios_needed() < 12

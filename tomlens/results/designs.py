@@ -176,7 +176,10 @@ def effects(result: "Result", factors: Sequence[str], measure: str | None) -> Ta
     table = pd.concat(tables, ignore_index=True)
     if len(cells.columns):
         table = table.iloc[np.lexsort((-table["effect"].abs(), table["p_value"]))]
-    return Table(table.reset_index(drop=True))
+    table = Table(table.reset_index(drop=True))
+    # The effects of single neurons would all be written as 0.00.
+    table.attrs["decimals"] = 4 if 0 < table["effect"].abs().max() < 0.05 else 2
+    return table
 
 
 def _columns(

@@ -1,14 +1,25 @@
 """The HTML in which a notebook shows tables and notes."""
 
 import html
+from collections.abc import Callable
 
 import pandas as pd
 
 
+def decimals(frame: pd.DataFrame) -> int:
+    """How many decimals a table is shown with: two, unless its attribute `decimals` says more."""
+    return frame.attrs.get("decimals", 2)
+
+
+def number_format(frame: pd.DataFrame) -> Callable[[float], str]:
+    """The function that formats a table's numbers."""
+    return f"{{:.{decimals(frame)}f}}".format
+
+
 def html_table(frame: pd.DataFrame, heading: str = "") -> str:
-    """A table with numbers to two decimals, under an optional heading."""
+    """A table with rounded numbers, under an optional heading."""
     lead = f"<p>{html.escape(heading)}</p>" if heading else ""
-    return lead + frame.to_html(index=False, float_format="{:.2f}".format, na_rep="", border=0)
+    return lead + frame.to_html(index=False, float_format=number_format(frame), na_rep="", border=0)
 
 
 def html_notes(notes: list[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from tomlens.errors import check_count, warn
-from tomlens.results.display import as_text
+from tomlens.results.display import as_text, decimals
 
 # A tabular cannot break across pages, so a longer table is written as several.
 _ROWS_PER_PAGE = 42
@@ -54,7 +54,7 @@ class AsLatex:
         """The table that is shown when the object is printed."""
 
     def to_latex(
-        self, *, caption: str | None = None, label: str | None = None, digits: int = 2
+        self, *, caption: str | None = None, label: str | None = None, digits: int | None = None
     ) -> str:
         """The printed table as LaTeX, which needs no package. Any notes come first, as comments.
 
@@ -62,7 +62,7 @@ class AsLatex:
             caption: A caption, as plain text. With a caption or a label, the `tabular` is put in a
                 `table` environment.
             label: The name by which the document refers to the table.
-            digits: The number of decimals. A p value has at least three.
+            digits: The number of decimals, by default as printed. A p value has at least three.
 
         Returns:
             The source of the table.
@@ -83,7 +83,7 @@ class Table(pd.DataFrame):
         *,
         caption: str | None = None,
         label: str | None = None,
-        digits: int = 2,
+        digits: int | None = None,
         index: bool | None = None,
     ) -> str:
         """As `Result.to_latex`. By default the `index` is written only if it has a name."""
@@ -95,8 +95,11 @@ class Table(pd.DataFrame):
         return markup and as_text(markup)
 
 
-def latex_table(frame: pd.DataFrame, caption: str | None, label: str | None, digits: int) -> str:
+def latex_table(
+    frame: pd.DataFrame, caption: str | None, label: str | None, digits: int | None
+) -> str:
     """Write a table as LaTeX. The two bounds of an interval share a column."""
+    digits = decimals(frame) if digits is None else digits
     check_count("digits", digits, minimum=0)
     columns = _text_columns(frame, digits)
     unknown: set[str] = set()

@@ -22,7 +22,7 @@ from plotly.graph_objects import Figure
 from tomlens.errors import TomlensError, as_list, warn
 from tomlens.results import designs, storage
 from tomlens.results.breakdown import Breakdown
-from tomlens.results.display import as_text, html_notes, html_table
+from tomlens.results.display import as_text, html_notes, html_table, number_format
 from tomlens.results.latex import AsLatex
 from tomlens.results.power import scenarios_needed
 from tomlens.results.record import Record
@@ -244,7 +244,7 @@ class Result(storage.Storable, AsLatex):
 
     def __repr__(self) -> str:
         shown = self.display_table()
-        table = shown.to_string(index=False, float_format="{:.2f}".format, na_rep="")
+        table = shown.to_string(index=False, float_format=number_format(shown), na_rep="")
         return "\n".join([*self.headline(), table, *(f"Note: {note}" for note in self.notes)])
 
     def _repr_html_(self) -> str:
@@ -290,7 +290,7 @@ class Result(storage.Storable, AsLatex):
             notes.append(left_out)
         if self.counted_groups == 1:
             notes.append("With only one group there are no intervals over groups.")
-        if (noise := self.record["rounding_noise"]) is not None:
+        if noise := self.record["rounding_noise"]:
             notes.append(
                 f"In {self.record['dtype']}, rounding was seen to make scores move by up to "
                 f"{noise:.2g}. Smaller raw effects may be rounding."

@@ -7,6 +7,7 @@ by default the answer's logit minus the foil's, on the clean prompts minus that 
 stories, and a *scenario* (or group) is the pairs that share a story.
 """
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self, TypedDict
@@ -115,6 +116,7 @@ class Evaluation(PairResult):
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
         names = [f"{name}\n({len(result.pairs)} pairs)" for name, result in results.items()]
         title = Title("Accuracy", shared_notes(results))
+        names = [re.sub(", (?=[^,]* = )", "\n", name) for name in names]  # a line for each key
         pairs = [pair for result in results.values() for pair in result.pairs]
         return _accuracy_bars(names, [result.accuracy for result in results.values()], title, pairs)
 
