@@ -1,0 +1,35 @@
+"""The report and the explorer on conversations, sets of answers and named conditions."""
+
+from dataclasses import replace
+
+import pytest
+
+import tomlens
+from tests.engine.text import test_conversations as chats
+from tests.explorer.test_explorer import act, opened
+
+NAMES = {"clean_name": "away", "corrupt_name": "present"}
+PAIRS = [replace(pair, answer=["box", "jar"], meta=NAMES) for pair in chats.PAIRS]
+
+
+@pytest.fixture
+def talker(shared):
+    return shared("llama", "bridge")
+
+
+def test_the_report_quotes_the_turns_and_sweeps_them(talker, tmp_path):
+    found = tomlens.report(talker, PAIRS, k=1, out=tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "First pair, away: user: Ben puts the key in the box." in page
+    assert "user 2" in found.results["resid"].scores.position
+
+
+def test_the_explorer_shows_what_the_model_reads(talker):
+    explorer = act(act(opened(talker, PAIRS), at="user 2"), cell=[1, 1], heads=[[1, 1]])
+    assert not explorer._error
+    side = explorer._detail["sides"][0]
+    assert "".join(token["text"] for token in side["tokens"]) == chats.as_text(
+        talker, PAIRS[0].clean
+    )
+    assert (side["right"], explorer._menu["names"]["clean"]) == ("box / jar", "away")
+    assert len(explorer._replies["edited"]) == 2
