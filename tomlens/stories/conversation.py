@@ -144,6 +144,12 @@ def continued(prompt: Text, answer: str) -> Text:
     return join(prompt, answer)
 
 
+def is_turn(name: str) -> bool:
+    """Whether a span has the name of a turn, such as "user 2"."""
+    role, _, number = name.partition(" ")
+    return name == "system" or (role in ROLES and number.isdigit())
+
+
 def turn_ranges(prompt: Text) -> dict[str, Range]:
     """Return the span of each turn that has text. A prompt that is a string has none."""
     if not isinstance(prompt, Conversation):

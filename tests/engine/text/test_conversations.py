@@ -15,6 +15,7 @@ from tests.engine.text.test_chat import TEMPLATES, chat_model, tokens_of
 from tomlens import Format, Pair, Question, Statement, TomlensError, TomlensWarning, stories
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.text.alignment import align
+from tomlens.engine.text.columns import choose_columns
 from tomlens.engine.text.tokens import Encoder
 from tomlens.stories.items import group_labels, to_json
 from tomlens.stories.pair import from_json
@@ -193,6 +194,19 @@ def test_turns_are_matched_from_the_end_and_those_that_some_pairs_lack_are_noted
     sweep = tomlens.patch(talker, pairs, "resid", at="spans", layers=1)
     assert list(sweep.scores.position.values) == ["user 2", "assistant 2", "last"]
     assert any("left out: 'user 1', 'assistant 1'" in note for note in sweep.notes)
+
+
+@pytest.mark.parametrize("spans", [None, {"cue": ("does not see", "sees")}])
+def test_shared_words_of_turns_of_unequal_length_are_patched_into_themselves(talker, spans):
+    cues = "does not see", "sees"
+    sides = (chat(f"Ben moves the key to the bag. Anna {cue} this.", STEM) for cue in cues)
+    pair = Pair(*sides, "box", "bag", spans)
+    (tokens,) = encoder_of(talker).pairs([pair])
+    for at in ("user 1", "spans"):
+        links = choose_columns([tokens], at).by_pair[0][0].links
+        words = [(tokens.clean.token_texts[a], tokens.corrupt.token_texts[b]) for a, b in links]
+        assert [both for both in words if both[0] != both[1]] == [(" see", " sees")]
+        assert len(links) == len(tokens.corrupt.spans["user 1"])
 
 
 def test_generating_and_editing_equal_those_on_the_templated_text(talker):

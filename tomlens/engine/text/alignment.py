@@ -6,12 +6,13 @@ partners' positions are a *link*. A *span* is a stretch that the pair names in b
 tokens are matched with each other. `columns.py` builds on this to decide what is patched together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from operator import eq
 from typing import NamedTuple
 
 from tomlens.engine.text.tokens import TokenPair
+from tomlens.stories.conversation import is_turn
 
 Link = tuple[int, int]  # clean position, corrupt position
 # A run of equal tokens that is shorter than this counts as chance, and not as shared text.
@@ -39,7 +40,11 @@ def match_ends(clean: Sequence[int], corrupt: Sequence[int]) -> list[Link]:
 
 
 def align(pair: TokenPair) -> Alignment:
-    """Align a pair: first the last tokens, then the named spans, then what lies between them."""
+    """Align a pair: first the last tokens, then the named spans, then what lies between them.
+
+    A turn of a conversation is long, and may differ in its middle. So it is not matched from its
+    end as other spans are, but as a whole prompt is.
+    """
     clean, corrupt = pair.clean, pair.corrupt
     # The positions that are not matched yet: in the clean prompt, and in the corrupt one.
     free = set(range(len(clean) - 1)), set(range(len(corrupt) - 1))
@@ -57,10 +62,19 @@ def align(pair: TokenPair) -> Alignment:
     # Shortest first, so that a span inside another keeps its own partner.
     spans = pair.spans
     for name in sorted(spans, key=lambda name: len(spans[name][0])):
-        match(f"span {name!r}", *spans[name])
+        if not is_turn(name):
+            match(f"span {name!r}", *spans[name])
+
+    def gaps() -> Iterator[tuple[list[int], list[int]]]:
+        """Yield what is still unmatched: within each turn, and then in the rest."""
+        for left, right in (both for name, both in spans.items() if is_turn(name)):
+            yield from _gaps(sorted(links), (free[0] & set(left), free[1] & set(right)))
+        yield from _gaps(sorted(links), free)
 
     shifted = False
-    for left, right in _gaps(sorted(links), free):
+    for left, right in gaps():
+        if not left and not right:
+            continue
         tokens = [clean.item.prompt[p] for p in left], [corrupt.item.prompt[p] for p in right]
         diff = SequenceMatcher(None, *tokens, autojunk=False)
         # Equally long stretches match in order, as they do in plain position-wise patching.

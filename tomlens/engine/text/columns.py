@@ -19,6 +19,7 @@ from tomlens.engine.runners.jobs import Positions, shared_length
 from tomlens.engine.text.alignment import Link, align, match_ends
 from tomlens.engine.text.tokens import Encoder, Prompt, TokenPair
 from tomlens.errors import TomlensError, as_list, is_whole_number
+from tomlens.stories.conversation import is_turn
 
 # The positions of each span of a pair: in the clean prompt, and in the corrupt one.
 Spans = dict[str, tuple[Positions, Positions]]
@@ -88,7 +89,8 @@ def choose_columns(pairs: Sequence[TokenPair], at: Any, *, linked: bool = True) 
     spans = [pair.spans for pair in pairs] if has_names else _automatic_spans(pairs)
     if at not in (None, "spans"):
         _require(pairs, spans, [at])
-        return Columns(at, [at], [[_span(*of_pair[at])] for of_pair in spans])
+        both = zip(pairs, spans, strict=True)
+        return Columns(at, [at], [_named(pair, {at: of_pair[at]}) for pair, of_pair in both])
 
     names = dict.fromkeys(name for of_pair in spans for name in of_pair)
     uneven = [name for name in names if not all(name in of_pair for of_pair in spans)]
@@ -166,6 +168,17 @@ def _shift_notes(pairs: Sequence[TokenPair]) -> list[str]:
 
 def _span(clean: Positions, corrupt: Positions) -> Column:
     return Column(clean, corrupt, match_ends(clean, corrupt))
+
+
+def _named(pair: TokenPair, spans: Spans) -> list[Column]:
+    """Return a column for each span. A turn's tokens have their partners in the whole alignment."""
+    links = align(pair).links if any(map(is_turn, spans)) else []
+
+    def turn(clean: Positions, corrupt: Positions) -> Column:
+        left, right = set(clean), set(corrupt)
+        return Column(clean, corrupt, [(a, b) for a, b in links if a in left and b in right])
+
+    return [(turn if is_turn(name) else _span)(*both) for name, both in spans.items()]
 
 
 def _last(pair: TokenPair) -> Column:
@@ -267,14 +280,16 @@ def _span_columns(pairs: Sequence[TokenPair], spans: list[Spans]) -> Columns:
     """Return a column for each span, and one for the last token, which the spans then leave out."""
     names = list(spans[0])
 
-    def without_last(pair: TokenPair, clean: Positions, corrupt: Positions) -> Column:
+    def without_last(
+        pair: TokenPair, clean: Positions, corrupt: Positions
+    ) -> tuple[Positions, Positions]:
         left = tuple(p for p in clean if p != pair.clean.item.last)
         right = tuple(p for p in corrupt if p != pair.corrupt.item.last)
         # A span that is nothing but the last token stays whole, rather than become a row of zeros.
-        return _span(left, right) if left or right else _span(clean, corrupt)
+        return (left, right) if left or right else (clean, corrupt)
 
     by_pair = [
-        [*(without_last(pair, *of_pair[name]) for name in names), _last(pair)]
+        [*_named(pair, {name: without_last(pair, *of_pair[name]) for name in names}), _last(pair)]
         for pair, of_pair in zip(pairs, spans, strict=True)
     ]
     return Columns("spans", [*names, "last"], by_pair)
