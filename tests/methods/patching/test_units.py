@@ -263,10 +263,12 @@ def test_a_dictionary_that_reconstructs_badly_is_refused_with_the_likely_cause(b
         tomlens.patch(model, EQUAL, "mlp", layers=1, features=Signed(sae.rows, -sae.rows, 0))
     # A common offset changes nothing in a model with layer norms, and processing removes it.
     next(p for n, p in model.named_parameters() if "pos" in n or "wpe" in n).data += 20
+    options = {"layers": 1, "features": principal(model, "resid", 1, centred=True)}
     with pytest.raises(TomlensError, match="trained on processed weights"):
-        tomlens.patch(
-            model, EQUAL, "resid", layers=1, features=principal(model, "resid", 1, centred=True)
-        )
+        tomlens.patch(model, EQUAL, "resid", **options)
+    if kind == "bridge":
+        model.enable_compatibility_mode()
+        assert tomlens.patch(model, EQUAL, "resid", **options).record["explained"] > 0.5
 
 
 def narrow(width):
