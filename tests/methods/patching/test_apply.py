@@ -52,7 +52,9 @@ APPLIED = {
 def test_each_cell_is_the_clean_run_under_its_edits(model, engine, name):
     site, options, apply = APPLIED[name]
     held = tomlens.scale([(1, 0)], 0.5) + tomlens.scale(2, 1.5, site="resid_post", at="last")
-    sweep = tomlens.patch(model, UNEQUAL[1:], site, apply=apply, edits=held, engine=engine, **options)
+    sweep = tomlens.patch(
+        model, UNEQUAL[1:], site, apply=apply, edits=held, engine=engine, **options
+    )
     cells = sweep.top(sweep.raw.size)
     assert abs(sweep.raw).max() > 1e-3
     for cell in cells[0], cells[-1]:

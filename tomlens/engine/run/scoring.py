@@ -212,6 +212,7 @@ def score_options(
         """The loop stops at -inf, so an option that an item lacks scores 0 until it is over."""
         return score(number, out) if number < len(out.answers) else torch.zeros_like(score(0, out))
 
+    @np.errstate(invalid="ignore")  # the loop reports a score that is not finite
     def first_over_rest(job: Job, scores: Scores) -> Float[np.ndarray, " passes"]:
         counted = zip(scores, (len(run.item.answers) for run in job.passes), strict=True)
         return np.array(
