@@ -23,7 +23,7 @@ from typing import Literal, NamedTuple
 from tomlens.errors import TomlensError
 
 FilePath = str | os.PathLike[str]
-Kind = Literal["result", "table", "stimuli", "page", "figure"]
+Kind = Literal["result", "table", "stimuli", "page", "figure", "circuit"]
 RECEIPTS = ".tomlens-written"
 
 # The suffixes of each kind of file, its usual one first.
@@ -33,6 +33,7 @@ _SUFFIXES: dict[Kind, tuple[str, ...]] = {
     "stimuli": (".csv", ".tsv", ".json", ".jsonl", ".xlsx"),
     "page": (".html", ".htm"),
     "figure": (".pdf", ".svg", ".png"),
+    "circuit": (".json",),
 }
 # Any other suffix, such as that of "alpha_0.5", is taken for a part of the name.
 _KNOWN_SUFFIXES = {suffix for suffixes in _SUFFIXES.values() for suffix in suffixes} | {

@@ -44,9 +44,9 @@ def graph_of(view: ModelView, spans: Sequence[str]) -> Graph:
     return Graph(view.n_layers, view.n_heads, bool(view.cfg.parallel_attn_mlp), tuple(spans))
 
 
-def free_memory() -> float:
-    """The bytes of main memory that are free."""
-    return psutil.virtual_memory().available
+def total_memory() -> float:
+    """The bytes of main memory. What is free would differ between a run and its resumption."""
+    return psutil.virtual_memory().total
 
 
 class EdgeRunner:
@@ -65,7 +65,7 @@ class EdgeRunner:
         self._per_token = vectors * view.cfg.d_model
         longest = max(lineups, key=lambda one: one.rows)
         self._per_run = 3 * self._budget.per_row(len(longest.partners), with_graph=True)
-        free = free_bytes(view) if is_gpu(view) else free_memory()
+        free = free_bytes(view) if is_gpu(view) else psutil.virtual_memory().available
         if (fitting := int(free / 4 / (self._per_token + self._per_run))) < longest.rows:
             raise TomlensError(
                 f"In {longest.pair.name}: the graph does not fit in memory. It has {longest.rows} "

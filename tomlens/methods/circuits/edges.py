@@ -1,0 +1,127 @@
+"""`Edge` and `Edges`, which `.top(k)` returns for the result of `find_circuit`.
+
+An edge leads from a *sender* to a later *receiver*, at the tokens of one span of the prompt
+(`results/graph.py`). `read_edges` also takes edges that a user has written or filtered.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from tomlens.errors import TomlensError, naming
+from tomlens.results.cells import Cell, Cells
+from tomlens.results.display import as_text, html_table
+from tomlens.results.graph import ALL, OTHER, Graph, Numbers, read_node
+
+if TYPE_CHECKING:
+    from tomlens.methods.circuits.results.edge_circuit import EdgeCircuit
+
+FIELDS = ("sender", "receiver", "into", "span")
+
+
+class Edge(tuple[str, str, str, str]):
+    """One edge, as the tuple `(sender, receiver, into, span)`, with what was found for it.
+
+    Attributes:
+        sender: "embed", a head such as "L9H6", or an MLP such as "MLP3".
+        receiver: A later head or MLP, or "logits".
+        into: For a head, its input: "q", "k" or "v". Otherwise it is empty.
+        span: The span at which the sender writes and the receiver reads, or "all".
+        score: Its estimated effect.
+        source: The result that it was taken from.
+    """
+
+    sender: str
+    receiver: str
+    into: str
+    span: str
+
+    def __new__(cls, names: Iterable[str], *_: Any) -> Self:
+        return super().__new__(cls, names)  # type: ignore[arg-type]
+
+    def __init__(self, names: Iterable[str], score: float, source: "EdgeCircuit") -> None:
+        self.sender, self.receiver, self.into, self.span = self
+        self.score, self.source = score, source
+
+    def __repr__(self) -> str:
+        return f"<{describe(*self)}: {self.score:.3f}>"
+
+
+def describe(sender: str, receiver: str, into: str, span: str) -> str:
+    """The name of an edge in text, such as "L9H6 → L11H5 (v) at question"."""
+    return f"{sender} → {receiver}{f' ({into})' if into else ''}{f' at {span}' * (span != ALL)}"
+
+
+class Edges(list[Edge]):
+    """A list of edges. A notebook shows it as a table, and a call that takes heads takes its own."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Edges(found) if isinstance(index, slice) else found
+
+    @property
+    def heads(self) -> Cells:
+        """The heads that send these edges, strongest first, each at the span where it writes most.
+
+        A head's `effect` is the sum of its edges' scores there.
+        """
+        written: dict[str, Counter[str]] = defaultdict(Counter)
+        for edge in self:
+            if edge.sender.startswith("L"):
+                written[edge.sender][edge.span] += edge.score  # type: ignore[assignment]
+        cells = []
+        for name, by_span in written.items():
+            layer, head = key = read_node(name) or (0, 0)
+            span, effect = max(by_span.items(), key=lambda one: abs(one[1]))
+            found: dict[str, Any] = {"effect": effect, "chosen_on": self[0].source.chosen_on}
+            at = ALL if span == OTHER else span
+            cells.append(
+                Cell(key, site="head", at=at, layer=layer, head=head, shown="effect", **found)  # type: ignore[arg-type]
+            )
+        cells.sort(key=lambda cell: -abs(cell.effect))
+        rows = [(cell.layer, cell.head, cell.at, cell.effect) for cell in cells]
+        return Cells(cells, pd.DataFrame(rows, columns=["layer", "head", "at", "effect"]))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A table with a row for each edge."""
+        return pd.DataFrame([(*edge, edge.score) for edge in self], columns=[*FIELDS, "score"])
+
+    def _repr_html_(self) -> str:
+        return as_text(html_table(self.to_frame()))
+
+
+def listed_edges(given: Any) -> list[Any] | None:
+    """Make a list of edges, which may be the rows of a table. Return None if these are no edges."""
+    if isinstance(given, pd.DataFrame):
+        return given.fillna({"into": ""}).to_dict("records")
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    if listed and all(isinstance(name, str) for name in listed):
+        # Names alone are one edge if they hold an input, the embedding or the logits.
+        return [tuple(listed)] if not all(map(read_node, listed)) and len(listed) > 1 else None
+    return listed if any(map(_is_edge, listed)) else None
+
+
+def _is_edge(one: Any) -> bool:
+    is_named = isinstance(one, tuple | list) and all(isinstance(name, str) for name in one)
+    return isinstance(one, Mapping) or (is_named and 2 <= len(one) <= 4)
+
+
+def read_edges(edges: list[Any], graph: Graph) -> list[Numbers]:
+    """Check edges against a graph, and return the numbers of each that is not a repeat."""
+    numbers = {}
+    for one in edges:
+        if not _is_edge(one) or (isinstance(one, Mapping) and not set(FIELDS[:2]) <= set(one)):
+            raise TomlensError(
+                f"{one!r} is not an edge. Give circuit.top(k), rows of circuit.edges, or tuples of "
+                "(sender, receiver, into, span)."
+            )
+        fields = one if isinstance(one, Mapping) else dict(zip(FIELDS, one, strict=False))
+        names = fields["sender"], fields["receiver"], fields.get("into", ""), fields.get("span", ALL)
+        with naming(f"In the edge {describe(*names)}"):
+            numbers[names] = np.array(graph.numbers(*names))
+    if not numbers:
+        raise TomlensError("There are no edges. Give circuit.top(k).")
+    return list(numbers.values())

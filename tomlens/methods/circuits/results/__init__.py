@@ -1,0 +1,1 @@
+"""The results of finding and of testing circuits. They open without torch."""
