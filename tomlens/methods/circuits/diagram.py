@@ -8,6 +8,7 @@ its own, from which that head's strongest drawn edges leave.
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ Node = tuple[str, int]
 Point = tuple[float, float]
 # In pixels: the room for one node, and for one row of nodes.
 _SLOT, _ROW = 54, 30
+# The level of the logits, which is above every layer.
+_LAST = 10**6
 _LOOKS = {"head": "#FFF3D6", "MLP": "#E4E4E4", "end": "white"}
 
 
@@ -35,7 +38,7 @@ def draw_edges(
     links = _links(edges, spans)
     places, borders, rows = _lay_out(links, len(spans))
     figure, strongest = Figure(), table["score"].abs().max() or 1
-    for left, right in list(zip(borders, borders[1:], strict=False))[::2]:
+    for left, right in list(pairwise(borders))[::2]:
         figure.add_vrect(left, right, fillcolor="#F5F7FA", line_width=0, layer="below")
 
     # One trace for each look. The weakest are drawn first, so that they lie beneath.
@@ -64,7 +67,7 @@ def draw_edges(
     labels = [_span_label(s, texts.get(s, ""), w) for s, w in zip(spans, widths, strict=True)]
     ticks = {"tickvals": (borders[:-1] + widths / 2).tolist(), "ticktext": labels, "tickangle": 0}
     figure.update_xaxes(**ticks, range=[0, borders[-1]], showgrid=False, zeroline=False)
-    layers = {_ROW * row: str(int(level)) for row, level in reversed(list(enumerate(rows)))}
+    layers = {_ROW * row: str(int(height)) for row, height in reversed(list(enumerate(rows)))}
     firsts = {text: y for y, text in layers.items() if 0 <= int(text) < _LAST}
     ticks = {"tickvals": list(firsts.values()), "ticktext": list(firsts), "title": "layer"}
     figure.update_yaxes(**ticks, range=[-20, _ROW * len(rows) - 10], showgrid=False, zeroline=False)
@@ -73,11 +76,7 @@ def draw_edges(
     return figure.update_layout(margin_b=100)
 
 
-# The level of the logits, which is above every layer.
-_LAST = 10**6
-
-
-def _level(name: str) -> float:
+def level(name: str) -> float:
     """A node's height: its layer, and a half more for an MLP."""
     if (node := read_node(name)) is None:
         return -1 if name == EMBED else _LAST
@@ -103,10 +102,10 @@ def _lay_out(
 ) -> tuple[dict[Node, Point], np.ndarray, list[float]]:
     """Place the nodes, in pixels. Also returns the spans' borders, and the level of each row."""
     nodes = list(dict.fromkeys(node for link in links for node in link))
-    rows = sorted({_level(name) for name, _ in nodes})
+    rows = sorted({level(name) for name, _ in nodes})
     cells = defaultdict(list)
     for name, span in sorted(nodes, key=lambda node: (len(node[0]), node[0])):
-        cells[span, rows.index(_level(name))].append((name, span))
+        cells[span, rows.index(level(name))].append((name, span))
     widths = np.full(n_spans, 1.7)
     for span, count in Counter(span for _, span in nodes).items():
         fullest = max(len(members) for (own, _), members in cells.items() if own == span)

@@ -14,7 +14,7 @@ import pandas as pd
 from tomlens.errors import TomlensError, naming
 from tomlens.results.cells import Cell, Cells
 from tomlens.results.display import as_text, html_table
-from tomlens.results.graph import ALL, OTHER, Graph, Numbers, read_node
+from tomlens.results.graph import ALL, EMBED, INPUTS, LOGITS, OTHER, Graph, Numbers, read_node
 
 if TYPE_CHECKING:
     from tomlens.methods.circuits.results.edge_circuit import EdgeCircuit
@@ -98,9 +98,8 @@ def listed_edges(given: Any) -> list[Any] | None:
     if isinstance(given, pd.DataFrame):
         return given.fillna({"into": ""}).to_dict("records")
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
-    if listed and all(isinstance(name, str) for name in listed):
-        # Names alone are one edge if they hold an input, the embedding or the logits.
-        return [tuple(listed)] if not all(map(read_node, listed)) and len(listed) > 1 else None
+    if _is_edge(listed) and {EMBED, LOGITS, *INPUTS, ""}.intersection(listed):
+        return [listed]  # one edge, and not a list of nodes
     return listed if any(map(_is_edge, listed)) else None
 
 
@@ -109,19 +108,28 @@ def _is_edge(one: Any) -> bool:
     return isinstance(one, Mapping) or (is_named and 2 <= len(one) <= 4)
 
 
-def read_edges(edges: list[Any], graph: Graph) -> list[Numbers]:
-    """Check edges against a graph, and return the numbers of each that is not a repeat."""
-    numbers = {}
-    for one in edges:
-        if not _is_edge(one) or (isinstance(one, Mapping) and not set(FIELDS[:2]) <= set(one)):
-            raise TomlensError(
-                f"{one!r} is not an edge. Give circuit.top(k), rows of circuit.edges, or tuples of "
-                "(sender, receiver, into, span)."
-            )
-        fields = one if isinstance(one, Mapping) else dict(zip(FIELDS, one, strict=False))
-        names = fields["sender"], fields["receiver"], fields.get("into", ""), fields.get("span", ALL)
+def _names(edge: Any) -> tuple[str, str, str, str]:
+    """An edge's sender, receiver, input and span. The last two may be left out."""
+    if not _is_edge(edge) or (isinstance(edge, Mapping) and not set(FIELDS[:2]) <= set(edge)):
+        raise TomlensError(
+            f"{edge!r} is not an edge. Give circuit.top(k), rows of circuit.edges, or tuples of "
+            "(sender, receiver, into, span)."
+        )
+    named = edge if isinstance(edge, Mapping) else dict(zip(FIELDS, edge, strict=False))
+    return named["sender"], named["receiver"], named.get("into", ""), named.get("span", ALL)
+
+
+def spans_of(edges: list[Any]) -> set[str]:
+    """The spans of some edges."""
+    if not edges:
+        raise TomlensError("There are no edges. Give circuit.top(k).")
+    return {_names(edge)[3] for edge in edges}
+
+
+def read_edges(edges: list[Any], graph: Graph) -> dict[tuple[str, ...], Numbers]:
+    """Check edges against a graph, and map the names of each to its numbers there."""
+    numbers: dict[tuple[str, ...], Numbers] = {}
+    for names in map(_names, edges):
         with naming(f"In the edge {describe(*names)}"):
             numbers[names] = np.array(graph.numbers(*names))
-    if not numbers:
-        raise TomlensError("There are no edges. Give circuit.top(k).")
-    return list(numbers.values())
+    return numbers

@@ -1,45 +1,50 @@
-"""`Circuit` is the result of `evaluate_circuit`, and `plot_circuit` draws those of `path_patch`.
+"""`Circuit`, the result of `evaluate_circuit`.
 
 The *gap* is the metric, by default a logit difference, on a pair's clean prompt minus that on its
-corrupt one. `Circuit` stores each pair's gap under every ablation, by `set` (the chosen heads
-first, then random sets), `size` (how many of the set's first heads count) and `measure`. Effects
+corrupt one. `Circuit` stores each pair's gap under every ablation, by `set` (the chosen circuit
+first, then random ones), `size` (how many of the set's first parts count) and `measure`. Effects
 are shares of the unablated gap, or *raw*, in the metric's units, if that gap may be zero.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from tomlens.errors import TomlensError, check_number, counted
-from tomlens.methods.circuits.plots import draw_circuit, draw_curves
-from tomlens.methods.patching.result import Sweep
+from tomlens.errors import counted
+from tomlens.methods.circuits.plots import draw_curves
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
+from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.pair_result import PairResult
 from tomlens.results.record import Record
-from tomlens.results.statistics import Estimate
+from tomlens.results.statistics import NOTHING, Estimate, Ratio, group_sums
 
 MEASURES = ("faithfulness", "necessity")
+# The shares of all edges at which the MIB benchmark (Mueller et al., 2025) measures faithfulness.
+MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+# The faithfulness that `Circuit.smallest` asks for.
+ENOUGH = 0.8
 
 
 class CircuitArguments(TypedDict):
-    """The stored arguments of `evaluate_circuit`."""
+    """The stored arguments of `evaluate_circuit`. Among the `heads`, an MLP is `[layer, None]`."""
 
-    heads: list[list[int]]
+    heads: list[list[Any]]
+    edges: NotRequired[list[list[str]]]
     at: str
     n_random: int
 
 
 class Circuit(PairResult):
-    """How far a set of heads accounts for the model's behaviour, compared with random sets.
+    """How far some heads, MLPs or edges account for the model's behaviour, beside random ones.
 
-    Faithfulness is the share of the gap that is left when all other heads are ablated. Necessity is
-    the share that is lost when the set itself is ablated. Both are raw where the gap may be zero.
+    Faithfulness is the share of the gap that is left when all else is ablated. Necessity is the
+    share that is lost when the circuit itself is ablated. Both are raw where the gap may be zero.
     """
 
     kind = "circuit"
@@ -47,24 +52,75 @@ class Circuit(PairResult):
 
     @property
     def faithfulness(self) -> Estimate:
-        """The share of the gap that is left with only the heads of the largest set."""
+        """The share of the gap that is left with only the largest circuit."""
         return self._estimate(self._values("faithfulness")[:, 0, -1])
 
     @property
     def necessity(self) -> Estimate:
-        """The share of the gap that is lost without the heads of the largest set."""
+        """The share of the gap that is lost without the largest circuit."""
         return self._estimate(self._values("necessity")[:, 0, -1])
 
     @cached_property
     def floor(self) -> Estimate:
-        """The faithfulness of the empty set: the share that is left with every head ablated."""
+        """The faithfulness of the empty circuit: the share that is left with everything ablated."""
         return self._estimate(self.data["gap_with_none"].values.astype(float))
 
+    @property
+    def smallest(self) -> int | None:
+        """The smallest size tested whose circuit keeps 80% of the gap, or None if none does."""
+        tested = pd.concat([self._table().query("measure == 'faithfulness'"), self.curve])
+        enough = tested["size"][tested["value"] >= ENOUGH]
+        return int(enough.min()) if len(enough) and self.can_normalize else None
+
+    @cached_property
+    def curve(self) -> pd.DataFrame | None:
+        """The faithfulness of the ranking's strongest edges at MIB's sizes, if it was measured."""
+        if "share" not in self.data.dims:
+            return None
+        estimates = map(self._estimate, self.data["with_strongest"].values.T.astype(float))
+        sizes = pd.DataFrame({"share": self.data["share"], "size": self.data["edges"]})
+        return sizes.join(pd.DataFrame(estimates))
+
+    @property
+    def area(self) -> Estimate:
+        """The area under `curve` over the share of edges, which MIB calls CPR. Higher is better."""
+        return self._area(lambda faithfulness: faithfulness)
+
+    @property
+    def area_from_one(self) -> Estimate:
+        """The area between `curve` and 1, which MIB calls CMD. Lower is better."""
+        return self._area(lambda faithfulness: abs(1 - faithfulness))
+
+    def _area(self, height: Any) -> Estimate:
+        if self.curve is None or not self.can_normalize:
+            return NOTHING
+        sums = (group_sums(x, self.groups) for x in (self.data["with_strongest"].values, self._gaps))
+        weights = statistics.leave_outs(self.counted_groups, self.seed)
+        heights = height(statistics.weighted([Ratio(*sums)], weights))
+        areas = (heights[:, 1:] + heights[:, :-1]) / 2 @ np.diff(self.data["share"])
+        return statistics.jackknife(areas, self.seed)
+
+    @property
+    def design_measures(self) -> dict[str, float | None]:
+        return dict.fromkeys(MEASURES)
+
+    def group_ratios(self, measure: str) -> list[Ratio]:
+        values = self._values(measure)[:, 0, -1:]
+        return [Ratio(*(group_sums(x, self.groups) for x in (values, np.ones(len(values)))))]
+
+    @property
+    def _noun(self) -> str:
+        """What the circuit is made of: "edge", "head", or with MLPs "node"."""
+        arguments = self.record["arguments"]
+        has_mlps = any(head is None for _, head in arguments["heads"])
+        return "edge" if "edges" in arguments else "node" if has_mlps else "head"
+
     def plot(self) -> Figure:
-        """Draw both measures over the set's size, beside the range of the random sets."""
-        heading = f"Heads {self.data['heads'].values[0]} as a circuit"
-        title = Title(heading, [*self.headline(), *self.notes])
-        return draw_curves(self._table(), self.floor.value, title, self.scale_name)
+        """Draw both measures over the circuit's size, beside the range of the random circuits."""
+        parts = "The edges" if self._noun == "edge" else self.data["heads"].values[0]
+        title = Title(f"{parts} as a circuit", [*self.headline(), *self.notes])
+        names = [self._noun, self.scale_name]
+        return draw_curves(self._table(), self.curve, self.floor.value, title, names)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
@@ -82,6 +138,8 @@ class Circuit(PairResult):
         """A row for each measure and size.
 
         `above_low` and `above_high` bound the chosen set's lead over the mean of the random sets.
+        Edges also have `score`, the mean metric of the ablated runs, and `other_heads`, the mean
+        faithfulness of the same wiring with each layer's heads shuffled.
         """
         rows = []
         for measure in MEASURES:
@@ -92,56 +150,39 @@ class Circuit(PairResult):
                 spread = np.mean(randoms), min(randoms), max(randoms)
                 rows.append((measure, size, *self._estimate(chosen), *spread, *above[1:]))
         columns = ["measure", "size", "value", "low", "high", "random", "random_least"]
-        return pd.DataFrame(rows, columns=[*columns, "random_most", "above_low", "above_high"])
+        table = pd.DataFrame(rows, columns=[*columns, "random_most", "above_low", "above_high"])
+        if self._noun == "edge":
+            scores = (self.data["gaps"].isel(set=0) + self.corrupt).mean("pair")
+            table["score"] = scores.transpose("measure", "size").values.ravel()
+            others = self.data["with_other_heads"].mean("draw").sum("pair") / self._scale.sum()
+            table["other_heads"] = pd.Series(others.values)
+        return table
+
+    def _shown(self) -> pd.DataFrame:
+        hidden = ["random_least", "random_most", "above_low", "above_high"]
+        return self._table().drop(columns=hidden if self._noun == "edge" else [])
+
+    def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
+        """The sets, the shuffled heads and MIB's sizes have other axes, and so rows of their own."""
+        if self._noun != "edge":
+            return super()._pair_parts()
+        names = [name for name in ("gaps", "with_other_heads", "with_strongest") if name in self.data]
+        parts = (self.data[["clean", "corrupt", name]] for name in names)
+        return [(type(self)(data, self.items, self.record), {}) for data in parts]
 
     def headline(self) -> list[str]:
-        heads = counted(self.data["size"].values[-1], "head")
-        return [
+        noun, at = self._noun, self.record["arguments"]["at"]
+        parts = counted(self.data["size"].values[-1], noun) + f" at {at!r}" * (noun != "edge")
+        lines = [
             self.subtitle(),
-            f"With {heads} at {self.record['arguments']['at']!r} ({self.scale_name}): "
-            f"faithfulness {self.faithfulness}, necessity {self.necessity}. "
-            f"With none: {self.floor}.",
+            f"With {parts} ({self.scale_name}): faithfulness {self.faithfulness}, necessity "
+            f"{self.necessity}." + f" With none: {self.floor}." * (noun != "edge"),
         ]
-
-
-def plot_circuit(sweeps: Iterable[Sweep], threshold: float = 0.05) -> Figure:
-    """Draw the results of `path_patch` as a diagram of heads and the paths between them.
-
-    A path whose interval includes zero is left out. A path into several receivers is drawn to each.
-
-    Args:
-        sweeps: Results of `path_patch`.
-        threshold: The smallest size of effect that is drawn.
-
-    Returns:
-        A plotly figure.
-
-    Examples:
-        >>> figure = tomlens.plot_circuit([tomlens.path_patch(model, pairs)])
-    """
-    listed = list(sweeps) if isinstance(sweeps, Iterable) else [sweeps]
-    are_paths = all(isinstance(s, Sweep) and "receivers" in s.record["arguments"] for s in listed)
-    if not listed or not are_paths:
-        raise TomlensError("plot_circuit takes a list of results of tomlens.path_patch.")
-    check_number("threshold", threshold)
-    shares, edges = all(sweep.can_normalize for sweep in listed), []
-    for sweep in listed:
-        arguments, panel = sweep.record["arguments"], sweep.panel(shares)
-        table = panel.to_dataframe(["layer", "head"]).reset_index()
-        shown = (table["value"].abs() >= threshold) & ~(table["low"] * table["high"] <= 0)
-        for row in table[shown].to_dict("records"):
-            above: list[Any] = [tuple(r) for r in arguments["receivers"] if r[0] > row["layer"]]
-            found = {"sender": (row["layer"], row["head"]), "into": arguments["into"] or "logits"}
-            found |= {name: row[name] for name in ("value", "low", "high")}
-            edges += [found | {"receiver": to, "joint": len(above) > 1} for to in above or [None]]
-    if not edges:
-        raise TomlensError(
-            f"No path has an effect of {threshold} that differs from zero. Lower it."
-        )
-    first = listed[0]
-    legend = (
-        f"Paths of at least {threshold:g} ({first.unit(shares)}). Blue is positive and red "
-        "negative; a dashed path's effect is into several receivers at once."
-    )
-    notes = dict.fromkeys(note for sweep in listed for note in sweep.warnings())
-    return draw_circuit(edges, Title("Circuit", [first.subtitle(), legend, *notes]))
+        if size := self.smallest:
+            found = f"has {counted(size, noun)}"
+            lines.append(f"The smallest circuit tested that keeps {ENOUGH:.0%} of the gap {found}.")
+        elif self.can_normalize:
+            lines.append(f"No circuit tested keeps {ENOUGH:.0%} of the gap.")
+        if not np.isnan(self.area.value):
+            lines.append(f"The area under the curve of faithfulness (MIB's CPR) is {self.area}.")
+        return lines
