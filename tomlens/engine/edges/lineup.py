@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from tomlens.engine.runners.jobs import Item
-from tomlens.engine.text.alignment import align
-from tomlens.engine.text.columns import choose_columns
+from tomlens.engine.text.columns import Spans, choose_columns
 from tomlens.engine.text.tokens import TokenPair
 from tomlens.errors import TomlensError
 from tomlens.results.graph import ALL, OTHER
+from tomlens.stories.items import indices_of
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,9 @@ def line_up(pairs: Sequence[TokenPair], at: str) -> list[Lineup]:
                 "after the clean one. End both prompts in the same way."
             )
         n_later = sum(len(answer) - 1 for answer in clean.answers)
-        named = sorted(zip(columns.names, own, strict=True), key=lambda one: -len(one[1].clean))
-        spans = []
-        for side, item in (("clean", clean), ("corrupt", corrupt)):
-            of = {token: str(name) for name, column in named for token in getattr(column, side)}
-            last = [ALL if at == ALL else "last"] * (1 + n_later)
-            spans.append([of.get(token, OTHER) for token in range(item.last)] + last)
-
-        linked = dict(align(pair).links)
+        named = {str(n): (c.clean, c.corrupt) for n, c in zip(columns.names, own, strict=True)}
+        last = [ALL if at == ALL else "last"] * (1 + n_later)
+        spans, linked = [side + last for side in _partition(pair, named)], _links(pair)
         partners = [linked.get(token) for token in range(len(clean.prompt))]
         partners += range(len(corrupt.prompt), len(corrupt.prompt) + n_later)
         differing = (
@@ -82,6 +78,38 @@ def line_up(pairs: Sequence[TokenPair], at: str) -> list[Lineup]:
         )
         lineups.append(Lineup(pair, next(differing, clean.last), partners, (spans[0], spans[1])))
     return lineups
+
+
+def _partition(pair: TokenPair, spans: Spans) -> list[list[str]]:
+    """In each prompt, the shortest span of each token before the last."""
+    longest_first = sorted(spans, key=lambda name: -len(spans[name][0]))
+    found = []
+    for side, prompt in enumerate((pair.clean, pair.corrupt)):
+        of = {token: name for name in longest_first for token in spans[name][side]}
+        found.append([of.get(token, OTHER) for token in range(prompt.item.last)])
+    return found
+
+
+def _links(pair: TokenPair) -> dict[int, int]:
+    """Map clean tokens to their partners, span by span.
+
+    A span with equally many tokens on both sides is matched in order. In any other, the shared
+    words are matched, and so are replacements of equal length. Unlike in a sweep, the rest get no
+    partner, since a forced one would give edges that mean nothing.
+    """
+    clean, corrupt = pair.clean.item, pair.corrupt.item
+    ours, theirs = map(indices_of, _partition(pair, pair.spans))
+    links = {clean.last: corrupt.last}
+    for span, left in ours.items():
+        right = theirs.get(span, [])
+        stretches = [("", 0, len(left), 0, len(right))]
+        if len(left) != len(right) or (span == OTHER and clean.last != corrupt.last):
+            tokens = [clean.prompt[n] for n in left], [corrupt.prompt[n] for n in right]
+            stretches = list(SequenceMatcher(None, *tokens, autojunk=False).get_opcodes())
+        for _, a, b, c, d in stretches:
+            if b - a == d - c:
+                links.update(zip(left[a:b], right[c:d], strict=True))
+    return links
 
 
 def span_order(lineups: Sequence[Lineup]) -> tuple[str, ...]:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tomlens.methods.circuits.results.edge_circuit import EdgeCircuit
 
 FIELDS = ("sender", "receiver", "into", "span")
+# An edge with less than this share of the strongest one's score is taken to carry nothing.
+NEGLIGIBLE = 1e-4
 
 
 class Edge(tuple[str, str, str, str]):
@@ -66,11 +68,12 @@ class Edges(list[Edge]):
     def heads(self) -> Cells:
         """The heads that send these edges, strongest first, each at the span where it writes most.
 
-        A head's `effect` is the sum of its edges' scores there.
+        A head's `effect` is the sum of its edges' scores there. Negligible edges do not count.
         """
         written: dict[str, Counter[str]] = defaultdict(Counter)
+        least = NEGLIGIBLE * max((abs(edge.score) for edge in self), default=0)
         for edge in self:
-            if edge.sender.startswith("L"):
+            if edge.sender.startswith("L") and abs(edge.score) > least:
                 written[edge.sender][edge.span] += edge.score  # type: ignore[assignment]
         cells = []
         for name, by_span in written.items():

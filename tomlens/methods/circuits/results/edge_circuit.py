@@ -20,7 +20,7 @@ from plotly.graph_objects import Figure
 from tomlens import disk
 from tomlens.errors import TomlensError, check_count, counted
 from tomlens.methods.circuits.diagram import draw_edges
-from tomlens.methods.circuits.edges import FIELDS, Edge, Edges, describe
+from tomlens.methods.circuits.edges import FIELDS, NEGLIGIBLE, Edge, Edges, describe
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
@@ -120,9 +120,12 @@ class EdgeCircuit(PairResult):
         return frozenset().union(*map(scenarios, self.pairs))
 
     def plot(self, k: int = 60) -> Figure:
-        """Draw the k strongest edges, with the spans along the bottom and the layers upward."""
+        """Draw the k strongest edges, with the spans along the bottom and the layers upward.
+
+        Edges that carry next to nothing are left out.
+        """
         check_count("k", k)
-        table, arguments = self._rows(self.ranking[:k]), self.record["arguments"]
+        table, arguments = _without_negligible(self._rows(self.ranking[:k])), self.record["arguments"]
         reading = (
             f"A wider arrow has a larger effect, up to {table['score'].abs().max():.2f} "
             f"({self.scale_name}). Attention is an arrow from one span to a head in a later one."
@@ -278,17 +281,18 @@ class EdgeCircuit(PairResult):
         return self.edges.copy()
 
     def _shown(self) -> pd.DataFrame:
-        table = self._rows(self.ranking[:10])
-        return table[[*FIELDS, "score", "low", "high", *table.columns.intersection(["exact", "control"])]]
+        table = _without_negligible(self._rows(self.ranking[:10])).dropna(axis=1, how="all")
+        return table.filter([*FIELDS, "score", "low", "high", "exact", "control"])
 
     def headline(self) -> list[str]:
         lines = [self.subtitle(), f"{len(self.ranking):,} edges were scored ({self.scale_name})."]
-        if len(table := self.verified):
-            same = int((table["score"] * table["exact"] > 0).sum())
+        if len(self.verified):
+            table = _without_negligible(self.verified)
+            wrong = int((table["score"] * table["exact"] < 0).sum())
             lines.append(
-                f"{len(table)} of them were also patched exactly. Their estimates are off by "
-                f"{self.estimate_error:.2f} on average, where their mean size is "
-                f"{table['score'].abs().mean():.2f}, and {same} have the right sign."
+                f"The strongest {len(self.verified)} were also patched exactly. Their estimates "
+                f"have a mean size of {self.verified['score'].abs().mean():.2f}, and are off by "
+                f"{self.estimate_error:.2f} on average. The sign is wrong in {wrong or 'none'}."
             )
         return lines if self.why_uncontrolled else [*lines, self.verdict]
 
@@ -331,6 +335,10 @@ class EdgeCircuit(PairResult):
         names = [describe(*edge) for edge in self.verified[list(FIELDS)].itertuples(index=False)]
         data = self.data.drop_dims("block").assign_coords(verified=names)
         return [(type(self)(data if names else data.drop_dims("verified"), self.items, self.record), {})]
+
+
+def _without_negligible(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["score"].abs() >= NEGLIGIBLE * table["score"].abs().max()]
 
 
 def rank_edges(scores: Float[np.ndarray, "block edge"], graph: Graph) -> Numbers:
