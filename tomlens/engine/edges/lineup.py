@@ -113,7 +113,16 @@ def _links(pair: TokenPair) -> dict[int, int]:
 
 
 def span_order(lineups: Sequence[Lineup]) -> tuple[str, ...]:
-    """The spans of these pairs, in the order in which they begin. The last token's comes last."""
-    names = dict.fromkeys(span for one in lineups for side in one.spans for span in side)
+    """The spans of these pairs, in the order in which they begin. The last token's comes last.
+
+    Tokens in no span count only from where the prompts differ, which leaves out a lone BOS.
+    """
+    names = dict.fromkeys(
+        span
+        for one in lineups
+        for side in one.spans
+        for token, span in enumerate(side)
+        if span != OTHER or token >= one.start
+    )
     last = lineups[0].spans[0][-1]
     return *(name for name in names if name != last), last
