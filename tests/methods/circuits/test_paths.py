@@ -44,7 +44,7 @@ def test_a_path_is_what_hooks_written_by_hand_give(model, hold_mlps):
     sweep = tomlens.path_patch(model, [pair], [(2, 3)], "v", at="all", hold_mlps=hold_mlps)
     assert sweep.scores[0, 0, 1] == pytest.approx(expected, abs=1e-4)
     assert abs(sweep.raw[0, 1]) > 1e-3
-    assert "v of 2.3" in repr(sweep)
+    assert "v of L2H3" in repr(sweep)
 
 
 def test_the_planted_wiring_is_recovered(planted):
@@ -64,7 +64,7 @@ def test_the_planted_wiring_is_recovered(planted):
         assert not senders(tomlens.path_patch(model, pairs, receiver, into))
 
     figure = tomlens.plot_circuit([to_logits, to_relay])
-    assert figure.data[-1].text == ("1.2", "1.5", "2.3", "logits")
+    assert figure.data[-1].text == ("L1H2", "L1H5", "L2H3", "logits")
     assert [note.text for note in figure.layout.annotations] == ["1.00", "0.50 (v)", "0.50 (v)"]
     with pytest.raises(TomlensError, match="differ in"):
         to_logits - tomlens.patch(model, pairs, "head")
@@ -147,3 +147,34 @@ def test_the_indirect_object_circuit_of_gpt2(gpt2):
     direct = tomlens.attribute(gpt2, pairs[:4])
     total = direct.values.sum(["layer", "head"]) + direct.rest.sum("source")
     assert_allclose(total.sel(side="clean"), direct.clean, atol=1e-3)
+
+
+@pytest.mark.parametrize("hold_mlps", [False, True])
+def test_a_path_between_mlps_is_what_hooks_written_by_hand_give(model, hold_mlps):
+    pair = EQUAL[0]
+    every = list(range(model.to_tokens(pair.clean).shape[1]))
+
+    def held(site, layer, text=pair.corrupt):
+        return by_hand.write(site, layer, None, every, by_hand.read(model, text, site, layer))
+
+    hooks = [held("mlp", 0, pair.clean), held("head", 1), held("head", 2)]
+    writes = []
+    for layer in (1, 2):
+        with model.hooks(hooks + [held("mlp", 1)] * (hold_mlps and layer == 2)):
+            writes.append(held("mlp", layer))
+    options = {"senders": "mlp", "at": "all", "hold_mlps": hold_mlps}
+    sweep = tomlens.path_patch(model, [pair], ["MLP1", "MLP2"], **options)
+    assert sweep.scores[0, 0] == pytest.approx(
+        by_hand.score(model, pair.corrupt, pair, writes), abs=1e-4
+    )
+    assert abs(sweep.raw[0]) > 1e-3
+    assert "mlp → MLP1, MLP2" in repr(sweep)
+
+
+def test_the_planted_path_through_the_last_mlp_is_recovered(planted):
+    model, pairs = planted.model, planted.pairs(6)
+    to_logits = tomlens.path_patch(model, pairs, senders="mlp", hold_mlps=True)
+    to_mlp = tomlens.path_patch(model, pairs, to_logits.top(1), hold_mlps=True)
+    figure = tomlens.plot_circuit([to_logits, to_mlp])
+    assert figure.data[-1].text == ("L2H3", "MLP2", "logits")
+    assert [note.text for note in figure.layout.annotations] == ["1.00", "1.00"]
