@@ -40,9 +40,11 @@ from .methods.causal.results.subspace import Subspace as Subspace
 from .methods.causal.subspace import find_subspace as find_subspace
 from .methods.causal.writes import Write as Write
 from .methods.circuits.evaluate import evaluate_circuit as evaluate_circuit
+from .methods.circuits.find import find_circuit as find_circuit
+from .methods.circuits.path_diagram import plot_circuit as plot_circuit
 from .methods.circuits.path_patch import path_patch as path_patch
-from .methods.circuits.result import Circuit as Circuit
-from .methods.circuits.result import plot_circuit as plot_circuit
+from .methods.circuits.results.circuit import Circuit as Circuit
+from .methods.circuits.results.edge_circuit import EdgeCircuit as EdgeCircuit
 from .methods.evaluation.evaluate import evaluate as evaluate
 from .methods.evaluation.results.answers import Answers as Answers
 from .methods.evaluation.results.evaluation import Evaluation as Evaluation

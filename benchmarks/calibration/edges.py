@@ -1,6 +1,7 @@
 """The intervals and the verdict of `find_circuit`, on scores that are drawn."""
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from benchmarks.calibration import made_up
@@ -27,10 +28,10 @@ def circuit(rng: Rng, n: int, share: float, control: EdgeCircuit | None = None) 
     return EdgeCircuit(data, sweep.pairs, record, {"control": control} if control else None)
 
 
-def strong_rows(rng: Rng, n: int, share: float, of_control: float) -> "xr.Dataset":
+def strong_rows(rng: Rng, n: int, share: float) -> pd.DataFrame:
     """The rows of `edges` for the edges that may have an effect, however they rank."""
-    found = circuit(rng, n, share, circuit(rng, n, of_control))
-    return found.edges[found.ranking < STRONG].to_xarray()
+    found = circuit(rng, n, share, circuit(rng, n, 0))
+    return found.edges[found.ranking < STRONG]
 
 
 def has_specific_edge(rng: Rng, n: int, has_effect: bool) -> bool:

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.special import expit, logit
 
 import tomlens
-from benchmarks.calibration import designs, made_up
+from benchmarks.calibration import edges, designs, made_up
 from benchmarks.calibration.made_up import Rng, noise
 from tomlens.results.statistics import t_quantile
 from tomlens.studies.behaviour.result import Behaviour
@@ -176,6 +176,11 @@ def of_design(simulate: Callable[..., designs.Bounds], **kind: Any) -> Callable[
     return lambda *arguments: Found(*simulate(*arguments, **kind))
 
 
+def edge(rng: Rng, n: int, has_effect: bool, prefix: str) -> Found:
+    rows = edges.strong_rows(rng, n, share := 0.1 * has_effect)
+    return Found(share, rows[f"{prefix}low"].to_numpy(), rows[f"{prefix}high"].to_numpy())
+
+
 INTERVALS = [
     Interval("Raw effect or gap, normal scores", raw_effect),
     Interval("Raw effect or gap, skewed scores", partial(raw_effect, is_skewed=True), 0.9),
@@ -190,6 +195,8 @@ INTERVALS = [
         0.9,
     ),
     Interval("`sweep - control`", difference),
+    Interval("An edge's score", partial(edge, prefix="")),
+    Interval("An edge's score, less a control's", partial(edge, prefix="specific_")),
     Interval("Agreement of two sweeps' top heads", agreement),
     Interval("Accuracy on pairs", accuracy, 0.9),
     Interval("Accuracy on pairs, groups of 1 or 10", unequal_accuracy, 0.9),

@@ -20,6 +20,7 @@ COMMANDS = (
     "tomlens.reporting.command:report",
     "tomlens.methods.evaluation.command:evaluate",
     "tomlens.methods.patching.command:patch",
+    "tomlens.methods.circuits.command:circuit",
     "tomlens.methods.probes.command:probe",
     "tomlens.studies.belief_steering.command:steer",
     "tomlens.studies.lookbacks.command:lookbacks",

@@ -17,7 +17,7 @@ from plotly.graph_objects import Figure
 from tomlens import disk
 from tomlens.disk import FilePath
 from tomlens.errors import TomlensError, check_number, counted
-from tomlens.plots.theme import dot_size, spaced, title_lines, unmarked, wrapped
+from tomlens.plots.theme import TO_SCALE, dot_size, spaced, title_lines, unmarked, wrapped
 
 # The theme's 12-pixel text then prints at 7 points.
 _PIXELS_PER_INCH = 125
@@ -63,10 +63,11 @@ def save_figure(
         if not 1.5 <= inches <= 50:
             raise TomlensError(f"{name} is in inches. Give 1.5 to 50, not {inches!r}.")
     disk.check_writable(path, "figure", overwrite=overwrite)
-    fitted, text = fit_to_column(figure, width, height, colour_range, caption)
+    shrink = width * _PIXELS_PER_INCH / figure.layout.width if figure.layout.meta == TO_SCALE else 1
+    fitted, text = fit_to_column(figure, width / shrink, height and height / shrink, colour_range, caption)
     size = {"width": fitted.layout.width, "height": fitted.layout.height}
     try:
-        image = fitted.to_image(kind, scale=_DOTS_PER_INCH[kind] / _PIXELS_PER_INCH, **size)
+        image = fitted.to_image(kind, scale=shrink * _DOTS_PER_INCH[kind] / _PIXELS_PER_INCH, **size)
     except RuntimeError as error:
         if "Chrome" not in str(error):
             raise
@@ -99,7 +100,7 @@ def fit_to_column(
     down = round(height * _PIXELS_PER_INCH if height else before * shrink)
 
     _respace(figure, "x", _GAP, across)
-    lines += _thin_labels(figure, across, down)
+    lines += [] if layout.meta == TO_SCALE else _thin_labels(figure, across, down)
     below = 34 + max((_label_depth(axis) for axis in figure.select_xaxes()), default=0)
     _respace(figure, "y", below + 40, down)
     text = " ".join(line if line[-1] in ".?!" else f"{line}." for line in lines)

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 PAGE = "index.html"
 # This and the name of a run make the name of its default checkpoint folder.
 CHECKPOINT_PREFIX = "checkpoint-of-"
-_KINDS: dict[str, disk.Kind] = {".tomlens": "result", ".csv": "table", ".html": "page"}
+_KINDS: dict[str, disk.Kind] = {".tomlens": "result", ".csv": "table", ".json": "circuit", ".html": "page"}
 
 
 def is_first_process() -> bool:
@@ -70,7 +70,8 @@ class Output:
     def reserve(self, *names: str, builds_on: Path | None = None) -> Self:
         """Check that results of these names, and the page, may be written. It writes nothing.
 
-        A name has no suffix, and may be a glob pattern. A run that `builds_on` a result in `out`
+        A result's name has no suffix, and may be a glob pattern. Any other file's has its suffix.
+        A run that `builds_on` a result in `out`
         continues that result's run, and shares its folder.
         """
         self._names = names
@@ -123,13 +124,13 @@ class Output:
     def _progress_folder(self) -> Path:
         return self.folder / f"{CHECKPOINT_PREFIX}{self.run}"
 
-    def keep(self, name: str, result: "Storable", show: bool = True) -> None:
-        """Save a result as .tomlens and as .csv, and print it if `show` is set."""
+    def keep(self, name: str, result: "Storable", show: bool = True, table: "pd.DataFrame | None" = None) -> None:
+        """Save a result as .tomlens, and it or `table` as .csv. Print it if `show` is set."""
         from tomlens.results.storage import encode
 
         if is_first_process():
             self.write(f"{name}.tomlens", encode(result))
-            self.table(name, result.to_frame())
+            self.table(name, result.to_frame() if table is None else table)
         if show:
             say(f"\n{result!r}")
 
@@ -167,7 +168,7 @@ class Output:
 
     def _is_reserved(self, path: Path) -> bool:
         if path.suffix not in (".tomlens", ".csv"):
-            return path.name == PAGE
+            return path.name in (PAGE, *self._names)
         return any(fnmatchcase(path.stem, name) for name in self._names)
 
     def _choose_folder(self) -> Path:

@@ -202,7 +202,7 @@ def test_other_bad_input_is_refused_before_any_pass(model, circuit, no_passes):
         tomlens.find_circuit(model, EQUAL, control=[])
 
 
-def test_a_metric_with_no_gradient_is_refused(model):
+def test_a_metric_with_no_gradient_is_refused(model, no_passes):
     for metric in (lambda out: out.logits.argmax(1).float(), lambda out: out.logits[:, 0].sign()):
         with pytest.raises(TomlensError, match="no gradient"):
             tomlens.find_circuit(model, EQUAL, metric=metric)
@@ -212,7 +212,7 @@ def test_a_metric_with_no_gradient_is_refused(model):
 
 def test_too_few_steps_are_pointed_out(planted):
     def steep(out):
-        return (20 * (out.first_difference - 2)).sigmoid()
+        return (8 * (out.first_difference - 2)).sigmoid()
 
     with pytest.warns(TomlensWarning, match="estimates are rough"):
         tomlens.find_circuit(planted.model, seen(3, 0), metric=steep, gradient_steps=1, verify=0)

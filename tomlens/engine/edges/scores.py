@@ -22,6 +22,10 @@ from tomlens.engine.runners.metrics import Metric
 from tomlens.errors import TomlensError
 
 Gradients = Float[Tensor, "receiver pair token d_model"]
+NO_GRADIENT = (
+    "The metric has no gradient, so no edge can be scored by it. Use one that is a smooth function "
+    "of the logits, such as 'logit_diff'."
+)
 
 
 class _Block(NamedTuple):
@@ -118,10 +122,7 @@ def _gradients(
             blocks.append(_Block(inputs, z, mlp_reads))
         score = sides.score(resid, [metric]).sum() / steps
         if not score.requires_grad:
-            raise TomlensError(
-                "The metric has no gradient, so no edge can be scored by it. Use one that is a "
-                "smooth function of the logits, such as 'logit_diff'."
-            )
+            raise TomlensError(NO_GRADIENT)
         at_logits, *found = torch.autograd.grad(score, [resid, *(x for b in blocks for x in b)])
     return at_logits, [
         (streams[n].detach(), blocks[n].inputs.detach(), _Block(*found[3 * n : 3 * n + 3]))

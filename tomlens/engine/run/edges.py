@@ -1,7 +1,7 @@
 """Scoring and patching edges through the scoring loop, within a budget of memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxtyping import Float
 from tomlens.engine.edges.layers import Layer
 from tomlens.engine.edges.lineup import Lineup
 from tomlens.engine.edges.patched import PatchedRun
-from tomlens.engine.edges.scores import score_edges
+from tomlens.engine.edges.scores import NO_GRADIENT, score_edges
 from tomlens.engine.edges.sides import Sides
 from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.device import free_bytes, is_gpu
@@ -23,8 +23,9 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.loop import Done, Piece
 from tomlens.engine.run.scoring import pair_piece
 from tomlens.engine.runners.attribution_patching import require_gradients
-from tomlens.engine.runners.jobs import Progress
-from tomlens.engine.runners.metrics import margin
+from tomlens.engine.runners.jobs import Item, Progress
+from tomlens.engine.runners.metrics import Readout, evaluated, margin
+from tomlens.engine.runners.reference import select_logits
 from tomlens.errors import TomlensError
 from tomlens.results.graph import Graph, Numbers
 
@@ -95,6 +96,7 @@ class EdgeRunner:
         """
         require_gradients("Scoring edges")
         check_gradients(self._view)
+        self._check_metric(blocks[0][0].items[0])
         metric, size = self._experiment.metric, len(self._graph.is_edge)
         most_rows = min(self._budget.max_rows // 2, self._budget.max_held // self._per_run)
 
@@ -124,6 +126,18 @@ class EdgeRunner:
         arrays = self._experiment.loop.run(label, pieces, compute, unit="pairs")
         unedited = np.concatenate([one[size:] for one in arrays]).reshape(-1, 2, 2)
         return np.stack([one[:size] for one in arrays]), unedited
+
+    def _check_metric(self, item: Item) -> None:
+        """Refuse a metric that has no gradient on made-up logits, or only one of zero."""
+        places = 1 + sum(len(answer) - 1 for answer in item.answers)
+        drawn = np.random.default_rng(0).normal(size=(2, places, self._view.cfg.d_vocab_out))
+        logits = torch.tensor(drawn, dtype=torch.float32, device=self._view.device)
+        with torch.enable_grad():
+            own = logits[:1].requires_grad_()
+            out = Readout(item, partial(select_logits, own), lambda: logits[1, 0])
+            score = evaluated(self._experiment.metric, out, 1).sum()
+            if not (score.requires_grad and torch.autograd.grad(score, own)[0].any()):
+                raise TomlensError(NO_GRADIENT)
 
     def patch(
         self, label: str, lineups: Sequence[Lineup], patches: Sequence[EdgePatch]
@@ -167,7 +181,8 @@ class EdgeRunner:
             rows = len(batch) * max(one.rows for one in batch)
             numbers = rows * self._per_token + len(batch) * len(self._graph.is_edge)
             numbers += sum(one.start for one in batch) * 2 * self._budget.per_node
-            return rows <= most_rows and numbers <= self._budget.max_held
+            is_small = rows <= min(most_rows, 3 * self._budget.max_nodes)
+            return is_small and numbers <= self._budget.max_held
 
         batch: list[Lineup] = []
         for lineup in lineups:

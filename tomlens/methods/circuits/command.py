@@ -40,14 +40,14 @@ def circuit(
     train, test = tomlens.split(pairs, seed=run.seed)
     name = non_mental_control(train)
     control = tomlens.stories.control(train, name) if name else None
-    output.reserve("circuit", "held_out")
+    output.reserve("circuit", "circuit.json", "held_out")
     loaded = model.load()
     options = run.options(loaded)
     with quietly():
         found = tomlens.find_circuit(loaded, train, at=at, control=control, **options)
         edges = min(edges, len(found.ranking))
-        output.keep("circuit", found, table=found.top(edges).to_frame())
-        output.write("circuit.json", found.to_json(k=edges).encode())
+        output.keep("circuit", found, table=found.to_frame(k=edges))
+        output.write("circuit.json", str(found.to_json(k=edges)).encode())
         tested = tomlens.evaluate_circuit(loaded, found.top(edges), test, area=area, **options)
         output.keep("held_out", tested)
     say("\ncircuit.csv and circuit.json hold the edges that were tested. circuit.tomlens has all.")

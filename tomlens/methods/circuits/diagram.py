@@ -16,7 +16,7 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 
 from tomlens.methods.circuits.edges import FIELDS, describe
-from tomlens.plots.theme import Title, finish, legend_above, plain, with_interval
+from tomlens.plots.theme import TO_SCALE, Title, finish, legend_above, plain, with_interval
 from tomlens.results.graph import EMBED, LOGITS, read_node
 
 POSITIVE, NEGATIVE = "#2166AC", "#B2182B"
@@ -36,7 +36,7 @@ def draw_edges(
     """Draw rows of `EdgeCircuit.edges`. `texts` has an example of each span's words."""
     edges: list[Any] = table.to_dict("records")
     links = _links(edges, spans)
-    places, borders, rows = _lay_out(links, len(spans))
+    places, borders, heights = _lay_out(links, len(spans))
     figure, strongest = Figure(), table["score"].abs().max() or 1
     for left, right in list(pairwise(borders))[::2]:
         figure.add_vrect(left, right, fillcolor="#F5F7FA", line_width=0, layer="below")
@@ -67,13 +67,13 @@ def draw_edges(
     labels = [_span_label(s, texts.get(s, ""), w) for s, w in zip(spans, widths, strict=True)]
     ticks = {"tickvals": (borders[:-1] + widths / 2).tolist(), "ticktext": labels, "tickangle": 0}
     figure.update_xaxes(**ticks, range=[0, borders[-1]], showgrid=False, zeroline=False)
-    layers = {_ROW * row: str(int(height)) for row, height in reversed(list(enumerate(rows)))}
-    firsts = {text: y for y, text in layers.items() if 0 <= int(text) < _LAST}
+    firsts = {str(int(row)): y for row, y in reversed(heights.items()) if 0 <= row < _LAST}
+    top = max(heights.values()) + 20
     ticks = {"tickvals": list(firsts.values()), "ticktext": list(firsts), "title": "layer"}
-    figure.update_yaxes(**ticks, range=[-20, _ROW * len(rows) - 10], showgrid=False, zeroline=False)
+    figure.update_yaxes(**ticks, range=[-20, top], showgrid=False, zeroline=False)
     figure.update_layout(legend=legend_above(), showlegend=True, hovermode="closest")
-    finish(figure, title, int(borders[-1]) + 100, _ROW * len(rows) + 110, gap=52)
-    return figure.update_layout(margin_b=100)
+    finish(figure, title, int(borders[-1]) + 100, int(top) + 120, gap=52)
+    return figure.update_layout(margin_b=100, meta=TO_SCALE)
 
 
 def level(name: str) -> float:
@@ -99,11 +99,11 @@ def _links(edges: Sequence[Mapping[str, Any]], spans: Sequence[str]) -> list[tup
 
 def _lay_out(
     links: Sequence[tuple[Node, Node]], n_spans: int
-) -> tuple[dict[Node, Point], np.ndarray, list[float]]:
-    """Place the nodes, in pixels. Also returns the spans' borders, and the level of each row."""
+) -> tuple[dict[Node, Point], np.ndarray, dict[float, float]]:
+    """Place the nodes, in pixels. Also returns the spans' borders, and each level's height."""
     nodes = list(dict.fromkeys(node for link in links for node in link))
     rows = sorted({level(name) for name, _ in nodes})
-    cells = defaultdict(list)
+    cells, step = defaultdict(list), max(_ROW, 340 // len(rows))
     for name, span in sorted(nodes, key=lambda node: (len(node[0]), node[0])):
         cells[span, rows.index(level(name))].append((name, span))
     widths = np.full(n_spans, 1.7)
@@ -117,8 +117,8 @@ def _lay_out(
         room = widths[span] / len(members)
         offset = (row * 0.618 % 1 - 0.5) * (room - _SLOT) * (rows[row] not in (-1, _LAST))
         for place, node in enumerate(members):
-            places[node] = borders[span] + (place + 0.5) * room + offset, _ROW * row
-    return places, borders, rows
+            places[node] = borders[span] + (place + 0.5) * room + offset, step * row
+    return places, borders, {own: step * row for row, own in enumerate(rows)}
 
 
 def _curve(start: Point, end: Point) -> np.ndarray:

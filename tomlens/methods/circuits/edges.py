@@ -15,6 +15,7 @@ from tomlens.errors import TomlensError, naming
 from tomlens.results.cells import Cell, Cells
 from tomlens.results.display import as_text, html_table
 from tomlens.results.graph import ALL, EMBED, INPUTS, LOGITS, OTHER, Graph, Numbers, read_node
+from tomlens.results.latex import AsLatex
 
 if TYPE_CHECKING:
     from tomlens.methods.circuits.results.edge_circuit import EdgeCircuit
@@ -57,7 +58,7 @@ def describe(sender: str, receiver: str, into: str, span: str) -> str:
     return f"{sender} → {receiver}{f' ({into})' if into else ''}{f' at {span}' * (span != ALL)}"
 
 
-class Edges(list[Edge]):
+class Edges(list[Edge], AsLatex):
     """A list of edges. A notebook shows it as a table, and a call that takes heads takes its own."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -91,6 +92,9 @@ class Edges(list[Edge]):
     def to_frame(self) -> pd.DataFrame:
         """A table with a row for each edge."""
         return pd.DataFrame([(*edge, edge.score) for edge in self], columns=[*FIELDS, "score"])
+
+    def display_table(self) -> pd.DataFrame:
+        return self.to_frame()
 
     def _repr_html_(self) -> str:
         return as_text(html_table(self.to_frame()))

@@ -23,7 +23,7 @@ from tomlens.errors import TomlensError, check_choice, check_count
 from tomlens.methods.circuits.edges import listed_edges
 from tomlens.methods.circuits.evaluate_edges import evaluate_edges
 from tomlens.methods.circuits.nodes import Node, list_nodes, resolve_nodes, site_of
-from tomlens.methods.circuits.result import MEASURES, Circuit, CircuitArguments
+from tomlens.methods.circuits.results.circuit import MEASURES, Circuit, CircuitArguments
 from tomlens.methods.circuits.results.edge_circuit import EdgeCircuit
 from tomlens.methods.circuits.sizes import choose_sizes
 from tomlens.methods.patching import heads as head_sets

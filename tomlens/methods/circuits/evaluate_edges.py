@@ -20,7 +20,7 @@ from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.run.scoring import unedited_data
 from tomlens.methods.circuits.edges import Edge, read_edges, spans_of
 from tomlens.methods.circuits.find import lined_up
-from tomlens.methods.circuits.result import MEASURES, MIB_SHARES, Circuit, CircuitArguments
+from tomlens.methods.circuits.results.circuit import MEASURES, MIB_SHARES, Circuit, CircuitArguments
 from tomlens.methods.circuits.results.edge_circuit import EdgeCircuit
 from tomlens.methods.circuits.sizes import choose_sizes
 from tomlens.methods.patching.heads import overlap_warning

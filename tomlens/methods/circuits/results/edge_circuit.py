@@ -26,6 +26,7 @@ from tomlens.plots.theme import Title
 from tomlens.results import statistics
 from tomlens.results.breakdown import shared_notes
 from tomlens.results.graph import Graph, Numbers
+from tomlens.results.latex import Table
 from tomlens.results.pair_result import MIN_EFFECT, PairResult
 from tomlens.results.record import Record
 from tomlens.results.statistics import ALPHA, MIN_GROUPS_TO_FLIP, Ratio
@@ -77,7 +78,7 @@ class EdgeCircuit(PairResult):
         """A table of all edges, the largest score first, whatever its sign."""
         starts = range(0, len(self.ranking), _AT_ONCE)
         parts = (self._rows(self.ranking[start : start + _AT_ONCE]) for start in starts)
-        return pd.concat(parts, ignore_index=True)
+        return Table(pd.concat(parts, ignore_index=True))
 
     @cached_property
     def ranking(self) -> Numbers:
@@ -94,7 +95,9 @@ class EdgeCircuit(PairResult):
         Returns:
             A list of edges, each a tuple of sender, receiver, input and span.
         """
-        self._check_k(k)
+        check_count("k", k)
+        if k > len(self.ranking):
+            raise TomlensError(f"k is {k}, but there are only {len(self.ranking)} edges. Lower k.")
         if specific and (reason := self.why_uncontrolled):
             raise TomlensError(f"No edge can be shown to be specific. {reason}")
         table = self._rows(self.ranking[: max(k, _STRONG) if specific else k])
@@ -124,8 +127,7 @@ class EdgeCircuit(PairResult):
 
         Edges that carry next to nothing are left out.
         """
-        check_count("k", k)
-        table, arguments = _without_negligible(self._rows(self.ranking[:k])), self.record["arguments"]
+        table, arguments = _without_negligible(self.to_frame(k=k)), self.record["arguments"]
         reading = (
             f"A wider arrow has a larger effect, up to {table['score'].abs().max():.2f} "
             f"({self.scale_name}). Attention is an arrow from one span to a head in a later one."
@@ -159,8 +161,7 @@ class EdgeCircuit(PairResult):
         Returns:
             The path of the file, or the text.
         """
-        check_count("k", k)
-        table = self._rows(self.ranking[:k])
+        table = self.to_frame(k=k)
         exported = {
             "model": self.record["model"],
             "metric": self.record["metric"],
@@ -173,11 +174,6 @@ class EdgeCircuit(PairResult):
         }
         text = json.dumps(exported, indent=1)
         return text if path is None else disk.write(path, text.encode(), "circuit", overwrite=overwrite)
-
-    def _check_k(self, k: int) -> None:
-        check_count("k", k)
-        if k > len(self.ranking):
-            raise TomlensError(f"k is {k}, but there are only {len(self.ranking)} edges. Lower k.")
 
     def _ratio_of(self, part: "EdgeCircuit", numbers: Numbers | slice) -> Ratio:
         """The scores of some edges in this result or its control, over the blocks of both."""
@@ -276,6 +272,21 @@ class EdgeCircuit(PairResult):
             f"does, allowing for the search. The clearest is {describe(*best[list(FIELDS)])}: "
             f"{best['score']:.2f} against {best['control']:.2f}."
         )
+
+    def to_frame(self, *, per_pair: bool = False, k: int | None = None) -> pd.DataFrame:
+        """The table of `edges`.
+
+        Args:
+            per_pair: Give each pair's exact effects of the verified edges instead.
+            k: Give only so many of the strongest edges, which is much quicker in a large model.
+
+        Returns:
+            A pandas table.
+        """
+        if k is None or per_pair:
+            return super().to_frame(per_pair=per_pair)
+        check_count("k", k)
+        return Table(self._rows(self.ranking[:k]))
 
     def _table(self) -> pd.DataFrame:
         return self.edges.copy()
