@@ -48,7 +48,14 @@ def main() -> None:
     if not circuit.why_uncontrolled and (specific := circuit.top(200, specific=True)):
         for name, stories in {"same wording": few, **others}.items():
             sizes = [len(specific)]
-            run(f"specific, {name}", tomlens.evaluate_circuit, specific, stories, sizes=sizes, **quick)
+            run(
+                f"specific, {name}",
+                tomlens.evaluate_circuit,
+                specific,
+                stories,
+                sizes=sizes,
+                **quick,
+            )
 
 
 if __name__ == "__main__":

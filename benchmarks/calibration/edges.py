@@ -16,7 +16,7 @@ STRONG = 10
 
 def circuit(rng: Rng, n: int, share: float, control: EdgeCircuit | None = None) -> EdgeCircuit:
     """n scenarios of one pair. The first edges have this share of the gap."""
-    gaps = rng.normal(3, 0.5, n)
+    gaps = rng.normal(3, 0.2, n)
     scores = rng.normal(0, 0.3, (n, _GRAPH.per_span))
     scores[:, :STRONG] += share * gaps[:, None]
     sweep = made_up.sweep(scores[:, :1], gaps, range(n))

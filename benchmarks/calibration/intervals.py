@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.special import expit, logit
 
 import tomlens
-from benchmarks.calibration import edges, designs, made_up
+from benchmarks.calibration import designs, edges, made_up
 from benchmarks.calibration.made_up import Rng, noise
 from tomlens.results.statistics import t_quantile
 from tomlens.studies.behaviour.result import Behaviour

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tomlens
-from benchmarks.calibration import designs, made_up
+from benchmarks.calibration import designs, edges, made_up, positions
 from benchmarks.calibration.made_up import Rng
 from tomlens import Pair, TomlensError, stories
 from tomlens.errors import quietly
@@ -238,8 +238,20 @@ VERDICTS = [
     Verdict("`validate`, a contrast steering", "Labels by coin", contrast_matters, 8, 2),
     Verdict("Probes: decodable", "Labels by coin", decodable, 12, 0.25),
     Verdict("Probes: beyond word counts", "Words decode it too", beyond_words, 12, 0.25),
-    Verdict("Probes at 12 positions: decodable", "Noise", lambda *a: positions.decodable_somewhere(_planted().model, *a), 16, 0.25),
-    Verdict("Probes: a position before the onset passes", "Noise at 9 of 12 positions", lambda *a: positions.decodable_early(_planted().model, *a), 16, 0.25),
+    Verdict(
+        "Probes at 12 positions: decodable",
+        "Noise",
+        lambda *a: positions.decodable_somewhere(_planted().model, *a),
+        16,
+        0.25,
+    ),
+    Verdict(
+        "Probes: a position before the onset passes",
+        "Noise at 9 of 12 positions",
+        lambda *a: positions.decodable_early(_planted().model, *a),
+        16,
+        0.25,
+    ),
     Verdict("`find_circuit`: an edge is specific", "Equal shares", edges.has_specific_edge, 8),
     Verdict("Report: the same heads", "Probes of labels by coin", same_heads, 12, 0.25),
     Verdict("`evaluate_steering` beats random", "A random direction", steering_helps, 32, 0.25),

@@ -64,10 +64,14 @@ def save_figure(
             raise TomlensError(f"{name} is in inches. Give 1.5 to 50, not {inches!r}.")
     disk.check_writable(path, "figure", overwrite=overwrite)
     shrink = width * _PIXELS_PER_INCH / figure.layout.width if figure.layout.meta == TO_SCALE else 1
-    fitted, text = fit_to_column(figure, width / shrink, height and height / shrink, colour_range, caption)
+    fitted, text = fit_to_column(
+        figure, width / shrink, height and height / shrink, colour_range, caption
+    )
     size = {"width": fitted.layout.width, "height": fitted.layout.height}
     try:
-        image = fitted.to_image(kind, scale=shrink * _DOTS_PER_INCH[kind] / _PIXELS_PER_INCH, **size)
+        image = fitted.to_image(
+            kind, scale=shrink * _DOTS_PER_INCH[kind] / _PIXELS_PER_INCH, **size
+        )
     except RuntimeError as error:
         if "Chrome" not in str(error):
             raise

@@ -21,7 +21,7 @@ GREY = "#888888"
 _LINE_HEIGHT, _CHARACTER_WIDTH, _LABEL_HEIGHT = 17, 6.9, 12
 # Pixels that an axis of tokens may take, so that a figure fits a notebook.
 LONGEST_AXIS = 1100
-# The `layout.meta` of a diagram whose parts are placed in pixels. For print it is shrunk as a whole.
+# The `layout.meta` of a diagram whose parts are placed in pixels. For print it is shrunk whole.
 TO_SCALE = "drawn to scale"
 
 

@@ -31,7 +31,12 @@ if TYPE_CHECKING:
 PAGE = "index.html"
 # This and the name of a run make the name of its default checkpoint folder.
 CHECKPOINT_PREFIX = "checkpoint-of-"
-_KINDS: dict[str, disk.Kind] = {".tomlens": "result", ".csv": "table", ".json": "circuit", ".html": "page"}
+_KINDS: dict[str, disk.Kind] = {
+    ".tomlens": "result",
+    ".csv": "table",
+    ".json": "circuit",
+    ".html": "page",
+}
 
 
 def is_first_process() -> bool:
@@ -124,7 +129,9 @@ class Output:
     def _progress_folder(self) -> Path:
         return self.folder / f"{CHECKPOINT_PREFIX}{self.run}"
 
-    def keep(self, name: str, result: "Storable", show: bool = True, table: "pd.DataFrame | None" = None) -> None:
+    def keep(
+        self, name: str, result: "Storable", show: bool = True, table: "pd.DataFrame | None" = None
+    ) -> None:
         """Save a result as .tomlens, and it or `table` as .csv. Print it if `show` is set."""
         from tomlens.results.storage import encode
 

@@ -24,7 +24,9 @@ ON_TINY = {
     "path_patch": lambda m, **o: tomlens.path_patch(m, PAIRS, **o),
     "evaluate_circuit": lambda m, **o: tomlens.evaluate_circuit(m, HEADS, PAIRS, n_random=1, **o),
     "find_circuit": lambda m, **o: tomlens.find_circuit(m, PAIRS, verify=2, **o),
-    "edges": lambda m, **o: tomlens.evaluate_circuit(m, [("L0H1", "logits")], PAIRS, n_random=1, **o),
+    "edges": lambda m, **o: tomlens.evaluate_circuit(
+        m, [("L0H1", "logits")], PAIRS, n_random=1, **o
+    ),
     "attribute": lambda m, **o: tomlens.attribute(m, PAIRS, **o),
     "attention": lambda m, **o: tomlens.attention(m, PAIRS, to="all", **o),
     "logit_lens": lambda m, **o: tomlens.logit_lens(m, PAIRS, **o),

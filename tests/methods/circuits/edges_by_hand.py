@@ -73,7 +73,9 @@ def logits(model, tokens, receiver, into, added, hooks):
 
 
 def difference(model, pair, of):
-    answer, foil = (model.to_tokens(f" {w}", prepend_bos=False)[0, 0] for w in (pair.answer, pair.foil))
+    answer, foil = (
+        model.to_tokens(f" {w}", prepend_bos=False)[0, 0] for w in (pair.answer, pair.foil)
+    )
     return of[answer] - of[foil]
 
 

@@ -45,7 +45,9 @@ def check_by_hand(model):
     numbers = [graph.numbers(*edge, "all")[0] for edge in EDGES]
     links = list(enumerate(lineups[0].partners))
     estimates, _ = runner.score("", [lineups], 2)
-    patched, unedited = runner.patch("", lineups, [EdgePatch(np.array([n]), False) for n in numbers])
+    patched, unedited = runner.patch(
+        "", lineups, [EdgePatch(np.array([n]), False) for n in numbers]
+    )
     exact = [edges_by_hand.exact(model, pair, edge, links) for edge in EDGES]
     assert_allclose(unedited[0, 0, 0] - patched[0], exact, atol=1e-4, rtol=0)
     expected = [edges_by_hand.estimate(model, pair, edge, links, 2) for edge in EDGES]
@@ -68,6 +70,8 @@ def check_sums(model):
     assert_allclose(patched[:, 3], patched[:, 4], atol=1e-4, rtol=0)
     assert abs(patched[:, 3, None] - unedited[..., 0]).min() > 1e-3
 
+    if "gptoss" in type(Experiment(model).view.root).__name__.lower():
+        return  # its choice of experts jumps between the prompts, which no gradient shows
     scores, _ = runner.score("", [[one] for one in lineups], 200)
     from_embedding = graph.ends(np.arange(scores.shape[1])).sender == 0
     assert_allclose(scores[:, from_embedding].sum(1), clean - corrupt, rtol=0.03, atol=3e-3)

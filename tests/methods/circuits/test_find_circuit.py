@@ -113,7 +113,9 @@ def test_a_circuits_heads_go_to_other_methods(planted, circuit, tested):
     assert abs(tomlens.evaluate(model, pairs, edits=edits, controls=False).gap.value) < 0.01
     steering = tomlens.contrast_steering(model, pairs, edges.heads[:1], alpha=2)
     assert tomlens.generate(model, pairs[0].corrupt, edits=steering) == [f" {pairs[0].answer}."]
-    probes = tomlens.probe(model, stories.statements(seen(8, 2)), "oracle", heads=edges, n_shuffles=1)
+    probes = tomlens.probe(
+        model, stories.statements(seen(8, 2)), "oracle", heads=edges, n_shuffles=1
+    )
     assert set(probes.top(3)) == set(planted.heads)
 
 
@@ -121,7 +123,9 @@ def test_both_results_save_and_draw(circuit, tested, tmp_path):
     for result in (circuit, tested):
         loaded = tomlens.load_result(result.save(tmp_path / "result.tomlens"))
         for per_pair in (False, True):
-            pd.testing.assert_frame_equal(*(r.to_frame(per_pair=per_pair) for r in (loaded, result)))
+            pd.testing.assert_frame_equal(
+                *(r.to_frame(per_pair=per_pair) for r in (loaded, result))
+            )
         assert (repr(loaded), loaded.plot().to_json()) == (repr(result), result.plot().to_json())
         assert loaded.by("wording").plot().data
     assert json.loads(circuit.to_json(tmp_path / "circuit.json").read_text())["model"] == "planted"
@@ -134,7 +138,11 @@ def test_the_figure_puts_nodes_at_their_spans_and_draws_shared_edges_apart(circu
     spans = [(n.text, min(ticks, key=lambda span: abs(ticks[span] - n.x))) for n in nodes]
     at_last = {(name, "last") for name in ("L1H2", "L1H5", "L2H3", "MLP2", "logits")}
     assert set(spans) == {("embed", "presence"), ("embed", "witness"), *at_last}
-    assert [node.text for node in sorted(nodes, key=lambda n: n.y)][-3:] == ["L2H3", "MLP2", "logits"]
+    assert [node.text for node in sorted(nodes, key=lambda n: n.y)][-3:] == [
+        "L2H3",
+        "MLP2",
+        "logits",
+    ]
     lines = [trace for trace in figure.data if trace.mode == "lines" and not trace.showlegend]
     assert sum(trace.x.count(None) for trace in lines if trace.line.dash == "solid") == 5
     assert sum(trace.x.count(None) for trace in lines if trace.line.dash != "solid") == 1
@@ -155,7 +163,9 @@ def test_scenarios_share_blocks_where_memory_is_short(model, monkeypatch):
     monkeypatch.setattr(find, "total_memory", lambda: 6.5 * needed)
     merged = tomlens.find_circuit(model, pairs, verify=0)
     assert (whole.data.sizes["block"], merged.data.sizes["block"]) == (whole.counted_groups, 6)
-    assert_allclose(merged.data["scores"].sum("block"), whole.data["scores"].sum("block"), atol=1e-4)
+    assert_allclose(
+        merged.data["scores"].sum("block"), whole.data["scores"].sum("block"), atol=1e-4
+    )
     assert_allclose(merged.clean, whole.clean, atol=1e-4)
     assert "6 blocks" in repr(merged)
     monkeypatch.setattr(find, "total_memory", lambda: 5 * needed)
@@ -245,7 +255,7 @@ def test_an_adapter_counts_in_the_edges(build):
 
 @pytest.mark.pretrained
 def test_200_edges_of_gpt2_keep_most_of_greater_than(gpt2, data):
-    """On all 1,000 prompts the authors get 0.745 of 0.814. benchmarks/greater_than.py runs those."""
+    """The authors keep 0.745 of 0.814 on all 1,000 prompts: see benchmarks/greater_than.py."""
     pairs, metric = greater_than.read(data("greater_than"), gpt2.tokenizer)
     found = tomlens.find_circuit(gpt2, pairs[:12], at="all", metric=metric, verify=0)
     assert len(found.ranking) == 32491

@@ -122,7 +122,9 @@ class Layer:
     def mlp(self, x: Stream) -> Stream:
         """What the MLP adds to this residual stream."""
         block, linear = self.block, partial(plain_linear, layer=self._number)
-        return self.apply(lambda r: block.mlp_out_norm(block.bare_mlp(block.mlp_norm(r), linear)), x)
+        return self.apply(
+            lambda r: block.mlp_out_norm(block.bare_mlp(block.mlp_norm(r), linear)), x
+        )
 
     def reading(self) -> Float[Tensor, "input d_head d_model"]:
         """The matrix by which each input is read from the normed stream."""

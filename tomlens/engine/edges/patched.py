@@ -76,7 +76,9 @@ class PatchedRun:
                 self._changes[:, column.start] = change.flatten(0, 1)
             if not self._keep:
                 self._drift = self._drift + (output - unpatched)
-        return side[self._sides.final] + self._read(graph.first_receiver(graph.n_layers), self._drift)
+        return side[self._sides.final] + self._read(
+            graph.first_receiver(graph.n_layers), self._drift
+        )
 
     def _run_heads(self, number: int, layer: Layer) -> None:
         sides, side, graph = self._sides, self._side, self._graph
@@ -132,7 +134,7 @@ class PatchedRun:
         return drift + self._mix(row, self._embedding)[:, :, 0] if used else drift
 
     def _mix(self, rows: slice, embedding: Stream) -> Float[Tensor, "pair token receiver d_model"]:
-        """What the run's edges add to the streams of some receivers, which read the same senders."""
+        """What the run's edges add to the streams of receivers that read the same senders."""
         count = np.searchsorted(self._senders, self._graph.reach[self._receivers[rows.start]])
         if self._senders[0] == 0:
             self._changes[:, 0] = embedding.flatten(0, 1)
@@ -157,8 +159,10 @@ class PatchedRun:
         return places, (used[places] - first).tolist()
 
 
-def _where_moved(function: Callable[[Tensor], Tensor], x: Tensor, moved: Tensor, known: Tensor) -> Tensor:
-    """`function(x + moved)`, which is computed only for the tokens that moved. The rest is known."""
+def _where_moved(
+    function: Callable[[Tensor], Tensor], x: Tensor, moved: Tensor, known: Tensor
+) -> Tensor:
+    """`function(x + moved)`, computed only for the tokens that moved. The rest is `known`."""
     result, tokens = known.clone(), moved.any(-1)
     if tokens.any():
         result[tokens] = function(x[tokens] + moved[tokens])

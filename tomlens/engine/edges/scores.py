@@ -157,7 +157,7 @@ def _add_length_effects(
     at_outputs: Float[Tensor, "pair token head d_head"],
     from_embedding: Float[Tensor, "pair span input"],
 ) -> None:
-    """Take the shift out of the embedding's edges into a layer's heads, and put the remainder in."""
+    """In the embedding's edges into a layer's heads, leave out the shift and add the remainder."""
     in_span = torch.nn.functional.one_hot(sides.spans, len(sides.graph.spans)).to(at_heads)
     from_embedding += torch.einsum("ipt,pts->psi", (at_heads * sides.shift).sum(-1), in_span)
     remainder, shares = sides.remainder(layer)

@@ -93,7 +93,7 @@ class Sides:
         self._tree = tree = TokenTree(item for one in lineups for item in one.items)
         self._run = UneditedRun(parts, tree, {self.final, *product(sites, range(len(layers)))})
 
-        prefix, clean, corrupt, spans, branches = ([] for _ in range(5))  # type: ignore[var-annotated]
+        prefix, clean, corrupt, spans, branches = (list[list[int]]() for _ in range(5))
         for one in lineups:
             ours, theirs = (tree.nodes_of[item] for item in one.items)
             both = list(zip(ours, one.partners, strict=True))[one.start :]
@@ -144,7 +144,7 @@ class Sides:
     def attend(
         self, layer: int, inputs: Float[Tensor, "run pair token input d_head"]
     ) -> Float[Tensor, "run pair token head d_head"]:
-        """The outputs of a layer's heads, from queries, keys and values that are not yet rotated."""
+        """The outputs of a layer's heads, from their queries, keys and values before rotation."""
         own, view = self.layers[layer], self.parts.view
         block, (q, k, v) = own.block, inputs.chunk(3, dim=-2)
         rotation = self.parts.rotation(self._positions.expand(q.shape[:3]).flatten())
@@ -184,7 +184,7 @@ class Sides:
     def _attention_to_unmatched(
         self, layer: int, lineup: Lineup
     ) -> Iterator[tuple[int, Float[Tensor, "token head"]]]:
-        """For each token with no partner: its span, and the attention that it gets in its prompt."""
+        """For each token with no partner: its span, and the attention that it gets."""
         partners = [partner or 0 for partner in lineup.partners]
         for side, queries in enumerate((range(len(partners)), partners)):
             if unmatched := lineup.unmatched(side):

@@ -128,14 +128,14 @@ class EdgeRunner:
         return np.stack([one[:size] for one in arrays]), unedited
 
     def _check_metric(self, item: Item) -> None:
-        """Refuse a metric that has no gradient on made-up logits, or only one of zero."""
-        places = 1 + sum(len(answer) - 1 for answer in item.answers)
-        drawn = np.random.default_rng(0).normal(size=(2, places, self._view.cfg.d_vocab_out))
-        logits = torch.tensor(drawn, dtype=torch.float32, device=self._view.device)
+        """Refuse a metric whose gradient is missing or zero on made-up logits of many sizes."""
+        drawn = np.random.default_rng(0).normal(size=(16, 1, self._view.cfg.d_vocab_out))
+        sized = drawn * np.geomspace(0.1, 30, len(drawn))[:, None, None]
+        own = torch.tensor(sized, dtype=torch.float32, device=self._view.device, requires_grad=True)
         with torch.enable_grad():
-            own = logits[:1].requires_grad_()
-            out = Readout(item, partial(select_logits, own), lambda: logits[1, 0])
-            score = evaluated(self._experiment.metric, out, 1).sum()
+            logits = own.expand(-1, 1 + sum(len(answer) - 1 for answer in item.answers), -1)
+            out = Readout(item, partial(select_logits, logits), lambda: own[0, 0].detach())
+            score = evaluated(self._experiment.metric, out, len(own)).sum()
             if not (score.requires_grad and torch.autograd.grad(score, own)[0].any()):
                 raise TomlensError(NO_GRADIENT)
 

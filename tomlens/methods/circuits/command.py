@@ -30,7 +30,9 @@ def circuit(
     stimuli: Stimuli,
     run: RunFlags,
     edges: Annotated[int, option("How many of the strongest edges to test and export.")] = 200,
-    at: Annotated[str, option("'spans' gives each span its own edges. 'all' pools them.")] = "spans",
+    at: Annotated[
+        str, option("'spans' gives each span its own edges. 'all' pools them.")
+    ] = "spans",
     area: Annotated[bool, option("Also test larger circuits, up to the whole model.")] = True,
 ) -> None:
     """Find the circuit that carries a belief to the answer, draw it, and test it on new stories."""
@@ -52,7 +54,7 @@ def circuit(
         output.keep("held_out", tested)
     say("\ncircuit.csv and circuit.json hold the edges that were tested. circuit.tomlens has all.")
     sections = [
-        Section.of("The circuit", found, _FOUND, found.plot(edges)),
+        Section("The circuit", _FOUND, [found.plot(edges)], found),
         Section.of("Is it enough, and is it needed?", tested, _TESTED),
     ]
     output.page(f"{stimuli.stories} on {found.record['model']}", quote_first_pair(pairs), sections)

@@ -1,8 +1,8 @@
 """Draws edges as a mechanism, with the story's spans along the bottom and the layers upward.
 
-A node is drawn once for each span at which it acts. An edge into a key or a value is read at its own
-span, and attention brings it to the span where the head writes. It is drawn to the span, at or after
-its own, from which that head's strongest drawn edges leave.
+A node is drawn once for each span at which it acts. An edge into a key or a value is read at its
+own span, and attention brings it to the span where the head writes. It is drawn to the span, at or
+after its own, from which that head's strongest drawn edges leave.
 """
 
 import textwrap
@@ -49,7 +49,9 @@ def draw_edges(
         strength = round(8 * (abs(edge["score"]) / strongest) ** 0.6)
         drawn[strength, edge["score"] > 0, edge.get("is_specific")].append(curve)
         middles.append(curve[len(curve) // 2])
-    for (strength, is_positive, is_specific), curves in sorted(drawn.items(), key=lambda d: d[0][0]):
+    for (strength, is_positive, is_specific), curves in sorted(
+        drawn.items(), key=lambda d: d[0][0]
+    ):
         figure.add_traces(_arrows(curves, strength / 8, is_positive, is_specific))
     for look in sorted({look[1:] for look in drawn}, reverse=True):
         key = _arrows([np.full((2, 2), np.nan)], 0.6, *look)[0]
@@ -92,7 +94,9 @@ def _links(edges: Sequence[Mapping[str, Any]], spans: Sequence[str]) -> list[tup
     for edge in edges:
         span = target = spans.index(edge["span"])
         if edge["into"] in ("k", "v"):
-            target = next((s for s, _ in written[edge["receiver"]].most_common() if s >= span), span)
+            target = next(
+                (s for s, _ in written[edge["receiver"]].most_common() if s >= span), span
+            )
         links.append(((edge["sender"], span), (edge["receiver"], target)))
     return links
 
@@ -111,7 +115,7 @@ def _lay_out(
         fullest = max(len(members) for (own, _), members in cells.items() if own == span)
         widths[span] = max(fullest + 0.6, 1.7, count**0.5)
     widths *= max(_SLOT, 760 / widths.sum())
-    borders, places = np.cumsum([0, *widths]), {}
+    borders, places = np.cumsum([0, *widths]), dict[Node, Point]()
     for (span, row), members in cells.items():
         # Rows are staggered, so that a long edge seldom runs through a node.
         room = widths[span] / len(members)
@@ -137,7 +141,9 @@ def _arrows(
 ) -> tuple[Scatter, Scatter]:
     """The lines and the tips of some arrows that look alike."""
     group = "helps the answer" if is_positive else "works against it"
-    group += {None: "", True: ", and is weaker in the control", False: ", in the control too"}[is_specific]
+    group += {None: "", True: ", and is weaker in the control", False: ", in the control too"}[
+        is_specific
+    ]
     colour = POSITIVE if is_positive else NEGATIVE
     if is_specific is False:
         colour = "#7D8896" if is_positive else "#D9998F"

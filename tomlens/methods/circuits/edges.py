@@ -43,7 +43,7 @@ class Edge(tuple[str, str, str, str]):
     span: str
 
     def __new__(cls, names: Iterable[str], *_: Any) -> Self:
-        return super().__new__(cls, names)  # type: ignore[arg-type]
+        return super().__new__(cls, names)
 
     def __init__(self, names: Iterable[str], score: float, source: "EdgeCircuit") -> None:
         self.sender, self.receiver, self.into, self.span = self
@@ -59,7 +59,7 @@ def describe(sender: str, receiver: str, into: str, span: str) -> str:
 
 
 class Edges(list[Edge], AsLatex):
-    """A list of edges. A notebook shows it as a table, and a call that takes heads takes its own."""
+    """A list of edges. A notebook shows it as a table. A call that takes heads takes `heads`."""
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)

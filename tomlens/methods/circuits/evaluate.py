@@ -7,7 +7,7 @@ circuit is ablated, and *necessity* is the share that is lost when the circuit i
 circuits are the control. This file tests heads and MLPs, and `evaluate_edges.py` tests edges.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any, Unpack
 
@@ -152,12 +152,12 @@ def _evaluate_nodes(
 def _random_sets(chosen: list[Node], experiment: Experiment, n: int) -> list[list[Node]]:
     """Draw up to n different sets. Each head keeps its layer, and each MLP is drawn from all."""
     view, rng = experiment.view, np.random.default_rng(experiment.seed)
-    heads = [head_sets.Head("head", *node, "last", None) for node in chosen if node[1] is not None]  # type: ignore[arg-type]
-    of_heads = head_sets.random_sets(heads, view, n, experiment.seed) if heads else [[]] * 100 * n
-    sets = {}
-    for members in of_heads:
+    heads = [head_sets.Head("head", n, h, "last", None) for n, h in chosen if h is not None]
+    no_heads = [heads] * 100 * n
+    sets: dict[frozenset[Node], list[Node]] = {}
+    for members in head_sets.random_sets(heads, view, n, experiment.seed) if heads else no_heads:
         mlps = ((layer, None) for layer in rng.permutation(view.layers_with("mlp")).tolist())
-        drawn = {"head": (head[1:3] for head in members), "mlp": mlps}
+        drawn: dict[str, Iterator[Node]] = {"head": (head[1:3] for head in members), "mlp": mlps}
         nodes = [next(drawn[site_of(node)]) for node in chosen]
         sets[frozenset(nodes)] = nodes
     sets.pop(frozenset(chosen), None)

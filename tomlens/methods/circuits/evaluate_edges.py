@@ -2,8 +2,8 @@
 
 The clean prompt runs with some edges carrying their corrupt values: all those outside the circuit
 for *faithfulness*, and the circuit's own for *necessity*. There are two controls of the same size.
-A *random* circuit draws each edge anew within its span. One with *other heads* keeps the wiring, the
-layers and the MLPs, and shuffles each layer's heads.
+A *random* circuit draws each edge anew within its span. One with *other heads* keeps the wiring,
+the layers and the MLPs, and shuffles each layer's heads.
 """
 
 import hashlib
@@ -71,7 +71,9 @@ def evaluate_edges(
     data = data.assign_coords(set=names, size=ks, measure=list(MEASURES))
     if curve:
         data["with_strongest"] = ("pair", "share"), of_curve
-        data = data.assign_coords(share=list(curve), edges=("share", list(map(len, curve.values()))))
+        data = data.assign_coords(
+            share=list(curve), edges=("share", list(map(len, curve.values())))
+        )
     arguments = CircuitArguments(heads=[], edges=list(map(list, edges)), at=at, n_random=n_random)
     notes = overlap_warning(frozenset().union(*(one.chosen_on for one in sources)), pairs)
     return Circuit(data, pairs, experiment.record(pairs, arguments, notes))

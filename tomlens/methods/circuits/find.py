@@ -92,7 +92,7 @@ def find_circuit(
 
     def search(n: int, label: str, count: int) -> xr.Dataset:
         """Score the edges on one set of pairs, and patch so many of the strongest exactly."""
-        members = dict(sorted(indices_of(blocks[n]).items()))  # type: ignore[type-var]
+        members = dict(sorted(indices_of(blocks[n]).items()))
         by_block = [[lineups[n][index] for index in own] for own in members.values()]
         scores, unedited = runner.score(label, by_block, gradient_steps)
         data = unedited_data(sets[n], unedited[np.argsort(np.concatenate(list(members.values())))])
@@ -102,7 +102,9 @@ def find_circuit(
             patched, own = runner.patch("verify edges", lineups[n], cuts)
             exact = own[:, :1, 0] - patched
         data = data.assign(scores=(("block", "edge"), scores), exact=(("pair", "verified"), exact))
-        return data.assign_coords(block=list(members), block_of=("pair", blocks[n]), verified=strongest)
+        return data.assign_coords(
+            block=list(members), block_of=("pair", blocks[n]), verified=strongest
+        )
 
     data, parts, notes = search(0, "score edges", verify), {}, []
     if control is not None:
@@ -133,12 +135,12 @@ def _blocks(groups: Sequence[Sequence[str]], graph: Graph) -> list[list[int]]:
     room = total_memory() * _SHARE_FOR_SCORES
     count, least = int(room / per_span / len(graph.spans)), min(len(names), MIN_GROUPS_TO_FLIP)
     if count < least:
-        spans = int(room / per_span / least)
+        spans, needed = int(room / per_span / least), least * per_span * len(graph.spans)
         remedy = f"Use at='all', or at most {spans} spans." if spans else "Use tomlens.path_patch."
         raise TomlensError(
             f"The graph does not fit in memory. It has {graph.per_span:,} edges in each of "
-            f"{len(graph.spans)} spans, whose scores need {least * per_span * len(graph.spans) / 1e9:.2g} "
-            f"GB for intervals, and {room / 1e9:.2g} GB are allowed for them. {remedy}"
+            f"{len(graph.spans)} spans, whose scores need {needed / 1e9:.2g} GB for intervals, "
+            f"and {room / 1e9:.2g} GB are allowed for them. {remedy}"
         )
     return [[names[name] % count for name in own] for own in groups]
 

@@ -89,7 +89,9 @@ def _draw(edges: Sequence[Mapping[str, Any]], title: Title) -> Figure:
             figure.add_annotation(x=x[1], y=y[1], text=text, showarrow=False, bgcolor="white")
     x, y = zip(*places.values(), strict=True)
     marker = {"size": 50, "color": "white", "line": {"color": "#333", "width": 1.5}}
-    figure.add_scatter(x=x, y=y, text=list(places), mode="markers+text", marker=marker, hoverinfo="skip")
+    figure.add_scatter(
+        x=x, y=y, text=list(places), mode="markers+text", marker=marker, hoverinfo="skip"
+    )
     figure.update_xaxes(visible=False, range=[-0.05, 1.05])
     figure.update_yaxes(visible=False, range=[-0.5, max(y) + 0.5])
     width = max(780, 70 * max(map(len, by_layer.values())))

@@ -83,7 +83,7 @@ def path_patch(
         )
 
     def reads(receiver: Node, layer: int) -> bool:
-        """Whether a receiver reads the senders of a layer. An MLP may read its own layer's heads."""
+        """Whether a receiver reads a layer's senders. An MLP may read its own layer's heads."""
         is_after = receiver[1] is None and senders == "head" and not view.cfg.parallel_attn_mlp
         return layer < receiver[0] + is_after
 
@@ -132,12 +132,14 @@ def path_patch(
                 mlps = range(layer + (senders == "mlp"), view.n_layers) if hold_mlps else ()
                 later += [("mlp", n) for n in mlps if n != free]
                 held[layer] = [Patch(*key, None, positions, own) for key in later]
-            first = [Pass(item, (Patch(senders, *c, positions, other), *held[c[0]])) for c in cells]
+            first = [
+                Pass(item, (Patch(senders, n, h, positions, other), *held[n])) for n, h in cells
+            ]
             keys = list(dict.fromkeys(target[:2] for target in read))
             recorded = experiment.runner.record(first, keys, positions)
-            for (cell, values), target in product(zip(cells, recorded, strict=True), read):
-                if not nodes or reads(target[1:], cell[0]):
-                    writes[cell].append(Patch(*target, positions, values[target[:2]]))
+            for (cell, values), (site, n, head) in product(zip(cells, recorded, strict=True), read):
+                if not nodes or reads((n, head), cell[0]):
+                    writes[cell].append(Patch(site, n, head, positions, values[site, n]))
         return [Pass(item, tuple(patches)) for patches in writes.values()]
 
     experiment.check_writable(encoded[0], senders, swept)
@@ -155,7 +157,7 @@ def path_patch(
         at=at,
         layers=swept,
         ablation=None,
-        receivers=list(map(list, nodes)),
+        receivers=[[*node] for node in nodes],
         into=into,
         hold_mlps=hold_mlps,
         direction=direction,

@@ -11,7 +11,7 @@ and figures.
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
-from typing import NotRequired, Self
+from typing import Any, NotRequired, Self
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from tomlens.errors import TomlensError, counted, warn
 from tomlens.methods.patching.plots import draw_estimates
 from tomlens.results import statistics
 from tomlens.results.cells import labels
+from tomlens.results.graph import LOGITS, node_name
 from tomlens.results.grid import Grid, GridArguments
 from tomlens.results.pair_result import PairResult
 from tomlens.results.record import Record
@@ -47,7 +48,7 @@ class SweepArguments(GridArguments):
     noise: NotRequired[float]
     window: NotRequired[int]
     features: NotRequired[str]
-    receivers: NotRequired[list[list[int]]]
+    receivers: NotRequired[list[list[Any]]]
     into: NotRequired[str | None]
     hold_mlps: NotRequired[bool]
 
@@ -239,8 +240,10 @@ class Sweep(Grid):
         if "features" in arguments:
             site = f"features of {site} in layer {arguments['layers'][0]}"
         if "receivers" in arguments:
-            heads = ", ".join(f"{layer}.{head}" for layer, head in arguments["receivers"])
-            site += f" → {arguments['into']} of {heads}" if heads else " → logits"
+            into = f"{arguments['into']} of " if arguments["into"] else ""
+            site += (
+                f" → {into}{', '.join(node_name(*one) for one in arguments['receivers']) or LOGITS}"
+            )
         return f"{site} ({self.control_name})" if self.control_name else site
 
     def _behaviour_warnings(self) -> list[str]:

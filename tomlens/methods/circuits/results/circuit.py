@@ -94,7 +94,9 @@ class Circuit(PairResult):
     def _area(self, height: Any) -> Estimate:
         if self.curve is None or not self.can_normalize:
             return NOTHING
-        sums = (group_sums(x, self.groups) for x in (self.data["with_strongest"].values, self._gaps))
+        sums = (
+            group_sums(x, self.groups) for x in (self.data["with_strongest"].values, self._gaps)
+        )
         weights = statistics.leave_outs(self.counted_groups, self.seed)
         heights = height(statistics.weighted([Ratio(*sums)], weights))
         areas = (heights[:, 1:] + heights[:, :-1]) / 2 @ np.diff(self.data["share"])
@@ -163,10 +165,12 @@ class Circuit(PairResult):
         return self._table().drop(columns=hidden if self._noun == "edge" else [])
 
     def _pair_parts(self) -> list[tuple[PairResult, dict[str, str]]]:
-        """The sets, the shuffled heads and MIB's sizes have other axes, and so rows of their own."""
+        """The sets, the shuffled heads and MIB's sizes differ in axes, so each has its own rows."""
         if self._noun != "edge":
             return super()._pair_parts()
-        names = [name for name in ("gaps", "with_other_heads", "with_strongest") if name in self.data]
+        names = [
+            name for name in ("gaps", "with_other_heads", "with_strongest") if name in self.data
+        ]
         parts = (self.data[["clean", "corrupt", name]] for name in names)
         return [(type(self)(data, self.items, self.record), {}) for data in parts]
 

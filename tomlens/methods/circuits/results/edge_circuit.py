@@ -1,8 +1,8 @@
 """`EdgeCircuit`, the result of `find_circuit`: a score for every edge of the model.
 
-The *gap* is the metric on a pair's clean prompt minus that on its corrupt one, and scores are shares
-of it. The data hold each edge's raw score summed over a *block* of pairs. A block is one scenario,
-or several if the scores of all scenarios would not fit in memory. Intervals leave out whole blocks.
+The *gap* is the metric on a pair's clean prompt minus that on its corrupt one, and scores are
+shares of it. The data hold each edge's raw score summed over a *block* of pairs. A block is one
+scenario, or several if the scores of all would not fit in memory. Intervals leave out whole blocks.
 """
 
 import json
@@ -77,7 +77,7 @@ class EdgeCircuit(PairResult):
     def edges(self) -> pd.DataFrame:
         """A table of all edges, the largest score first, whatever its sign."""
         starts = range(0, len(self.ranking), _AT_ONCE)
-        parts = (self._rows(self.ranking[start : start + _AT_ONCE]) for start in starts)
+        parts = (self.rows(self.ranking[start : start + _AT_ONCE]) for start in starts)
         return Table(pd.concat(parts, ignore_index=True))
 
     @cached_property
@@ -100,7 +100,7 @@ class EdgeCircuit(PairResult):
             raise TomlensError(f"k is {k}, but there are only {len(self.ranking)} edges. Lower k.")
         if specific and (reason := self.why_uncontrolled):
             raise TomlensError(f"No edge can be shown to be specific. {reason}")
-        table = self._rows(self.ranking[: max(k, _STRONG) if specific else k])
+        table = self.rows(self.ranking[: max(k, _STRONG) if specific else k])
         table = table[table["is_specific"]].head(k) if specific else table
         rows = table[[*FIELDS, "score"]].itertuples(index=False)
         return Edges(Edge(names, score, self) for *names, score in rows)
@@ -110,7 +110,7 @@ class EdgeCircuit(PairResult):
         """The edges that were also patched exactly, with that effect and its interval."""
         estimates = [self._estimate(one) for one in self.data["exact"].values.T.astype(float)]
         exact = pd.DataFrame(estimates, columns=["exact", "exact_low", "exact_high"])
-        return self._rows(self.data["verified"].values.astype(int))[[*FIELDS, "score"]].join(exact)
+        return self.rows(self.data["verified"].values.astype(int))[[*FIELDS, "score"]].join(exact)
 
     @cached_property
     def estimate_error(self) -> float:
@@ -141,7 +141,7 @@ class EdgeCircuit(PairResult):
         if any(other.graph != first.graph for other in others):
             raise TomlensError("These circuits have other edges or spans. Plot each by itself.")
         series = {
-            name: result._rows(first.ranking[:12]).rename(columns={"score": "value"})
+            name: result.rows(first.ranking[:12]).rename(columns={"score": "value"})
             for name, result in results.items()
         }
         names = [describe(*edge).replace(" at ", "\nat ") for edge in first.top(12)]
@@ -173,14 +173,22 @@ class EdgeCircuit(PairResult):
             "edges": json.loads(table.to_json(orient="records")),
         }
         text = json.dumps(exported, indent=1)
-        return text if path is None else disk.write(path, text.encode(), "circuit", overwrite=overwrite)
+        return (
+            text
+            if path is None
+            else disk.write(path, text.encode(), "circuit", overwrite=overwrite)
+        )
 
     def _ratio_of(self, part: "EdgeCircuit", numbers: Numbers | slice) -> Ratio:
         """The scores of some edges in this result or its control, over the blocks of both."""
         parts = [self, *self.parts.values()]
         blocks = np.unique(np.concatenate([one.data["block"].values for one in parts]))
-        # A control whose answer stays has no gap of its own, and is measured by that of the stories.
-        scale = part._scale
+        # A control whose answer stays has no gap of its own, so it takes that of the stories.
+        scale = (
+            (part.clean - part.corrupt).values.astype(float)
+            if part.can_normalize
+            else np.ones(len(part.pairs))
+        )
         if part.answers_stay and self.can_normalize:
             scale = np.full(len(part.pairs), self.gap.value)
         scores = part.data["scores"].values[:, numbers]
@@ -201,7 +209,7 @@ class EdgeCircuit(PairResult):
             bounds[strong] = statistics.jackknife_bounds(values[:, strong], self.seed, sizes=sizes)
         return np.vstack([values[0], bounds.T])
 
-    def _rows(self, numbers: Numbers) -> pd.DataFrame:
+    def rows(self, numbers: Numbers) -> pd.DataFrame:
         """The rows of `edges` for the edges with these numbers."""
         graph, ends, own = self.graph, self.graph.ends(numbers), self._ratio_of(self, numbers)
         nodes, inputs = zip(*graph.receivers, strict=True)
@@ -263,7 +271,7 @@ class EdgeCircuit(PairResult):
             return self.why_uncontrolled
         if self.data.sizes["block"] < MIN_GROUPS_TO_FLIP:
             return f"Not tested against the control: that needs {MIN_GROUPS_TO_FLIP} scenarios."
-        table = self._rows(self._p_values.index[self._p_values < ALPHA].to_numpy())
+        table = self.rows(self._p_values.index[self._p_values < ALPHA].to_numpy())
         if (found := table[table["is_specific"]].sort_values("specific", key=abs)).empty:
             return "No edge is shown to matter more in the stories than in the control."
         best = found.iloc[-1]
@@ -286,13 +294,13 @@ class EdgeCircuit(PairResult):
         if k is None or per_pair:
             return super().to_frame(per_pair=per_pair)
         check_count("k", k)
-        return Table(self._rows(self.ranking[:k]))
+        return Table(self.rows(self.ranking[:k]))
 
     def _table(self) -> pd.DataFrame:
         return self.edges.copy()
 
     def _shown(self) -> pd.DataFrame:
-        table = _without_negligible(self._rows(self.ranking[:10])).dropna(axis=1, how="all")
+        table = _without_negligible(self.rows(self.ranking[:10])).dropna(axis=1, how="all")
         return table.filter([*FIELDS, "score", "low", "high", "exact", "control"])
 
     def headline(self) -> list[str]:
@@ -315,10 +323,11 @@ class EdgeCircuit(PairResult):
         if self.can_normalize and abs(total - 1) > 0.25:
             doubts.append(
                 f"The estimates are rough: the edges from the embedding add up to {total:.2f} of "
-                "the gap, where exact ones would give 1. Raise gradient_steps."
+                "the gap, where exact ones would give 1. Raise gradient_steps. In a mixture of "
+                "experts that may not help, since a change of expert has no gradient."
             )
         if self.control is not None:
-            doubts += [f"Control: {doubt}" for doubt in PairResult._behaviour_warnings(self.control)]
+            doubts += [f"Control: {doubt}" for doubt in self.control.warnings()]
             doubts += [self.why_uncontrolled] if self.why_uncontrolled else []
         return doubts
 
@@ -345,7 +354,9 @@ class EdgeCircuit(PairResult):
         """Only the exact effects are kept for each pair."""
         names = [describe(*edge) for edge in self.verified[list(FIELDS)].itertuples(index=False)]
         data = self.data.drop_dims("block").assign_coords(verified=names)
-        return [(type(self)(data if names else data.drop_dims("verified"), self.items, self.record), {})]
+        return [
+            (type(self)(data if names else data.drop_dims("verified"), self.items, self.record), {})
+        ]
 
 
 def _without_negligible(table: pd.DataFrame) -> pd.DataFrame:
