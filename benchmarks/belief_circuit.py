@@ -9,6 +9,7 @@ an interrupt, the same command goes on from the work that was done.
 import argparse
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import tomlens
 from tomlens.stories import control, false_belief
@@ -17,13 +18,15 @@ from tomlens.stories import control, false_belief
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--pairs", type=int, default=16, help="to search on, and as many to test")
+    parser.add_argument("--pairs", type=int, default=16, help="how many to search on")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--size", type=int, help="also test so many edges on other stories")
+    parser.add_argument("--test-pairs", type=int, help="by default as many as --pairs")
+    parser.add_argument("--n-random", type=int)
     arguments = parser.parse_args()
     model, out, n = tomlens.load_model(arguments.model), arguments.out, arguments.pairs
 
-    def run(name: str, method: object, *given: object, **options: object) -> object:
+    def run(name: str, method: Any, *given: Any, **options: Any) -> Any:
         start = perf_counter()
         result = method(model, *given, checkpoint=out / "checkpoints" / name, **options)
         print(f"\n{name}: {perf_counter() - start:.0f} s\n{result!r}", flush=True)
@@ -31,31 +34,23 @@ def main() -> None:
         return result
 
     pairs = false_belief(2 * n, seed=3, wording="kitchen", order="plain")
-    train, test = pairs[:n], pairs[n:]
+    train, test = pairs[:n], pairs[n:][: arguments.test_pairs]
     circuit = run("circuit", tomlens.find_circuit, train, control=control(train, "non_mental"))
-    run("held out", tomlens.evaluate_circuit, circuit.top(200), test)
+    run("held out", tomlens.evaluate_circuit, circuit.top(200), test, n_random=arguments.n_random)
     if not arguments.size:
         return
 
-    few = test[:8]
-    others = {name: control(few, name) for name in ("bystander", "non_mental")}
-    for wording in ("sees", "knows"):
-        others[f"wording {wording}"] = false_belief(8, seed=4, wording=wording, order="plain")
-    quick = {"n_random": 1, "area": False}
-    edges = circuit.top(arguments.size)
-    for name, stories in {"same wording": few, **others}.items():
-        run(name, tomlens.evaluate_circuit, edges, stories, sizes=[len(edges)], **quick)
+    def test_on(name: str, edges: Any, stories: Any) -> None:
+        quick = {"sizes": [len(edges)], "n_random": 1, "area": False}
+        run(name, tomlens.evaluate_circuit, edges, stories, **quick)
+
+    others = {name: control(test[:8], name) for name in ("bystander", "non_mental")}
+    others["varied"] = false_belief(8, seed=4, order="plain")
+    for name, stories in others.items():
+        test_on(name, circuit.top(arguments.size), stories)
     if not circuit.why_uncontrolled and (specific := circuit.top(200, specific=True)):
-        for name, stories in {"same wording": few, **others}.items():
-            sizes = [len(specific)]
-            run(
-                f"specific, {name}",
-                tomlens.evaluate_circuit,
-                specific,
-                stories,
-                sizes=sizes,
-                **quick,
-            )
+        test_on("specific, held out", specific, test[:8])
+        test_on("specific, non_mental", specific, others["non_mental"])
 
 
 if __name__ == "__main__":

@@ -76,6 +76,7 @@ def test_files_of_format_1_open(kind):
         *("behaviour", "robustness", "localization", "selection", "mask"),
         *("ablation_study", "across_models"),
         *("screened", "steered", "trace", "replies", "controls", "adapter"),
+        *("edges", "tested_edges", "evaluation_difference", "erasure"),
     ],
 )
 def test_further_files_of_format_1_open(kind):
@@ -84,7 +85,8 @@ def test_further_files_of_format_1_open(kind):
     expected = pd.read_csv(path.with_suffix(".csv")).select_dtypes("number")
     # Intervals are computed from what is stored, and may be corrected. Their tests are elsewhere.
     expected = expected.loc[:, ~expected.columns.str.fullmatch(r"(.*_)?(low|high)")]
-    found = result.to_frame()[expected.columns].astype(float)
+    table = result.to_frame(k=6) if kind == "edges" else result.to_frame()
+    found = table[expected.columns].astype(float)
     np.testing.assert_allclose(found, expected.to_numpy(float), rtol=1e-5, atol=1e-9)
     assert result.plot().data
 

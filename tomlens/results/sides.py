@@ -5,9 +5,10 @@ conditions, as "clean_name" and "corrupt_name".
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+if TYPE_CHECKING:  # `tomlens --help` imports this module
+    import pandas as pd
 
 SIDES = ("clean", "corrupt")
 
@@ -25,7 +26,7 @@ def side_names(pairs: Iterable[Any]) -> dict[str, str]:
     return names
 
 
-def with_side_names(table: pd.DataFrame, pairs: Iterable[Any]) -> pd.DataFrame:
+def with_side_names(table: "pd.DataFrame", pairs: Iterable[Any]) -> "pd.DataFrame":
     """Give a table's columns "clean" and "corrupt" the user's names."""
     if not set(SIDES) <= set(table.columns):
         return table

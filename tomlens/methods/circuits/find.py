@@ -62,8 +62,8 @@ def find_circuit(
 
     Examples:
         >>> circuit = tomlens.find_circuit(model, pairs[:6], verify=3)
-        >>> circuit.top(1)
-        [<MLP2 → logits at last: 1.000>]
+        >>> sorted(circuit.top(2))
+        [<L2H3 → MLP2 at last: 1.000>, <MLP2 → logits at last: 1.000>]
         >>> figure = circuit.plot()
     """
     check_choice("at", at, ("spans", "all"))

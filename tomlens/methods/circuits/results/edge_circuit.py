@@ -123,9 +123,13 @@ class EdgeCircuit(PairResult):
         return frozenset().union(*map(scenarios, self.pairs))
 
     def plot(self, k: int = 60) -> Figure:
-        """Draw the k strongest edges, with the spans along the bottom and the layers upward.
+        """Draw the strongest edges, with the spans along the bottom and the layers upward.
 
-        Edges that carry next to nothing are left out.
+        Args:
+            k: How many edges. Those that carry next to nothing are left out.
+
+        Returns:
+            A plotly figure.
         """
         table, arguments = _without_negligible(self.to_frame(k=k)), self.record["arguments"]
         reading = (
