@@ -145,6 +145,21 @@ def test_a_table_that_has_a_prompt_is_read_by_it_unless_a_turn_is_mapped():
         read_statements([{"user": "Al naps.", "asistant": "He is in the", "label": 1}])
 
 
+@pytest.mark.parametrize("chat", [messages("naps"), [{"from": "human", "value": "Hi."}]])
+def test_messages_beside_the_prompts_stay_in_meta(chat):
+    row = WIDE | {"clean": "Al naps.", "corrupt": "Al looks.", "messages": chat}
+    assert read_pairs([row])[0].meta == {"messages": chat}
+    assert read_statements([{"text": "Hi.", "label": 1, "chat": chat}])[0].meta == {"chat": chat}
+
+
+@pytest.mark.parametrize("column", ["user_response", "system_reply"])
+@pytest.mark.filterwarnings("ignore:The model does not read")
+def test_what_someone_answered_does_not_become_the_story(column):
+    row = {"question": "Where?", "a": "box", "b": "bag", "answer": "a", column: "In the box."}
+    with pytest.raises(TomlensError, match="No one column is clearly the story"):
+        read_questions([row])
+
+
 def test_conversations_may_differ_in_their_turns():
     rows = [turns("naps", False) | {"label": 1} for _ in range(3)]
     rows[1] |= {"user_2": "", "assistant_2": ""}

@@ -107,7 +107,12 @@ def parse_turn(name: str) -> TurnName | None:
     if rest in (MESSAGES, "conversation", "conversations", "chat"):
         return TurnName(side, MESSAGES, 1)
     found = _TURN.fullmatch(_BESIDE_ROLE.sub("", rest))
-    return TurnName(side, found[2], int(found[1] or found[3] or 1)) if found else None
+    if not found:
+        return None
+    turn = TurnName(side, found[2], int(found[1] or found[3] or 1))
+    # `user_response` and `system_response` are more often what a person or a model answered.
+    is_first = turn.role != "assistant" and turn.number == 1
+    return None if is_first and re.search("reply|response", rest) else turn
 
 
 def is_turn_field(field: Any) -> bool:

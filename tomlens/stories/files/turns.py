@@ -52,14 +52,16 @@ def load_prompts(
     held = [name for field in fields.prompts for name in fields.find(field, names)]
     held += [name for given in fields.turns.values() for name in given]
     lists = [name for name in names if (turn := parse_turn(name)) and turn.role == MESSAGES]
-    for column in dict.fromkeys(held + lists):
+    # In a table that has its prompts already, such a column is meta, whatever it holds.
+    wanted = _columns_in(_find_turns(names, fields))
+    for column in dict.fromkeys(held + [name for name in lists if name in wanted]):
         for row in rows:
             if messages := read_messages(row, column):
                 row.cells[column] = messages
     # A column such as "conversation" may only number the rows, and "user" may only name a person.
     ids = [name for name in lists if not any(isinstance(r.cells.get(name), Turns) for r in rows)]
     prompts = _find_turns([name for name in names if name not in ids], fields)
-    columns = {name for turns in prompts.values() for given in turns.values() for name in given}
+    columns = _columns_in(prompts)
     is_needed = len(columns) > 1 and find_missing(names)
     if is_needed or any(is_prose(rows, name) for name in columns) or any(fields.turns.values()):
         _gather_columns(rows, prompts, fields)
@@ -107,7 +109,8 @@ def _find_turns(names: Collection[str], fields: Fields) -> dict[str, TurnColumns
     turns |= {name: given for name, given in mapped.items() if given}
     parsed = {name: turn for name in turns if (turn := parse_turn(name))}
     is_asked = any(turn.role in ("user", MESSAGES) for turn in parsed.values())
-    is_sided = any(turn.side for turn in parsed.values()) or (not is_asked and SIDES[0] in names)
+    has_sides = all(fields.find(side, names) for side in SIDES)
+    is_sided = has_sides or any(turn.side for turn in parsed.values())
     prompts = SIDES if is_sided and SIDES[0] in fields.prompts else fields.prompts[:1]
     if not any(fields.turns.values()) and (
         not is_asked or any(fields.is_mapped(p) or fields.find(p, names) for p in prompts)
@@ -121,9 +124,13 @@ def _find_turns(names: Collection[str], fields: Fields) -> dict[str, TurnColumns
     return {prompt: of_prompt for prompt, of_prompt in found.items() if of_prompt}
 
 
+def _columns_in(prompts: dict[str, TurnColumns]) -> set[str]:
+    return {name for turns in prompts.values() for given in turns.values() for name in given}
+
+
 def _gather_columns(rows: list[Row], prompts: dict[str, TurnColumns], fields: Fields) -> None:
     """Replace the columns of each prompt's turns by one cell, under the prompt's own name."""
-    columns = {name for turns in prompts.values() for given in turns.values() for name in given}
+    columns = _columns_in(prompts)
     for prompt, turns in prompts.items():
         if fields.is_mapped(prompt) or prompt in set(columns_of(rows)) - columns:
             raise TomlensError(
@@ -192,6 +199,7 @@ def _fold_rows(rows: list[Row], fields: Fields) -> list[Row]:
         raise TomlensError(
             f"{rows[0].source} has a row for each turn, and no column that says which conversation "
             "it is in. Add a column 'conversation', or name one with columns={'conversation': ...}."
+            " If its rows are no turns, give columns={'role': None}."
         )
     keys = list(dict.fromkeys(keys + conditions))
     conversations: dict[tuple[str, ...], list[Row]] = {}
