@@ -1,5 +1,6 @@
 """Tables as LaTeX, and the user's names for the two conditions."""
 
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pytest
 import tomlens
 from benchmarks.calibration import made_up
 from tomlens import TomlensError, TomlensWarning
+from tomlens.results.latex import Table
 
 AWKWARD = '[50%] R&D_#1 $x^2$ {a} \\b ~ <i> | "q" `− × → ≤ … é ñ ç ß α Ω ’'
 
@@ -30,6 +32,11 @@ def test_every_table_compiles_in_a_bare_article(tmp_path):
     shown += [evaluation.by(AWKWARD), evaluation.effects(AWKWARD), evaluation - evaluation]
     shown += [sweep.top(3), sweep.by(AWKWARD), effects, effects[effects["p_value"] > 2]]
     tables = [one.to_latex() for one in shown]
+    factors = {"cue": ["sight", "hearing"] * 12, "narrator": ["user", "user", "bot", "bot"] * 6}
+    wide = made_up.designed(rng.normal(size=(24, 20)), np.arange(24) // 4, **factors)
+    wide = wide.effects("cue", "narrator")
+    assert all(f"{f:.2f}" in wide.to_latex() for f in wide["F"][:5])
+    tables += [wide.to_latex(), Table({"n": range(2500)}).to_latex(caption="60 floats")]
     tables.append(effects.to_latex(caption=AWKWARD, label="tab:a_b#"))
     with pytest.warns(TomlensWarning, match="cannot set '中'"):
         tables.append(evaluation.to_latex(caption="中"))
@@ -39,7 +46,8 @@ def test_every_table_compiles_in_a_bare_article(tmp_path):
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "tables.tex"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout[-1500:]
-    assert "Missing character" not in (tmp_path / "tables.log").read_text("latin-1")
+    log = (tmp_path / "tables.log").read_text("latin-1")
+    assert not re.findall("Missing character|Overfull.*|Float too large", log)
 
 
 def test_a_table_has_its_numbers_and_keeps_the_users_text():
@@ -48,7 +56,17 @@ def test_a_table_has_its_numbers_and_keeps_the_users_text():
     assert isinstance(table, pd.DataFrame)
     row = r"gap & cue & 5\% $-$ a\_1 & $-$2.00 & {[}$-$4.48, 0.48] & 12.00 & 1 & 2 & 0.074 \\"
     assert row in table.to_latex()
-    assert table[1:].set_index("term").to_latex(digits=1).splitlines()[4].startswith("cue & gap")
+    assert "\ncue & gap" in table[1:].set_index("term").to_latex(digits=1)
+    assert "low & " in table[["low"]].T.to_latex()
+    assert "..." not in repr(table)
+
+
+def test_each_part_of_a_divided_table_tells_its_rows_apart():
+    numbers = {f"measure_{n}": [0.5, 0.25] for n in range(12)}
+    for name, first in [("gpt2", "gpt2 & 2.50 & "), ("x" * 60, "2 & ")]:
+        source = Table({"model": name, "size": [1.5, 2.5]} | numbers).to_latex()
+        assert source.count(f"\n{first}") == source.count(r"\begin{tabular}") > 1
+        assert source.count("0.25") == 12
 
 
 def named(result, clean, corrupt):
@@ -87,6 +105,9 @@ def test_compare_draws_accuracy_along_a_number_beside_people():
     assert (figure.layout.xaxis.type, figure.layout.xaxis.title.text) == ("log", "parameters")
     listed = tomlens.compare(list(runs.values()), along={"parameters": list(runs)})
     pd.testing.assert_frame_equal(listed.to_frame(), compared.to_frame())
+    steps = tomlens.compare(dict.fromkeys([0, 1, 10, 100], runs[1e7]), along="step").plot()
+    assert (steps.layout.xaxis.type, steps.layout.xaxis.ticktext[0]) == ("log", "0")
+    assert steps.data[0].x == (0.1, 1, 10, 100)
     by_name = tomlens.compare({"a": runs[1e7], "b": runs[1e9]}, people=0.8).plot()
     assert by_name.layout.xaxis.ticktext == ("a", "b")
     for bad, message in [({"people": 90}, "from 0 to 1"), ({"along": {"step": [1]}}, "one number")]:

@@ -26,11 +26,7 @@ def accuracy_curves(
     figure, is_numeric = Figure(), rows["x"].dtype.kind in "iuf"
     if is_numeric:
         rows = rows.sort_values("x", kind="stable")
-        places = rows["x"].unique()
-        # Sizes and early steps grow by factors, and so crowd the low end of a linear axis.
-        is_log = places[0] > 0 and places[-1] >= 4 * places[0] and np.median(places) < places.mean()
-        figure.update_xaxes(type="log" if is_log else "linear", exponentformat="B")
-        figure.update_xaxes(tickvals=places if len(places) <= 8 and is_log else None)
+        rows = rows.assign(x=_number_axis(figure, rows["x"].to_numpy()))
     else:
         codes, names = pd.factorize(rows["x"])
         # The measures of one run stand side by side.
@@ -63,3 +59,23 @@ def accuracy_curves(
     figure.update_xaxes(title=plain(axis), automargin=True, zeroline=False)
     figure.update_yaxes(title="accuracy, with 95% interval", range=[-0.02, 1.02])
     return finish(figure, title, 780, 400)
+
+
+def _number_axis(figure: Figure, numbers: np.ndarray) -> np.ndarray:
+    """Make the x axis linear or logarithmic, and return where each number is drawn on it."""
+    distinct = np.unique(numbers)
+    rest = distinct[1:] if distinct[0] == 0 and len(distinct) > 3 else distinct
+    # Sizes and early steps grow by factors, and so crowd the low end of a linear axis.
+    is_log = rest[0] > 0 and rest[-1] >= 4 * rest[0] and np.median(rest) < rest.mean()
+    figure.update_xaxes(type="log" if is_log else "linear", exponentformat="B")
+    if not is_log:
+        return numbers
+    if len(rest) == len(distinct):
+        figure.update_xaxes(tickvals=distinct if len(distinct) <= 8 else None)
+        return numbers
+    # A logarithmic axis has no place for step 0, so it stands a little before the others.
+    zero = rest[0] / (rest[-1] / rest[0]) ** (1 / min(len(rest) - 1, 8))
+    decades = 10.0 ** np.arange(np.ceil(np.log10(rest[0])), np.floor(np.log10(rest[-1])) + 1)
+    ticks = (rest if len(rest) < 8 or len(decades) < 2 else decades).tolist()
+    figure.update_xaxes(tickvals=[zero, *ticks], ticktext=[f"{n:,.12g}" for n in (0, *ticks)])
+    return np.where(numbers == 0, zero, numbers)

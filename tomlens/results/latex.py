@@ -4,9 +4,12 @@ pandas's own `to_latex` needs booktabs, and leaves characters such as "−" that
 """
 
 import re
+import textwrap
 import unicodedata
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterator
+from itertools import takewhile, zip_longest
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,9 +17,13 @@ from tomlens.errors import check_count, warn
 from tomlens.results.display import as_text, decimals
 
 # A tabular cannot break across pages, so a longer table is written as several.
-_ROWS_PER_PAGE = 42
-# A table with more characters in a row would overrun the page, and so is set in small type.
-_WIDE = 60
+_LINES_PER_PAGE = 42
+# LaTeX stops if too many floating tables are waiting, so a page is ended after this many.
+_MAX_FLOATS = 10
+# The characters in a line of an article, and in the gap between columns: in normal and small type.
+_LINE, _GAP, _SMALL_LINE, _SMALL_GAP = 68, 2.4, 84, 1.4
+# Text is not wrapped into lines shorter than this.
+_NARROWEST = 12
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi"
 _GREEK += " pi rho sigma tau upsilon phi chi psi omega"
 _CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
@@ -86,13 +93,34 @@ class Table(pd.DataFrame):
         digits: int | None = None,
         index: bool | None = None,
     ) -> str:
-        """As `Result.to_latex`. By default the `index` is written only if it has a name."""
-        has_index = any(self.index.names) if index is None else index
-        return latex_table(self.reset_index() if has_index else self, caption, label, digits)
+        """As `Result.to_latex`. By default an `index` of row numbers is left out."""
+        if index is None:
+            index = any(self.index.names) or self.index.dtype.kind not in "iu"
+        return latex_table(self.reset_index() if index else self, caption, label, digits)
+
+    def __repr__(self) -> str:
+        # To fit a terminal, pandas would hide the middle columns, which hold the interval.
+        with pd.option_context("display.max_columns", None):
+            return super().__repr__()
 
     def _repr_html_(self) -> str | None:
         markup = super()._repr_html_()  # type: ignore[misc]
         return markup and as_text(markup)
+
+
+class _Column(NamedTuple):
+    """A column as plain text: heading, then cells. `kind` is numpy's letter for its type."""
+
+    texts: list[str]
+    kind: str
+
+    @property
+    def is_number(self) -> bool:
+        return self.kind in "iuf"
+
+
+# Columns that stand side by side, each with its width in characters.
+_Block = list[tuple[_Column, int]]
 
 
 def latex_table(
@@ -103,29 +131,99 @@ def latex_table(
     check_count("digits", digits, minimum=0)
     columns = _text_columns(frame, digits)
     unknown: set[str] = set()
-    heading, *rows = (
-        " & ".join(escape(text, unknown) for text in row) + r" \\"
-        for row in zip(*(texts for _, texts in columns), strict=True)
-    )
     titles = [] if caption is None else [rf"\caption{{{escape(caption, unknown)}}}"]
     titles += [] if label is None else [rf"\label{{{re.sub('[^A-Za-z0-9_:./ ]', '-', label)}}}"]
-    pieces, width = [], sum(max(map(len, texts)) for _, texts in columns)
-    for start in range(0, max(len(rows), 1), _ROWS_PER_PAGE):
-        lines = [rf"\begin{{tabular}}{{{''.join(side for side, _ in columns)}}}", r"\hline"]
-        lines += [heading, r"\hline", *rows[start : start + _ROWS_PER_PAGE], r"\hline"]
-        lines += [r"\end{tabular}"]
-        if width > _WIDE:
-            lines = [r"{\footnotesize\setlength{\tabcolsep}{3pt}%", *lines[:-1], lines[-1] + "}"]
+    is_wide = sum(max(map(len, column.texts)) + _GAP for column in columns) > _LINE
+    tabulars = [one for block in _fit(columns) for one in _tabulars(block, unknown)]
+    pieces = []
+    for number, text in enumerate(tabulars):
+        if is_wide:
+            text = f"\\noindent{{\\footnotesize\\setlength{{\\tabcolsep}}{{3pt}}%\n{text}}}"
         if titles:
-            opening = [r"\begin{table}[htbp]", r"\centering", *([] if start else titles)]
-            lines = [*opening, *lines, r"\end{table}"]
-        pieces.append("\n".join(lines) + "\n")
+            lines = [r"\begin{table}[htbp]", r"\centering", *([] if number else titles), text]
+            text = "\n".join([*lines, r"\end{table}"])
+        if number and not titles:
+            text = f"\\bigskip\n{text}"
+        elif number and number % _MAX_FLOATS == 0:
+            text = f"\\clearpage\n{text}"
+        pieces.append(text + "\n")
     if unknown:
         warn(
             f"pdflatex cannot set {''.join(sorted(unknown)[:10])!r}, so the table has code points "
             "such as [U+4E2D] in their place. Use names in Latin letters."
         )
     return "\n".join(pieces)
+
+
+def _fit(columns: list[_Column]) -> list[_Block]:
+    """Divide columns into blocks that fit a line in small type, and give each column its width.
+
+    Text is wrapped where that saves a block. Each block repeats the columns that name the rows.
+    """
+    longest = [max(map(len, column.texts)) for column in columns]
+    least = [
+        max(1, *map(len, [*heading.split(), *(cells if c.is_number else " ".join(cells).split())]))
+        for c in columns
+        for heading, *cells in [c.texts]
+    ]
+
+    def sized(limit: int) -> _Block:
+        widths = (max(low, min(high, limit)) for low, high in zip(least, longest, strict=True))
+        return list(zip(columns, widths, strict=True))
+
+    naming = len(list(takewhile(lambda column: column.kind != "f", columns)))
+    rows = list(zip(*(column.texts for column in columns), strict=True))
+    while len({row[:naming] for row in rows}) < len(set(rows)):  # a name may be a float, too
+        naming += 1
+    narrowest = sized(_NARROWEST)
+    if _room(narrowest) > _SMALL_LINE and _room(narrowest[:naming]) > _SMALL_LINE * 2 / 3:
+        # The names leave too little room to be repeated, so the rows get numbers.
+        numbers = _Column(["row", *map(str, range(1, len(rows)))], "i")
+        return _divide([(numbers, max(map(len, numbers.texts))), *narrowest], 1)
+    ways = (_divide(sized(limit), naming) for limit in range(_SMALL_LINE, _NARROWEST - 1, -1))
+    return min(ways, key=lambda blocks: (max(_SMALL_LINE, *map(_room, blocks)), len(blocks)))
+
+
+def _room(block: _Block) -> float:
+    return sum(width + _SMALL_GAP for _, width in block)
+
+
+def _divide(whole: _Block, naming: int) -> list[_Block]:
+    """Fill lines with columns, each after the first `naming`. An interval stays with its value."""
+    units: list[_Block] = []
+    for column, width in whole[naming:]:
+        is_interval = units and column.texts[0].endswith("95% CI")
+        units.append([*(units.pop() if is_interval else ()), (column, width)])
+    blocks = [whole[:naming]]
+    for unit in units:
+        if len(blocks[-1]) > naming and _room(blocks[-1] + unit) > _SMALL_LINE:
+            blocks.append(whole[:naming])
+        blocks[-1] += unit
+    return blocks
+
+
+def _tabulars(block: _Block, unknown: set[str]) -> Iterator[str]:
+    """A `tabular` for each page of some columns. A text wider than its column takes more lines."""
+    wrapped = (
+        [textwrap.wrap(text, width, break_on_hyphens=False) or [""] for text in column.texts]
+        for column, width in block
+    )
+    heading, *rows = (
+        [
+            " & ".join(escape(text, unknown) for text in line) + r" \\"
+            for line in zip_longest(*row, fillvalue="")
+        ]
+        for row in zip(*wrapped, strict=True)
+    )
+    pages: list[list[str]] = [[]]
+    for row in rows:
+        if pages[-1] and len(pages[-1]) + len(row) > _LINES_PER_PAGE:
+            pages.append([])
+        pages[-1] += row
+    sides = "".join("r" if column.is_number else "l" for column, _ in block)
+    for page in pages:
+        lines = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", *heading, r"\hline", *page, r"\hline"]
+        yield "\n".join([*lines, r"\end{tabular}"])
 
 
 def escape(text: str, unknown: set[str]) -> str:
@@ -148,23 +246,22 @@ def escape(text: str, unknown: set[str]) -> str:
     return "".join(map(convert, " ".join(unicodedata.normalize("NFC", text).split())))
 
 
-def _text_columns(frame: pd.DataFrame, digits: int) -> list[tuple[str, list[str]]]:
-    """Each column's alignment, and its heading followed by its cells, as plain text."""
+def _text_columns(frame: pd.DataFrame, digits: int) -> list[_Column]:
+    """The columns of a table as plain text."""
     names = [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in frame.columns]
     values = [frame.iloc[:, place].infer_objects() for place in range(len(names))]
     cells = [_cells(name, column, digits) for name, column in zip(names, values, strict=True)]
     columns, place = [], 0
     while place < len(names):
         name, texts = names[place], cells[place]
-        is_number = values[place].dtype.kind in "iuf"
-        stem = name.removesuffix("low")
-        if is_number and name.endswith("low") and names[place + 1 : place + 2] == [f"{stem}high"]:
+        kind, stem = values[place].dtype.kind, name.removesuffix("low")
+        if kind in "iuf" and stem != name and names[place + 1 : place + 2] == [f"{stem}high"]:
             bounds = zip(texts, cells[place + 1], strict=True)
             texts = [f"[{low}, {high}]" if low else "" for low, high in bounds]
             follows_value = place > 0 and stem == f"{names[place - 1]}_"
             name = "95% CI" if follows_value else f"{stem.replace('_', ' ')}95% CI"
             place += 1
-        columns.append(("r" if is_number else "l", ["p" if name == "p_value" else name, *texts]))
+        columns.append(_Column(["p" if name == "p_value" else name, *texts], kind))
         place += 1
     return columns
 
@@ -181,7 +278,7 @@ def _cells(name: str, column: pd.Series, digits: int) -> list[str]:
             return ""
         if not isinstance(value, float):
             return str(value)
-        if name in ("p", "p_value"):
+        if name in ("p", "p_value", "p_uncorrected"):
             return "<0.001" if value < 0.001 else f"{value:.{max(digits, 3)}f}"
         if column.dtype.kind != "f":
             return f"{value:g}"

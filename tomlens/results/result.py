@@ -231,8 +231,8 @@ class Result(storage.Storable, AsLatex):
     def accuracy_rows(self) -> pd.DataFrame:
         """What `compare` draws along a number: `name`, `value`, `low`, `high` and `chance`."""
         raise TomlensError(
-            f"along and people draw accuracy, which a {type(self).__name__} is not about. Compare "
-            "results of evaluate or of a behavioural test, or leave both out."
+            f"along and people draw accuracy on a task, and these are {type(self).__name__} "
+            "results. Compare results of evaluate or of a behavioural test, or leave both out."
         )
 
     def display_table(self) -> pd.DataFrame:
