@@ -215,3 +215,10 @@ def test_the_lucky_head_of_a_sweep_of_noise_promises_nothing():
     assert lucky.scenarios_needed(measure="gap") < 200
     changes[:, 0] += 2
     assert 6 <= made_up.designed(changes, range(12)).scenarios_needed() < 12
+
+
+def test_an_effect_on_accuracy_that_is_given_in_points_is_refused():
+    pilot = made_up.designed(np.arange(8) - 2.5, range(8))
+    with pytest.raises(TomlensError, match=r"5 points as 0\.05"):
+        pilot.scenarios_needed(effect=20)
+    assert pilot.scenarios_needed(effect=20, measure="gap") == 3

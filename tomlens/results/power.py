@@ -75,6 +75,10 @@ def scenarios_needed(
     name, is_sweep = choose_measures(result, measure)[0], len(result.cell_labels()) > 1
     design = Design(result.items, factors, list(result.groups))
     means = design.fit(result, name)
+    chance = result.design_measures[name]
+    # Each further factor doubles the range of a contrast, as does subtracting two evaluations.
+    if chance is not None and abs(effect or 0) > 2 ** len(factors[1:]) * (1 if chance else 2):
+        raise TomlensError(f"effect is {effect}, and accuracy is a share. Write 5 points as 0.05.")
     tests = [means.test(weights[None]) for weights in design.contrasts(factors).values()]
     terms = np.concatenate([test.terms[..., 0] for test in tests], axis=1)
     best, size = _strongest(terms, either_sign=bool(factors))
@@ -111,7 +115,7 @@ def scenarios_needed(
         place = bisect_left(counts, True, key=lambda count: summarise(powers(count)) >= power)
         return counts[place] if place < len(counts) else math.inf
 
-    subject, chance = side_names(result.items).get(name, name), result.design_measures[name]
+    subject = side_names(result.items).get(name, name)
     subject = f"the strongest cell's {name} effect" if is_sweep else subject
     if factors:
         subject = f"{subject} depends on {' × '.join(factors)}"
