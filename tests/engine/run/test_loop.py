@@ -17,9 +17,14 @@ from tomlens.engine.run.loop import Loop
 
 PAIRS, TALKS = transfers(4), stories.negotiations(4)
 HEADS = [(1, 0), (2, 3)]
+CHATS = [
+    tomlens.Pair(*([{"role": "user", "content": t}] for t in (p.clean, p.corrupt)), ["a", "b"], "c")
+    for p in PAIRS
+]
 # The calls by the model that they need. Each takes the model and the common arguments.
 ON_TINY = {
     "patch": lambda m, **o: tomlens.patch(m, PAIRS, "head", screen=2, ablation="mean", **o),
+    "conversations": lambda m, **o: tomlens.patch(m, CHATS, "resid", at="spans", **o),
     "validate": lambda m, **o: tomlens.validate(m, HEADS, PAIRS, n_random=2, **o),
     "path_patch": lambda m, **o: tomlens.path_patch(m, PAIRS, **o),
     "evaluate_circuit": lambda m, **o: tomlens.evaluate_circuit(m, HEADS, PAIRS, n_random=1, **o),
