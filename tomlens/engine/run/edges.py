@@ -17,6 +17,7 @@ from tomlens.engine.edges.sides import Sides
 from tomlens.engine.fast.budget import Budget
 from tomlens.engine.fast.device import free_bytes, is_gpu
 from tomlens.engine.fast.runner import FastRunner
+from tomlens.engine.fast.tree import TokenTree
 from tomlens.engine.model.quantized import check_gradients
 from tomlens.engine.model.view import ModelView
 from tomlens.engine.run.experiment import Experiment
@@ -98,34 +99,38 @@ class EdgeRunner:
         check_gradients(self._view)
         self._check_metric(blocks[0][0].items[0])
         metric, size = self._experiment.metric, len(self._graph.is_edge)
-        most_rows = min(self._budget.max_rows // 2, self._budget.max_held // self._per_run)
+        # A block's row holds its edges, and then its pairs' own scores. The loop and the result
+        # get views of these rows, so that the scores are in memory only once.
+        table = np.zeros((len(blocks), size + 4 * max(map(len, blocks))), np.float32)
+        rows = [row[: size + 4 * len(block)] for row, block in zip(table, blocks, strict=True)]
+
+        def most_rows() -> int:
+            return min(self._budget.max_rows // 2, self._budget.max_held // self._per_run)
+
+        def run(sides: Sides, _: Progress) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+            at_once = max(1, most_rows() // sides.spans.numel())
+            scores = score_edges(sides, metric, steps, at_once).flatten(1).cpu().numpy()
+            return zip(scores, self._unedited(sides), strict=True)
 
         def compute(todo: list[int], progress: Progress, done: Done) -> None:
             places = iter([(block, n) for block in todo for n in range(len(blocks[block]))])
-
-            def run(sides: Sides) -> Iterable[tuple[np.ndarray, np.ndarray]]:
-                at_once = max(1, most_rows // sides.spans.numel())
-                scores = score_edges(sides, metric, steps, at_once).flatten(1).cpu().numpy()
-                return zip(scores, self._unedited(sides), strict=True)
-
             lineups = (one for block in todo for one in blocks[block])
-            for found in self._batches(lineups, most_rows // steps, run):
+            for found in self._batches(lineups, lambda: most_rows() // steps, run, progress):
                 for (scores, unedited), (block, n) in zip(found, places, strict=False):
-                    if n == 0:  # a block's array holds its edges, and then its pairs' own scores
-                        total = np.zeros(size + 4 * len(blocks[block]), np.float32)
-                    total[:size] += scores
-                    total[size:].reshape(-1, 2, 2)[n] = unedited
+                    rows[block][:size] += scores
+                    rows[block][size:].reshape(-1, 2, 2)[n] = unedited
                     progress(1)
                     if n == len(blocks[block]) - 1:
-                        done({block: total})
+                        done({block: rows[block].view()})
 
         pieces = [
             Piece(block[0].pair.name, [item for one in block for item in one.items], len(block))
             for block in blocks
         ]
         arrays = self._experiment.loop.run(label, pieces, compute, unit="pairs")
-        unedited = np.concatenate([one[size:] for one in arrays]).reshape(-1, 2, 2)
-        return np.stack([one[:size] for one in arrays]), unedited
+        for row in reversed(rows):  # some may come from a checkpoint, or from other processes
+            row[:] = arrays.pop()
+        return table[:, :size], np.concatenate([row[size:] for row in rows]).reshape(-1, 2, 2)
 
     def _check_metric(self, item: Item) -> None:
         """Refuse a metric whose gradient is missing or zero on made-up logits of many sizes."""
@@ -145,17 +150,17 @@ class EdgeRunner:
         """Measure the metric under each patch exactly. Also returns the unpatched scores."""
         metric = self._experiment.metric
 
-        def compute(todo: list[int], progress: Progress, done: Done) -> None:
-            def run(sides: Sides) -> np.ndarray:
-                found = [self._unedited(sides).reshape(-1, 4)]
-                for edges, keep in patches:
-                    final = PatchedRun(sides, self._graph.ends(edges), keep=keep).final()
-                    found.append(sides.score(final[None], [metric])[:, 0].cpu().numpy())
-                    progress(len(sides.lineups))
-                return np.concatenate(found, axis=1)
+        def run(sides: Sides, progress: Progress) -> np.ndarray:
+            found = [self._unedited(sides).reshape(-1, 4)]
+            for edges, keep in patches:
+                final = PatchedRun(sides, self._graph.ends(edges), keep=keep).final()
+                found.append(sides.score(final[None], [metric])[:, 0].cpu().numpy())
+                progress(len(sides.lineups))
+            return np.concatenate(found, axis=1)
 
-            waiting = iter(todo)
-            for found in self._batches((lineups[n] for n in todo), self._budget.max_rows // 2, run):
+        def compute(todo: list[int], progress: Progress, done: Done) -> None:
+            waiting, own = iter(todo), (lineups[n] for n in todo)
+            for found in self._batches(own, lambda: self._budget.max_rows // 2, run, progress):
                 done({next(waiting): one for one in found})
 
         pieces = [pair_piece(one.pair, len(patches)) for one in lineups]
@@ -167,27 +172,37 @@ class EdgeRunner:
         return sides.score(final, [self._experiment.metric, margin]).cpu().numpy()
 
     def _batches(
-        self, lineups: Iterable[Lineup], most_rows: int, run: Callable[[Sides], Iterable]
+        self,
+        lineups: Iterable[Lineup],
+        most_rows: Callable[[], int],
+        run: Callable[[Sides, Progress], Iterable],
+        progress: Progress,
     ) -> Iterator[Iterable]:
-        """Cut pairs into batches of so many computed tokens, and yield what `run` makes of each."""
+        """Cut pairs into batches of so many computed tokens, and yield what `run` makes of each.
+
+        A batch that runs out of memory is cut again with half the budget.
+        """
         parts, view = self._runner.parts, self._view
 
-        def compute(batch: list[Lineup]) -> Iterable:
+        def compute(batch: list[Lineup], _: TokenTree, progress: Progress) -> Iterable:
             # Small differences decide an edge, so half precision runs with float32's arithmetic.
             with view.widened(), view.inference():
-                return run(Sides(parts, self._layers, self._graph, batch))
+                return run(Sides(parts, self._layers, self._graph, batch), progress)
 
         def fits(batch: list[Lineup]) -> bool:
             rows = len(batch) * max(one.rows for one in batch)
             numbers = rows * self._per_token + len(batch) * len(self._graph.is_edge)
             numbers += sum(one.start for one in batch) * 2 * self._budget.per_node
-            is_small = rows <= min(most_rows, 3 * self._budget.max_nodes)
+            is_small = rows <= min(most_rows(), 3 * self._budget.max_nodes)
             return is_small and numbers <= self._budget.max_held
 
-        batch: list[Lineup] = []
-        for lineup in lineups:
-            if batch and not fits([*batch, lineup]):
-                yield compute(batch)
-                batch = []
-            batch.append(lineup)
-        yield compute(batch)
+        def cut(lineups: Iterable[Lineup]) -> Iterator[tuple[list[Lineup], TokenTree]]:
+            batch: list[Lineup] = []
+            for lineup in lineups:
+                if batch and not fits([*batch, lineup]):
+                    yield batch, TokenTree()
+                    batch = []
+                batch.append(lineup)
+            yield batch, TokenTree()
+
+        return self._budget.run(lineups, cut, compute, progress)
