@@ -70,8 +70,8 @@ def check_sums(model):
     assert_allclose(patched[:, 3], patched[:, 4], atol=1e-4, rtol=0)
     assert abs(patched[:, 3, None] - unedited[..., 0]).min() > 1e-3
 
-    if "gptoss" in type(Experiment(model).view.root).__name__.lower():
-        return  # its choice of experts jumps between the prompts, which no gradient shows
+    if any("experts" in name for name, _ in model.named_modules()):
+        return  # the choice of experts jumps between the prompts, which no gradient shows
     scores, _ = runner.score("", [[one] for one in lineups], 200)
     from_embedding = graph.ends(np.arange(scores.shape[1])).sender == 0
     assert_allclose(scores[:, from_embedding].sum(1), clean - corrupt, rtol=0.03, atol=3e-3)

@@ -1,4 +1,5 @@
 import json
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,9 @@ from tomlens import TomlensError, TomlensWarning, stories
 from tomlens.edits.base import LowRank
 from tomlens.engine.run import edges as edge_runs
 from tomlens.methods.circuits import find
+from tomlens.methods.circuits.edges import Edges, listed_edges, read_edges
+from tomlens.methods.circuits.evaluate_edges import _mib_circuits
+from tomlens.results.cells import cells_of
 
 BELIEF = {
     ("embed", "L1H2", "v", "presence"),
@@ -100,11 +104,53 @@ def test_the_circuit_is_enough_and_needed_on_new_stories_and_random_ones_are_not
 def test_edges_may_be_rows_tuples_or_json(planted, circuit, tested):
     exported = json.loads(circuit.to_json(k=6))
     assert set(exported["nodes"]) == {"embed", "L1H2", "L1H5", "L2H3", "MLP2", "logits"}
-    pooled = [edge[:3] for edge in circuit.top(6)]
-    for edges in (circuit.edges.head(6), exported["edges"], pooled):
+    assert [edge["raw"] for edge in exported["edges"]] == circuit.edges["raw"][:6].tolist()
+    rows, graph = circuit.edges.head(6), circuit.graph
+    from_csv = rows.replace({"into": {"": np.nan}})
+    for given in (exported, exported["edges"], from_csv, from_csv.itertuples()):
+        assert list(read_edges(listed_edges(given), graph)) == circuit.top(6)
+    for one in (rows.iloc[0], exported["edges"][0], circuit.top(1)[0]):
+        assert list(read_edges(listed_edges(one), graph)) == circuit.top(1)
+    for edges in (rows, [edge[:3] for edge in circuit.top(6)]):
         found = tomlens.evaluate_circuit(planted.model, edges, tested.pairs, sizes=6, n_random=1)
         assert found.faithfulness.value == pytest.approx(tested.faithfulness.value, abs=1e-4)
         assert found.curve is None
+
+
+def test_edges_picked_out_of_a_ranking_do_not_get_its_curve(planted, circuit, tested):
+    edges = circuit.top(5, specific=True)  # which do not reach the logits
+    found = tomlens.evaluate_circuit(planted.model, edges, tested.pairs[:3], sizes=5, n_random=1)
+    assert found.can_normalize
+    assert found.curve is found.smallest is None
+
+
+@pytest.mark.parametrize("spans", [("witness", "last"), ("new", "presence", "witness", "last")])
+def test_the_sizes_of_mib_are_shares_of_the_tested_graph(circuit, spans):
+    graph = replace(circuit.graph, spans=spans)
+    circuits, every = _mib_circuits(circuit, graph), np.flatnonzero(graph.is_edge)
+    assert sorted(circuits[1]) == every.tolist()
+    assert len(circuits[0.5]) == len(every) // 2
+    assert graph.numbers("embed", "L1H5", "v", "witness")[0] in circuits[0.005]
+
+
+def test_copied_or_joined_edges_still_stand_for_their_heads(circuit):
+    edges = circuit.top(6)
+    for same in (pickle.loads(pickle.dumps(edges)), edges.copy(), edges[:2] + edges[2:]):
+        assert cells_of(same) == edges.heads
+
+
+def test_a_control_of_other_scenarios_leaves_the_stories_intervals_alone(model):
+    pairs = transfers(8)
+    alone = tomlens.find_circuit(model, pairs[:4], verify=0)
+    controlled = tomlens.find_circuit(model, pairs[:4], control=pairs[4:], verify=0)
+    assert not set(alone.groups) & set(controlled.control.groups)
+    assert_allclose(*(one.to_frame(k=9)[["low", "high"]] for one in (alone, controlled)))
+
+
+def test_spans_that_are_left_out_are_named(model):
+    pairs = [replace(pair, spans={"step 1": "thinks"}) for pair in EQUAL]
+    pairs[0] = replace(pairs[0], spans={"step 1": "thinks", "step 2": "puts"})
+    assert any("'step 2'" in note for note in tomlens.find_circuit(model, pairs, verify=0).notes)
 
 
 def test_a_circuits_heads_go_to_other_methods(planted, circuit, tested):
@@ -173,6 +219,21 @@ def test_scenarios_share_blocks_where_memory_is_short(model, monkeypatch):
         tomlens.find_circuit(model, pairs)
 
 
+def test_a_batch_that_runs_out_of_memory_is_halved(model, monkeypatch):
+    whole, make = tomlens.find_circuit(model, UNEQUAL, verify=2), edge_runs.Sides
+
+    def only_one(*arguments):
+        if len(arguments[-1]) > 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return make(*arguments)
+
+    monkeypatch.setattr(edge_runs, "Sides", only_one)
+    with pytest.warns(TomlensWarning, match="batch was halved"):
+        halved = tomlens.find_circuit(model, UNEQUAL, verify=2)
+    for name in ("scores", "exact"):
+        assert_allclose(halved.data[name], whole.data[name], atol=1e-4)
+
+
 def test_a_text_too_long_for_memory_is_refused(model, no_passes, monkeypatch):
     monkeypatch.setattr(edge_runs, "free_bytes", lambda _: 2e5)
     monkeypatch.setattr(edge_runs, "is_gpu", lambda _: True)
@@ -193,6 +254,9 @@ def test_a_text_too_long_for_memory_is_refused(model, no_passes, monkeypatch):
         ([("L0H0", "MLP1", "", "nowhere")], "no span 'nowhere'"),
         ([("L0H0", "logits", "", "cue")], "read at the last token"),
         ([("L0H0", "logits"), (1, 2)], "is not an edge"),
+        ([{"sender": ["L0H0"], "receiver": "logits"}], "is not an edge"),
+        ([{"sender": "L0H0"}], "is not an edge"),
+        (Edges(), "no edges"),
         (pd.DataFrame({"sender": [], "receiver": []}), "no edges"),
     ],
 )

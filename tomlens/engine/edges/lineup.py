@@ -80,6 +80,11 @@ def line_up(pairs: Sequence[TokenPair], at: str) -> list[Lineup]:
     return lineups
 
 
+def lineup_notes(lineups: Sequence[Lineup], at: str) -> list[str]:
+    """What the user should be told about how these pairs were lined up."""
+    return choose_columns([one.pair for one in lineups], at).notes
+
+
 def _partition(pair: TokenPair, spans: Spans) -> list[list[str]]:
     """In each prompt, the shortest span of each token before the last."""
     longest_first = sorted(spans, key=lambda name: -len(spans[name][0]))

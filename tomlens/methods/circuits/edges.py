@@ -65,6 +65,13 @@ class Edges(list[Edge], AsLatex):
         found = super().__getitem__(index)
         return Edges(found) if isinstance(index, slice) else found
 
+    def __add__(self, other: Any) -> Any:
+        found = super().__add__(other)
+        return Edges(found) if isinstance(other, Edges) else found
+
+    def copy(self) -> "Edges":
+        return Edges(self)
+
     @property
     def heads(self) -> Cells:
         """The heads that send these edges, strongest first, each at the span where it writes most.
@@ -76,11 +83,11 @@ class Edges(list[Edge], AsLatex):
         for edge in self:
             if edge.sender.startswith("L") and abs(edge.score) > least:
                 written[edge.sender][edge.span] += edge.score  # type: ignore[assignment]
-        cells = []
+        cells, chosen_on = [], frozenset().union(*{edge.source.chosen_on for edge in self})
         for name, by_span in written.items():
             layer, head = key = read_node(name) or (0, 0)
             span, effect = max(by_span.items(), key=lambda one: abs(one[1]))
-            found: dict[str, Any] = {"effect": effect, "chosen_on": self[0].source.chosen_on}
+            found: dict[str, Any] = {"effect": effect, "chosen_on": chosen_on}
             at = ALL if span == OTHER else span
             cells.append(
                 Cell(key, site="head", at=at, layer=layer, head=head, shown="effect", **found)  # type: ignore[arg-type]
@@ -103,27 +110,43 @@ class Edges(list[Edge], AsLatex):
 def listed_edges(given: Any) -> list[Any] | None:
     """Make a list of edges, which may be the rows of a table. Return None if these are no edges."""
     if isinstance(given, pd.DataFrame):
-        return given.fillna({"into": ""}).to_dict("records")
+        return given.to_dict("records")
+    if isinstance(given, Mapping) and "edges" in given:  # all that `to_json` wrote
+        return list(given["edges"])
+    if isinstance(given, Edges):  # even an empty one
+        return list(given)
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
-    if _is_edge(listed) and {EMBED, LOGITS, *INPUTS, ""}.intersection(listed):
-        return [listed]  # one edge, and not a list of nodes
-    return listed if any(map(_is_edge, listed)) else None
+    if _is_row(given) or (_is_edge(listed) and {EMBED, LOGITS, *INPUTS, ""}.intersection(listed)):
+        return [given if _is_row(given) else listed]  # one edge, and not a list of nodes
+    return listed if any(_is_edge(one) or isinstance(one, Mapping) for one in listed) else None
+
+
+def _is_row(one: Any) -> bool:
+    """Whether this is an edge with named fields: a dict, or a row of a table."""
+    fields = one.keys() if isinstance(one, Mapping | pd.Series) else getattr(one, "_fields", ())
+    return all(name in fields for name in FIELDS[:2])
 
 
 def _is_edge(one: Any) -> bool:
-    is_named = isinstance(one, tuple | list) and all(isinstance(name, str) for name in one)
-    return isinstance(one, Mapping) or (is_named and 2 <= len(one) <= 4)
+    is_named = isinstance(one, tuple | list) and all(isinstance(name, str | None) for name in one)
+    return _is_row(one) or (is_named and 2 <= len(one) <= 4)
 
 
 def _names(edge: Any) -> tuple[str, str, str, str]:
     """An edge's sender, receiver, input and span. The last two may be left out."""
-    if not _is_edge(edge) or (isinstance(edge, Mapping) and not set(FIELDS[:2]) <= set(edge)):
+    named: dict[str, Any] = {}
+    if _is_row(edge):
+        named = edge._asdict() if hasattr(edge, "_fields") else dict(edge)
+    elif _is_edge(edge):
+        named = dict(zip(FIELDS, edge, strict=False))
+    into = "" if pd.isna(named.get("into")) is True else named["into"]  # as read from a CSV file
+    names: Any = named.get("sender"), named.get("receiver"), into, named.get("span", ALL)
+    if not all(isinstance(name, str) for name in names):
         raise TomlensError(
             f"{edge!r} is not an edge. Give circuit.top(k), rows of circuit.edges, or tuples of "
             "(sender, receiver, into, span)."
         )
-    named = edge if isinstance(edge, Mapping) else dict(zip(FIELDS, edge, strict=False))
-    return named["sender"], named["receiver"], named.get("into", ""), named.get("span", ALL)
+    return names
 
 
 def spans_of(edges: list[Any]) -> set[str]:

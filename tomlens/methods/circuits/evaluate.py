@@ -60,7 +60,7 @@ def evaluate_circuit(
             Elsewhere all of them run. Edges have their own spans.
         sizes: The values of k. By default they about double, up to the whole circuit.
         n_random: How many random circuits to compare with: by default 10, or 3 for edges.
-        area: For edges from `find_circuit`, also test its ranking at the ten sizes of the MIB
+        area: For `find_circuit(...).top(k)`, also test that ranking at the ten sizes of the MIB
             benchmark, up to the whole model, and give the area under that curve.
         **options: The common arguments: see `tomlens.RunOptions`.
 

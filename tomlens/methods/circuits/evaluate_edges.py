@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tomlens.engine.edges.lineup import span_order
+from tomlens.engine.edges.lineup import lineup_notes, span_order
 from tomlens.engine.model.identity import check_fitted_on
 from tomlens.engine.run.edges import EdgePatch, EdgeRunner, graph_of
 from tomlens.engine.run.experiment import Experiment
@@ -53,7 +53,10 @@ def evaluate_edges(
     shuffled = [_with_other_heads(chosen, graph, rng) for _ in range(n_random)]
     patches = [EdgePatch(s[:end], keep) for s, end, keep in product(sets, ends, (True, False))]
     patches += [EdgePatch(one[:end], keep=True) for one, end in product(shuffled, ends)]
-    curve = _mib_circuits(sources[0], graph) if area and len(sources) == 1 else {}
+    # The curve continues a ranking, and so says nothing about edges that were picked out of it.
+    is_ranked = len(sources) == 1 and len(edges) <= len(sources[0].ranking)
+    has_curve = area and is_ranked and set(edges) == set(sources[0].top(len(edges)))
+    curve = _mib_circuits(sources[0], graph) if has_curve else {}
     patches += [EdgePatch(numbers, keep=True) for numbers in curve.values()]
 
     # The arguments name only the given edges, and not the ranking that MIB's circuits come from.
@@ -76,19 +79,23 @@ def evaluate_edges(
         )
     arguments = CircuitArguments(heads=[], edges=list(map(list, edges)), at=at, n_random=n_random)
     notes = overlap_warning(frozenset().union(*(one.chosen_on for one in sources)), pairs)
+    notes += lineup_notes(lineups, at)
     return Circuit(data, pairs, experiment.record(pairs, arguments, notes))
 
 
 def _mib_circuits(source: EdgeCircuit, graph: Graph) -> dict[float, Numbers]:
     """For each of MIB's shares, the numbers in `graph` of so many of a ranking's first edges.
 
-    Edges of a span that the graph lacks have no token to act on, and are left out.
+    The shares are of this graph's edges. So those of a span that it lacks are left out, and those
+    of a span that the ranking lacks come last.
     """
     place = np.array([graph.spans.index(s) if s in graph.spans else -1 for s in source.graph.spans])
     span, within = np.divmod(source.ranking, graph.per_span)
-    numbers = place[span] * graph.per_span + within
-    firsts = {share: numbers[: int(share * len(numbers))] for share in MIB_SHARES}
-    return {share: first[first >= 0] for share, first in firsts.items()}
+    ranked = (place[span] * graph.per_span + within)[place[span] >= 0]
+    is_left = graph.is_edge.copy()
+    is_left[ranked] = False
+    numbers = np.concatenate([ranked, np.flatnonzero(is_left)])
+    return {share: numbers[: int(share * len(numbers))] for share in MIB_SHARES}
 
 
 def _random_like(chosen: Numbers, graph: Graph, rng: np.random.Generator) -> Numbers:

@@ -11,7 +11,7 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from tomlens.engine.edges.lineup import Lineup, line_up, span_order
+from tomlens.engine.edges.lineup import Lineup, line_up, lineup_notes, span_order
 from tomlens.engine.model.identity import identify
 from tomlens.engine.model.view import Model
 from tomlens.engine.run.edges import EdgePatch, EdgeRunner, graph_of, total_memory
@@ -26,7 +26,7 @@ from tomlens.results.statistics import MIN_GROUPS_TO_FLIP
 from tomlens.stories.items import group_labels, indices_of
 from tomlens.stories.pair import Pair, check_pairs
 
-# The share of the machine's memory that the stored scores may take. They are copied once.
+# The share of the machine's memory that the stored scores may take.
 _SHARE_FOR_SCORES = 1 / 16
 
 
@@ -106,10 +106,11 @@ def find_circuit(
             block=list(members), block_of=("pair", blocks[n]), verified=strongest
         )
 
-    data, parts, notes = search(0, "score edges", verify), {}, []
+    data, parts, notes = search(0, "score edges", verify), {}, lineup_notes(lineups[0], at)
     if control is not None:
         of_control = search(1, "score the control's edges", 0)
-        parts["control"] = EdgeCircuit(of_control, sets[1], experiment.record(sets[1], arguments))
+        record = experiment.record(sets[1], arguments, lineup_notes(lineups[1], at))
+        parts["control"] = EdgeCircuit(of_control, sets[1], record)
         ours, theirs = map(span_order, lineups)
         if lacking := [span for span in ours if span not in theirs]:
             notes.append(

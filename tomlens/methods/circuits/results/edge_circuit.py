@@ -34,7 +34,8 @@ from tomlens.stories.pair import scenarios
 
 # So many of the strongest edges get the bootstrap's wider intervals, and are tested.
 _STRONG = 2000
-_AT_ONCE = 2**17
+# Tables and tests are computed in pieces of about this many scores.
+_AT_ONCE = 2**21
 
 
 class EdgeArguments(TypedDict):
@@ -76,8 +77,7 @@ class EdgeCircuit(PairResult):
     @cached_property
     def edges(self) -> pd.DataFrame:
         """A table of all edges, the largest score first, whatever its sign."""
-        starts = range(0, len(self.ranking), _AT_ONCE)
-        parts = (self.rows(self.ranking[start : start + _AT_ONCE]) for start in starts)
+        parts = (self.rows(self.ranking[some]) for some in self._pieces(len(self.ranking)))
         return Table(pd.concat(parts, ignore_index=True))
 
     @cached_property
@@ -90,7 +90,8 @@ class EdgeCircuit(PairResult):
 
         Args:
             k: How many edges.
-            specific: Take only those that are weaker in the control. There may be fewer than k.
+            specific: Take only those that are weaker in the control, from the strongest 2,000 (or
+                k). There may be fewer than k.
 
         Returns:
             A list of edges, each a tuple of sender, receiver, input and span.
@@ -174,7 +175,7 @@ class EdgeCircuit(PairResult):
             "edges_scored": len(self.ranking),
             "notes": self.notes,
             "nodes": list(dict.fromkeys(table[["sender", "receiver"]].to_numpy().ravel())),
-            "edges": json.loads(table.to_json(orient="records")),
+            "edges": table.astype(object).where(table.notna(), None).to_dict("records"),
         }
         text = json.dumps(exported, indent=1)
         return (
@@ -183,10 +184,19 @@ class EdgeCircuit(PairResult):
             else disk.write(path, text.encode(), "circuit", overwrite=overwrite)
         )
 
+    @cached_property
+    def _blocks(self) -> Numbers:
+        """The numbers of the blocks that this result or its control has."""
+        parts = [self, *self.parts.values()]
+        return np.unique(np.concatenate([one.data["block"].values for one in parts]))
+
+    def _pieces(self, edges: int) -> list[slice]:
+        """Cut so many edges into pieces, whose memory does not grow with the number of blocks."""
+        step = max(1, _AT_ONCE // max(16, len(self._blocks)))
+        return [slice(start, start + step) for start in range(0, edges, step)]
+
     def _ratio_of(self, part: "EdgeCircuit", numbers: Numbers | slice) -> Ratio:
         """The scores of some edges in this result or its control, over the blocks of both."""
-        parts = [self, *self.parts.values()]
-        blocks = np.unique(np.concatenate([one.data["block"].values for one in parts]))
         # A control whose answer stays has no gap of its own, so it takes that of the stories.
         scale = (
             (part.clean - part.corrupt).values.astype(float)
@@ -195,7 +205,7 @@ class EdgeCircuit(PairResult):
         )
         if part.answers_stay and self.can_normalize:
             scale = np.full(len(part.pairs), self.gap.value)
-        scores = part.data["scores"].values[:, numbers]
+        blocks, scores = self._blocks, part.data["scores"].values[:, numbers]
         top = np.zeros((len(blocks), scores.shape[1]))
         top[np.searchsorted(blocks, part.data["block"].values)] = scores
         places = np.searchsorted(blocks, part.data["block_of"].values)
@@ -222,7 +232,9 @@ class EdgeCircuit(PairResult):
         table = pd.DataFrame(
             {f: pd.Index(n).take(at) for f, n, at in zip(FIELDS, named, places, strict=True)}
         )
-        table["score"], table["low"], table["high"] = self._with_interval([own], numbers)
+        has_stories = np.isin(self._blocks, self.data["block"].values)
+        alone = Ratio(own.numerator[has_stories], own.denominator[has_stories])
+        table["score"], table["low"], table["high"] = self._with_interval([alone], numbers)
         table["raw"] = own.numerator.sum(0) / len(self.pairs)
         exact = self.data["exact"].values.sum(0, dtype=float) / own.denominator.sum()
         table["exact"] = pd.Series(exact, self.data["verified"].values).reindex(numbers).to_numpy()
@@ -263,8 +275,8 @@ class EdgeCircuit(PairResult):
             own, (top, bottom) = (self._ratio_of(one, numbers) for one in (self, self.control))  # type: ignore[arg-type]
             return statistics.contributions([own, Ratio(-top, bottom)])
 
-        starts = range(0, self.data.sizes["edge"], _AT_ONCE)
-        sizes = np.concatenate([abs(terms(slice(n, n + _AT_ONCE))).sum(0) for n in starts])
+        pieces = self._pieces(self.data.sizes["edge"])
+        sizes = np.concatenate([abs(terms(some)).sum(0) for some in pieces])
         tested = np.argsort(-sizes, kind="stable")[:_STRONG]
         return pd.Series(statistics.familywise_p(terms(tested), self.seed), tested)
 
