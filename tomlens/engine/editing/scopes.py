@@ -34,8 +34,9 @@ def locate(scope: Scope, pairs: Sequence[TokenPair]) -> list[list[Positions]]:
     name = scope.at if scope.column is None else scope.column
     for pair in pairs:
         is_sentence = str(name).startswith("sentence ") and pair.clean.sentences
+        is_named = pair.clean.mention(str(name))
         is_plain_text = len(pair.prompts) == 1 and not pair.clean.spans
-        if is_plain_text and scope.at != "each" and not is_sentence:
+        if is_plain_text and scope.at != "each" and not (is_sentence or is_named):
             raise TomlensError(
                 f"An edit acts at the span {name!r}, but {pair.name} is a plain text with no "
                 "spans. Use 'last', 'all', 'reply', 'everywhere' or token positions; or give "

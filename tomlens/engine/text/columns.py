@@ -65,6 +65,7 @@ def choose_columns(pairs: Sequence[TokenPair], at: Any, *, linked: bool = True) 
     Args:
         pairs: The tokenized pairs.
         at: "each", "spans", "last", "all", a span's name, or token positions that form one column.
+            A character or a numbered sentence stands in for a span that no pair has.
             None means "each" if all pairs have the same layout (equally many columns of tokens, in
             the same spans), and otherwise "spans".
         linked: Whether values are copied between the prompts. If not, as in ablation, "each" also
@@ -88,6 +89,9 @@ def choose_columns(pairs: Sequence[TokenPair], at: Any, *, linked: bool = True) 
     has_names = any(pair.clean.spans for pair in pairs)
     spans = [pair.spans for pair in pairs] if has_names else _automatic_spans(pairs)
     if at not in (None, "spans"):
+        if not any(at in of_pair for of_pair in spans):
+            named = [(pair.clean.named(at), pair.corrupt.named(at)) for pair in pairs]
+            spans = [own | {at: n} if all(n) else own for own, n in zip(spans, named, strict=True)]
         _require(pairs, spans, [at])
         both = zip(pairs, spans, strict=True)
         return Columns(at, [at], [_named(pair, {at: of_pair[at]}) for pair, of_pair in both])

@@ -10,9 +10,10 @@ differently when it stands alone. Their tokens make an `Item`, which is what the
 that runs the model) take.
 """
 
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise, product, takewhile
 from typing import Any
@@ -40,6 +41,10 @@ from tomlens.stories.items import check_unicode, name_item
 from tomlens.stories.pair import Pair, Range, check_pairs, span_ranges, split_shared_words
 from tomlens.stories.sentences import SENTENCE, WORD
 from tomlens.stories.statement import Statement, statement_ranges
+from tomlens.stories.views import last_mention
+
+# How a user names a sentence by its number.
+SENTENCE_NAME = re.compile(r"sentence ([1-9]\d*)")
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class Prompt:
         disjoint_texts: As `token_texts`, but a character that takes several tokens is in the first
             alone, so that these join to the whole text.
         shared: How many of its last tokens are words that both answers begin with.
+        mention: Gives the positions of the last mention of a character, or () if there is none. It
+            takes a key of the item's `meta`, such as "name2", or a capitalised name.
     """
 
     item: Item
@@ -62,9 +69,21 @@ class Prompt:
     token_texts: list[str]
     disjoint_texts: Sequence[str] = ()
     shared: int = 0
+    mention: Callable[[str], Positions] = field(default=lambda _: (), compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.item.prompt)
+
+    def named(self, name: str) -> Positions:
+        """The positions of a numbered sentence or of a character's last mention, or else ()."""
+        if found := SENTENCE_NAME.fullmatch(name):
+            return next(iter(self.read_sentences[int(found[1]) - 1 :]), ())
+        return self.mention(name)
+
+    @property
+    def read_sentences(self) -> list[Positions]:
+        """The sentences that the template has left in. A text with none is one sentence."""
+        return [tokens for tokens in self.sentences if tokens] or [tuple(range(len(self)))]
 
 
 @dataclass(frozen=True)
@@ -134,9 +153,8 @@ class Encoder:
         if not isinstance(item, Statement):
             return self.lone(item, name)
         with naming(f"In {name}"):
-            prompt = self.prompt(
-                item.text, _with_turns(turn_ranges(item.text), statement_ranges(item))
-            )
+            spans = _with_turns(turn_ranges(item.text), statement_ranges(item))
+            prompt = self.prompt(item.text, spans, meta=item.meta)
         return TokenPair(prompt, prompt, name)
 
     def lone(self, text: Text, name: str, answers: Sequence[str] = (), **options: Any) -> TokenPair:
@@ -153,7 +171,7 @@ class Encoder:
             name, right = name_item(index, pair), answer_strings(pair.answer)
             ranges = _with_turns(matched_turns(pair.clean, pair.corrupt), span_ranges(pair))
             answers = (*right, *answer_strings(pair.foil)) if with_answers else ()
-            encode = partial(self.prompt, answers=answers, accepted=len(right))
+            encode = partial(self.prompt, answers=answers, accepted=len(right), meta=pair.meta)
             with naming(f"In {name}"):
                 clean, corrupt = (
                     encode(text, {n: r[side] for n, r in ranges.items()})
@@ -175,6 +193,7 @@ class Encoder:
         whole: bool = False,
         is_scored: bool = False,
         is_trace: bool = False,
+        meta: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Tokenize one prompt together with its answers, and find its spans and sentences.
 
@@ -188,6 +207,7 @@ class Encoder:
             whole: Leave the answers whole, so that their shared words are scored too.
             is_scored: Whether an answer will follow, although none is given here.
             is_trace: Whether `reply` is the model's own continuation of its generation prompt.
+            meta: That of the pair or statement, whose keys may name characters.
         """
         if not isinstance(prompt, str):
             check_prompt("the prompt", prompt)
@@ -227,6 +247,11 @@ class Encoder:
             found = (range(bisect_right(ends, a) - 1, bisect_left(starts, b)) for a, b in ranges)
             return tuple(sorted(set().union(*found)))
 
+        def mention(name: str) -> Positions:
+            word = (meta or {}).get(name, "" if name[:1].islower() else name)
+            found = last_mention(prompt, word) if isinstance(word, str) and word else None
+            return covering(*found) if found else ()
+
         positions = {name: covering(*where) for name, where in spans.items()}
         for name, covered in list(positions.items()):
             if not covered and spans[name] == turn_ranges(prompt).get(name):
@@ -242,7 +267,7 @@ class Encoder:
         disjoint_texts = [text[start:end] for start, end in pairwise(ends)]
         token_texts, own = [text[max(a, 0) : b] for a, b in offsets], len(rendered.text.rstrip(" "))
         shared = sum(end > own for _, end in offsets) if answers and own else 0
-        return Prompt(item, positions, sentences, token_texts, disjoint_texts, shared)
+        return Prompt(item, positions, sentences, token_texts, disjoint_texts, shared, mention)
 
     def words(self, prompt: Prompt) -> list[str]:
         """Return each token as text. One that is part of a character shows the whole character."""

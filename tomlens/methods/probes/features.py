@@ -60,7 +60,7 @@ def collect(
         raise TomlensError("This model's width does not divide into slices. Use site='head'.")
     site = "attn" if site == SLICES else site
     view.common_width(site, layers)
-    encoded = experiment.encode([positions.with_names(item, at) for item in items])
+    encoded = experiment.encode(items)
     prompts = [prompt for pair in encoded for prompt in pair.prompts]
     series = names or positions.series(encoded, at)
     wanted: Sequence[Any] = series or [at]

@@ -8,9 +8,7 @@ Counting from the end, or in shares of the length, would let an early position g
 the rest of the text is, and with that perhaps its label.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -18,18 +16,15 @@ import numpy as np
 
 from tomlens.engine.runners.jobs import Positions
 from tomlens.engine.text.columns import choose_columns
-from tomlens.engine.text.tokens import Prompt, TokenPair
+from tomlens.engine.text.tokens import SENTENCE_NAME, Prompt, TokenPair
 from tomlens.errors import TomlensError, is_whole_number
 from tomlens.stories.conversation import Text, without_roles
-from tomlens.stories.pair import RESERVED_NAMES, Pair
 from tomlens.stories.sentences import WORD
-from tomlens.stories.views import last_mention
 
 # The value of `at`, and the name of one position: a number for a token, and otherwise a string.
 At = str | int | Sequence[str]
 Name = str | int
 _SERIES = ("spans", "sentences", "each")
-_SENTENCE = re.compile(r"sentence ([1-9]\d*)")
 
 
 def checked(at: Any) -> str | int | list[str]:
@@ -42,23 +37,6 @@ def checked(at: Any) -> str | int | list[str]:
             "a list of these, with no repeats: 'last', 'all', a span's name, a character's name."
         )
     return list(at) if is_list else str(at) if isinstance(at, str) else int(at)
-
-
-def with_names(item: Any, at: At) -> Any:
-    """Give a statement or a pair a span at the last mention of each character that `at` names.
-
-    A character is named by a key of `meta`, such as "name2", or by a capitalised name.
-    """
-    if isinstance(item, str) or isinstance(at, int):
-        return item
-    texts = (item.clean, item.corrupt) if isinstance(item, Pair) else (item.text,)
-    added: dict[str, Any] = {}
-    for name in [at] if isinstance(at, str) else at:
-        word = (item.meta or {}).get(name, "" if name[:1].islower() else name)
-        if name not in (*RESERVED_NAMES, *_SERIES) and isinstance(word, str) and word:
-            found = tuple(last_mention(text, word) for text in texts)
-            added |= {name: found if len(found) > 1 else found[0]} if all(found) else {}
-    return replace(item, spans=added | dict(item.spans or {})) if added else item
 
 
 def series(encoded: Sequence[TokenPair], at: At) -> list[Name] | None:
@@ -74,7 +52,7 @@ def series(encoded: Sequence[TokenPair], at: At) -> list[Name] | None:
     if at == "spans" and spans:
         ends = {name: np.mean([tokens[-1] for tokens in locate(encoded, name)]) for name in spans}
         return [*sorted(spans, key=ends.__getitem__), "last"]
-    most = max(len(_sentences(prompt)) for prompt in prompts)
+    most = max(len(prompt.read_sentences) for prompt in prompts)
     return [*(f"sentence {number}" for number in range(1, most + 1)), "last"]
 
 
@@ -83,34 +61,38 @@ def locate(encoded: Sequence[TokenPair], name: Any, is_series: bool = True) -> l
     prompts = [prompt for pair in encoded for prompt in pair.prompts]
     if isinstance(name, int) and is_series:
         return [(min(name, len(prompt) - 1),) for prompt in prompts]
-    if (found := _SENTENCE.fullmatch(str(name))) and not any(name in p.spans for p in prompts):
-        return [_sentences(prompt)[: int(found[1])][-1] for prompt in prompts]
-    if isinstance(name, int) or name in ("last", "all") or len(prompts) > len(encoded):
+    if (found := SENTENCE_NAME.fullmatch(str(name))) and not any(name in p.spans for p in prompts):
+        return [prompt.read_sentences[: int(found[1])][-1] for prompt in prompts]
+    is_plain = isinstance(name, int) or name in ("last", "all")
+    named = [
+        () if is_plain else prompt.spans.get(name) or prompt.mention(name) for prompt in prompts
+    ]
+    if all(named):
+        return named
+    if is_plain or len(prompts) > len(encoded):
         both = zip(choose_columns(encoded, name).by_pair, encoded, strict=True)
         return [at for (one,), pair in both for at in (one.clean, one.corrupt)[: len(pair.prompts)]]
-    for pair in encoded:
-        if name not in pair.spans:
-            listed = ", ".join(map(repr, [*pair.spans, "last", "all", "sentences", "each"]))
-            raise TomlensError(
-                f"In {pair.name}: the span or name {name!r} is missing. Add it to the statement, "
-                f"or set `at` to one of {listed}, or to a list of spans that all statements have."
-            )
-    return [prompt.spans[name] for prompt in prompts]
+    pair = encoded[named.index(())]
+    listed = ", ".join(map(repr, [*pair.spans, "last", "all", "sentences", "each"]))
+    raise TomlensError(
+        f"In {pair.name}: the span or name {name!r} is missing. Add it to the statement, or set "
+        f"`at` to one of {listed}, or to a list of spans that all statements have."
+    )
 
 
 def lengths(prompts: Sequence[Prompt], names: Sequence[Name]) -> list[int]:
     """How many tokens or sentences each text has if the positions count those, and else []."""
     if not isinstance(names[0], str):
         return list(map(len, prompts))
-    is_counted = any(_SENTENCE.fullmatch(str(name)) for name in names)
-    return [len(_sentences(prompt)) for prompt in prompts] if is_counted else []
+    is_counted = any(SENTENCE_NAME.fullmatch(str(name)) for name in names)
+    return [len(prompt.read_sentences) for prompt in prompts] if is_counted else []
 
 
 def characters_seen(text: Text, prompt: Prompt, tokens: Sequence[Positions]) -> list[int]:
     """How much of a text the model has read by the end of each position, in whole words."""
     read, ends = "".join(prompt.disjoint_texts), [0, *accumulate(map(len, prompt.disjoint_texts))]
     # The model reads more than the text, such as a chat template, so each word is looked up.
-    cursor, starts, seen = ends[_sentences(prompt)[0][0]], [], [0]
+    cursor, starts, seen = ends[prompt.read_sentences[0][0]], [], [0]
     for word in WORD.finditer(without_roles(text)):
         if (start := read.find(word[0], cursor)) >= 0:
             cursor = start + len(word[0])
@@ -119,7 +101,3 @@ def characters_seen(text: Text, prompt: Prompt, tokens: Sequence[Positions]) -> 
     found = (seen[np.searchsorted(starts, ends[max(at) + 1])] for at in tokens)
     both = zip(tokens, found, strict=True)
     return [len(str(text)) if prompt.item.last in at else count for at, count in both]
-
-
-def _sentences(prompt: Prompt) -> list[Positions]:
-    return [tokens for tokens in prompt.sentences if tokens] or [tuple(range(len(prompt)))]
