@@ -9,14 +9,15 @@ back.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from tomlens.edits.sites import NEURON
-from tomlens.errors import TomlensError, is_whole_number
+from tomlens.errors import TomlensError, check_number, is_whole_number
 from tomlens.results.cells import label
 
 Kind = Literal["zero", "mean", "scale", "add", "project out", "transplant", "function"]
@@ -175,8 +176,32 @@ class Edits:
         """Lets `sum` start from 0."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
+    def __mul__(self, factor: float) -> Any:
+        """Scale edits that do nothing but add, such as numbers that are added to features."""
+        if not isinstance(factor, Real):
+            return NotImplemented
+        check_number("The factor", factor)
+        if self.low_rank or any(step.kind != "add" for step in self.steps):
+            raise TomlensError(
+                "Only edits that add can be multiplied. To weaken activations, use tomlens.scale."
+            )
+        steps = (
+            replace(step, value=step.value * float(factor), detail=f"{factor:g} × {step.detail}")
+            for step in self.steps
+        )
+        return Edits(steps, self.fitted_on, chosen_on=self.chosen_on)
+
+    def __rmul__(self, factor: float) -> Self:
+        return self.__mul__(factor)
+
+    def __truediv__(self, divisor: float) -> Self:
+        return self * (1 / divisor)
+
+    def __neg__(self) -> Self:
+        return self * -1
+
     def save(self, path: Any, *, overwrite: bool = False) -> Any:
-        """Save a steering, a mask or an adapter. Any other edits raise an error.
+        """Save a steering, an erasure, a mask or an adapter. Any other edits raise an error.
 
         Args:
             path: Where to write the file, which `tomlens.load_result` opens.
@@ -185,9 +210,14 @@ class Edits:
         Returns:
             The path of the file.
         """
+        if any(isinstance(step.head, Features) for step in self.steps):
+            raise TomlensError(
+                "An edit of features holds their dictionary, which a file cannot. Save the sweep, "
+                "and make the edit again from its .top(k), with features=."
+            )
         raise TomlensError(
-            "Only a steering, a mask or an adapter saves. Save it before you combine it with "
-            "other edits."
+            "Only a steering, an erasure, a mask or an adapter saves. Save it before you combine "
+            "it with other edits."
         )
 
     @property

@@ -39,6 +39,11 @@ class Eraser(NamedTuple):
         mean, reads, writes = map(values.new_tensor, self)
         return values - (values - mean) @ reads.T @ writes
 
+    def at_random(self, rng: np.random.Generator) -> "Eraser":
+        """The control, which projects out as many random directions, about the same mean."""
+        basis = np.linalg.qr(rng.standard_normal(self.reads.T.shape)).Q.T.astype(np.float32)
+        return Eraser(self.mean, basis, basis)
+
     def __str__(self) -> str:
         digest = hashlib.sha256(b"".join(array.tobytes() for array in self)).hexdigest()[:8]
         return f"erase rank {len(self.reads)}, {digest}"
@@ -76,10 +81,8 @@ class Erasure(storage.Storable, Edits):
         """
         if not isinstance(seed, np.random.Generator):
             check_count("seed", seed, minimum=0)
-        rng, erasers = np.random.default_rng(seed), {}
-        for place, one in self.erasers.items():
-            basis = np.linalg.qr(rng.standard_normal(one.reads.T.shape)).Q.T.astype(np.float32)
-            erasers[place] = Eraser(one.mean, basis, basis)
+        rng = np.random.default_rng(seed)
+        erasers = {place: one.at_random(rng) for place, one in self.erasers.items()}
         record = {key: value for key, value in self.record.items() if key != "variance_removed"}
         return Erasure(erasers, self.fitted_on, record | {"random": True})
 

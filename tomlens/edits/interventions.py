@@ -47,8 +47,8 @@ def ablate(
         reference: For "mean", the texts, statements or pairs to average over, at the same `at`.
         site: Any site of `patch`. By default a cell's own, or else "head".
         at: The tokens to edit: "last", "all" (of the prompt), a span's name, token positions,
-            "reply" (from the last prompt token on) or "everywhere". By default a cell's own, or
-            else "everywhere".
+            "reply" (from the last prompt token on), "everywhere", or a character or a sentence as
+            in `probe`. By default a cell's own, or else "everywhere".
         features: A sparse autoencoder of the site, if `where` holds `(layer, feature)`. Only those
             features change, and its error term stays. A sweep's cells bring their own.
 
@@ -110,7 +110,7 @@ def add_vector(
 
     Returns:
         A steering, which is an edit that can also be scaled and saved. Numbers that are added to
-        features give plain edits, since a file cannot hold the dictionary.
+        features can be scaled but not saved, since a file cannot hold the dictionary.
 
     Examples:
         >>> steering = tomlens.add_vector([1], [0.1] * model.cfg.d_model, site="resid")

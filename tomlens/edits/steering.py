@@ -19,6 +19,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 
 from tomlens.edits.base import Edit, Edits, Scope
+from tomlens.edits.sites import NEURON
 from tomlens.errors import check_number
 from tomlens.plots.bars import plain_bars
 from tomlens.plots.theme import Title
@@ -94,14 +95,6 @@ class Steering(storage.Storable, Edits):
         scaled = {"scaled_by": self.record.get("scaled_by", 1) * float(factor)}
         return Steering(pushes, self.fitted_on, self.record | scaled)
 
-    __rmul__ = __mul__
-
-    def __truediv__(self, divisor: float) -> "Steering":
-        return self * (1 / divisor)
-
-    def __neg__(self) -> "Steering":
-        return self * -1
-
     def __add__(self, other: Edits) -> Any:
         if not isinstance(other, Steering):
             return super().__add__(other)
@@ -114,7 +107,8 @@ class Steering(storage.Storable, Edits):
     def to_frame(self) -> pd.DataFrame:
         """A table with a row for each vector: its place, strength and length."""
         rows = [
-            {"site": p.site, "layer": p.layer, "head": p.head, "at": str(p.scope)[3:]}
+            {"site": p.site, "layer": p.layer, "head": None, "neuron": None}
+            | {"neuron" if p.site == NEURON else "head": p.head, "at": str(p.scope)[3:]}
             | {"alpha": p.alpha, "sigma": p.sigma, "length": np.linalg.norm(p.vector)}
             for p in self.pushes
         ]

@@ -7,13 +7,14 @@ position and a head, a neuron or a feature. It remembers its *site* (the kind of
 prompts, and a *scenario* is one story with all the prompts made from it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
 from math import isnan, nan
 from typing import Any, Self
 
 import pandas as pd
 
+from tomlens.errors import TomlensError
 from tomlens.results.display import as_text, html_table
 from tomlens.results.latex import AsLatex
 
@@ -103,7 +104,24 @@ class Cells(list[Cell], AsLatex):
 
 def cells_of(given: Any) -> Any:
     """Return the heads of a circuit's `.top(k)`, which lists edges, and anything else as it is."""
+    if hasattr(given, "top") and not isinstance(given, Iterable):
+        raise TomlensError(
+            f"This is a whole {type(given).__name__}. Choose some of its cells, as with .top(5)."
+        )
     return given.heads if isinstance(given, list) and hasattr(given, "heads") else given
+
+
+def layer_by_layer(given: Iterable[Any]) -> list[Any]:
+    """List these, with a cell for each of its layers in place of a cell that has a window."""
+    listed = []
+    for one in given:
+        if isinstance(one, Cell) and one.window:
+            for layer in one.window:
+                own: dict[str, Any] = vars(one) | {"layer": layer, "window": ()}
+                listed.append(Cell((layer, *one[1:]), **own))
+        else:
+            listed.append(one)
+    return listed
 
 
 def label(

@@ -137,6 +137,25 @@ def test_a_windows_estimate_is_the_sum_of_its_layers(model):
     assert_allclose(window.item(), alone[:2].sum(), atol=1e-5)
 
 
+def test_sweeps_of_two_lambdas_are_not_taken_for_one(model):
+    def sweep(function, pairs):
+        return tomlens.patch(
+            model,
+            pairs,
+            "mlp",
+            at="last",
+            layers=2,
+            apply=lambda at: tomlens.transform(at, function),
+        )
+
+    first = sweep(lambda x: x * 2, EQUAL[:1])
+    assert len((first + sweep(lambda y: y * 2, EQUAL[1:2])).pairs) == 2
+    with pytest.raises(TomlensError, match="differ in apply"):
+        first - sweep(lambda x: x * 3, EQUAL[:1])
+    with pytest.raises(TomlensError, match="whole Sweep"):
+        tomlens.ablate(first)
+
+
 def test_layers_and_positions_count_from_the_end(model):
     named = tomlens.patch(model, UNEQUAL, "head", layers=[0, 2])
     counted = tomlens.patch(model, UNEQUAL, "head", layers=[-1, -3], at=-1)
@@ -171,6 +190,7 @@ def test_the_ceiling_is_raw_where_there_is_no_gap(model):
         ({"site": "resid", "window": 2, "screen": 3}, "cannot estimate a window"),
         ({"apply": tomlens.ablate([(0, 0)])}, "must be a function"),
         ({"apply": lambda where: None}, "<head 0.0>.*no edit"),
+        ({"apply": lambda values: values.relu()}, "goes in tomlens.transform"),
         ({"apply": lambda where: 2}, "Expected edits"),
         ({"apply": tomlens.ablate, "ablation": "zero"}, "Leave out ablation"),
         ({"apply": lambda where: tomlens.add_vector(where, [1, 2])}, "has 2 numbers"),

@@ -343,3 +343,26 @@ def test_in_half_precision_neurons_and_features_give_float32s_numbers(build):
     # Its activations take four bytes too. Only the float32 model may have its weights copied.
     memory = [tomlens.patch_cost(one, EQUAL, "neuron").memory for one in (half, full)]
     assert memory[0] > 0.8 * memory[1]
+
+
+def test_numbers_added_to_features_scale_and_say_why_they_do_not_save(model, tmp_path):
+    def added(number):
+        return tomlens.add_vector((1, 3), number, site="resid", features=fitted(model, "resid", 1))
+
+    scaled, direct = (tomlens.evaluate(model, EQUAL, edits=e) for e in (-added(2) * 3, added(-6)))
+    assert_allclose(scaled.clean, direct.clean, atol=1e-5)
+    with pytest.raises(TomlensError, match="holds their dictionary"):
+        added(2).save(tmp_path / "features.tomlens")
+    with pytest.raises(TomlensError, match="Only edits that add"):
+        2 * tomlens.ablate((1, 3))
+
+
+def test_a_dictionary_that_shares_its_features_among_a_batch_is_refused(model, no_passes):
+    class BatchTopK(Signed):
+        def encode(self, values):
+            features = super().encode(values)
+            return features * (features >= features.flatten().topk(8 * len(values)).values[-1])
+
+    axes = torch.eye(32, device=model.cfg.device)
+    with pytest.raises(TomlensError, match="other tokens of a batch"):
+        tomlens.patch(model, EQUAL, "resid", layers=1, features=BatchTopK(axes, axes, 0 * axes[0]))

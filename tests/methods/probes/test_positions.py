@@ -252,3 +252,49 @@ def test_the_command_probes_spans(monkeypatch, tmp_path):
     probes = tomlens.load_result(tmp_path / "probes.tomlens")
     assert (probes.positions, probes.shape) == (["change", "claim"], (1, 8, 2))
     assert "probe at each position" in (tmp_path / "index.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("at", ["who", "sentence 1"])
+def test_an_edit_acts_on_the_name_or_sentence_that_a_probe_read(model, at):
+    def read(**options):
+        return collect(Experiment(model, **options), UNEQUAL, "resid", at, [1]).values
+
+    cells = tomlens.probe(model, UNEQUAL, site="resid", at=at, layers=1, **QUICK).top(1)
+    assert_allclose(read(edits=tomlens.scale(cells, 2)), 2 * read(), atol=1e-5)
+    whole = tomlens.activations(
+        model, UNEQUAL[1:2], "resid", at="each", edits=tomlens.ablate(cells)
+    )
+    first = len(model.to_tokens("Anna puts the coin.")[0])
+    zeros = np.flatnonzero(~whole.values[0, 1].any(-1)).tolist()
+    assert zeros == ([first] if at == "who" else list(range(1, first)))
+    with pytest.raises(TomlensError, match="'sentence 2' is missing"):
+        tomlens.erase(model, UNEQUAL, "key", 1, site="resid", at="sentence 2")
+
+
+def test_the_cell_of_a_window_stands_for_all_its_layers(model):
+    pairs = transfers(2)
+    (cell,) = tomlens.patch(model, pairs, "head", layers=2, window=2).top(1)
+    heads = [(1, cell.head), (2, cell.head)]
+    probes = tomlens.probe(model, UNEQUAL, heads=cell, **QUICK)
+    assert sorted(probes.top()) == heads
+    assert [place[1:] for place in probes.steering(heads=cell).vectors] == heads
+    circuit = tomlens.evaluate_circuit(model, cell, pairs, n_random=1)
+    assert list(map(tuple, circuit.record["arguments"]["heads"])) == heads
+
+
+def test_an_unknown_target_lists_the_keys_of_meta(model, no_passes):
+    with pytest.raises(TomlensError, match="'key', 'who'"):
+        tomlens.probe(model, UNEQUAL, "whom")
+
+
+def test_a_patch_at_a_character_equals_one_at_a_span_there(model):
+    texts = "Anna sees Ben. Ben puts the key in the", "Anna sees Cara. Cara puts the key in the"
+    pair = Pair(*texts, "box", "bag", meta={"who": "Anna"})
+    spanned = replace(pair, spans={"her": "Anna"})
+    found = [
+        tomlens.patch(model, [one], "resid", at=at, ablation="zero").scores
+        for one, at in [(spanned, "her"), (pair, "who"), (spanned, "Anna")]
+    ]
+    assert_allclose(found[1:], [found[0]] * 2)
+    with pytest.raises(TomlensError, match="'Ben' is missing"):
+        tomlens.patch(model, [pair], "resid", at="Ben")

@@ -39,6 +39,20 @@ def test_an_edit_acts_on_both_prompts_beside_different_controls(model, against):
     assert_allclose(result.effect.value, result.gap.value - edited.gap.value, atol=1e-4)
 
 
+def test_an_erasure_among_other_edits_stands_beside_random_directions(model):
+    erasure = tomlens.erase(model, EQUAL, "side", (1, 0))
+    alone, listed = (
+        tomlens.validate(model, edits, EQUAL, n_random=2) for edits in (erasure, erasure + Edits())
+    )
+    assert_allclose(listed.data["edited_clean"], alone.data["edited_clean"], atol=1e-5)
+
+
+@pytest.mark.parametrize(("layers", "name"), [(1, "layer 1"), ((0, 2), "layer 0, layer 2")])
+def test_layers_are_named_as_for_an_edit(model, layers, name):
+    result = tomlens.validate(model, layers, EQUAL[:2], site="mlp", n_random=1)
+    assert result.data["heads"].values[0] == name
+
+
 def test_an_adapter_stands_beside_shuffled_ones(shared):
     model, rng = shared("llama", "bridge"), np.random.default_rng(0)
     down, up = (rng.normal(0, 0.3, shape).astype(np.float32) for shape in [(2, 32), (32, 2)])

@@ -176,6 +176,13 @@ class Dictionary:
             )
         if (shape := tuple(getattr(decoded, "shape", ()))) != rows.shape:
             raise TomlensError(f"{wrong}: it decodes 3 tokens to the shape {shape}. {remedy}")
+        # The first row again, beside others that are far larger.
+        again = self._model.encode(rows * rows.new_tensor([[1], [100], [100]]))[0]
+        if (again - features[0]).norm() > 0.01 * features[0].norm():
+            raise TomlensError(
+                "The dictionary's features for one token depend on the other tokens of a batch, or "
+                "on chance. Call its .eval(), or for a BatchTopK give the form with a threshold."
+            )
         self.size: int = features.shape[1]
         sample = " ".join(f"{number:.2g}" for number in decoded[0, :8].tolist())
         digest = hashlib.sha256(sample.encode()).hexdigest()[:8]

@@ -5,7 +5,7 @@ from typing import Any
 from tomlens.engine.model.view import ModelView
 from tomlens.errors import TomlensError
 from tomlens.methods.patching.heads import list_heads, query_head
-from tomlens.results.cells import Cell
+from tomlens.results.cells import Cell, layer_by_layer
 from tomlens.results.graph import read_node
 
 # A head as (layer, head), or an MLP as (layer, None).
@@ -19,7 +19,7 @@ def list_nodes(given: Any, if_none: str) -> list[Any]:
 
 def resolve_nodes(listed: list[Any], view: ModelView) -> list[Node]:
     """Check cells, tuples of `(layer, head)` and names such as "MLP3". Repeats are dropped."""
-    return list(dict.fromkeys(_resolve(one, view) for one in listed))
+    return list(dict.fromkeys(_resolve(one, view) for one in layer_by_layer(listed)))
 
 
 def _resolve(one: Any, view: ModelView) -> Node:

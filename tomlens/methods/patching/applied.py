@@ -7,13 +7,15 @@ as `edits=` would, but as a pass's own edits, so that the pass starts at their l
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
+from typing import Any
 
 from tomlens.edits.base import Edits, Features, GivenEdits, combine
 from tomlens.edits.places import resolve_target
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import PlacedEdits
 from tomlens.engine.text.tokens import TokenPair
-from tomlens.errors import TomlensError, naming
+from tomlens.errors import TomlensError, first_line, naming
 from tomlens.results.cells import Cell
 
 Apply = Callable[[Cell], GivenEdits]
@@ -42,11 +44,13 @@ class AppliedEdits:
         self._place, self._edits = experiment.binder.placer(pairs), dict[Index, Edits]()
         self.need_activity, digest = set[Index](), hashlib.sha256()
         for index, cell in cells.items():
+            given = _call(apply, cell)
             with naming(f"apply, for {cell!r}"):
-                edits = self._edits[index] = _checked(apply(cell))
+                edits = self._edits[index] = _checked(given)
                 experiment.admit(edits)
                 self.at(index, 0)  # which finds the edits' tokens in every pair
-            digest.update(repr(edits).encode())
+            functions = [_code_of(step.value) for step in edits.steps if step.kind == "function"]
+            digest.update(repr([edits, *functions]).encode())
             if cell.feature is not None and _only_multiplies(edits, cell):
                 self.need_activity.add(index)
         steps = next(iter(self._edits.values())).steps
@@ -58,6 +62,18 @@ class AppliedEdits:
         return self._place(self._edits[cell], pair, 0)
 
 
+def _call(apply: Apply, cell: Cell) -> GivenEdits:
+    """Call the user's function. It may have been written for activations, and not for a cell."""
+    try:
+        with naming(f"apply, for {cell!r}"):
+            return apply(cell)
+    except (AttributeError, TypeError) as error:
+        raise TomlensError(
+            f"apply failed for {cell!r} ({first_line(error)}). It must map a cell to edits, "
+            f"{_EXAMPLE}. A function of activations goes in tomlens.transform(where, function)."
+        ) from error
+
+
 def _checked(given: GivenEdits) -> Edits:
     edits = combine(given)
     if edits.low_rank:
@@ -65,6 +81,15 @@ def _checked(given: GivenEdits) -> Edits:
     if not edits.steps:
         raise TomlensError(f"the function returned no edit. Give one that does, {_EXAMPLE}.")
     return edits
+
+
+def _code_of(function: Any) -> list[object]:
+    """What tells two functions of one name apart, as all lambdas are: their code and numbers."""
+    if not isinstance(function, FunctionType):
+        return []
+    code, held = function.__code__, [one.cell_contents for one in function.__closure__ or ()]
+    constants = [*code.co_consts, *held, *(function.__defaults__ or ())]
+    return [code.co_code, code.co_names, [one for one in constants if isinstance(one, int | float)]]
 
 
 def _only_multiplies(edits: Edits, cell: Cell) -> bool:

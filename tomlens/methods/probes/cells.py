@@ -14,7 +14,7 @@ import xarray as xr
 from jaxtyping import Bool, Int
 
 from tomlens.errors import TomlensError, check_count, counted, is_whole_number
-from tomlens.results.cells import Cell, label
+from tomlens.results.cells import Cell, label, layer_by_layer
 from tomlens.results.result import Result
 
 # A site that only probes have: the attention output, cut into one equal slice for each head.
@@ -107,7 +107,7 @@ class ProbeCells(Result):
         is_tuple = isinstance(heads, tuple) and heads and is_whole_number(heads[0])
         is_one = is_tuple and (self.has_heads or isinstance(heads[-1], str))
         is_one = is_one or isinstance(heads, Cell) or not isinstance(heads, Iterable)
-        if not (cells := [self._index(one) for one in ([heads] if is_one else heads)]):
+        if not (cells := list(map(self._index, layer_by_layer([heads] if is_one else heads)))):
             raise TomlensError("heads is empty. Name at least one.")
         return list(dict.fromkeys(cells))
 

@@ -15,7 +15,7 @@ from tomlens.errors import TomlensError, is_whole_number
 from tomlens.methods.probes.cells import SITES_WITH_HEADS, SLICES
 from tomlens.methods.probes.features import count_heads
 from tomlens.methods.probes.splits import scenario_names
-from tomlens.results.cells import Cell, cells_of
+from tomlens.results.cells import Cell, cells_of, layer_by_layer
 from tomlens.stories.statement import Statement
 
 _GIVE_HEADS = "Give .top(k) of a result, or a list of (layer, head)."
@@ -53,7 +53,7 @@ def choose_cells(
     if heads is None:
         return experiment.layers(layers, hooked), None
     chosen = set()
-    for one in heads:
+    for one in layer_by_layer(heads):
         place: Any = (one.layer, one.head) if isinstance(one, Cell) else one
         place = tuple(place) if isinstance(place, Iterable) else (place, None)
         if len(place) == 2 and site not in SITES_WITH_HEADS:
@@ -61,8 +61,7 @@ def choose_cells(
         if len(place) != 2 or not all(map(is_whole_number, place)) or not 0 <= place[1] < count:
             had = f"Site {site!r} has heads 0 to {count - 1}." if count > 1 else ""
             raise TomlensError(f"{one!r} is not a head of this model. {_GIVE_HEADS} {had}".strip())
-        window = one.layers if isinstance(one, Cell) else place[0]
-        chosen |= {(layer, place[1]) for layer in experiment.layers(window, hooked)}
+        chosen |= {(layer, place[1]) for layer in experiment.layers(place[0], hooked)}
     layers = sorted({layer for layer, _ in chosen})
     return layers, np.array([[(layer, n) in chosen for n in range(count)] for layer in layers])
 

@@ -114,6 +114,12 @@ def read_labels(statements: Sequence[Statement], target: str) -> list[Label]:
         values: list[Any] = merge_spellings(meta_values(statements, target), repr(target))
         both = zip(statements, values, strict=True)
         statements = [replace(statement, labels={target: value}) for statement, value in both]
+    elif not is_label and first.meta:
+        listed = ", ".join(map(repr, dict.fromkeys([*first.labels, *first.meta])))
+        raise TomlensError(
+            f"In {name_item(0, first)}: the label {target!r} is missing. Add it, or probe one of "
+            f"these labels and keys of meta: {listed}."
+        )
     for index, statement in enumerate(statements):
         with naming(f"In {name_item(index, statement)}"):
             labels.append(label_of(statement, target))

@@ -18,7 +18,7 @@ from tomlens.engine.model.view import SiteLayer
 from tomlens.engine.run.experiment import Experiment
 from tomlens.engine.runners.jobs import Pass, Patch, PlacedEdits
 from tomlens.engine.text.columns import check_strict, choose_columns, count_unpatched
-from tomlens.errors import TomlensError, is_whole_number
+from tomlens.errors import TomlensError, as_list, is_whole_number
 from tomlens.methods.patching import heads as head_sets
 from tomlens.methods.patching.features import FeaturePatches
 from tomlens.methods.patching.heads import Head, Pools, list_heads, random_sets, resolve_head
@@ -53,12 +53,12 @@ class ChosenCells:
         self._experiment, self._ablation = experiment, ablation
         self._dictionaries: dict[SiteLayer, Dictionary] = {}
         where = cells_of(where)
-        where = (
-            list(where) if isinstance(where, Iterable) and not isinstance(where, tuple) else where
-        )
-        # At a site with no heads, [3, 5] is two layers.
-        is_layers = isinstance(where, list) and site not in (None, *PER_HEAD) and features is None
-        given = where if is_layers and where else list_heads(where)
+        is_listed = isinstance(where, Iterable) and not isinstance(where, tuple)
+        where = list(where) if is_listed else where
+        # At a site with no heads, [3, 5] is two layers. So is (3, 5), unless it can be a neuron.
+        is_layers = site not in (None, *PER_HEAD) and features is None
+        is_one = isinstance(where, Cell) or (site == NEURON and isinstance(where, tuple))
+        given = (as_list(where) if is_layers and not is_one else []) or list_heads(where)
         each = (self._resolve(one, site, at, features) for one in given)
         self.chosen = list(dict.fromkeys(part for parts in each for part in parts))
         self._has_windows = any(isinstance(cell, Cell) and cell.window[1:] for cell in given)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tomlens.edits.base import Edit, Edits, Features, LowRank
+from tomlens.edits.erasure import Eraser
 from tomlens.edits.sites import NEURON
 from tomlens.edits.steering import Steering, fitted_scenarios
 from tomlens.engine.editing.scopes import locate
@@ -52,7 +53,7 @@ def compare_edits(
     controls, against = _controls(experiment, edits, encoded, n_random, notes)
     sets = [edits, *controls]
     is_steering = not edits.low_rank and all(step.kind == "add" for step in edits.steps)
-    by_side = [(_negated(one) if is_steering else one, one) for one in sets]
+    by_side = [(-one if is_steering else one, one) for one in sets]
     for both in by_side:
         for one in both:
             experiment.admit(one)
@@ -78,10 +79,6 @@ def compare_edits(
         arguments["edits"] = edits.descriptions
     places = (dict.fromkeys(step.place for step in one.steps) or ["the adapter"] for one in sets)
     return scores, [", ".join(one) for one in places], notes, arguments
-
-
-def _negated(steering: Edits) -> Edits:
-    return Edits(replace(step, value=-step.value) for step in steering.steps)
 
 
 def _controls(
@@ -142,7 +139,7 @@ def _kind_of_control(step: Edit) -> str:
         return "random neurons"
     if step.units is not None:
         return "random units"
-    if step.kind in ("add", "project out"):
+    if step.kind in ("add", "project out") or isinstance(step.value, Eraser):
         return "random directions"
     if step.head is not None:
         return "random heads"
@@ -180,6 +177,8 @@ def _control(step: Edit, kind: str, to: dict[Part, Part], rng: np.random.Generat
         return replace(step, units=rng.permutation(step.units))
     if kind == _SAME_SIZE:
         return replace(step, scrambled=int(rng.integers(2**32)))
+    if isinstance(step.value, Eraser):
+        return replace(step, value=step.value.at_random(rng))
     # A vector keeps its length, and a subspace its number of directions.
     rows = np.atleast_2d(step.value)
     basis = np.linalg.qr(rng.standard_normal(rows.T.shape)).Q.T * rng.choice([-1, 1])
