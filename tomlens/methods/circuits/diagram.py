@@ -1,8 +1,6 @@
 """Draws edges as a mechanism, with the story's spans along the bottom and the layers upward.
 
-A node is drawn once for each span at which it acts. An edge into a key or a value is read at its
-own span, and attention brings it to the span where the head writes. It is drawn to the span, at or
-after its own, from which that head's strongest drawn edges leave.
+A node is drawn once for each span at which it acts. `joining.py` chooses the arrows.
 """
 
 import textwrap
@@ -16,26 +14,25 @@ import pandas as pd
 from plotly.graph_objects import Figure, Scatter
 
 from tomlens.methods.circuits.edges import FIELDS, describe
+from tomlens.methods.circuits.joining import Arrow, Node
 from tomlens.plots.theme import TO_SCALE, Title, finish, legend_above, plain, with_interval
 from tomlens.results.graph import EMBED, LOGITS, read_node
 
 POSITIVE, NEGATIVE = "#2166AC", "#B2182B"
-# A node's name, and the number of the span at which it is drawn.
-Node = tuple[str, int]
 Point = tuple[float, float]
 # In pixels: the room for one node, and for one row of nodes.
-_SLOT, _ROW = 54, 30
+_SLOT, _ROW = 50, 28
 # The level of the logits, which is above every layer.
 _LAST = 10**6
 _LOOKS = {"head": "#FFF3D6", "MLP": "#E4E4E4", "end": "white"}
 
 
 def draw_edges(
-    table: pd.DataFrame, spans: Sequence[str], texts: Mapping[str, str], title: Title
+    table: pd.DataFrame, arrows: Sequence[Arrow], spans: Sequence[str], texts: Mapping[str, str], title: Title
 ) -> Figure:
-    """Draw rows of `EdgeCircuit.edges`. `texts` has an example of each span's words."""
+    """Draw arrows, each with its row of `EdgeCircuit.edges`. `texts` has each span's words."""
     edges: list[Any] = table.to_dict("records")
-    links = _links(edges, spans)
+    links = [(arrow.start, arrow.end) for arrow in arrows]
     places, borders, heights = _lay_out(links, len(spans))
     figure, strongest = Figure(), table["score"].abs().max() or 1
     for left, right in list(pairwise(borders))[::2]:
@@ -83,22 +80,6 @@ def level(name: str) -> float:
     if (node := read_node(name)) is None:
         return -1 if name == EMBED else _LAST
     return node[0] + 0.5 * (node[1] is None)
-
-
-def _links(edges: Sequence[Mapping[str, Any]], spans: Sequence[str]) -> list[tuple[Node, Node]]:
-    """The node at which each edge starts, and that at which it ends."""
-    written: dict[str, Counter[int]] = defaultdict(Counter)
-    for edge in edges:
-        written[edge["sender"]][spans.index(edge["span"])] += abs(edge["score"])
-    links = []
-    for edge in edges:
-        span = target = spans.index(edge["span"])
-        if edge["into"] in ("k", "v"):
-            target = next(
-                (s for s, _ in written[edge["receiver"]].most_common() if s >= span), span
-            )
-        links.append(((edge["sender"], span), (edge["receiver"], target)))
-    return links
 
 
 def _lay_out(
