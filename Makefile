@@ -84,6 +84,9 @@ benchmark: speed
 	$(TL4)/python benchmarks/precision.py
 	$(TL4)/python benchmarks/operations.py
 	$(TL4)/python benchmarks/probing.py $(DATA:%=%/bigtom)
+	$(TL4)/python benchmarks/positions.py
+	$(TL4)/python benchmarks/sweeps.py
+	$(TL4)/python benchmarks/edges.py
 	$(TL4)/python benchmarks/generation.py
 	$(TL4)/python benchmarks/interchange.py
 	$(TL4)/python benchmarks/questions.py $(DATA:%=%/tombench)

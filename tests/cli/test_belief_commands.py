@@ -109,4 +109,4 @@ def test_circuit_on_the_planted_model(tmp_path, monkeypatch, capsys):
     found = tomlens.load_result(tmp_path / "circuit.tomlens")
     assert (tmp_path / "circuit.json").read_text() == found.to_json(k=6)
     assert pd.read_csv(tmp_path / "circuit.csv")["receiver"].tolist().count("L2H3") == 2
-    assert figures(tmp_path) == 2
+    assert figures(tmp_path) == 3

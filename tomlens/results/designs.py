@@ -141,7 +141,7 @@ def choose_measures(result: "Result", measure: str | None) -> list[str]:
     """The measure that the user named, or else the result's main ones."""
     if not (known := list(result.design_measures)):
         raise TomlensError(
-            f"A {type(result).__name__} has no one score for each scenario to analyse. Use the "
+            f"This {type(result).__name__} has no one score for each scenario to analyse. Use the "
             "result of evaluate, patch or validate."
         )
     if reason := getattr(result, "why_untested", ""):

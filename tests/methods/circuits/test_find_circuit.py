@@ -195,6 +195,12 @@ def test_the_figure_puts_nodes_at_their_spans_and_draws_shared_edges_apart(circu
     assert sum("in the control" in text for text in figure.data[-1].hovertext) == 6
 
 
+def test_the_figure_joins_the_strongest_edges_to_the_story(circuit):
+    assert len(circuit.plot(2, join=False).layout.annotations) == 3
+    names = [node.text for node in circuit.plot(2).layout.annotations]
+    assert sorted(names) == ["L1H2", "L2H3", "MLP2", "embed", "logits"]
+
+
 def test_a_spans_name_stays_text(model):
     pair = replace(EQUAL[0], spans={"<b>$x$": ("box", "bag")})
     assert "<b>$x" not in tomlens.find_circuit(model, [pair], verify=0).plot().to_json().replace(

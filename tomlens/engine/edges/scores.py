@@ -118,7 +118,11 @@ def _gradients(
             mid = resid + layer.attention_output(z)
             # A view, whose gradient is that through the MLP alone.
             mlp_reads = (resid if sides.graph.parallel else mid).view_as(mid)
-            resid = mid + layer.mlp(mlp_reads)
+            if number < numbers[-1]:
+                resid = mid + layer.mlp(mlp_reads)
+            else:  # nothing reads the other tokens after this
+                resid = mid.clone()
+                resid[:, sides.is_scored] += layer.mlp(mlp_reads[:, sides.is_scored])
             blocks.append(_Block(inputs, z, mlp_reads))
         score = sides.score(resid, [metric]).sum() / steps
         if not score.requires_grad:

@@ -16,7 +16,8 @@ from tomlens.reporting.pairs import non_mental_control, quote_first_pair
 
 _FOUND = (
     "Each arrow is one part of the model passing information to a later one. Read it from the "
-    "bottom, where the story comes in, up to the answer at the top right."
+    "bottom, where the story comes in, up to the answer at the top right. The second figure has all "
+    "the edges that were tested."
 )
 _TESTED = (
     "On stories that did not choose the edges. Faithfulness is how much of the model's behaviour "
@@ -54,7 +55,7 @@ def circuit(
         output.keep("held_out", tested)
     say("\ncircuit.csv and circuit.json hold the edges that were tested. circuit.tomlens has all.")
     sections = [
-        Section("The circuit", _FOUND, [found.plot(edges)], found),
+        Section("The circuit", _FOUND, [found.plot(), found.plot(edges, join=False)], found),
         Section.of("Is it enough, and is it needed?", tested, _TESTED),
     ]
     output.page(f"{stimuli.stories} on {found.record['model']}", quote_first_pair(pairs), sections)

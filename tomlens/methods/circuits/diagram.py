@@ -28,7 +28,11 @@ _LOOKS = {"head": "#FFF3D6", "MLP": "#E4E4E4", "end": "white"}
 
 
 def draw_edges(
-    table: pd.DataFrame, arrows: Sequence[Arrow], spans: Sequence[str], texts: Mapping[str, str], title: Title
+    table: pd.DataFrame,
+    arrows: Sequence[Arrow],
+    spans: Sequence[str],
+    texts: Mapping[str, str],
+    title: Title,
 ) -> Figure:
     """Draw arrows, each with its row of `EdgeCircuit.edges`. `texts` has each span's words."""
     edges: list[Any] = table.to_dict("records")

@@ -1,7 +1,7 @@
 """Chooses the arrows of a circuit's figure, so that they form paths from the story to the answer.
 
-In a large model the strongest edges are islands, because the steps between them are spread over many
-weak ones. So a node that no arrow enters, or none leaves, also gets its strongest such edge.
+In a large model the strongest edges are islands, because the steps between them are spread over
+many weak ones. So a node that no arrow enters, or none leaves, also gets its strongest such edge.
 
 A *node* here is a head or an MLP at one span. An edge into a key or a value is read at its own span,
 and attention brings it to later ones. Its arrow ends at the span where that head has most effect.
@@ -18,7 +18,7 @@ from tomlens.results.graph import EMBED, LOGITS, Graph, Numbers
 
 # A node's name, and the number of its span.
 Node = tuple[str, int]
-# An edge whose other end is drawn already counts as so many times stronger, to keep the figure small.
+# An edge whose other end is drawn already counts so many times, to keep the figure small.
 _PREFER_DRAWN = 3
 
 
@@ -30,8 +30,10 @@ class Arrow(NamedTuple):
     end: Node
 
 
-def joined(graph: Graph, scores: Float[np.ndarray, " edge"], strongest: Numbers) -> list[Arrow]:
-    """The arrows of these edges, and then those that join them to the embedding and the logits."""
+def choose_arrows(
+    graph: Graph, scores: Float[np.ndarray, " edge"], strongest: Numbers, *, join: bool
+) -> list[Arrow]:
+    """The arrows of these edges and, with `join`, those that lead to the embedding and logits."""
     sizes, within = abs(scores), graph.ends(np.arange(graph.per_span))
     least = NEGLIGIBLE * sizes.max()
     by_span = scores.reshape(len(graph.spans), -1)
@@ -63,7 +65,7 @@ def joined(graph: Graph, scores: Float[np.ndarray, " edge"], strongest: Numbers)
         starts, ends = ({arrow[side]: None for arrow in found} for side in (1, 2))
         loose = [(node, True) for node in starts if node not in ends and node[0] != EMBED]
         loose += [(node, False) for node in ends if node not in starts and node[0] != LOGITS]
-        if not (loose := [one for one in loose if one not in tried]):
+        if not (join and (loose := [one for one in loose if one not in tried])):
             return found
         tried.add(loose[0])
         node, needs_input = loose[0]

@@ -21,6 +21,7 @@ from tomlens import disk
 from tomlens.errors import TomlensError, check_count, counted
 from tomlens.methods.circuits.diagram import draw_edges
 from tomlens.methods.circuits.edges import FIELDS, NEGLIGIBLE, Edge, Edges, describe
+from tomlens.methods.circuits.joining import choose_arrows
 from tomlens.plots.bars import interval_bars
 from tomlens.plots.theme import Title
 from tomlens.results import statistics
@@ -123,22 +124,28 @@ class EdgeCircuit(PairResult):
         """The scenarios that ranked the edges, so that a later test can warn if it uses them."""
         return frozenset().union(*map(scenarios, self.pairs))
 
-    def plot(self, k: int = 60) -> Figure:
+    def plot(self, k: int = 40, *, join: bool = True) -> Figure:
         """Draw the strongest edges, with the spans along the bottom and the layers upward.
 
         Args:
             k: How many edges. Those that carry next to nothing are left out.
+            join: Also draw the weaker edges that join these into paths from the story to the logits.
 
         Returns:
             A plotly figure.
         """
-        table, arguments = _without_negligible(self.to_frame(k=k)), self.record["arguments"]
+        count, arguments = len(_without_negligible(self.to_frame(k=k))), self.record["arguments"]
+        scores = self.data["scores"].values.sum(0)
+        arrows = choose_arrows(self.graph, scores, self.ranking[:count], join=join)
+        table = self.rows(np.array([arrow.edge for arrow in arrows]))
+        heading = f"The {count} strongest edges"
+        heading += f", and {len(arrows) - count} that join them" * (len(arrows) > count)
         reading = (
             f"A wider arrow has a larger effect, up to {table['score'].abs().max():.2f} "
             f"({self.scale_name}). Attention is an arrow from one span to a head in a later one."
         )
-        title = Title(f"The {len(table)} strongest edges", [self.subtitle(), reading, *self.notes])
-        return draw_edges(table, arguments["spans"], arguments["texts"], title)
+        title = Title(heading, [self.subtitle(), reading, *self.notes])
+        return draw_edges(table, arrows, arguments["spans"], arguments["texts"], title)
 
     @classmethod
     def plot_together(cls, results: Mapping[str, Self]) -> Figure:
@@ -339,8 +346,7 @@ class EdgeCircuit(PairResult):
         if self.can_normalize and abs(total - 1) > 0.25:
             doubts.append(
                 f"The estimates are rough: the edges from the embedding add up to {total:.2f} of "
-                "the gap, where exact ones would give 1. Raise gradient_steps. In a mixture of "
-                "experts that may not help, since a change of expert has no gradient."
+                "the gap, where exact ones would give 1. Raise gradient_steps."
             )
         if self.control is not None:
             doubts += [f"Control: {doubt}" for doubt in self.control.warnings()]
