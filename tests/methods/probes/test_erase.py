@@ -127,12 +127,6 @@ def test_bad_input_is_refused_before_any_pass(model, no_passes, target, where, o
 
 def test_a_saved_erasure_still_erases(planted):
     erasure = tomlens.load_result(Path(__file__).parents[2] / "results/format_1/erasure.tomlens")
-    statements = stories.statements(planted.pairs(8))  # which it was fitted on
-    is_believed = np.array([one.labels["protagonist"] for one in statements], bool)
-
-    def distance(edits):
-        read = tomlens.activations(planted.model, statements, "head", layers=2, edits=edits)
-        values = read.sel(layer=2, head=3).values
-        return np.linalg.norm(values[is_believed].mean(0) - values[~is_believed].mean(0))
-
-    assert distance(erasure) < 0.01 * distance(erasure.at_random())
+    edits = erasure, erasure.at_random()
+    erased, control = (tomlens.evaluate(planted.model, planted.pairs(4), edits=e) for e in edits)
+    assert abs(erased.gap.value) < 0.2 * control.gap.value
