@@ -108,7 +108,12 @@ def cells_of(given: Any) -> Any:
         raise TomlensError(
             f"This is a whole {type(given).__name__}. Choose some of its cells, as with .top(5)."
         )
-    return given.heads if isinstance(given, list) and hasattr(given, "heads") else given
+    listed = given if isinstance(given, list) else [given]
+    return (
+        listed[0].heads_of(listed)
+        if listed and all(hasattr(one, "heads_of") for one in listed)
+        else given
+    )
 
 
 def layer_by_layer(given: Iterable[Any]) -> list[Any]:

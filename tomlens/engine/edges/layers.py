@@ -5,7 +5,7 @@ and no other. With grouped queries, each head so has its own copy of its group's
 queries, keys and values of a layer are its *inputs*: three for each head, in that order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -105,10 +105,10 @@ class Layer:
         found = (p(normed).reshape(len(x), -1, self._width) for p in (block.q, block.k, block.v))
         return torch.cat([self.for_each_head(one) for one in found], dim=1)
 
-    def for_each_head(self, x: Tensor, axis: int = -2) -> Tensor:
+    def for_each_head(self, x: Tensor) -> Tensor:
         """Repeat shared keys or values for each head of their group."""
-        group = self._view.n_heads // x.shape[axis]
-        return x if group == 1 else x.repeat_interleave(group, axis)
+        group = self._view.n_heads // x.shape[-2]
+        return x if group == 1 else x.repeat_interleave(group, -2)
 
     @cached_property
     def constant_inputs(self) -> Inputs:
@@ -126,14 +126,18 @@ class Layer:
             lambda r: block.mlp_out_norm(block.bare_mlp(block.mlp_norm(r), linear)), x
         )
 
-    def reading(self) -> Float[Tensor, "input d_head d_model"]:
-        """The matrix by which each input is read from the normed stream."""
-        found = (matrix.unflatten(0, (-1, self._width)) for matrix in self._matrices[:3])
-        return torch.cat([self.for_each_head(one, 0) for one in found]).to(self._no_inputs)
+    def reading(self, inputs: Sequence[int]) -> Float[Tensor, "input d_head d_model"]:
+        """The matrices by which these inputs are read from the normed stream."""
+        heads = self._view.n_heads
+        by_kind = [matrix.unflatten(0, (-1, self._width)) for matrix in self._matrices[:3]]
+        found = self._no_inputs.new_empty(len(inputs), *by_kind[0].shape[1:])
+        for row, (kind, head) in enumerate(divmod(place, heads) for place in inputs):
+            found[row] = by_kind[kind][head * len(by_kind[kind]) // heads]
+        return found
 
-    def writing(self) -> Float[Tensor, "head d_head d_model"]:
-        """The matrix by which each head's output is written to the stream."""
-        return self._matrices[3].T.unflatten(0, (-1, self._width)).to(self._no_inputs)
+    def writing(self, heads: list[int] | slice) -> Float[Tensor, "head d_head d_model"]:
+        """The matrices by which these heads' outputs are written to the stream."""
+        return self._matrices[3].T.unflatten(0, (-1, self._width))[heads].to(self._no_inputs)
 
     @cached_property
     def _matrices(self) -> list[Float[Tensor, "out in"]]:

@@ -87,11 +87,10 @@ class PatchedRun:
         if patched or self._drift.any():
             stream, (inputs, attended) = side.heads_read(number), side.attention(number)
             inputs = _where_moved(layer.inputs, stream, self._drift, inputs)
-            if patched:
-                moved = self._mix(rows, self._embedding + sides.shift)
+            if patched and (moved := self._mix(rows, self._embedding + sides.shift)).any():
                 stream = (stream + self._drift)[:, :, None]
                 normed = layer.read_norm(stream + moved) - layer.read_norm(stream)
-                change = torch.einsum("ptim,idm->ptid", normed, layer.reading()[patched])
+                change = torch.einsum("ptim,idm->ptid", normed, layer.reading(patched))
                 inputs[:, :, patched] += change * moved.any(-1, keepdim=True)
             z = z + (sides.attend(number, inputs[None])[0] - attended)
             self._switch_remainders(number, rows, patched, z)
@@ -120,7 +119,7 @@ class PatchedRun:
         change = (z - corrupt["head", number])[:, :, heads].flatten(0, 1)
         if not change.any():
             return
-        written = norm.centred(torch.einsum("rhd,hdm->rhm", change, layer.writing()[heads]))
+        written = norm.centred(torch.einsum("rhd,hdm->rhm", change, layer.writing(heads)))
         self._changes[:, columns] = written * norm.gain
         if norm.eps is not None:
             start = corrupt["head", number] if self._keep else z

@@ -85,7 +85,7 @@ def _changes(sides: Sides) -> Float[Tensor, "sender pair token d_model"]:
         first, norm = graph.first_sender(number), layer.write_norm
         heads = changes[first : first + graph.n_heads]
         z = (clean["head", number] - corrupt["head", number]).flatten(0, 1).transpose(0, 1)
-        torch.bmm(z, layer.writing(), out=heads.flatten(1, 2))
+        torch.bmm(z, layer.writing(slice(None)), out=heads.flatten(1, 2))
         if norm.eps is None:
             heads *= norm.gain
         else:
@@ -144,7 +144,7 @@ def _carry_back(layer: Layer, stream: Tensor, inputs: Tensor, gradient: Tensor) 
     centred = norm.centred(stream)
     scale = norm.scale(centred.square().mean(-1, keepdim=True))
     scaled = (gradient * scale[..., None]).sum(0).flatten(0, 1)
-    wide = torch.bmm(scaled.transpose(0, 1), layer.reading()).mul_(norm.gain)
+    wide = torch.bmm(scaled.transpose(0, 1), layer.reading(range(scaled.shape[1]))).mul_(norm.gain)
     if norm.is_centred:
         wide -= wide.mean(-1, keepdim=True)
     if norm.eps is not None:

@@ -16,8 +16,8 @@ from tomlens.reporting.pairs import non_mental_control, quote_first_pair
 
 _FOUND = (
     "Each arrow is one part of the model passing information to a later one. Read it from the "
-    "bottom, where the story comes in, up to the answer at the top right. The second figure has all "
-    "the edges that were tested."
+    "bottom, where the story comes in, up to the answer at the top right. The second figure has "
+    "all the edges that were tested."
 )
 _TESTED = (
     "On stories that did not choose the edges. Faithfulness is how much of the model's behaviour "

@@ -49,6 +49,11 @@ class Edge(tuple[str, str, str, str]):
         self.sender, self.receiver, self.into, self.span = self
         self.score, self.source = score, source
 
+    @staticmethod
+    def heads_of(edges: Iterable["Edge"]) -> Cells:
+        """The heads of some edges, for `cells_of`, which cannot import this module."""
+        return Edges(edges).heads
+
     def __repr__(self) -> str:
         return f"<{describe(*self)}: {self.score:.3f}>"
 
@@ -64,13 +69,6 @@ class Edges(list[Edge], AsLatex):
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         return Edges(found) if isinstance(index, slice) else found
-
-    def __add__(self, other: Any) -> Any:
-        found = super().__add__(other)
-        return Edges(found) if isinstance(other, Edges) else found
-
-    def copy(self) -> "Edges":
-        return Edges(self)
 
     @property
     def heads(self) -> Cells:

@@ -3,8 +3,8 @@
 In a large model the strongest edges are islands, because the steps between them are spread over
 many weak ones. So a node that no arrow enters, or none leaves, also gets its strongest such edge.
 
-A *node* here is a head or an MLP at one span. An edge into a key or a value is read at its own span,
-and attention brings it to later ones. Its arrow ends at the span where that head has most effect.
+A *node* here is a head or an MLP at one span. An edge into a key or a value is read at its own
+span, and attention brings it to later ones. Its arrow ends where that head has most effect.
 """
 
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ def choose_arrows(
 
     found, tried = list(arrows(strongest)), set[tuple[Node, bool]]()
     while True:
-        starts, ends = ({arrow[side]: None for arrow in found} for side in (1, 2))
+        starts, ends = {one.start: None for one in found}, {one.end: None for one in found}
         loose = [(node, True) for node in starts if node not in ends and node[0] != EMBED]
         loose += [(node, False) for node in ends if node not in starts and node[0] != LOGITS]
         if not (join and (loose := [one for one in loose if one not in tried])):

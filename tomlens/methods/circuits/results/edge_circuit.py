@@ -129,7 +129,7 @@ class EdgeCircuit(PairResult):
 
         Args:
             k: How many edges. Those that carry next to nothing are left out.
-            join: Also draw the weaker edges that join these into paths from the story to the logits.
+            join: Also draw the weaker edges that join these to the story and the logits.
 
         Returns:
             A plotly figure.
