@@ -135,7 +135,7 @@ def test_the_sizes_of_mib_are_shares_of_the_tested_graph(circuit, spans):
 
 def test_copied_or_joined_edges_still_stand_for_their_heads(circuit):
     edges = circuit.top(6)
-    for same in (pickle.loads(pickle.dumps(edges)), edges[:]):
+    for same in (pickle.loads(pickle.dumps(edges)), edges.copy(), edges[:2] + edges[2:]):
         assert cells_of(same) == edges.heads
 
 
