@@ -6,6 +6,7 @@ multiplies by the senders' changes once for all steps. Its fastest batch size is
 """
 
 import argparse
+import warnings
 from functools import partial
 from typing import Any
 
@@ -78,6 +79,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     print(describe_machine())
+    warnings.simplefilter("ignore", tomlens.TomlensWarning)  # GPT-2 fails these stories
     model, hooked, pairs = *map(tomlens.load_model, ["gpt2"] * 2), make_pairs(arguments.pairs)
     hooked.original_model.requires_grad_(False)
     for option in ("attn_result", "split_qkv_input", "hook_mlp_in"):

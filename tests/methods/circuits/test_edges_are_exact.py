@@ -1,5 +1,7 @@
 """Edges' estimates and patches, beside hooks written by hand and sums that must hold."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,8 @@ from tests import families, tiny
 from tests.methods.circuits import edges_by_hand
 from tests.samples import EQUAL, UNEQUAL
 from tomlens.engine.edges.lineup import line_up, span_order
+from tomlens.engine.edges.patched import PatchedRun
+from tomlens.engine.edges.sides import Sides
 from tomlens.engine.run.edges import EdgePatch, EdgeRunner, graph_of
 from tomlens.engine.run.experiment import Experiment
 
@@ -121,3 +125,15 @@ def test_half_precision_gives_the_scores_of_float32(build, monkeypatch):
     full = tomlens.find_circuit(model, UNEQUAL, verify=3)
     for name in ("scores", "exact"):
         assert_allclose(half.data[name], full.data[name], atol=1e-4, rtol=0)
+
+
+def test_a_batch_is_freed_without_the_garbage_collector(model):
+    runner, _, lineups = runner_for(model, UNEQUAL)
+    gc.collect()
+    gc.disable()
+    try:
+        runner.score("", [lineups], 1)
+        runner.patch("", lineups, [EdgePatch(np.arange(9), True)])
+        assert not [one for one in gc.get_objects() if type(one) in (Sides, PatchedRun)]
+    finally:
+        gc.enable()

@@ -18,6 +18,7 @@ corrupt gives the corrupt prompt's score:
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import product
+from weakref import proxy
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -46,7 +47,8 @@ class Side:
     """The unpatched values of one side, clean or corrupt, at the clean prompts' tokens."""
 
     def __init__(self, sides: "Sides", nodes: Int[Tensor, "pair token"], shift: Stream) -> None:
-        self._sides, self._nodes, self._shift = sides, nodes, shift
+        # A weak reference, so that a batch is freed as soon as it is done.
+        self._sides, self._nodes, self._shift = proxy(sides), nodes, shift
         self._attention: dict[int, tuple[Tensor, Outputs]] = {}
 
     def __getitem__(self, key: tuple[str, int]) -> Float[Tensor, "pair token *site"]:

@@ -40,7 +40,7 @@ def draw_edges(
     places, borders, heights = _lay_out(links, len(spans))
     figure, strongest = Figure(), table["score"].abs().max() or 1
     for left, right in list(pairwise(borders))[::2]:
-        figure.add_vrect(left, right, fillcolor="#F5F7FA", line_width=0, layer="below")
+        figure.add_vrect(left, right, fillcolor="#EBEFF5", line_width=0, layer="below")
 
     # One trace for each look. The weakest are drawn first, so that they lie beneath.
     drawn: dict[tuple[int, bool, bool | None], list[np.ndarray]] = defaultdict(list)
