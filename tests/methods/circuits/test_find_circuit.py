@@ -9,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import tomlens
+from benchmarks.calibration import edges as made_up
 from tests.methods.circuits import greater_than
 from tests.samples import EQUAL, UNEQUAL, transfers
 from tomlens import TomlensError, TomlensWarning, stories
@@ -75,6 +76,13 @@ def test_a_control_takes_away_the_edge_that_it_shares(planted, circuit):
     same = tomlens.find_circuit(planted.model, seen(6, 0), control=seen(6, 1), verify=0)
     assert same.verdict.startswith("No edge is shown")
     assert not same.top(20, specific=True)
+
+
+def test_an_edge_that_the_control_uses_with_the_other_sign_is_not_specific():
+    rng = np.random.default_rng(0)
+    for of_control, count in ((0, made_up.STRONG), (-0.6, 0)):
+        found = made_up.circuit(rng, 12, 0.4, made_up.circuit(rng, 12, of_control))
+        assert found.edges["is_specific"][: made_up.STRONG].sum() == count
 
 
 def test_words_that_only_one_prompt_has_are_found_at_their_span(planted):

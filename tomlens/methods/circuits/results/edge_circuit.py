@@ -252,9 +252,8 @@ class EdgeCircuit(PairResult):
             table["specific"], table["specific_low"], table["specific_high"] = lead
             table["p"] = self._p_values.reindex(numbers).to_numpy()
             score = table["score"].to_numpy()
-            least = np.maximum(abs(score) / 2, MIN_EFFECT * self.can_normalize)
-            signed = lead * np.sign(score)
-            table["is_specific"] = (signed[0] > least) & (signed[1:] > 0).all(0)
+            is_weaker = abs(score) > 2 * abs(table["control"]) + MIN_EFFECT
+            table["is_specific"] = is_weaker & (lead[1:] * np.sign(score) > 0).all(0)
         return table
 
     @cached_property
