@@ -48,7 +48,9 @@ def main() -> None:
     others["varied"] = false_belief(8, seed=4, order="plain")
     for name, stories in others.items():
         test_on(name, circuit.top(arguments.size), stories)
-    if not circuit.why_uncontrolled and (specific := circuit.top(200, specific=True)):
+    # The control's prompts first differ at `witness`, so it says nothing of the spans before that.
+    later = ("witness", "question", "last")
+    if specific := [edge for edge in circuit.top(2000, specific=True) if edge.span in later][:100]:
         test_on("specific, held out", specific, test[:8])
         test_on("specific, non_mental", specific, others["non_mental"])
 

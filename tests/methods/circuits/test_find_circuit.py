@@ -78,6 +78,15 @@ def test_a_control_takes_away_the_edge_that_it_shares(planted, circuit):
     assert not same.top(20, specific=True)
 
 
+def test_a_span_that_the_control_does_not_vary_is_pointed_out(planted, circuit):
+    pairs = seen(2, 0)
+    with pytest.warns(TomlensWarning, match="no edges at 'presence', 'change',"):
+        tomlens.find_circuit(
+            planted.model, pairs, control=stories.control(pairs, "non_mental"), verify=0
+        )
+    assert not any("no edges" in note for note in circuit.notes)
+
+
 def test_an_edge_that_the_control_uses_with_the_other_sign_is_not_specific():
     rng = np.random.default_rng(0)
     for of_control, count in ((0, made_up.STRONG), (-0.6, 0)):

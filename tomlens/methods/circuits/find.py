@@ -111,11 +111,11 @@ def find_circuit(
         of_control = search(1, "score the control's edges", 0)
         record = experiment.record(sets[1], arguments, lineup_notes(lineups[1], at))
         parts["control"] = EdgeCircuit(of_control, sets[1], record)
-        ours, theirs = map(span_order, lineups)
-        if lacking := [span for span in ours if span not in theirs]:
+        ours, theirs = ({s for one in own for s in one.spans[0][one.start :]} for own in lineups)
+        if lacking := [repr(span) for span in graph.spans if span in ours - theirs]:
             notes.append(
-                f"The control has no span {lacking[0]!r}, so every edge there looks specific. Give "
-                "its spans the stories' names, or use at='all'."
+                f"The control has no edges at {', '.join(lacking)}, because it lacks such a span "
+                "or its prompts differ only later. So every edge there looks specific."
             )
     record = experiment.record(sets[0], arguments, notes)
     return EdgeCircuit(data, sets[0], record, parts).issue_warnings()
