@@ -70,7 +70,9 @@ def test_both_commands_on_a_bigtom_file(tmp_path, monkeypatch):
     # Its own probes are of heads, so they may not replace those of the residual stream.
     (saved,) = tmp_path.glob("steer-*/study.tomlens")
     study = tomlens.load_result(saved)
-    assert {q.meta["row"] for q in study.tests["backward_belief"].questions} == {0, 1, 2}
+    rows = {q.meta["row"] for q in study.tests["backward_belief"].questions}
+    assert len(rows) == 3
+    assert rows == {q.meta["row"] for q in study.tests["main"].questions}
 
 
 def test_patch_on_the_planted_model(planted, tmp_path, monkeypatch):

@@ -57,10 +57,10 @@ def test_the_true_heads_are_specific_to_belief(planted, control):
 
 def test_probing_finds_the_decoy_too(planted, planted_probes):
     probes = tomlens.probe(planted.model, planted.pairs(32))
-    assert probes.top(4) == [*planted.heads, planted.decoy]
+    assert sorted(probes.top(4)) == [*planted.heads, planted.decoy]
     assert sorted(probes.accuracy.values.ravel())[-5:] == pytest.approx([0.5, 1, 1, 1, 1], abs=0.1)
     for view in ("oracle", "protagonist", "joint"):
-        assert planted_probes.view(view).top(2) == [planted.heads[-1], planted.decoy]
+        assert sorted(planted_probes.view(view).top(2)) == [planted.heads[-1], planted.decoy]
     assert planted_probes.view("protagonist").verdict.startswith("Decodable beyond word counts")
     # Whether the claim's place follows "to the" in the story says whether it is true.
     assert planted_probes.view("oracle").baselines["overlap of claim and story"].value == 1

@@ -20,7 +20,10 @@ def test_oracle_against_protagonist_has_a_point_for_each_head(planted_probes):
     figure = planted_probes.plot("views")
     for axis, view in {"x": "oracle", "y": "protagonist"}.items():
         assert_allclose(figure.data[0][axis], planted_probes.view(view).accuracy.values.ravel())
-    assert {"2.3", "chance", "word counts"} == {note.text for note in figure.layout.annotations}
+    # The relay and the decoy decode equally well, so either may be a view's best.
+    bests = {note.text for note in figure.layout.annotations} - {"chance", "word counts"}
+    assert {"2.3"} <= bests <= {"2.3", "2.6"}
+    assert {*bests, "chance", "word counts"} == {note.text for note in figure.layout.annotations}
 
 
 def test_the_plane_puts_each_class_in_its_quadrant(planted_probes):
