@@ -46,6 +46,8 @@ def main() -> None:
 
     others = {name: control(test[:8], name) for name in ("bystander", "non_mental")}
     others["varied"] = false_belief(8, seed=4, order="plain")
+    for wording in ("knows", "sees"):
+        others[wording] = false_belief(8, seed=4, wording=wording, order="plain")
     for name, stories in others.items():
         test_on(name, circuit.top(arguments.size), stories)
     # The control's prompts first differ at `witness`, so it says nothing of the spans before that.
